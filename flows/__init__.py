@@ -1,0 +1,1 @@
+"""What runs and in which order, and the command line."""

@@ -1,0 +1,85 @@
+"""From a YAML file or a preset's name, and `--set` overrides, to a `StudyConfig`."""
+
+import os
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from flows.config import StudyConfig
+from router_core.errors import InputError
+
+PRESETS = Path(__file__).parent / "presets"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where plain YAML drops the first value without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+        return super().construct_mapping(node, deep)
+
+
+def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> StudyConfig:
+    """Read a config file or a preset. `overrides` are `dotted.key=value`, with the value in YAML."""
+    presets = {preset.stem: preset for preset in sorted(PRESETS.glob("*.yaml"))}
+    path = Path(config) if Path(config).is_file() else presets.get(os.fspath(config))
+    if path is None:
+        raise InputError(
+            f"{os.fspath(config)!r} is neither a config file nor a preset ({', '.join(presets)})."
+        )
+    try:
+        values = _yaml(path.read_bytes())
+        if not isinstance(values, dict):
+            raise InputError("a config is a mapping, with at least `backbone` and `sources`.")
+        _anchor_paths(values, path.parent)
+        for override in overrides:
+            _override(values, override)
+        _anchor_paths(values, Path.cwd())
+        return StudyConfig.parse({"name": path.stem, **values})
+    except InputError as error:
+        raise InputError(f"{os.fspath(config)}: {error}") from None
+
+
+def _yaml(text: str | bytes) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _override(values: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    if not (dotted and equals):
+        raise InputError(f"--set {override} must look like dotted.key=value.")
+    section: Any = values
+    *parents, last = dotted.split(".")
+    for part in parents:
+        place = _place(section, part, dotted)
+        section = section.setdefault(place, {}) if isinstance(section, dict) else section[place]
+    section[_place(section, last, dotted)] = _yaml(text)
+
+
+def _place(section: Any, part: str, dotted: str) -> str | int:
+    if isinstance(section, dict):
+        return part
+    if isinstance(section, list) and part.isdecimal() and int(part) < len(section):
+        return int(part)
+    raise InputError(f"--set {dotted}: there is no {part!r} to set. A list's items are numbered from 0.")
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make relative paths absolute. Whatever has the wrong shape is left for validation to name."""
+    sources = values.get("sources")
+    for source in sources if isinstance(sources, list) else ():
+        if isinstance(source, dict) and isinstance(path := source.get("path"), str) and "://" not in path:
+            source["path"] = str((folder / Path(path).expanduser()).absolute())
+    for section in (values.get("backbone"), values.get("encoder")):
+        if isinstance(section, dict) and isinstance(model := section.get("model"), str) and model:
+            local = folder / Path(model).expanduser()
+            if local.is_dir():
+                section["model"] = str(local.absolute())

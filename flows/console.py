@@ -1,0 +1,31 @@
+"""What a command writes to stderr."""
+
+import logging
+import os
+import sys
+
+from tqdm import tqdm
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def set_up_logging() -> None:
+    """Our own messages as plain lines, and none of the libraries' chatter. Call it before importing them."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for package in ("flows", "tasks", "storage", "router_core"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_AboveBars()], False
+        logger.setLevel(logging.INFO)
+
+
+def quiet_prefect() -> None:
+    """Prefect's run logs go to its server only: here they would repeat ours, and each error twice."""
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).propagate = False

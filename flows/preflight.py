@@ -1,0 +1,116 @@
+"""Check a study against its data and its model, and settle its defaults, before any heavy work."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flows.config import StudyConfig, Until
+from router_core.backbone.architecture import Architecture, read_architecture
+from router_core.backbone.prompts import Prompter
+from router_core.backbone.resolve import resolve_model
+from router_core.data.sample import SPLITS, StudySample
+from router_core.errors import InputError
+from router_core.experts.config import PROJECTIONS
+from router_core.partition.config import DEFAULT_K, default_k
+from router_core.partition.reduce import MIN_TRAIN_ROWS
+from tasks.samples import Samples
+from tasks.scores import OVERALL
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A study that can run. Its config leaves nothing to a default that depends on data or model."""
+
+    config: StudyConfig
+    samples: Samples
+    layers: list[int]
+    ks: list[int]
+    steps: int
+
+
+def plan_study(config: StudyConfig, until: Until | None) -> Plan:
+    """Raises `InputError` for whatever would stop the study later and can be known now."""
+    samples = Samples.of(config.sources, config.seed)
+    sizes = Counter(row.split for row in samples.rows)
+    ks = config.partition.k or [default_k(sizes["train"])]
+    _check_data(config, samples.rows, max(ks), until)
+
+    backbone = resolve_model(config.backbone)
+    encoder = resolve_model(config.encoder) if "encoder" in config.representations else config.encoder
+    architecture = read_architecture(backbone)
+    layers = config.layers or [(architecture.depth - 1) // 2]
+    _check_model(config, architecture, max(layers), until)
+    prompter = Prompter(backbone, architecture)
+    for row in {tuple(turn["role"] for turn in row.history): row for row in samples.rows}.values():
+        prompter.question(row)  # each shape of chat once: a template may reject some
+
+    steps = config.experts.steps or config.experts.default_steps(sizes["train"], min(ks))
+    routed = (
+        config.representations if config.experts.representations is None else config.experts.representations
+    )
+    logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
+    if config.partition.k is None and ks != [DEFAULT_K]:
+        logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
+    settled = {
+        "backbone": backbone,
+        "encoder": encoder,
+        "layers": layers,
+        "partition": config.partition.model_copy(update={"k": ks}),
+        "experts": config.experts.model_copy(update={"steps": steps, "representations": routed}),
+    }
+    return Plan(config.model_copy(update=settled), samples, layers, ks, steps)
+
+
+def _check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: Until | None) -> None:
+    if any(source.name == OVERALL for source in config.sources):
+        raise InputError(f"sources: {OVERALL!r} names the scores over all sources. Choose another `name`.")
+    train = [row for row in rows if row.split == "train"]
+    distinct = len({row.user_turn for row in train})
+    if config.partition.k and k > distinct:
+        raise InputError(
+            f"partition.k is {k}, but the training split has only {distinct} different questions "
+            f"(of {len(rows)} rows). Lower K or add data."
+        )
+    if distinct < MIN_TRAIN_ROWS:
+        raise InputError(
+            f"The training split has {distinct} different questions (of {len(rows)} rows); "
+            f"clustering needs at least {MIN_TRAIN_ROWS}."
+        )
+    if until is not None:
+        return
+    if not any(row.split == "test" for row in rows):
+        raise InputError(
+            f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} groups, is in the test split, so "
+            "nothing could be scored. Add data, mark test rows in a `split` column, or pass --until partition."
+        )
+    untrained = {row.source for row in rows} - {row.source for row in train}
+    if untrained and "by_source" in config.experts.baselines:
+        raise InputError(
+            f"The source {min(untrained)!r} has no training rows, so it cannot have its own adapter. "
+            "Take by_source out of experts.baselines."
+        )
+
+
+def _check_model(config: StudyConfig, architecture: Architecture, layer: int, until: Until | None) -> None:
+    model, last = config.backbone.model, architecture.depth - 1
+    if layer > last:
+        raise InputError(
+            f"layers has {layer}, but {model} has {architecture.depth} blocks, numbered 0 to {last}."
+        )
+    if until is not None:
+        return
+    if not architecture.causal:
+        raise InputError(f"{model} is an encoder and cannot generate answers. Pass --until partition.")
+    if missing := [name for name in PROJECTIONS if name not in architecture.linear_layers]:
+        raise InputError(
+            f"The blocks of {model} lack {', '.join(missing)}, which the experts adapt. "
+            "Use a Llama-like model, or pass --until partition."
+        )
+    if layer == last and "plugin" in config.experts.regimes:
+        raise InputError(
+            f"layers has {layer}, the last block of {model}, which leaves no block for a plugin adapter. "
+            "Choose a lower layer, or experts.regimes: [all_layers]."
+        )

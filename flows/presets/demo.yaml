@@ -1,0 +1,15 @@
+# A small study that fits two cores. demo.jsonl is model-written: 192 requests, each in 5 languages.
+name: demo
+backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_answer_tokens: 48}
+sources:
+  - {name: demo, path: demo.jsonl}
+representations: [average, funnel]
+layers: [14]
+# Three epochs of so little data would be only 36 steps.
+funnel: {epochs: 12, batch_size: 32}
+partition: {k: [4]}
+experts:
+  representations: [funnel]
+  baselines: [base]
+  steps: 30
+  learning_rate: 2.0e-3

@@ -1,0 +1,1 @@
+"""Model loading, prompt rendering and reading hidden states."""

@@ -1,0 +1,74 @@
+"""The frozen base model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from router_core.backbone.architecture import Architecture, read_architecture
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.packing import PACKED_ATTENTION, Packing
+from router_core.backbone.prompts import Prompter
+from router_core.backbone.resolve import choose_device, hub_revision
+from router_core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Backbone:
+    config: BackboneConfig
+    architecture: Architecture
+    prompter: Prompter
+    model: Any
+
+    @property
+    def blocks(self) -> torch.nn.ModuleList:
+        return self.model.get_submodule(self.architecture.blocks)
+
+    def pack(self, sequences: Sequence[list[int]]) -> Packing:
+        if self.architecture.causal:
+            return Packing.tree(sequences, self.model.device)
+        return Packing.padded(sequences, self.prompter.tokenizer.pad_token_id, self.model.device)
+
+    @contextmanager
+    def packed(self) -> Iterator[None]:
+        """Inside, the model takes a `Packing`; outside, it is stock transformers."""
+        text = self.model.config.get_text_config()
+        stock, text._attn_implementation = text._attn_implementation, PACKED_ATTENTION
+        try:
+            yield
+        finally:
+            text._attn_implementation = stock
+
+
+@lru_cache(maxsize=1)
+def load_backbone(config: BackboneConfig) -> Backbone:
+    """Load a resolved config's model. Stages that follow each other in one process share it."""
+    architecture = read_architecture(config)
+    try:
+        model = architecture.loader.from_pretrained(
+            config.model,
+            revision=hub_revision(config),
+            dtype=config.dtype,
+            device_map=choose_device(config.device),
+            trust_remote_code=False,
+        )
+    except OSError as error:
+        raise InputError(f"Cannot load the weights of {config.model!r}: {error}") from None
+    prompter = Prompter(config, architecture)
+    if architecture.causal:
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the fused kernel cannot cap scores
+        # Plain greedy decoding: a model's own sampling settings and penalties would blur comparisons.
+        own = model.generation_config.eos_token_id
+        stops = [prompter.end_of_turn, *(own if isinstance(own, list) else [] if own is None else [own])]
+        model.generation_config = GenerationConfig(
+            do_sample=False,
+            eos_token_id=stops,
+            pad_token_id=prompter.end_of_turn,
+            max_new_tokens=prompter.max_answer_tokens,
+        )
+    return Backbone(config, architecture, prompter, model.eval().requires_grad_(False))

@@ -1,0 +1,174 @@
+"""Samples as token ids. Routing, training and generation all read the very same prompt."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from router_core.backbone.architecture import Architecture
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.resolve import hub_revision
+from router_core.data.sample import Sample
+from router_core.errors import InputError
+
+# Templates that insert today's date would otherwise move every hidden state overnight.
+_DATE = datetime(2024, 7, 26)
+
+_PLAIN_CHAT = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'assistant:\\n' if add_generation_prompt }}"
+)
+_PLAIN_TEXT = "{{ cls_token }}{{ messages | map(attribute='content') | join(' ') }}{{ sep_token }}"
+
+# Unicode noncharacters, which are reserved for a program's own use.
+_SLOT, _SHIELD = "\ufdd0", "\ufdd1"
+_SHIELDED = re.compile(f"{_SHIELD}([0-9a-f]+){_SHIELD}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    span: slice
+    """The tokens to pool."""
+    truncated: bool
+
+
+class Prompter:
+    """Renders samples with a backbone's chat template."""
+
+    def __init__(self, config: BackboneConfig, architecture: Architecture) -> None:
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                config.model, revision=hub_revision(config), trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{config.model!r} has no usable tokenizer: {str(error).splitlines()[0]}"
+            ) from None
+        self._config = config
+        self._template = None
+        if not self.tokenizer.chat_template:
+            self._template = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
+
+        room = architecture.context
+        self.max_answer_tokens = min(config.max_answer_tokens, room // 2)
+        self.max_tokens = min(
+            config.max_tokens, room - self.max_answer_tokens if architecture.causal else room
+        )
+
+        added = self.tokenizer.added_tokens_decoder
+        self._control = {token.content: number for number, token in added.items() if token.special}
+        reserved = [*sorted(self._control, key=len, reverse=True), _SLOT, _SHIELD]
+        self._reserved = re.compile("|".join(map(re.escape, reserved)))
+        self.end_of_turn = self._find_end_of_turn()
+
+    def question(self, sample: Sample) -> Prompt:
+        """The prompt that generation prefills. Over the limit it loses its oldest turns first."""
+        history = list(sample.history)
+        while True:
+            ids, turn = self._encode(history, sample.user_turn, sample.tools)
+            spoken = [index for index, earlier in enumerate(history) if earlier["role"] != "system"]
+            if len(ids) <= self.max_tokens or not spoken:
+                return self._fit(ids, turn, shortened=len(history) < len(sample.history))
+            # A whole exchange goes at once: many templates insist that a user speaks first.
+            kept = next((index for index in spoken[1:] if history[index]["role"] == "user"), len(history))
+            history = [
+                earlier for index, earlier in enumerate(history) if index >= kept or index not in spoken
+            ]
+
+    def answer(self, sample: Sample) -> Prompt:
+        """What the Funnel's teacher reads: the answer alone, framed as the student's question is."""
+        return self._fit(*self._encode([], sample.answer, []), shortened=False)
+
+    def reply(self, sample: Sample) -> list[int]:
+        """The tokens that an expert learns. A reply that was cut does not teach it to stop there."""
+        return [*self._plain(sample.reply), self.end_of_turn][: self.max_answer_tokens]
+
+    def _render(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], prompt: bool = True
+    ) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=self._template,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                date_string=_DATE.strftime("%d %b %Y"),
+                strftime_now=_DATE.strftime,
+            )
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise InputError(
+                f"The chat template of {self._config.model!r} rejects a chat of {roles}: {error}"
+            ) from None
+
+    def _encode(
+        self, history: Sequence[dict[str, Any]], text: str, tools: list[dict[str, Any]]
+    ) -> tuple[list[int], range]:
+        """The ids of a templated chat that ends with `text`, and the positions of `text` among them."""
+        earlier, tools = self._shield(history), self._shield(tools)
+        rendered = self._render([*earlier, {"role": "user", "content": self._shield(text)}], tools)
+        head, _, tail = self._render([*earlier, {"role": "user", "content": _SLOT}], tools).rpartition(_SLOT)
+
+        ids: list[int] = []
+        turn: list[int] = []
+        start = 0
+        for index, piece in enumerate(_SHIELDED.split(rendered)):
+            if index % 2:
+                length = len(piece) + 2
+                tokens = [(token, (0, length)) for token in self._plain(bytes.fromhex(piece).decode())]
+            else:
+                length = len(piece)
+                found = self.tokenizer(
+                    piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+                )
+                tokens = list(zip(found.input_ids, found.offset_mapping, strict=True))
+            for token, (first, last) in tokens:
+                if start + last > len(head) and start + first < len(rendered) - len(tail):
+                    turn.append(len(ids))
+                ids.append(token)
+            start += length
+        # A tokenizer may drop a whole text, such as a lone zero-width space; something must be pooled.
+        return ids, range(turn[0], turn[-1] + 1) if turn else range(len(ids))
+
+    def _shield(self, value: Any) -> Any:
+        """Hide control tokens in users' text, so that they are later encoded as the text that they are."""
+        if isinstance(value, str):
+            return self._reserved.sub(lambda match: f"{_SHIELD}{match[0].encode().hex()}{_SHIELD}", value)
+        if isinstance(value, dict):
+            return {self._shield(key): self._shield(item) for key, item in value.items()}
+        return [self._shield(item) for item in value] if isinstance(value, list) else value
+
+    def _plain(self, text: str) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return list(ids)
+
+    def _fit(self, ids: list[int], turn: range, shortened: bool) -> Prompt:
+        """Cut to the limit. What precedes the last turn gives way first, down to half of the room."""
+        head, body, tail = ids[: turn.start], ids[turn.start : turn.stop], ids[turn.stop :]
+        room = self.max_tokens - len(tail)
+        if room < 2:
+            raise InputError(
+                f"backbone.max_tokens is {self.max_tokens}, which the chat template alone fills."
+            )
+        head = _keep_ends(head, max(room - len(body), room // 2))
+        body = _keep_ends(body, room - len(head))
+        kept = head + body + tail
+        span = slice(len(head), len(head) + len(body)) if self._config.span == "user" else slice(0, len(kept))
+        return Prompt(kept, span, truncated=shortened or len(kept) < len(ids))
+
+    def _find_end_of_turn(self) -> int:
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}]
+        closing = self._reserved.search(self._render(chat, [], prompt=False).rpartition(_SLOT)[2])
+        return self._control[closing[0]] if closing else self.tokenizer.eos_token_id
+
+
+def _keep_ends(ids: list[int], count: int) -> list[int]:
+    """At most `count` ids, cut in the middle: a long question opens with its subject and ends with the ask."""
+    return ids if len(ids) <= count else ids[: count // 2] + ids[len(ids) - (count - count // 2) :]

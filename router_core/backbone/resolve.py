@@ -1,0 +1,68 @@
+"""Pin down a model and its device without loading weights."""
+
+import hashlib
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError
+
+from router_core.backbone.config import ModelConfig
+from router_core.errors import InputError
+
+Config = TypeVar("Config", bound=ModelConfig)
+
+
+def resolve_model(config: Config) -> Config:
+    """The same settings with an exact `revision` and `dtype`, which is what results depend on."""
+    device, dtype = choose_device(config.device), config.dtype
+    if dtype == "auto":
+        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = "bfloat16" if has_bfloat16 else "float32"
+    return config.model_copy(update={"revision": _revision(config), "dtype": dtype})
+
+
+def choose_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    device = torch.device(
+        next(kind for kind, count in available.items() if count) if name == "auto" else name
+    )
+    if (device.index or 0) >= available[device.type]:
+        raise InputError(f"This machine has no device {name!r}. Set `device: auto`.")
+    return device
+
+
+def hub_revision(config: ModelConfig) -> str | None:
+    """What to pass as `revision` when loading: a folder's content hash means nothing to the Hub client."""
+    return None if Path(config.model).is_dir() else config.revision
+
+
+def _revision(config: ModelConfig) -> str:
+    if Path(config.model).is_dir():
+        return _folder_digest(Path(config.model))
+    try:
+        # The Hub's cache keeps a file in a folder named after its commit, so this also works offline.
+        return Path(hf_hub_download(config.model, "config.json", revision=config.revision)).parent.name
+    except GatedRepoError:
+        raise InputError(
+            f"The model {config.model!r} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."
+        ) from None
+    except (OSError, ValueError) as error:
+        name = f"{config.model}@{config.revision}" if config.revision else config.model
+        raise InputError(
+            f"The model {name!r} is no local folder, and the Hugging Face Hub did not serve it "
+            f"({type(error).__name__}). Check the name, the network and, for a private model, HF_TOKEN."
+        ) from None
+
+
+def _folder_digest(folder: Path) -> str:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"The folder {str(folder)!r} holds no model: it has no config.json.")
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        if path.is_file() and not any(part.startswith(".") for part in name.parts):
+            with path.open("rb") as file:
+                digest.update(name.as_posix().encode() + hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{digest.hexdigest()}"

@@ -1,0 +1,69 @@
+"""Token states at chosen layers. Layer L is the output of block L, counted from 0, before any final norm."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from router_core.backbone.batching import batches_by_length
+from router_core.backbone.model import Backbone
+from router_core.backbone.packing import Packing
+from router_core.backbone.prompts import Prompt
+from router_core.pooling.tokens import TokenStates
+
+
+class _Deepest(Exception):
+    """Leaves the forward pass once the last wanted block has run."""
+
+
+@dataclass(frozen=True)
+class _Reading:
+    states: Tensor  # [N, d], by slot
+    received: Tensor  # [B, T]
+
+
+def read_states(
+    backbone: Backbone,
+    prompts: Sequence[Prompt],
+    layers: Sequence[int],
+    advance: Callable[[int], object] = lambda done: None,
+) -> dict[int, list[TokenStates]]:
+    """By layer, the states of each prompt's span, on the CPU. `advance` hears of each finished batch."""
+    found: dict[int, dict[int, TokenStates]] = {layer: {} for layer in layers}
+    for batch in batches_by_length([len(prompt.ids) for prompt in prompts], backbone.config.batch_tokens):
+        packing = backbone.pack([prompts[index].ids for index in batch])
+        slots = packing.slots.cpu()
+        for layer, reading in _run(backbone, packing, layers).items():
+            for row, index in enumerate(batch):
+                span = prompts[index].span
+                found[layer][index] = TokenStates(
+                    reading.states[slots[row, span]], reading.received[row, span]
+                )
+        advance(len(batch))
+    return {layer: [texts[index] for index in range(len(prompts))] for layer, texts in found.items()}
+
+
+@torch.no_grad()
+def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[int, _Reading]:
+    readings = {}
+
+    def before(*_: Any) -> None:
+        packing.record = True
+
+    def after(layer: int, block: Any, inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
+        packing.record = False
+        states = output[0] if isinstance(output, tuple) else output
+        readings[layer] = _Reading(states.flatten(0, 1).cpu(), packing.received.cpu())
+        if layer == max(layers):
+            raise _Deepest
+
+    with ExitStack() as hooks, backbone.packed(), suppress(_Deepest):
+        for layer in layers:
+            hooks.enter_context(backbone.blocks[layer].register_forward_pre_hook(before))
+            hooks.enter_context(backbone.blocks[layer].register_forward_hook(partial(after, layer)))
+        backbone.model(**packing.model_inputs())
+    return readings

@@ -1,0 +1,1 @@
+"""The sample record, file readers and splits."""

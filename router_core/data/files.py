@@ -1,0 +1,147 @@
+"""Rows from JSON Lines, JSON, CSV and Parquet. No reader guesses a type: text stays the text that it is."""
+
+import csv
+import io
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import PurePosixPath
+from typing import IO, Any, Self
+
+import fsspec
+
+from router_core.errors import InputError
+
+# Where a row stands in its file ("line 3"), and its values by column.
+Row = tuple[str, dict[str, Any]]
+
+
+class _Number(float):
+    """A JSON number that prints as it was written, so that an answer of 1.50 does not become 1.5."""
+
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number._text = text
+        return number
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def read_rows(path: str, encoding: str, delimiter: str | None) -> list[Row]:
+    """All rows of a file, whose suffix names its format."""
+    readers: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
+        ".jsonl": lambda file: _json_lines(_text(file, encoding)),
+        ".ndjson": lambda file: _json_lines(_text(file, encoding)),
+        ".json": lambda file: _json_array(_text(file, encoding)),
+        ".csv": lambda file: _csv(_text(file, encoding), delimiter),
+        ".tsv": lambda file: _csv(_text(file, encoding), delimiter or "\t"),
+        ".parquet": _parquet,
+    }
+    suffix = PurePosixPath(path).suffix.lower()
+    if suffix not in readers:
+        raise InputError(f"the file's name must end in one of {', '.join(readers)}.")
+    try:
+        with open_file(path) as file:
+            return list(readers[suffix](file))
+    except UnicodeError as error:
+        raise InputError(f"not {encoding} text ({error}). Save it as UTF-8, or set `encoding`.") from None
+    except RecursionError:
+        raise InputError("its JSON is nested too deeply to read.") from None
+
+
+def open_file(path: str) -> IO[bytes]:
+    """Open a local path or an fsspec URL. Brackets and stars in it are part of the name."""
+    filesystem, location = fsspec.url_to_fs(path)
+    try:
+        return filesystem.open(location, "rb")
+    except OSError as error:
+        raise InputError(f"cannot be read ({error.strerror or 'not found'}).") from None
+
+
+def _text(file: IO[bytes], encoding: str) -> str:
+    return file.read().decode(encoding)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError(f"the key {_repeated([key for key, _ in pairs])!r} stands twice in one object")
+    return row
+
+
+_decode = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_object).decode
+
+
+def _repeated(names: list[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def _json_row(where: str, value: Any) -> Row:
+    if not isinstance(value, dict):
+        raise InputError(f"{where} is not a JSON object. Each sample is one object.")
+    return where, value
+
+
+def _json_lines(text: str) -> Iterator[Row]:
+    # Not splitlines(): it also breaks at U+2028, which JSON allows inside a string.
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if not line.strip():
+            continue
+        try:
+            value = _decode(line.rstrip())
+        except ValueError as error:
+            reason = getattr(error, "msg", error)
+            raise InputError(f"line {number} is not JSON ({reason}). Write one object a line.") from None
+        yield _json_row(f"line {number}", value)
+
+
+def _json_array(text: str) -> Iterator[Row]:
+    try:
+        values = _decode(text)
+    except ValueError as error:
+        raise InputError(f"not JSON ({error}). A file with one object a line is named .jsonl.") from None
+    if not isinstance(values, list):
+        raise InputError("a .json file must hold an array with one object a sample.")
+    for number, value in enumerate(values, 1):
+        yield _json_row(f"item {number}", value)
+
+
+def _csv(text: str, delimiter: str | None) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    delimiter = delimiter or max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            where, line = f"line {line}", reader.line_num + 1
+            if not any(cell.strip() for cell in cells):
+                continue
+            if not header:
+                header = [cell.strip() for cell in cells]
+                if twice := _repeated([name for name in header if name]):
+                    raise InputError(f"{where} names the column {twice!r} twice.")
+            elif any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(
+                    f"{where} has {len(cells)} cells, but the header has {len(header)}: {header}. "
+                    f"The header must be the first row, and text that contains {delimiter!r} must be quoted."
+                )
+            else:
+                yield where, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise InputError(f"line {line} has a stray or unclosed quote ({error}).") from None
+
+
+def _parquet(file: IO[bytes]) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        rows = pq.ParquetFile(file).read().to_pylist(maps_as_pydicts="strict")
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"not a Parquet file ({error})") from None
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", row

@@ -1,0 +1,109 @@
+"""Draw a study's rows and split them 0.8/0.1/0.1.
+
+Everything here is decided by hashing, never by position, so row order does not matter and new rows leave
+old ones where they are. The price is that the shares hold on average rather than exactly.
+"""
+
+import hashlib
+import json
+import logging
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from router_core.data.sample import Sample, Split, StudySample
+from router_core.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# Ordered so that a unit is named after a group rather than a question, and after the group that comes
+# first in counting order ("g9" before "g10"), which in a growing file is the older one.
+_Tie = tuple[bool, int, str]
+
+
+def draw_samples(
+    sources: Mapping[str, Sequence[Sample]], limits: Mapping[str, int | None], seed: int
+) -> list[StudySample]:
+    """Up to `limits[name]` rows of each source with their ids and splits, all in one seeded order."""
+    rows = [
+        (source, f"{source}:{name}", sample)
+        for source, samples in sources.items()
+        for name, sample in zip(_names(samples), samples, strict=True)
+    ]
+    units = _units([sample for _, _, sample in rows])
+
+    stated: dict[str, tuple[Split, Sample]] = {}
+    for (source, _, sample), unit in zip(rows, units, strict=True):
+        if sample.split is None:
+            continue
+        split, other = stated.setdefault(unit, (sample.split, sample))
+        if split != sample.split:
+            raise InputError(
+                f"{source}: {sample.question[:60]!r} is in the {sample.split} split, but its group or question "
+                f"ties it to {other.question[:60]!r} in the {split} split. Put them in one split, "
+                "or set `columns: {split: null}` to have the rows split for you."
+            )
+
+    drawn: list[StudySample] = []
+    taken: Counter[str] = Counter()
+    for (source, sample_id, sample), unit in sorted(
+        zip(rows, units, strict=True), key=lambda pair: _hash(seed, "order", pair[0][1])
+    ):
+        if taken[source] != limits.get(source):
+            taken[source] += 1
+            split = stated[unit][0] if unit in stated else _split(seed, unit)
+            drawn.append(
+                StudySample(**vars(sample) | {"split": split}, sample_id=sample_id, source=source, unit=unit)
+            )
+    for source, limit in limits.items():
+        if limit and taken[source] < limit:
+            logger.info("%s has %d rows, fewer than its limit of %d", source, taken[source], limit)
+    return drawn
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _split(seed: int, unit: str) -> Split:
+    share = int(_hash(seed, "split", unit), 16) / 16**16
+    return "train" if share < 0.8 else "validation" if share < 0.9 else "test"
+
+
+def _names(samples: Sequence[Sample]) -> list[str]:
+    """A name for each row that is unique in its source: its own id where that is unique, else its content."""
+    ids = Counter(sample.id for sample in samples)
+    # Labels stay out of a row's name, so relabelling a file draws the same rows in the same order.
+    contents = [_hash(s.question, s.answer, s.choices, s.history, s.tools) for s in samples]
+    rows_by_name = defaultdict(list)
+    for row, (sample, content) in enumerate(zip(samples, contents, strict=True)):
+        own = sample.id
+        rows_by_name[content if own is None else own if ids[own] == 1 else f"{own}~{content}"].append(row)
+
+    names = [""] * len(samples)
+    for name, rows in rows_by_name.items():
+        rows.sort(key=lambda row: _hash(vars(samples[row])))
+        for repeat, row in enumerate(rows):
+            names[row] = f"{name}~{repeat}" if repeat else name
+    return names
+
+
+def _units(samples: Sequence[Sample]) -> list[str]:
+    """For each row, a name that it shares with all rows tied to it by groups and repeated questions."""
+    parents: dict[_Tie, _Tie] = {}
+
+    def root(tie: _Tie) -> _Tie:
+        while (parent := parents.get(tie, tie)) != tie:
+            parents[tie] = parents.get(parent, parent)
+            tie = parent
+        return tie
+
+    questions: list[_Tie] = [
+        (True, 0, " ".join(unicodedata.normalize("NFKC", sample.question).casefold().split()))
+        for sample in samples
+    ]
+    for sample, question in zip(samples, questions, strict=True):
+        if sample.group is not None:
+            first, second = sorted([root((False, len(sample.group), sample.group)), root(question)])
+            parents[second] = first
+    return [_hash(root(question)) for question in questions]

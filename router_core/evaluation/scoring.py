@@ -1,0 +1,95 @@
+"""Score one answer against its sample, from 0 to 1."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from sacrebleu.metrics import CHRF
+
+from router_core.data.calls import endpoints
+from router_core.data.sample import LETTERS, Format, Sample
+
+_OPENING_NAME = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
+# A letter that opens the answer needs punctuation or a line end after it: "A patient ..." chooses nothing.
+_OPENING_LETTER = re.compile(r"[\s*(\[]*([A-Z])(?:[*)\]:、。]|\.(?!\w\.)|[ \t]*(?:\n|$))")
+_ANNOUNCED_LETTER = re.compile(
+    r"(?i:answer|option|choice|antwort|réponse|respuesta|答案|选项|选择|选|정답|답)"
+    r"(?i:\s+(?:is|ist|est|es)|[是为은])?[\s:*(\[]*([A-Z])(?![A-Za-z0-9'-])(?!(?<=[AI]) (?!is\b)[a-z])"
+)
+_CHRF = CHRF()
+
+
+def called_endpoints(answer: str) -> list[str]:
+    """The endpoints of the first call, or list of calls, in a text that may have prose around it."""
+    for opening in re.finditer(r"[\[{]", answer):
+        try:
+            value, _ = json.JSONDecoder().raw_decode(answer, opening.start())
+        except (ValueError, RecursionError):
+            # The endpoint alone is scored, so arguments that are cut off or malformed do not matter.
+            named = _OPENING_NAME.match(answer, opening.start())
+            value = {"name": named[1][1:-1]} if named else None
+        if names := endpoints(value):
+            return names
+    return []
+
+
+def chosen_option(answer: str, choices: Sequence[str]) -> str | None:
+    """The option that an answer names by its letter, or by quoting that option and no other."""
+    text = unicodedata.normalize("NFKC", answer).strip()
+    by_letter = dict(zip(LETTERS, choices, strict=False))
+    by_text = {unicodedata.normalize("NFKC", c).strip().casefold().rstrip(".。"): c for c in choices}
+    if text not in by_letter and (whole := by_text.get(text.casefold().rstrip(".。"))):
+        return whole  # before the letters: "E. coli" is not option E
+    for match in (_OPENING_LETTER.match(text), *_ANNOUNCED_LETTER.finditer(text)):
+        if match and match[1] in by_letter:
+            return by_letter[match[1]]
+    quoted = [
+        option
+        for option in by_text
+        if option
+        and re.search(rf"(?<![a-z0-9])(?<!\d\.){re.escape(option)}(?![a-z0-9]|\.\d)", text.casefold())
+    ]
+    longest = [
+        option for option in quoted if not any(option != other and option in other for other in quoted)
+    ]
+    return by_text[longest[0]] if len(longest) == 1 else None
+
+
+def _endpoint(sample: Sample, answer: str) -> float:
+    return float(called_endpoints(answer) == called_endpoints(sample.answer))
+
+
+def _choice(sample: Sample, answer: str) -> float:
+    return float(chosen_option(answer, sample.choices) == sample.answer)
+
+
+def _chrf(sample: Sample, answer: str) -> float:
+    return _CHRF.sentence_score(answer, [sample.answer]).score / 100
+
+
+SCORERS: dict[Format, tuple[str, Callable[[Sample, str], float]]] = {
+    "call": ("endpoint", _endpoint),
+    "mcq": ("choice", _choice),
+    "qa": ("chrf", _chrf),
+}
+
+
+def score_answer(sample: Sample, answer: str) -> tuple[str, float]:
+    """The name of the sample's scorer, and the score."""
+    name, scorer = SCORERS[sample.format]
+    return name, scorer(sample, answer)
+
+
+def majority_answer(samples: Sequence[Sample]) -> str:
+    """The best blind guess for samples of one format: the commonest endpoint, letter or text."""
+
+    def guess(sample: Sample) -> str:
+        if sample.format == "call":
+            return json.dumps(
+                [{"name": name} for name in called_endpoints(sample.answer)], ensure_ascii=False
+            )
+        return sample.reply[0] if sample.format == "mcq" else sample.answer
+
+    return Counter(sorted(map(guess, samples))).most_common(1)[0][0] if samples else ""

@@ -1,0 +1,49 @@
+"""Put a LoRA on the shared backbone, and always take it off again."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from router_core.backbone.model import Backbone
+from router_core.backbone.resolve import hub_revision
+from router_core.experts.config import PROJECTIONS, LoraSettings
+
+
+@contextmanager
+def new_adapter(backbone: Backbone, settings: LoraSettings, first_block: int) -> Iterator[PeftModel]:
+    """A trainable adapter on the blocks from `first_block` up."""
+    blocks = backbone.architecture.blocks
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=list(PROJECTIONS),
+        layers_to_transform=list(range(first_block, backbone.architecture.depth)),
+        # A vision tower's blocks bear the same names.
+        exclude_modules=rf"(?!{re.escape(blocks)}\.).*",
+    )
+    with _removing(
+        backbone, get_peft_model(backbone.model, config, revision=hub_revision(backbone.config))
+    ) as model:
+        yield model
+
+
+@contextmanager
+def saved_adapter(backbone: Backbone, folder: Path) -> Iterator[PeftModel]:
+    """The adapter in a PEFT folder, for inference."""
+    with _removing(backbone, PeftModel.from_pretrained(backbone.model, folder)) as model:
+        yield model
+
+
+@contextmanager
+def _removing(backbone: Backbone, model: Any) -> Iterator[PeftModel]:
+    try:
+        yield model
+    finally:
+        model.unload()
+        backbone.model.eval()

@@ -1,0 +1,54 @@
+"""Settings of the experts and their baselines."""
+
+import math
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from router_core.pooling.config import Representation
+from router_core.settings import Settings, Several
+
+Regime = Literal["plugin", "all_layers"]
+Baseline = Literal["base", "by_source", "multi_task", "multi_task_equal_compute", "majority"]
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "gate_proj")
+
+
+class LoraSettings(Settings):
+    """The part of `experts` that shapes one adapter."""
+
+    operational = frozenset({"gradient_checkpointing"})
+
+    rank: PositiveInt = 16
+    """LoRA's r."""
+    alpha: PositiveInt = 32
+    """LoRA's alpha."""
+    dropout: float = Field(0.05, ge=0, lt=1)
+    """On the adapter's input."""
+    learning_rate: PositiveFloat = 2e-4
+    """Of AdamW, at its peak."""
+    batch_size: PositiveInt = 8
+    """Examples in a step."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass: less memory, more time."""
+
+
+class ExpertsConfig(LoraSettings):
+    """The `experts` section."""
+
+    representations: Several[Representation] | None = None
+    """The representations whose clusters get experts. Default: all of the study's."""
+    baselines: Several[Baseline] = Field(["base", "by_source", "multi_task", "multi_task_equal_compute"])
+    """The systems to compare with."""
+    regimes: Several[Regime] = Field(["plugin"], min_length=1)
+    """`plugin` adapts the blocks above the routing layer; `all_layers` adapts every block."""
+    steps: PositiveInt | None = None
+    """Optimiser steps of every adapter. Default: two passes over an average cluster, at most 2,000."""
+    generation_batch_size: PositiveInt = 32
+    """Prompts answered at once."""
+
+    def lora(self) -> LoraSettings:
+        return LoraSettings(**self.model_dump(include=set(LoraSettings.model_fields)))
+
+    def default_steps(self, train_rows: int, k: int) -> int:
+        return min(2000, math.ceil(2 * train_rows / k / self.batch_size))

@@ -1,0 +1,1 @@
+"""L2, UMAP and K-means: from vectors to clusters."""

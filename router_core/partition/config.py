@@ -1,0 +1,34 @@
+"""Settings of the partition."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from router_core.settings import Settings, Several
+
+DEFAULT_K = 8
+
+
+class ReducerConfig(Settings):
+    """The part of `partition` that all values of K share."""
+
+    reducer: Literal["umap", "none"] = "umap"
+    """`none` clusters the L2-normalised vectors themselves."""
+    dimensions: int = Field(256, ge=2)
+    """Of UMAP's output; lowered on small data."""
+    neighbors: int = Field(15, ge=2)
+    """Of UMAP's graph; lowered on small data."""
+
+
+class PartitionConfig(ReducerConfig):
+    """The `partition` section."""
+
+    k: Several[PositiveInt] | None = Field(None, min_length=1)
+    """Numbers of clusters. Default: 8, lowered until a cluster has about 25 training rows."""
+
+    def reduction(self) -> ReducerConfig:
+        return ReducerConfig(**self.model_dump(exclude={"k"}))
+
+
+def default_k(train_rows: int) -> int:
+    return max(2, min(DEFAULT_K, train_rows // 25))

@@ -1,0 +1,78 @@
+"""Immutable folders, `artifacts/<stage>/<key>/`, whose manifest is written last."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from storage.workspace import Workspace
+
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    workspace: Workspace
+    stage: str
+    key: str
+
+    @property
+    def name(self) -> str:
+        return f"artifacts/{self.stage}/{self.key}"
+
+    def manifest(self) -> dict[str, Any]:
+        return self.workspace.read_json(f"{self.name}/{MANIFEST}")
+
+    def digest(self) -> str:
+        """A hash of the content, where the key is a hash of the recipe."""
+        return hashlib.sha256(json.dumps(self.manifest()["files"], sort_keys=True).encode()).hexdigest()
+
+    def is_intact(self, suffix: str = "") -> bool:
+        """Whether the folder is complete, and each file ending in `suffix` is as it was written."""
+        try:
+            files = self.manifest()["files"].items()
+            return all(_sha256(self.open(name)) == digest for name, digest in files if name.endswith(suffix))
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            return False
+
+    def open(self, name: str) -> IO[bytes]:
+        return self.workspace.fs.open(self.workspace.path(f"{self.name}/{name}"), "rb")
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        with self.open(name) as file:
+            return pq.ParquetFile(file).read(columns)
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """The folder as a local path, for libraries that need one."""
+        if self.workspace.is_local:
+            yield Path(self.workspace.path(self.name))
+            return
+        with self.workspace.scratch() as folder:
+            for name in self.manifest()["files"]:
+                self.workspace.fs.get_file(self.workspace.path(f"{self.name}/{name}"), str(folder / name))
+            yield folder
+
+    @contextmanager
+    def draft(self, about: dict[str, Any]) -> Iterator[Path]:
+        """An empty local folder. Unless the block fails, the files put there become the artifact."""
+        with self.workspace.scratch() as folder:
+            yield folder
+            files = {path.name: _sha256(path.open("rb")) for path in sorted(folder.iterdir())}
+            for name in [MANIFEST, *self.workspace.names_in(self.name)]:
+                with suppress(FileNotFoundError):
+                    self.workspace.fs.rm_file(self.workspace.path(f"{self.name}/{name}"))
+            for name in files:
+                self.workspace.install(folder / name, f"{self.name}/{name}")
+        self.workspace.write_json(f"{self.name}/{MANIFEST}", {**about, "files": files})
+
+
+def _sha256(file: Any) -> str:
+    with file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,102 @@
+"""One layer's token states as Parquet shards, `<split>-<number>.parquet`, with a row a sample.
+
+`question` and `answer` are lists with one item a token. An item is the token's raw little-endian vector,
+since Parquet has no bfloat16; the file's metadata names the dtype. The `_attention` columns hold the
+attention that each token receives.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from router_core.backbone.batching import in_batches
+from router_core.data.sample import Split
+from router_core.pooling.funnel_training import Pair
+from router_core.pooling.tokens import TokenStates
+from storage.artifacts import Artifact
+
+_SHUFFLE_WINDOW = 4  # shards in memory at once
+
+
+def write_shard(
+    folder: Path,
+    split: Split,
+    number: int,
+    sample_ids: Sequence[str],
+    questions: Sequence[TokenStates],
+    answers: Sequence[TokenStates],
+) -> None:
+    columns = {"sample_id": pa.array(sample_ids)}
+    for side, texts in (("question", questions), ("answer", answers)):
+        offsets = np.cumsum([0, *(len(text.states) for text in texts)])
+        raw = torch.cat([text.states for text in texts]).view(torch.uint8).numpy()
+        tokens = pa.Array.from_buffers(pa.binary(raw.shape[1]), len(raw), [None, pa.py_buffer(raw)])
+        columns[side] = pa.ListArray.from_arrays(offsets, tokens)
+        received = torch.cat([text.received for text in texts]).numpy()
+        columns[f"{side}_attention"] = pa.ListArray.from_arrays(offsets, received)
+    table = pa.table(columns, metadata={"dtype": str(questions[0].states.dtype).removeprefix("torch.")})
+    # States barely compress and never repeat, so each of these would only cost time.
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    pq.write_table(table, folder / f"{split}-{number:05}.parquet", **options)
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Reads the shards of an artifact, a few at a time."""
+
+    artifact: Artifact
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        rows = {}
+        for name in self.artifact.manifest()["files"]:
+            with self.artifact.open(name) as file:
+                rows[name] = pq.read_metadata(file).num_rows
+        return rows
+
+    @property
+    def width(self) -> int:
+        return next(self.questions())[1][0].states.shape[1]
+
+    def count(self, split: Split) -> int:
+        return sum(self._rows[name] for name in self._names(split))
+
+    def questions(self) -> Iterator[tuple[list[str], list[TokenStates]]]:
+        """Shard by shard, the ids and the questions' states, of all splits."""
+        for name in self._rows:
+            table = self.artifact.table(name, ["sample_id", "question", "question_attention"])
+            yield table["sample_id"].to_pylist(), _texts(table, "question")
+
+    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]:
+        """Each shard is already a random draw of its split, so a window of a few mixes well."""
+        names = self._names(split)
+        if shuffle:
+            shuffle.shuffle(names)
+        for window in in_batches(names, _SHUFFLE_WINDOW):
+            pairs: list[Pair] = []
+            for table in map(self.artifact.table, window):
+                pairs += zip(_texts(table, "question"), _texts(table, "answer"), strict=True)
+            if shuffle:
+                shuffle.shuffle(pairs)
+            yield from pairs
+
+    def _names(self, split: Split) -> list[str]:
+        return [name for name in self._rows if name.startswith(f"{split}-")]
+
+
+def _texts(table: pa.Table, side: str) -> list[TokenStates]:
+    column = table[side].combine_chunks()
+    tokens, lengths = column.flatten(), column.value_lengths().to_pylist()
+    size = tokens.type.byte_width
+    raw = np.frombuffer(tokens.buffers()[1], np.uint8, len(tokens) * size, tokens.offset * size)
+    dtype = getattr(torch, table.schema.metadata[b"dtype"].decode())
+    states = torch.tensor(raw).view(dtype).view(len(tokens), -1)
+    received = torch.tensor(table[f"{side}_attention"].combine_chunks().flatten().to_numpy())
+    return [TokenStates(*parts) for parts in zip(states.split(lengths), received.split(lengths), strict=True)]

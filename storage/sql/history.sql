@@ -1,0 +1,34 @@
+-- All executions, told apart by run_id.
+CREATE SCHEMA history;
+
+CREATE VIEW stored.uses AS
+SELECT r.run, a.* FROM stored.runs r JOIN stored.run_artifacts a USING (run_id);
+
+CREATE VIEW history.runs AS FROM stored.runs;
+
+CREATE VIEW history.samples AS
+SELECT run, run_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.samples t USING (key);
+
+CREATE VIEW history.funnel_curves AS
+SELECT run, run_id, layer, t.* EXCLUDE (key) FROM stored.uses JOIN stored.funnel_curves t USING (key);
+
+CREATE VIEW history.partitions AS
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer
+FROM stored.uses WHERE stage = 'partition';
+
+CREATE VIEW history.assignments AS
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
+FROM stored.uses JOIN stored.assignments t USING (key);
+
+CREATE VIEW history.adapters AS
+SELECT run, run_id, system, partition_id, representation, layer, k, regime, expert, t.* EXCLUDE (key),
+       'artifacts/adapter/' || t.key AS path
+FROM stored.uses JOIN stored.adapters t USING (key);
+
+CREATE VIEW history.answers AS
+SELECT run, run_id, system, partition_id, representation, layer, k, regime, t.* EXCLUDE (key)
+FROM stored.uses JOIN stored.answers t USING (key);
+
+CREATE VIEW history.scores AS
+SELECT run, run_id, system, partition_id, representation, layer, k, regime, t.* EXCLUDE (key)
+FROM stored.uses JOIN stored.scores t USING (key);

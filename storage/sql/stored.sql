@@ -1,0 +1,35 @@
+-- Every execution's record, and each artifact's rows once, however many executions use it.
+CREATE SCHEMA stored;
+
+CREATE TABLE stored.runs (
+    run VARCHAR, run_id VARCHAR, started TIMESTAMP, ended TIMESTAMP, state VARCHAR, error VARCHAR, config JSON
+);
+
+-- What an artifact is to one execution.
+CREATE TABLE stored.run_artifacts (
+    run_id VARCHAR, stage VARCHAR, key VARCHAR, system VARCHAR, partition_id VARCHAR, representation VARCHAR,
+    layer INTEGER, k INTEGER, seed BIGINT, reducer VARCHAR, regime VARCHAR, expert VARCHAR
+);
+
+CREATE TABLE stored.samples (
+    key VARCHAR, sample_id VARCHAR, source VARCHAR, split VARCHAR, language VARCHAR, format VARCHAR,
+    topic VARCHAR, question VARCHAR, answer VARCHAR, choices VARCHAR[], history JSON, tools JSON,
+    metadata JSON, id VARCHAR, "group" VARCHAR, unit VARCHAR
+);
+
+CREATE TABLE stored.funnel_curves (key VARCHAR, epoch INTEGER, split VARCHAR, loss DOUBLE, cosine DOUBLE);
+
+CREATE TABLE stored.assignments (key VARCHAR, sample_id VARCHAR, cluster INTEGER);
+
+CREATE TABLE stored.adapters (
+    key VARCHAR, first_block INTEGER, steps INTEGER, train_rows INTEGER, validation_rows INTEGER,
+    train_loss DOUBLE, validation_loss DOUBLE
+);
+
+CREATE TABLE stored.answers (
+    key VARCHAR, sample_id VARCHAR, expert VARCHAR, answer VARCHAR, scorer VARCHAR, score DOUBLE
+);
+
+CREATE TABLE stored.scores (
+    key VARCHAR, source VARCHAR, scorer VARCHAR, n INTEGER, score DOUBLE, ci_low DOUBLE, ci_high DOUBLE
+);

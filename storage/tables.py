@@ -1,0 +1,70 @@
+"""The Parquet tables inside artifacts. One named like a table in `sql/stored.sql` is published there."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from router_core.data.sample import StudySample
+from storage.artifacts import Artifact
+
+_AS_JSON = ("history", "tools", "metadata")
+
+
+def _schema(text: str = "", integer: str = "", real: str = "") -> pa.Schema:
+    kinds = ((text, pa.string()), (integer, pa.int64()), (real, pa.float64()))
+    return pa.schema([(name, kind) for names, kind in kinds for name in names.split()])
+
+
+_SCHEMAS = {
+    "samples": _schema(
+        "sample_id source split unit language format topic question answer id group history tools metadata"
+    ).append(pa.field("choices", pa.list_(pa.string()))),
+    "funnel_curves": _schema("split", "epoch", "loss cosine"),
+    "assignments": _schema("sample_id", "cluster"),
+    "adapters": _schema("", "first_block steps train_rows validation_rows", "train_loss validation_loss"),
+    "generated": _schema("sample_id answer"),
+    "answers": _schema("sample_id expert answer scorer", "", "score"),
+    "scores": _schema("source scorer", "n", "score ci_low ci_high"),
+}
+
+
+def write_table(folder: Path, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    pq.write_table(
+        pa.Table.from_pylist(list(rows), _SCHEMAS[name]), folder / f"{name}.parquet", compression="zstd"
+    )
+
+
+def read_table(artifact: Artifact, name: str) -> list[dict[str, Any]]:
+    return artifact.table(f"{name}.parquet").to_pylist()
+
+
+def write_samples(folder: Path, samples: Iterable[StudySample]) -> None:
+    rows = (
+        vars(s) | {name: json.dumps(getattr(s, name), ensure_ascii=False) for name in _AS_JSON}
+        for s in samples
+    )
+    write_table(folder, "samples", rows)
+
+
+def read_samples(artifact: Artifact) -> list[StudySample]:
+    rows = read_table(artifact, "samples")
+    return [StudySample(**row | {name: json.loads(row[name]) for name in _AS_JSON}) for row in rows]
+
+
+def write_vectors(folder: Path, sample_ids: Sequence[str], vectors: np.ndarray) -> None:
+    column = pa.FixedSizeListArray.from_arrays(vectors.astype(np.float32).ravel(), vectors.shape[1])
+    table = pa.table({"sample_id": sample_ids, "vector": column})
+    pq.write_table(table, folder / "vectors.parquet", use_dictionary=False)
+
+
+def read_vectors(artifact: Artifact, sample_ids: Sequence[str]) -> np.ndarray:
+    """The vectors of these samples, in this order."""
+    table = artifact.table("vectors.parquet")
+    rows = {sample_id: row for row, sample_id in enumerate(table["sample_id"].to_pylist())}
+    vectors = table["vector"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+    return vectors[[rows[sample_id] for sample_id in sample_ids]]

@@ -1,0 +1,112 @@
+"""`results.duckdb`: derived from run records and artifacts, built aside and swapped in whole."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+from filelock import FileLock
+
+from router_core.errors import InputError
+from storage.artifacts import Artifact
+from storage.runs import RunRecord
+from storage.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+DATABASE = "results.duckdb"
+
+
+def read_sql(name: str) -> str:
+    return (files("storage") / "sql" / f"{name}.sql").read_text(encoding="utf-8")
+
+
+def publish(workspace: Workspace) -> None:
+    """Rebuild the database. Whoever has the old file open keeps reading the old file."""
+    # Of two runs that publish at once, the one that read the records last must also install last.
+    lock = FileLock(workspace.path(".publish.lock")) if workspace.is_local else nullcontext()
+    with lock, workspace.scratch() as folder:
+        with duckdb.connect(folder / DATABASE) as database:
+            for script in ("stored", "history", "latest", "ari", "purity"):
+                database.execute(read_sql(script))
+            database.begin()
+            _load_runs(database, workspace)
+            _load_artifacts(database, workspace)
+            database.commit()
+        workspace.install(folder / DATABASE, DATABASE)
+
+
+@contextmanager
+def connect(workspace: Workspace) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A read-only connection to a private copy, so that no shell's lock on the real file is in the way."""
+    if not workspace.exists(DATABASE):
+        publish(workspace)
+    with TemporaryDirectory() as folder:
+        copy = str(Path(folder) / DATABASE)
+        workspace.fs.get_file(workspace.path(DATABASE), copy)
+        try:
+            database = duckdb.connect(copy, read_only=True)
+        except duckdb.Error:
+            raise InputError(
+                f"{workspace.path(DATABASE)} cannot be read. Delete it, and it is rebuilt."
+            ) from None
+        with database:
+            yield database
+
+
+def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:
+    with connect(workspace) as database:
+        try:
+            result = database.execute(sql, parameters)
+            if result is None:
+                raise InputError("The query is empty.")
+            return result.to_arrow_table()
+        except duckdb.Error as error:
+            raise InputError(str(error)) from None
+
+
+def _load_runs(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:
+    for record in RunRecord.all(workspace):
+        try:
+            run, artifacts = record.read()
+        except InputError as error:
+            logger.warning("%s Its run is left out of the results.", error)
+            continue
+        if "run" in run:
+            _insert(
+                database, "runs", _table([run | {"config": json.dumps(run["config"], ensure_ascii=False)}])
+            )
+            _insert(database, "run_artifacts", _table([{"run_id": record.run_id, **a} for a in artifacts]))
+
+
+def _load_artifacts(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:
+    tables = {f"{name}.parquet": name for (name,) in database.sql("SHOW TABLES FROM stored").fetchall()}
+    for stage, key, shown_in in database.sql(read_sql("artifacts_to_load")).fetchall():
+        artifact = Artifact(workspace, stage, key)
+        if artifact.is_intact(".parquet"):
+            for name in artifact.manifest()["files"].keys() & tables:
+                rows = artifact.table(name)
+                _insert(database, tables[name], rows.append_column("key", pa.repeat(key, len(rows))))
+        elif shown_in:
+            logger.warning(
+                "%s is missing or damaged; run %r again to restore its rows.", artifact.name, shown_in
+            )
+
+
+def _table(rows: list[dict[str, Any]]) -> pa.Table:
+    return pa.table(
+        {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
+    )
+
+
+def _insert(database: duckdb.DuckDBPyConnection, name: str, rows: pa.Table) -> None:
+    if len(rows):
+        database.register("incoming", rows)
+        database.execute(f"INSERT INTO stored.{name} BY NAME FROM incoming")
+        database.unregister("incoming")

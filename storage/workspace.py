@@ -1,0 +1,111 @@
+"""The folder or fsspec URL that holds everything a study makes."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from router_core.errors import InputError
+
+FORMAT_VERSION = 1
+_MARKER = "workspace.json"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    fs: fsspec.AbstractFileSystem
+    root: str
+
+    @classmethod
+    def at(cls, location: str) -> Self:
+        """The workspace at `location`, which need not exist yet. One from a newer release is refused."""
+        try:
+            workspace = cls(*fsspec.url_to_fs(location))
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Cannot open the workspace {location!r}: {error}") from None
+        if workspace.fs.isfile(workspace.root):
+            raise InputError(f"The workspace {location!r} is a file. Name a folder.")
+        if workspace.exists(_MARKER):
+            try:
+                version = int(workspace.read_json(_MARKER)["format_version"])
+            except (ValueError, KeyError, TypeError):
+                raise InputError(
+                    f"{workspace.path(_MARKER)} is damaged: it states no format_version."
+                ) from None
+            if version > FORMAT_VERSION:
+                raise InputError(
+                    f"The workspace {location!r} has format version {version}, but this release of funnel-router "
+                    f"reads only up to {FORMAT_VERSION}. Upgrade funnel-router, or use another workspace."
+                )
+        return workspace
+
+    @classmethod
+    def create(cls, location: str) -> Self:
+        """Open the workspace at `location`, making it if there is none."""
+        workspace = cls.at(location)
+        if not workspace.exists(_MARKER):
+            try:
+                workspace.write_json(_MARKER, {"format_version": FORMAT_VERSION})
+            except OSError as error:
+                raise InputError(f"Cannot write to the workspace {location!r}: {error}") from None
+        return workspace
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        """Open a workspace that must exist."""
+        workspace = cls.at(location)
+        if not workspace.exists(_MARKER):
+            raise InputError(
+                f"There is no workspace at {location!r}. Run a study first, or pass --workspace."
+            )
+        return workspace
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def exists(self, name: str) -> bool:
+        return self.fs.exists(self.path(name))
+
+    def names_in(self, folder: str) -> list[str]:
+        """The sorted names in a folder, hidden ones aside; none if it is missing."""
+        self.fs.invalidate_cache(self.path(folder))
+        paths = self.fs.ls(self.path(folder), detail=False) if self.fs.isdir(self.path(folder)) else []
+        return sorted(
+            name for path in paths if not (name := path.rstrip("/").rpartition("/")[2]).startswith(".")
+        )
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.fs.cat_file(self.path(name)))
+
+    def write_json(self, name: str, value: Any) -> None:
+        with self.scratch() as folder:
+            file = folder / "draft.json"
+            file.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+            self.install(file, name)
+
+    def install(self, file: Path, name: str) -> None:
+        """Move a finished scratch file into place. Readers see all of it, or what was there before."""
+        self.fs.makedirs(self.path(name).rpartition("/")[0], exist_ok=True)
+        if self.is_local:
+            file.replace(self.path(name))
+        else:
+            self.fs.put_file(str(file), self.path(name))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A local folder to build in; on a local workspace's own disk, so that installing is a rename."""
+        parent = self.path("scratch") if self.is_local else None
+        if parent:
+            self.fs.makedirs(parent, exist_ok=True)
+        with TemporaryDirectory(dir=parent) as folder:
+            yield Path(folder)

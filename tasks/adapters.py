@@ -1,0 +1,74 @@
+"""A domain to a LoRA adapter."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.model import load_backbone
+from router_core.experts.config import LoraSettings
+from router_core.experts.training import seconds_a_step, train_adapter
+from storage.tables import write_table
+from storage.workspace import Workspace
+from tasks.domain import Domain
+from tasks.step import Step
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Adapter(Step):
+    stage = "adapter"
+    version = 1
+
+    domain: Domain
+    backbone: BackboneConfig
+    settings: LoraSettings
+    first_block: int
+    steps: int
+    seed: int
+    name: str = field(compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"lora {self.name}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        rows = self.domain.load(workspace)
+        train, validation = ([row for row in rows if row.split == split] for split in ("train", "validation"))
+        losses = train_adapter(
+            load_backbone(self.backbone),
+            train,
+            validation,
+            self.settings,
+            first_block=self.first_block,
+            steps=self.steps,
+            seed=self.seed,
+            folder=out,
+            label=self.label,
+        )
+        sizes = {"train_rows": len(train), "validation_rows": len(validation)}
+        write_table(
+            out,
+            "adapters",
+            [{"first_block": self.first_block, "steps": self.steps, **sizes, **asdict(losses)}],
+        )
+
+
+def announce_training(adapters: Sequence[Adapter], workspace: Workspace) -> None:
+    """Say how long these adapters will take, from a few timed steps at each depth."""
+    if not adapters:
+        return
+    backbone, samples = load_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
+    train = [sample for sample in samples if sample.split == "train"]
+    limit = backbone.prompter.max_answer_tokens
+    if cut := sum(backbone.prompter.reply(s)[-1] != backbone.prompter.end_of_turn for s in train):
+        logger.warning("%d training answers are cut to %d tokens (backbone.max_answer_tokens).", cut, limit)
+
+    depths = {adapter.first_block for adapter in adapters}
+    pace = {depth: seconds_a_step(backbone, train, adapters[0].settings, depth) for depth in depths}
+    minutes = sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
+    estimate = f"{minutes / 60:.1f} h" if minutes > 90 else f"{max(1, round(minutes))} min"
+    steps = sum(adapter.steps for adapter in adapters)
+    logger.info("Training %d adapters, %d steps in all. Estimated time: %s.", len(adapters), steps, estimate)

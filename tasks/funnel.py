@@ -1,0 +1,41 @@
+"""Token states to a trained Funnel."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from router_core.backbone.resolve import choose_device
+from router_core.pooling.config import FunnelConfig
+from router_core.pooling.funnel import Funnel
+from router_core.pooling.funnel_training import train_funnel
+from storage.tables import write_table
+from storage.workspace import Workspace
+from tasks.states import States
+from tasks.step import Step
+
+_WEIGHTS = "student.safetensors"
+
+
+@dataclass(frozen=True)
+class TrainedFunnel(Step):
+    stage = "funnel"
+    version = 1
+
+    states: States
+    config: FunnelConfig
+    seed: int
+
+    @property
+    def label(self) -> str:
+        return f"funnel L{self.states.layer}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        device = choose_device(self.states.backbone.device)
+        student, curves = train_funnel(self.states.load(workspace), self.config, self.seed, device)
+        save_file(student.cpu().state_dict(), out / _WEIGHTS)
+        write_table(out, "funnel_curves", map(asdict, curves))
+
+    def load(self, workspace: Workspace) -> Funnel:
+        with self.artifact(workspace).on_disk() as folder:
+            return Funnel.from_weights(load_file(folder / _WEIGHTS))

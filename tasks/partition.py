@@ -1,0 +1,84 @@
+"""Vectors to clusters. The reduction is a step of its own, so that another K reuses it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from router_core.partition.clusters import cluster_points
+from router_core.partition.config import ReducerConfig
+from router_core.partition.reduce import reduce_vectors
+from storage.tables import read_table, read_vectors, write_table, write_vectors
+from storage.workspace import Workspace
+from tasks.samples import Samples
+from tasks.step import Step
+from tasks.vectors import Vectors
+
+
+@dataclass(frozen=True)
+class Reduced(Step):
+    stage = "reduced"
+    version = 1
+
+    vectors: Vectors
+    config: ReducerConfig
+    seed: int
+
+    @property
+    def label(self) -> str:
+        return f"reduce {self.vectors.name}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        ids, train = _ids_and_train(self.vectors.samples, workspace)
+        vectors = read_vectors(self.vectors.artifact(workspace), ids)
+        write_vectors(out, ids, reduce_vectors(vectors, train, self.config, self.seed))
+
+
+@dataclass(frozen=True)
+class Partition(Step):
+    stage = "partition"
+    version = 1
+
+    reduced: Reduced
+    k: int
+
+    @property
+    def vectors(self) -> Vectors:
+        return self.reduced.vectors
+
+    @property
+    def label(self) -> str:
+        return f"partition {self.vectors.name} k{self.k}"
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """How SQL knows it."""
+        return {
+            "partition_id": f"{self.vectors.name} k{self.k} {self.key[:6]}".replace(" ", "-"),
+            "representation": self.vectors.representation,
+            "layer": self.vectors.layer,
+            "k": self.k,
+            "seed": self.reduced.seed,
+            "reducer": self.reduced.config.reducer,
+        }
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        ids, train = _ids_and_train(self.vectors.samples, workspace)
+        points = read_vectors(self.reduced.artifact(workspace), ids)
+        centroids, clusters = cluster_points(points, train, self.k, self.reduced.seed)
+        save_file({"centroids": centroids}, out / "centroids.safetensors")
+        rows = ({"sample_id": name, "cluster": cluster} for name, cluster in zip(ids, clusters, strict=True))
+        write_table(out, "assignments", rows)
+
+    def load(self, workspace: Workspace) -> dict[str, int]:
+        """Each sample's cluster."""
+        return {
+            row["sample_id"]: row["cluster"] for row in read_table(self.artifact(workspace), "assignments")
+        }
+
+
+def _ids_and_train(samples: Samples, workspace: Workspace) -> tuple[list[str], np.ndarray]:
+    rows = samples.load(workspace)
+    return [row.sample_id for row in rows], np.array([row.split == "train" for row in rows])

@@ -1,0 +1,86 @@
+"""One vector a sample, by each representation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from router_core.backbone.batching import batches_by_length
+from router_core.backbone.resolve import choose_device
+from router_core.data.sample import SPLITS
+from router_core.pooling.config import EncoderConfig
+from router_core.pooling.encoder import encode
+from router_core.pooling.fixed import FIXED_POOLERS
+from router_core.pooling.folded import FoldedFunnel
+from router_core.pooling.tokens import TokenBatch
+from router_core.progress import progress
+from storage.tables import write_vectors
+from storage.workspace import Workspace
+from tasks.funnel import TrainedFunnel
+from tasks.samples import Samples
+from tasks.states import States
+from tasks.step import Step
+
+
+@dataclass(frozen=True)
+class PooledVectors(Step):
+    stage = "vectors"
+    version = 1
+
+    states: States
+    representation: str
+    funnel: TrainedFunnel | None = None
+
+    @property
+    def samples(self) -> Samples:
+        return self.states.samples
+
+    @property
+    def layer(self) -> int:
+        return self.states.layer
+
+    @property
+    def name(self) -> str:
+        return f"{self.representation} L{self.layer}"
+
+    @property
+    def label(self) -> str:
+        return f"vectors {self.name}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        backbone, shards = self.states.backbone, self.states.load(workspace)
+        device = choose_device(backbone.device)
+        pool = (
+            FoldedFunnel(self.funnel.load(workspace).to(device))
+            if self.funnel
+            else FIXED_POOLERS[self.representation]
+        )
+        sample_ids, vectors = [], []
+        with progress(self.label, sum(map(shards.count, SPLITS)), "text") as bar:
+            for ids, texts in shards.questions():
+                for batch in batches_by_length([len(text.states) for text in texts], backbone.batch_tokens):
+                    sample_ids += [ids[index] for index in batch]
+                    vectors.append(pool(TokenBatch.of([texts[index] for index in batch], device)).cpu())
+                    bar.update(len(batch))
+        write_vectors(out, sample_ids, torch.cat(vectors).numpy())
+
+
+@dataclass(frozen=True)
+class EncodedVectors(Step):
+    stage = "vectors"
+    version = 1
+    representation = name = "encoder"
+    label = "vectors encoder"
+    layer = None
+
+    samples: Samples
+    encoder: EncoderConfig
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        samples = self.samples.load(workspace)
+        write_vectors(
+            out, [s.sample_id for s in samples], encode([s.user_turn for s in samples], self.encoder)
+        )
+
+
+Vectors = PooledVectors | EncodedVectors
