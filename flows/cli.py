@@ -1,4 +1,4 @@
-"""The `funnel-router` command. Results go to stdout, progress to stderr; heavy imports wait for their command."""
+"""The `funnel-router` command. Results go to stdout, progress to stderr. Heavy imports wait until needed."""
 
 import sys
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import typer
 
 from flows.config import Until
 from flows.config_file import load_config
-from flows.console import quiet_prefect, set_up_logging
+from flows.console import quiet_prefect, set_up_logging, warnings_only
 from flows.output import Rows, json_text, print_csv, print_json, print_table
 from router_core import InputError, read_samples
 
@@ -108,7 +108,8 @@ def _run_study(
 
     from flows.preflight import plan_study
 
-    plan_study(config, until)  # a fault is named before a server has started
+    with warnings_only():  # the flow plans again; here a fault is named before a server has started
+        plan_study(config, until)
 
     from flows.server import prefect_server
     from flows.study import study as study_flow

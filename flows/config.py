@@ -17,15 +17,15 @@ Until = Literal["partition"]
 class StudyConfig(Settings):
     """A whole config file."""
 
-    name: str = Field("study", min_length=1)
+    name: str = Field(default="study", min_length=1)
     """The `run` column in SQL. For a config file, the default is the file's name."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Of the splits and of every random choice after them."""
     backbone: BackboneConfig
     sources: list[SourceConfig] = Field(min_length=1)
-    representations: Several[Representation] = Field(list(get_args(Representation)), min_length=1)
+    representations: Several[Representation] = Field(default=list(get_args(Representation)), min_length=1)
     """The ways to turn a prompt into a vector."""
-    layers: Several[NonNegativeInt] | None = Field(None, min_length=1)
+    layers: Several[NonNegativeInt] | None = Field(default=None, min_length=1)
     """The blocks whose output is pooled, counted from 0. Default: the last of the model's lower half."""
     funnel: FunnelConfig = FunnelConfig()
     encoder: EncoderConfig = EncoderConfig()

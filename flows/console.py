@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -23,6 +25,15 @@ def set_up_logging() -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_AboveBars()], False
         logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def warnings_only() -> Iterator[None]:
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def quiet_prefect() -> None:

@@ -83,8 +83,9 @@ def _check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until:
         return
     if not any(row.split == "test" for row in rows):
         raise InputError(
-            f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} groups, is in the test split, so "
-            "nothing could be scored. Add data, mark test rows in a `split` column, or pass --until partition."
+            f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} groups, is in the test "
+            "split, so nothing could be scored. Add data, mark test rows in a `split` column, "
+            "or pass --until partition."
         )
     untrained = {row.source for row in rows} - {row.source for row in train}
     if untrained and "by_source" in config.experts.baselines:

@@ -16,7 +16,7 @@ from router_core.errors import InputError
 
 @contextmanager
 def prefect_server() -> Iterator[None]:
-    """Prefect's own temporary server is stopped before the client has sent its last events; this one after."""
+    """Prefect's own temporary server stops before the client's last events are sent; this one waits."""
     if PREFECT_API_URL.value():
         yield
         return

@@ -1,20 +1,27 @@
 """Progress bars, on stderr."""
 
+import logging
 import sys
+from typing import Any
 
 from tqdm import tqdm
 
+logger = logging.getLogger(__name__)
+
+
+class _Log:
+    def write(self, text: str) -> None:
+        if text.strip():
+            logger.info("%s", text.strip())
+
+
+def bar_options(description: str, unit: str) -> dict[str, Any]:
+    """Options for tqdm. Without a terminal a bar is a log line twice a minute, and short work is silent."""
+    options = {"desc": description, "unit": unit, "leave": False, "disable": False}
+    if sys.stderr.isatty():
+        return options | {"delay": 0.2}
+    return options | {"file": _Log(), "delay": 30, "mininterval": 30, "maxinterval": 60}
+
 
 def progress(description: str, total: int, unit: str) -> tqdm:
-    """A bar for long work. Redirected to a log, it reports twice a minute and short work stays silent."""
-    live = sys.stderr.isatty()
-    pause = 0.2 if live else 30
-    return tqdm(
-        desc=description,
-        total=total,
-        unit=unit,
-        leave=False,
-        delay=pause,
-        mininterval=pause,
-        maxinterval=pause,
-    )
+    return tqdm(total=total, **bar_options(description, unit))

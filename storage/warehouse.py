@@ -63,9 +63,9 @@ def connect(workspace: Workspace) -> Iterator[duckdb.DuckDBPyConnection]:
 def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:
     with connect(workspace) as database:
         try:
-            result = database.execute(sql, parameters)
+            result = database.sql(sql, params=parameters)
             if result is None:
-                raise InputError("The query is empty.")
+                raise InputError("The query returns no table. Write a SELECT.")
             return result.to_arrow_table()
         except duckdb.Error as error:
             raise InputError(str(error)) from None

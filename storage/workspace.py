@@ -40,7 +40,7 @@ class Workspace:
                 ) from None
             if version > FORMAT_VERSION:
                 raise InputError(
-                    f"The workspace {location!r} has format version {version}, but this release of funnel-router "
+                    f"The workspace {location!r} has format version {version}, but this release "
                     f"reads only up to {FORMAT_VERSION}. Upgrade funnel-router, or use another workspace."
                 )
         return workspace

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from prefect import task
 from prefect.filesystems import RemoteFileSystem
@@ -17,6 +18,7 @@ from tasks.step import Step
 logger = logging.getLogger(__name__)
 
 _RESULTS = "prefect"
+S = TypeVar("S", bound=Step)
 
 
 class Builder:
@@ -46,7 +48,7 @@ class Builder:
         for batch in batches.values():
             self._run(batch, reuse=False)
 
-    def outdated(self, steps: Iterable[Step]) -> list[Step]:
+    def outdated(self, steps: Iterable[S]) -> list[S]:
         """The steps that need building, given that their inputs are built."""
         return [step for step in {step.key: step for step in steps}.values() if not self._is_current(step)]
 
@@ -75,8 +77,7 @@ class Builder:
         if not reuse:
             logger.info("%s ...", label)
         started = time.perf_counter()
-        task(
-            make,
+        as_task = task(
             name=steps[0].stage,
             task_run_name=lambda: label,  # a plain string would be read as a format template
             cache_key_fn=lambda context, parameters: key,
@@ -84,7 +85,8 @@ class Builder:
             persist_result=True,
             result_serializer="json",
             result_storage=self._results,
-        )()
+        )
+        as_task(make)()
         logger.info("%s: %s", label, "cached" if reuse else f"built in {time.perf_counter() - started:.1f} s")
         self.outcomes["cached" if reuse else "built"] += len(steps)
         self._done.update(step.key for step in steps)

@@ -11,5 +11,5 @@ partition: {k: [4]}
 experts:
   representations: [funnel]
   baselines: [base]
-  steps: 30
+  steps: 20
   learning_rate: 2.0e-3

@@ -16,7 +16,7 @@ class ModelConfig(Settings):
     """A Hugging Face Hub id or a local folder."""
     revision: str | None = None
     """A branch, tag or commit on the Hub. A run resolves it to a commit, or to a folder's content hash."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """`auto` takes CUDA, else MPS, else the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a CUDA device that has it, else float32. First tokens overflow float16."""
@@ -29,11 +29,11 @@ class BackboneConfig(ModelConfig):
 
     span: Literal["user", "all"] = "user"
     """The tokens to pool: the last user turn, or the whole templated prompt."""
-    max_tokens: int = Field(1024, ge=16)
+    max_tokens: int = Field(default=1024, ge=16)
     """The longest prompt, template included."""
     max_answer_tokens: PositiveInt = 256
     """The longest answer that is learned or generated."""
     batch_tokens: PositiveInt = 4096
     """Tokens in one forward pass while reading hidden states."""
-    shard_mb: float = Field(128, gt=0)
+    shard_mb: float = Field(default=128, gt=0)
     """The size of one file of hidden states."""

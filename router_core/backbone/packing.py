@@ -38,7 +38,8 @@ class Packing:
         """Pack for a causal model."""
         longest = max(map(len, sequences))
         children: dict[tuple[int, int], int] = {}
-        tokens, owners, paths = [], [], []
+        tokens: list[int] = []
+        owners, paths = [], []
         for row, sequence in enumerate(sequences):
             slot, path = -1, []
             for position, token in enumerate(sequence):

@@ -17,6 +17,7 @@ from router_core.errors import InputError
 
 # Templates that insert today's date would otherwise move every hidden state overnight.
 _DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 _PLAIN_CHAT = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
@@ -92,15 +93,15 @@ class Prompter:
     def _render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], prompt: bool = True
     ) -> str:
+        template = self.tokenizer.get_chat_template(self._template, tools or None)
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
-                chat_template=self._template,
+                chat_template=_TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), template),
                 add_generation_prompt=prompt,
                 tokenize=False,
                 date_string=_DATE.strftime("%d %b %Y"),
-                strftime_now=_DATE.strftime,
             )
         except TemplateError as error:
             roles = ", ".join(message["role"] for message in messages)
@@ -170,5 +171,5 @@ class Prompter:
 
 
 def _keep_ends(ids: list[int], count: int) -> list[int]:
-    """At most `count` ids, cut in the middle: a long question opens with its subject and ends with the ask."""
+    """At most `count` ids, cut in the middle: a question opens with its subject and ends with the ask."""
     return ids if len(ids) <= count else ids[: count // 2] + ids[len(ids) - (count - count // 2) :]

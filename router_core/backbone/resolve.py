@@ -46,7 +46,7 @@ def _revision(config: ModelConfig) -> str:
         return Path(hf_hub_download(config.model, "config.json", revision=config.revision)).parent.name
     except GatedRepoError:
         raise InputError(
-            f"The model {config.model!r} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."
+            f"The model {config.model!r} is gated. Accept its terms on the Hub, then set HF_TOKEN."
         ) from None
     except (OSError, ValueError) as error:
         name = f"{config.model}@{config.revision}" if config.revision else config.model

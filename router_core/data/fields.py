@@ -139,7 +139,8 @@ def _format(stated: str | None, answer: str, options: dict[str, str]) -> Format:
         case "call":
             raise InputError("the format is call, but the answer is not a JSON call with a `name`.")
     raise InputError(
-        f"the format {stated!r} is none of qa, mcq, call. To ignore the column, set `columns: {{format: null}}`."
+        f"the format {stated!r} is none of qa, mcq, call. "
+        "To ignore the column, set `columns: {format: null}`."
     )
 
 

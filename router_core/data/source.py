@@ -29,7 +29,7 @@ class SourceConfig(Settings):
 
     path: str
     """A .jsonl, .json, .csv, .tsv or .parquet file."""
-    name: str = Field("", min_length=1)
+    name: str = Field(default="", min_length=1)
     """The `source` column in SQL. Default: the file's name."""
     limit: PositiveInt | None = None
     """Take a seeded sample of at most this many rows."""
@@ -45,7 +45,7 @@ class SourceConfig(Settings):
     """How multiple-choice answers name their option, where the file does not settle it."""
     encoding: str = "utf-8-sig"
     """Of a text file. The default is UTF-8, with or without a byte-order mark."""
-    delimiter: str | None = Field(None, pattern=r'^[^"\r\n]$')
+    delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     """Of a CSV file. Default: the comma, semicolon or tab of its header."""
 
     @model_validator(mode="before")
@@ -79,7 +79,7 @@ class SourceConfig(Settings):
     def digest(self) -> str:
         """A hash of the file's content."""
         with _blaming(self.path), open_file(self.path) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.sha256(file.read()).hexdigest()
 
     def read(self) -> list[Sample]:
         """Every row as a sample, in file order. `limit` applies later, when a study draws its rows."""

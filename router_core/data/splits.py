@@ -10,6 +10,7 @@ import logging
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from router_core.data.sample import Sample, Split, StudySample
 from router_core.errors import InputError
@@ -39,8 +40,8 @@ def draw_samples(
         split, other = stated.setdefault(unit, (sample.split, sample))
         if split != sample.split:
             raise InputError(
-                f"{source}: {sample.question[:60]!r} is in the {sample.split} split, but its group or question "
-                f"ties it to {other.question[:60]!r} in the {split} split. Put them in one split, "
+                f"{source}: {sample.question[:60]!r} is in the {sample.split} split, but its group or "
+                f"question ties it to {other.question[:60]!r} in the {split} split. Put them in one split, "
                 "or set `columns: {split: null}` to have the rows split for you."
             )
 
@@ -52,9 +53,8 @@ def draw_samples(
         if taken[source] != limits.get(source):
             taken[source] += 1
             split = stated[unit][0] if unit in stated else _split(seed, unit)
-            drawn.append(
-                StudySample(**vars(sample) | {"split": split}, sample_id=sample_id, source=source, unit=unit)
-            )
+            values = vars(replace(sample, split=split))
+            drawn.append(StudySample(**values, sample_id=sample_id, source=source, unit=unit))
     for source, limit in limits.items():
         if limit and taken[source] < limit:
             logger.info("%s has %d rows, fewer than its limit of %d", source, taken[source], limit)

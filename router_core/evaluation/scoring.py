@@ -45,16 +45,10 @@ def chosen_option(answer: str, choices: Sequence[str]) -> str | None:
     for match in (_OPENING_LETTER.match(text), *_ANNOUNCED_LETTER.finditer(text)):
         if match and match[1] in by_letter:
             return by_letter[match[1]]
-    quoted = [
-        option
-        for option in by_text
-        if option
-        and re.search(rf"(?<![a-z0-9])(?<!\d\.){re.escape(option)}(?![a-z0-9]|\.\d)", text.casefold())
-    ]
-    longest = [
-        option for option in quoted if not any(option != other and option in other for other in quoted)
-    ]
-    return by_text[longest[0]] if len(longest) == 1 else None
+    # Longest first, so that "red wine" does not also quote "red".
+    options = "|".join(map(re.escape, sorted(filter(None, by_text), key=len, reverse=True)))
+    quoted = set(re.findall(rf"(?<![a-z0-9])(?<!\d\.)(?:{options})(?![a-z0-9]|\.\d)", text.casefold()))
+    return by_text.get(quoted.pop()) if len(quoted) == 1 else None
 
 
 def _endpoint(sample: Sample, answer: str) -> float:

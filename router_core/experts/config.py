@@ -23,7 +23,7 @@ class LoraSettings(Settings):
     """LoRA's r."""
     alpha: PositiveInt = 32
     """LoRA's alpha."""
-    dropout: float = Field(0.05, ge=0, lt=1)
+    dropout: float = Field(default=0.05, ge=0, lt=1)
     """On the adapter's input."""
     learning_rate: PositiveFloat = 2e-4
     """Of AdamW, at its peak."""
@@ -38,9 +38,11 @@ class ExpertsConfig(LoraSettings):
 
     representations: Several[Representation] | None = None
     """The representations whose clusters get experts. Default: all of the study's."""
-    baselines: Several[Baseline] = Field(["base", "by_source", "multi_task", "multi_task_equal_compute"])
+    baselines: Several[Baseline] = Field(
+        default=["base", "by_source", "multi_task", "multi_task_equal_compute"]
+    )
     """The systems to compare with."""
-    regimes: Several[Regime] = Field(["plugin"], min_length=1)
+    regimes: Several[Regime] = Field(default=["plugin"], min_length=1)
     """`plugin` adapts the blocks above the routing layer; `all_layers` adapts every block."""
     steps: PositiveInt | None = None
     """Optimiser steps of every adapter. Default: two passes over an average cluster, at most 2,000."""

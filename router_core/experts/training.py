@@ -102,7 +102,7 @@ def train_adapter(
     """Train an adapter on the blocks from `first_block` up, and save it as a PEFT folder."""
     torch.manual_seed(seed)
     batches = in_batches(repeat_shuffled(to_examples(backbone, train), seed), settings.batch_size)
-    losses = []
+    losses: list[float] = []
     with new_adapter(backbone, settings, first_block) as adapter, progress(label, steps, "step") as bar:
         for loss in training_steps(backbone, batches, settings, steps):
             if not math.isfinite(loss):

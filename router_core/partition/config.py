@@ -14,16 +14,16 @@ class ReducerConfig(Settings):
 
     reducer: Literal["umap", "none"] = "umap"
     """`none` clusters the L2-normalised vectors themselves."""
-    dimensions: int = Field(256, ge=2)
+    dimensions: int = Field(default=256, ge=2)
     """Of UMAP's output; lowered on small data."""
-    neighbors: int = Field(15, ge=2)
+    neighbors: int = Field(default=15, ge=2)
     """Of UMAP's graph; lowered on small data."""
 
 
 class PartitionConfig(ReducerConfig):
     """The `partition` section."""
 
-    k: Several[PositiveInt] | None = Field(None, min_length=1)
+    k: Several[PositiveInt] | None = Field(default=None, min_length=1)
     """Numbers of clusters. Default: 8, lowered until a cluster has about 25 training rows."""
 
     def reduction(self) -> ReducerConfig:

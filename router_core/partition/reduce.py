@@ -1,11 +1,13 @@
 """L2 normalisation and UMAP (section 2, step II)."""
 
 import logging
+import sys
 
 import numpy as np
 from sklearn.preprocessing import normalize
 
 from router_core.partition.config import ReducerConfig
+from router_core.progress import bar_options
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +20,9 @@ def reduce_vectors(vectors: np.ndarray, train: np.ndarray, config: ReducerConfig
     if config.reducer == "none":
         return unit
 
-    from umap import UMAP  # compiles for many seconds, so only a run that fits one pays for it
+    if "umap" not in sys.modules:
+        logger.info("Loading UMAP. The first time after an install it compiles for a minute or two.")
+    from umap import UMAP
 
     rows = int(train.sum())
     dimensions, neighbors = min(config.dimensions, rows - 2), min(config.neighbors, rows - 1)
@@ -31,7 +35,15 @@ def reduce_vectors(vectors: np.ndarray, train: np.ndarray, config: ReducerConfig
             "UMAP: %d neighbours lowered to %d for %d training rows", config.neighbors, neighbors, rows
         )
 
-    umap = UMAP(n_components=dimensions, n_neighbors=neighbors, metric="cosine", random_state=seed, n_jobs=1)
+    umap = UMAP(
+        n_components=dimensions,
+        n_neighbors=neighbors,
+        metric="cosine",
+        random_state=seed,
+        n_jobs=1,  # what a seed implies
+        compatibility_layout=True,  # the algorithm of the paper's day, whatever later releases default to
+        tqdm_kwds=bar_options("UMAP", "epoch"),
+    )
     points = np.empty((len(unit), dimensions), dtype=np.float32)
     points[train] = umap.fit_transform(unit[train])
     if not train.all():

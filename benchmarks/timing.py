@@ -1,0 +1,38 @@
+"""Paired timings: the two sides take turns, so that a machine's drifting speed hits both alike."""
+
+import platform
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def now() -> float:
+    """The clock, once an accelerator has finished what it was given."""
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def timed(work: Callable[[], T]) -> tuple[float, T]:
+    started = now()
+    result = work()
+    return now() - started, result
+
+
+def require_agreement(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> float:
+    """The largest relative error of a row. A fast wrong result is no result."""
+    error = ((ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)).max().item()
+    if not error <= tolerance:
+        raise SystemExit(f"The two sides disagree: relative error {error:.1e}, allowed {tolerance:.0e}.")
+    return error
+
+
+def report(what: str, device: torch.device, theirs: float, ours: float, error: float) -> None:
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    print(f"{what}, on {torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}")
+    print(f"  reference {theirs:.4g} s, funnel-router {ours:.4g} s: {theirs / ours:.2f}x")
+    print(f"  largest relative difference {error:.1e}")

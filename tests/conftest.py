@@ -1,0 +1,63 @@
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+_HOME = tempfile.TemporaryDirectory()
+for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[_name]
+os.environ.update(
+    PREFECT_HOME=_HOME.name,
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_NO_USAGE_STATS="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+
+def pytest_unconfigure():
+    _HOME.cleanup()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model, by family."""
+    from tiny import save_model
+
+    return cache(lambda family: save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def prefect_api():
+    """The URL of one loopback Prefect server for all tests."""
+    from prefect.settings import PREFECT_API_URL
+
+    from flows.server import prefect_server
+
+    with prefect_server():
+        yield PREFECT_API_URL.value()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("FUNNEL_ROUTER_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not here; FUNNEL_ROUTER_DATA names their folder")
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. Gives its stdout, or raises `InputError`."""
+    from flows.cli import app
+
+    def run(*arguments):
+        capsys.readouterr()
+        app([str(argument) for argument in arguments], standalone_mode=False)
+        return capsys.readouterr().out
+
+    return run

@@ -1,0 +1,44 @@
+"""A small study on a tiny model, and ways to look at what it did."""
+
+from pathlib import Path
+
+from tiny import DEMO_ROWS, write_jsonl
+
+from storage.warehouse import query
+from storage.workspace import Workspace
+
+
+def small_config(folder, model, **changes):
+    """Two sources, three formats and five languages."""
+    quiz = [
+        {"question": f"What is {i} + 1?", "answer": f"{i + 1}", "topic": "sums", "language": "en"}
+        | ({"choices": [f"{i + 1}", "nothing"], "answer": "A"} if i % 2 else {})
+        for i in range(70)
+    ]
+    return {
+        "name": "small",
+        "backbone": {"model": model, "max_answer_tokens": 4, "shard_mb": 0.1, "device": "cpu"},
+        "sources": [
+            {"name": "calls", "path": str(write_jsonl(folder / "calls.jsonl", DEMO_ROWS[::7]))},
+            {"name": "quiz", "path": str(write_jsonl(folder / "quiz.jsonl", quiz))},
+        ],
+        "representations": ["funnel"],
+        "layers": [1],
+        "funnel": {"width": 8, "epochs": 2},
+        "partition": {"k": [3], "reducer": "none"},
+        "experts": {"steps": 2, "baselines": [], "learning_rate": 0.01},
+    } | changes
+
+
+def rows(workspace, sql):
+    return query(Workspace.open(str(workspace)), sql).to_pylist()
+
+
+def values(workspace, sql):
+    return [tuple(row.values()) for row in rows(workspace, sql)]
+
+
+def written(workspace):
+    """Each finished artifact, as `stage/key`, with the time of its writing."""
+    manifests = Path(workspace).glob("artifacts/*/*/manifest.json")
+    return {(f"{m.parent.parent.name}/{m.parent.name}", m.stat().st_mtime_ns) for m in manifests}

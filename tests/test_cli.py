@@ -1,0 +1,99 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from prefect.flows import load_flow_from_entrypoint
+from tiny import write_jsonl
+
+from router_core import InputError
+from storage.workspace import Workspace
+
+COMMAND = Path(sys.executable).with_name("funnel-router")
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def sql(cli, tmp_path):
+    Workspace.create(str(tmp_path))
+    return lambda query, format: cli("sql", query, "--workspace", tmp_path, "--format", format)
+
+
+def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
+    settings = [f"backbone.model={tiny('llama')}", "layers=1", "sources.0.limit=150", "funnel.epochs=1"]
+    settings += ["backbone.max_answer_tokens=64", "experts.steps=1", "partition.dimensions=8"]
+    done = subprocess.run(
+        [COMMAND, "demo", *(part for setting in settings for part in ("--set", setting))],
+        cwd=tmp_path,
+        env=os.environ | {"PREFECT_HOME": str(tmp_path / "home")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert not any(word in done.stderr.lower() for word in ("warning", "traceback", "error")), done.stderr
+    assert "Estimated time" in done.stderr
+    for expected in ("What each cluster holds", "average", "topic purity", "routed funnel", "base"):
+        assert expected in done.stdout
+    assert (tmp_path / "workspace/results.duckdb").exists()
+
+
+def test_an_error_is_one_line_on_stderr_and_a_non_zero_exit(tmp_path):
+    done = subprocess.run([COMMAND, "study", "nothing.yaml"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "Error: 'nothing.yaml' is neither a config file nor a preset (demo).\n"
+
+
+def test_the_command_line_and_the_public_api_import_nothing_heavy():
+    heavy = "{'torch', 'transformers', 'prefect', 'duckdb', 'umap', 'sklearn'}"
+    code = f"import sys, flows.cli, router_core; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_inspect_prints_samples_as_read(cli, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"Q": "[red]Größe\x1b[2J?", "x": "S", "y": "M", "answer": "y"}])
+    mapping = ["--column", "question=Q", "--column", "choices=x", "--column", "choices=y"]
+    assert json.loads(cli("inspect", path, *mapping, "--format", "jsonl")) == {
+        "question": "[red]Größe\x1b[2J?",
+        "answer": "M",
+        "format": "mcq",
+        "choices": ["S", "M"],
+    }
+    assert "[red]Größe\\x1b[2J?" in cli("inspect", path, *mapping)
+
+
+def test_sql_prints_json_exactly_and_csv_without_formulas(sql):
+    query = "SELECT '=1+1' AS a, '-5' AS b, -2 AS c, NULL AS d, sum(1) AS e, 0.5 AS f, 'x,\"天\"' AS g"
+    expected = {"a": "=1+1", "b": "-5", "c": -2, "d": None, "e": 1, "f": 0.5, "g": 'x,"天"'}
+    assert json.loads(sql(query, "json")) == [expected]
+    assert list(csv.reader(io.StringIO(sql(query, "csv")))) == [
+        list("abcdefg"),
+        ["'=1+1", "-5", "-2", "", "1", "0.5", 'x,"天"'],
+    ]
+    assert "assignments" in sql("SHOW TABLES", "table")
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [("FROM scroes", "scroes"), ("DELETE FROM stored.runs", "read-only"), ("", "no table")],
+)
+def test_a_bad_query_is_an_input_error(sql, query, message):
+    with pytest.raises(InputError, match=message):
+        sql(query, "table")
+
+
+def test_sql_makes_no_workspace(cli, tmp_path):
+    with pytest.raises(InputError, match="no workspace"):
+        cli("sql", "FROM runs", "--workspace", tmp_path / "typo")
+    assert not (tmp_path / "typo").exists()
+
+
+def test_the_deployment_names_a_flow_with_typed_parameters():
+    (deployment,) = yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]
+    parameters = load_flow_from_entrypoint(deployment["entrypoint"]).parameters
+    assert list(parameters.properties) == ["config", "workspace", "until"]
+    assert "BackboneConfig" in parameters.definitions

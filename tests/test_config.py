@@ -1,0 +1,101 @@
+import pytest
+import yaml
+from studies import small_config
+
+from flows.config_file import load_config
+from flows.preflight import plan_study
+from router_core import InputError
+
+
+@pytest.fixture
+def config_file(tmp_path, tiny):
+    path = tmp_path / "small.yaml"
+    path.write_text(yaml.safe_dump(small_config(tmp_path, tiny("llama"))))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("layer=3", "unknown key 'layer'. Did you mean 'layers'"),
+        ("experts.step=3", "experts: unknown key 'step'. Did you mean 'steps'"),
+        ("sources.0.columns.questoin=x", "sources.0.columns: .* Did you mean 'question'"),
+        ("representations=[mean]", "representations.0: .*'average'.* not 'mean'"),
+        ("funnel.width=10", "funnel.width: .*multiple of 4"),
+        ("experts.representations=[average]", "representations has only"),
+        ("sources.1.name=calls", "two are named 'calls'"),
+        ("sources.1.name=overall", "Choose another `name`"),
+        ("sources.2.limit=5", "no '2' to set"),
+        ("layers", "must look like dotted.key=value"),
+        ("layers=[4]", "layers has 4, but .* has 4 blocks"),
+        ("layers=[3]", "no block for a plugin adapter"),
+        ("sources.0.columns.answer=gold", "calls.jsonl: no column 'gold'"),
+        ("sources.0.path=gone.jsonl", "gone.jsonl: cannot be read"),
+        ("partition.k=[3,500]", r"partition.k is 500, but .* only \d+ different questions"),
+        ("backbone.model=./no/such/folder", "'./no/such/folder' is no local folder"),
+        ("backbone.model=HuggingFaceTB/no-such-model", "'HuggingFaceTB/no-such-model' is no local folder"),
+        ("backbone.device=cuda:99", "no device 'cuda:99'"),
+        ("backbone.model={xlm_roberta}", "is an encoder.*--until partition"),
+        ("backbone.model={gpt2}", "lack q_proj"),
+        ("backbone.model={lfm2}", "not a plain stack of attention blocks"),
+    ],
+)
+def test_a_bad_setting_gets_one_message_before_any_work(cli, config_file, tmp_path, tiny, setting, message):
+    if "{" in setting:
+        setting = "backbone.model=" + tiny(setting.partition("{")[2].rstrip("}"))
+    with pytest.raises(InputError, match=message) as caught:
+        cli("study", config_file, "--set", setting, "--workspace", tmp_path / "workspace")
+    assert "\n" not in str(caught.value)
+    assert not (tmp_path / "workspace").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2\n", "line 2 repeats the key 'seed'"),
+        ("seed: [1\n", "not valid YAML"),
+        ("", "a config is a mapping"),
+        ("seed: 1\n", "backbone: Field required; sources: Field required"),
+    ],
+)
+def test_a_bad_config_file_is_named(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"bad.yaml: .*{message}"):
+        load_config(tmp_path / "bad.yaml")
+
+
+def test_paths_count_from_the_file_and_overrides_from_the_shell(tmp_path, monkeypatch):
+    (tmp_path / "configs/model").mkdir(parents=True)
+    (tmp_path / "configs/mine.yaml").write_text(
+        "backbone: {model: model}\nsources: [{path: a.csv}, {path: b.csv}]"
+    )
+    monkeypatch.chdir(tmp_path)
+    config = load_config(
+        "configs/mine.yaml", ["sources.1.path=c.csv", "partition.k=4", "experts.learning_rate=2e-3"]
+    )
+    assert [(s.name, s.path) for s in config.sources] == [
+        ("a", str(tmp_path / "configs/a.csv")),
+        ("c", str(tmp_path / "c.csv")),
+    ]
+    assert config.backbone.model == str(tmp_path / "configs/model")
+    assert (config.name, config.partition.k, config.experts.learning_rate) == ("mine", [4], 0.002)
+
+
+def test_defaults_follow_the_model_and_the_data(config_file):
+    plan = plan_study(
+        load_config(config_file, ["layers=null", "partition.k=null", "experts.steps=null"]), None
+    )
+    train = sum(row.split == "train" for row in plan.samples.rows)
+    assert (plan.layers, plan.ks) == ([1], [6])
+    assert plan.steps * 8 == pytest.approx(2 * train / 6, abs=8)
+    assert plan.config.experts.default_steps(10**6, 8) == 2000
+
+
+def test_the_demo_preset_plans_on_varied_grouped_data():
+    plan = plan_study(load_config("demo"), None)
+    rows = plan.samples.rows
+    assert len({row.topic for row in rows}) >= 4 and len({row.language for row in rows}) >= 4
+    assert len({row.question for row in rows}) == len(rows)
+    assert len({(row.group, row.answer, row.split) for row in rows}) == len(rows) / 5
+    assert (plan.config.experts.representations, plan.config.experts.baselines) == (["funnel"], ["base"])
+    assert len(plan.config.backbone.revision) == 40

@@ -1,0 +1,52 @@
+import logging
+
+import numpy as np
+import pytest
+from sklearn.metrics import adjusted_rand_score
+
+from router_core import InputError
+from router_core.partition.clusters import cluster_points
+from router_core.partition.config import ReducerConfig
+from router_core.partition.reduce import reduce_vectors
+
+
+def blobs(rows):
+    """Three directions, at lengths that would mislead K-means without the L2 step."""
+    random, labels = np.random.default_rng(0), np.arange(rows) % 3
+    vectors = (np.eye(16)[labels] + random.normal(0, 0.05, (rows, 16))) * random.uniform(0.1, 100, (rows, 1))
+    return vectors.astype(np.float32), labels, np.arange(rows) < 0.8 * rows
+
+
+@pytest.mark.parametrize("reducer", ["umap", "none"])
+def test_200_rows_at_the_papers_dimensions_cluster_by_direction(reducer, caplog):
+    vectors, labels, train = blobs(200)
+    with caplog.at_level(logging.INFO, "router_core"):
+        points = reduce_vectors(vectors, train, ReducerConfig(reducer=reducer), seed=0)
+    assert ("256 dimensions lowered to 158" in caplog.text) == (reducer == "umap")
+    assert adjusted_rand_score(labels, cluster_points(points, train, 3, seed=0)[1]) == 1
+    assert adjusted_rand_score(labels, cluster_points(vectors, train, 3, seed=0)[1]) < 0.9
+
+
+def test_held_out_rows_shape_nothing_and_go_to_the_nearest_centroid():
+    vectors, _, train = blobs(60)
+    other = np.where(train[:, None], vectors, -vectors)
+    points, other_points = (
+        reduce_vectors(v, train, ReducerConfig(dimensions=4), 0) for v in (vectors, other)
+    )
+    centroids, clusters = cluster_points(points, train, 3, seed=0)
+    np.testing.assert_array_equal(points[train], other_points[train])
+    np.testing.assert_array_equal(centroids, cluster_points(other_points, train, 3, seed=0)[0])
+    np.testing.assert_array_equal(
+        clusters, np.linalg.norm(points[:, None] - centroids, axis=2).argmin(axis=1)
+    )
+
+
+def test_the_smallest_allowed_training_split_reduces():
+    vectors, _, train = blobs(5)
+    points = reduce_vectors(vectors, train, ReducerConfig(), seed=0)
+    assert points.shape == (5, 2) and np.isfinite(points).all()
+
+
+def test_too_few_distinct_vectors_leave_no_empty_cluster():
+    with pytest.raises(InputError, match="only 2 distinct"):
+        cluster_points(np.eye(2)[[0, 1, 0, 1]], np.ones(4, bool), 3, seed=0)

@@ -1,0 +1,87 @@
+import random
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+import pytest
+
+from router_core import InputError, Sample, read_samples
+from router_core.data.splits import draw_samples
+
+
+def rows(count, prefix="q", group_size=0):
+    return [
+        Sample(f"{prefix}{i}", "a", group=f"g{i // group_size}" if group_size else None) for i in range(count)
+    ]
+
+
+def splits(sources, seed=0, **limits):
+    return {sample.sample_id: sample.split for sample in draw_samples(sources, limits, seed)}
+
+
+def test_each_source_is_split_eight_one_one():
+    drawn = draw_samples({"a": rows(5000), "b": rows(5000, "r", group_size=2)}, {}, 0)
+    sizes = Counter((sample.source, sample.split) for sample in drawn)
+    for source in "ab":
+        shares = [sizes[source, split] / 5000 for split in ("train", "validation", "test")]
+        assert shares == pytest.approx([0.8, 0.1, 0.1], abs=0.02)
+
+
+def test_groups_and_repeated_questions_share_a_split_across_sources():
+    sources = {
+        "a": [Sample(f"Question {i}", str(i), group=f"g{i}") for i in range(200)],
+        "b": [Sample(f" question  {i}", str(i), group=f"h{i}") for i in range(200)],
+        "c": [Sample(f"Frage {i}", str(i), group=f"h{i}") for i in range(200)],
+    }
+    by_chain = defaultdict(set)
+    for sample in draw_samples(sources, {}, 0):
+        by_chain[sample.answer].add(sample.split)
+    assert {len(found) for found in by_chain.values()} == {1}
+    assert set.union(*by_chain.values()) == {"train", "validation", "test"}
+
+
+def test_the_seed_matters_and_row_order_does_not():
+    samples = rows(300, group_size=3) + rows(50)
+    shuffled = random.Random(0).sample(samples, len(samples))
+    assert draw_samples({"a": samples}, {"a": 100}, 0) == draw_samples({"a": shuffled}, {"a": 100}, 0)
+    assert splits({"a": samples}, seed=0) != splits({"a": samples}, seed=1)
+
+
+def test_appending_moves_no_old_row():
+    old = rows(300, group_size=3)
+    new = [
+        *rows(100, "fresh"),
+        *(Sample(f"translation {i}", "a", group=f"g{i}") for i in range(100)),
+        *(Sample(f"q{3 * i}", "again") for i in range(100)),
+        *(Sample(f"q{3 * i}", "in a later group", group=f"g{100 + i}") for i in range(100)),
+    ]
+    assert splits({"a": old}).items() <= splits({"a": old + new}).items()
+
+
+def test_a_limit_samples_the_whole_file_and_moves_nothing():
+    sources = {"a": rows(1000), "b": rows(10, "r")}
+    drawn = draw_samples(sources, {"a": 100, "b": 100}, 0)
+    assert Counter(sample.source for sample in drawn) == {"a": 100, "b": 10}
+    assert max(int(sample.question[1:]) for sample in drawn) > 900
+    assert splits(sources, a=100).items() <= splits(sources).items()
+
+
+def test_no_row_is_lost_to_a_repeated_id_or_a_duplicate():
+    samples = [Sample("q", "a", id="1"), Sample("r", "a", id="1"), Sample("s", "a", id="2"), *rows(1) * 3]
+    found = splits({"a": samples, "b": samples})
+    assert len(found) == 12
+    assert "b:2" in found
+
+
+def test_own_splits_are_kept_and_may_not_leak():
+    samples = [replace(s, split="test") if i % 2 else s for i, s in enumerate(rows(40, group_size=2))]
+    assert set(splits({"a": samples}).values()) == {"test"}
+    with pytest.raises(InputError, match=r"'q1' is in the train split.*test split"):
+        splits({"a": [*samples, Sample("q1", "b", split="train")]})
+
+
+def test_real_translations_neither_leak_nor_move(real_data):
+    samples = read_samples(real_data / "benchmarks/calls.jsonl")
+    drawn = draw_samples({"calls": samples}, {}, 0)
+    for tie in (lambda s: s.group, lambda s: s.question):
+        assert len({(tie(s), s.split) for s in drawn}) == len({tie(s) for s in drawn})
+    assert splits({"calls": samples[:3000]}).items() <= splits({"calls": samples}).items()

@@ -1,0 +1,104 @@
+"""Tiny random models of several families, and small data for them."""
+
+import json
+from functools import cache
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from flows.config_file import PRESETS
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.model import load_backbone
+from router_core.backbone.resolve import resolve_model
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_ROWS = [json.loads(line) for line in (PRESETS / "demo.jsonl").read_text(encoding="utf-8").splitlines()]
+CAUSAL = ["llama", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_vision"]
+DEPTH = 4
+
+TEMPLATE = (
+    "{{ bos_token }}{% if messages[0].role != 'system' %}<|turn|>system\nBe brief.<|end|>\n{% endif %}"
+    "{% if tools %}{{ tools | tojson }}\n{% endif %}"
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+@cache
+def _vocabulary():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=700,
+        special_tokens=["<s>", "<pad>", "</s>", "<|turn|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(
+        (row[side] for row in DEMO_ROWS for side in ("question", "answer")), trainer
+    )
+    return tokenizer.to_str()
+
+
+def save_model(family, folder, template=TEMPLATE):
+    """Weights are large enough for attention to be far from uniform, and windows short enough to bite."""
+    shape = {
+        "vocab_size": 704,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": DEPTH,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,
+        "bos_token_id": 0,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+    }
+    grouped = shape | {"num_key_value_heads": 2, "head_dim": 8}
+    windowed = grouped | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    gemma = windowed | {"query_pre_attn_scalar": 4}
+    eyes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": DEPTH, "num_attention_heads": 2}
+    config = {
+        "llama": lambda: tf.LlamaConfig(**grouped),
+        "qwen2": lambda: tf.Qwen2Config(**windowed, use_sliding_window=True),
+        "qwen3": lambda: tf.Qwen3Config(**grouped),
+        "gemma2": lambda: tf.Gemma2Config(**gemma, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+        "gemma3": lambda: tf.Gemma3TextConfig(**gemma),
+        "gemma3_vision": lambda: tf.Gemma3Config(
+            text_config=gemma,
+            vision_config=eyes | {"image_size": 8, "patch_size": 4},
+            mm_tokens_per_image=4,
+            image_token_index=703,
+        ),
+        "xlm_roberta": lambda: tf.XLMRobertaConfig(**shape),
+        "gpt2": lambda: tf.GPT2Config(vocab_size=704, n_embd=32, n_layer=DEPTH, n_head=4),
+        "lfm2": lambda: tf.Lfm2Config(**grouped, layer_types=["conv", "full_attention"] * 2),
+    }[family]()
+    torch.manual_seed(0)
+    encoder = family == "xlm_roberta"
+    (tf.AutoModel if encoder else tf.AutoModelForCausalLM).from_config(config).save_pretrained(folder)
+    tf.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_vocabulary()),
+        bos_token="<s>",
+        eos_token="</s>",
+        **({"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>"} if encoder else {}),
+        chat_template=None if encoder else template,
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def backbone_of(model, **settings):
+    return load_backbone(resolve_model(BackboneConfig(model=model, **{"device": "cpu", **settings})))
+
+
+def reference_model(model, causal=True):
+    """Plain transformers with eager attention: none of the product's code."""
+    loader = tf.AutoModelForCausalLM if causal else tf.AutoModel
+    return loader.from_pretrained(model, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
