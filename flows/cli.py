@@ -1,5 +1,6 @@
 """The `funnel-router` command. Results go to stdout, progress to stderr. Heavy imports wait until needed."""
 
+import io
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -76,6 +77,7 @@ def inspect(
     ] = None,
     encoding: Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8.")] = None,
     delimiter: Annotated[str | None, typer.Option(help="Of a CSV file.")] = None,
+    quoted: Annotated[bool | None, typer.Option(help="Whether double quotes enclose cells.")] = None,
 ) -> None:
     """Print a file's samples as a study reads them."""
     columns: dict[str, list[str]] = {}
@@ -84,10 +86,9 @@ def inspect(
         if not equals:
             raise InputError(f"--column {mapping} must look like question=Prompt.")
         columns.setdefault(field, []).extend([name] if name else [])
-    options = {"columns": columns, "answer_as": answer_as, "encoding": encoding, "delimiter": delimiter}
-    samples = [
-        asdict(s) for s in read_samples(file, **{name: value for name, value in options.items() if value})
-    ]
+    options = {"answer_as": answer_as, "encoding": encoding, "delimiter": delimiter, "quoted": quoted}
+    given = {name: value for name, value in options.items() if value is not None}
+    samples = [asdict(sample) for sample in read_samples(file, columns=columns, **given)]
     if format == "jsonl":
         for sample in samples:
             print(json_text({field: value for field, value in sample.items() if value}))
@@ -134,6 +135,9 @@ def _query(workspace: str, text: str, parameters: Sequence[Any] = ()) -> tuple[l
 
 def main() -> None:
     set_up_logging()
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8")
     try:
         app()
     except InputError as error:

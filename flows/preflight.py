@@ -55,7 +55,7 @@ def plan_study(config: StudyConfig, until: Until | None) -> Plan:
     if config.partition.k is None and ks != [DEFAULT_K]:
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
     settled = {
-        "backbone": backbone,
+        "backbone": backbone.model_copy(update={"max_tokens": prompter.max_tokens}),
         "encoder": encoder,
         "layers": layers,
         "partition": config.partition.model_copy(update={"k": ks}),

@@ -36,6 +36,7 @@ def study(config: StudyConfig, workspace: str = "workspace", until: Until | None
 
     with execute(config, workspace) as run:
         run.stage([(samples, {})])
+        run.builder.build(v for v in vectors if isinstance(v, EncodedVectors))  # a bad encoder fails early
         run.stage((funnel, {"layer": funnel.states.layer}) for funnel in funnels)
         run.stage((partition, partition.columns) for partition in partitions)
         if until != "partition":

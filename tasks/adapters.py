@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 class Adapter(Step):
     stage = "adapter"
     version = 1
+    ignores = frozenset({"span"})
 
     domain: Domain
     backbone: BackboneConfig

@@ -21,6 +21,7 @@ from tasks.step import Step
 class Answers(Step):
     stage = "answers"
     version = 1
+    ignores = frozenset({"span"})
 
     domain: Domain
     backbone: BackboneConfig

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 class States(Step):
     stage = "states"
     version = 1
+    ignores = frozenset({"max_answer_tokens"})  # planning has already made room for it in max_tokens
     evictable = True
 
     samples: Samples

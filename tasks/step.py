@@ -21,6 +21,8 @@ class Step(ABC):
     stage: ClassVar[str]
     version: ClassVar[int]
     """Raise it when the same inputs begin to give another result."""
+    ignores: ClassVar[frozenset[str]] = frozenset()
+    """Settings that this stage's sections hold for other stages."""
     evictable: ClassVar[bool] = False
     """Whether it is rebuilt only for a step that needs building itself."""
 
@@ -46,7 +48,11 @@ class Step(ABC):
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
-        return {"stage": self.stage, "version": self.version, "arguments": _describe_fields(self)}
+        return {
+            "stage": self.stage,
+            "version": self.version,
+            "arguments": _describe_fields(self, self.ignores),
+        }
 
     @cached_property
     def key(self) -> str:
@@ -60,19 +66,21 @@ class Step(ABC):
         return Artifact(workspace, self.stage, self.key)
 
 
-def _describe_fields(value: Any) -> dict[str, Any]:
-    return {field.name: _describe(getattr(value, field.name)) for field in fields(value) if field.compare}
+def _describe_fields(value: Any, ignored: frozenset[str]) -> dict[str, Any]:
+    return {
+        field.name: _describe(getattr(value, field.name), ignored) for field in fields(value) if field.compare
+    }
 
 
-def _describe(value: Any) -> Any:
+def _describe(value: Any, ignored: frozenset[str]) -> Any:
     if isinstance(value, Step):
         return f"{value.stage}/{value.key}"
     if isinstance(value, Settings):
-        return value.identity()
+        return {name: item for name, item in value.identity().items() if name not in ignored}
     if is_dataclass(value):
-        return _describe_fields(value)
+        return _describe_fields(value, ignored)
     if isinstance(value, Mapping):
-        return {name: _describe(item) for name, item in value.items()}
+        return {name: _describe(item, ignored) for name, item in value.items()}
     return value
 
 

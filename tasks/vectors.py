@@ -9,7 +9,7 @@ from router_core.backbone.batching import batches_by_length
 from router_core.backbone.resolve import choose_device
 from router_core.data.sample import SPLITS
 from router_core.pooling.config import EncoderConfig
-from router_core.pooling.encoder import encode
+from router_core.pooling.encoder import encode, load_encoder
 from router_core.pooling.fixed import FIXED_POOLERS
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.tokens import TokenBatch
@@ -78,9 +78,8 @@ class EncodedVectors(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         samples = self.samples.load(workspace)
-        write_vectors(
-            out, [s.sample_id for s in samples], encode([s.user_turn for s in samples], self.encoder)
-        )
+        vectors = encode(load_encoder(self.encoder), [s.user_turn for s in samples], self.encoder.batch_size)
+        write_vectors(out, [sample.sample_id for sample in samples], vectors)
 
 
 Vectors = PooledVectors | EncodedVectors

@@ -17,7 +17,13 @@ def small_config(folder, model, **changes):
     ]
     return {
         "name": "small",
-        "backbone": {"model": model, "max_answer_tokens": 4, "shard_mb": 0.1, "device": "cpu"},
+        "backbone": {
+            "model": model,
+            "max_tokens": 128,
+            "max_answer_tokens": 4,
+            "shard_mb": 0.1,
+            "device": "cpu",
+        },
         "sources": [
             {"name": "calls", "path": str(write_jsonl(folder / "calls.jsonl", DEMO_ROWS[::7]))},
             {"name": "quiz", "path": str(write_jsonl(folder / "quiz.jsonl", quiz))},

@@ -66,6 +66,14 @@ def test_inspect_prints_samples_as_read(cli, tmp_path):
     assert "[red]Größe\\x1b[2J?" in cli("inspect", path, *mapping)
 
 
+def test_results_are_utf_8_in_any_locale(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "天气", "answer": "a"}])
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert "天气".encode() in subprocess.check_output(
+        [COMMAND, "inspect", path, "--format", "jsonl"], env=ascii_only
+    )
+
+
 def test_sql_prints_json_exactly_and_csv_without_formulas(sql):
     query = "SELECT '=1+1' AS a, '-5' AS b, -2 AS c, NULL AS d, sum(1) AS e, 0.5 AS f, 'x,\"天\"' AS g"
     expected = {"a": "=1+1", "b": "-5", "c": -2, "d": None, "e": 1, "f": 0.5, "g": 'x,"天"'}

@@ -71,6 +71,19 @@ def test_columns_are_mapped_joined_and_ignored(tmp_path):
     ]
 
 
+def test_spaces_after_commas_and_plain_quotes(tmp_path):
+    (tmp_path / "a.csv").write_text('question, answer, topic\nWhere?, "Paris, France", places\n')
+    assert read_samples(tmp_path / "a.csv") == [Sample("Where?", "Paris, France", topic="places")]
+    (tmp_path / "a.tsv").write_text('question\tanswer\n"Hamlet" is by?\tShakespeare\n')
+    assert read_samples(tmp_path / "a.tsv", quoted=False) == [Sample('"Hamlet" is by?', "Shakespeare")]
+
+
+def test_a_parquet_call_gets_no_other_calls_arguments(tmp_path):
+    calls = [{"name": "f", "arguments": {"a": 1}}, {"name": "g", "arguments": {"b": 2}}]
+    path = write(tmp_path / "a.parquet", [{"question": "q", "answer": call} for call in calls])
+    assert [json.loads(sample.answer) for sample in read_samples(path)] == calls
+
+
 def test_another_encoding_is_named_not_guessed(tmp_path):
     path = tmp_path / "a.csv"
     path.write_bytes("question,answer\nGröße?,groß\n".encode("cp1252"))
@@ -147,6 +160,8 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.csv", "question,answer\nq,a\nwell, then,a\n", "line 3 has 3 cells"),
         ("a.csv", 'question,answer\n"q,a\nq,a\n', "line 2 has a stray or unclosed quote"),
         ("a.csv", "question,answer,answer\nq,a,b\n", "'answer' twice"),
+        ("a.csv", "question,answer,topic\nHello, who is it?,A bot,\n", "line 2 has 4 cells"),
+        ("a.tsv", 'question\tanswer\n"open\ta\nq\ta\nsize 5"\ta\n', "line 2 opens a quote.*`quoted`"),
         ("a.parquet", GOOD, "not a Parquet file"),
         ("a.txt", GOOD, "must end in one of"),
         ("a.csv", None, "cannot be read"),

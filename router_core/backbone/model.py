@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from router_core.backbone.architecture import Architecture, read_architecture
@@ -49,15 +50,19 @@ def load_backbone(config: BackboneConfig) -> Backbone:
     """Load a resolved config's model. Stages that follow each other in one process share it."""
     architecture = read_architecture(config)
     try:
-        model = architecture.loader.from_pretrained(
+        model, report = architecture.loader.from_pretrained(
             config.model,
             revision=hub_revision(config),
             dtype=config.dtype,
             device_map=choose_device(config.device),
             trust_remote_code=False,
+            output_loading_info=True,
         )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights of {config.model!r}: {error}") from None
+    # transformers fills what is missing with random numbers. An encoder's pooler is never run.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise InputError(f"The checkpoint of {config.model!r} lacks weights, such as {missing[0]}.")
     prompter = Prompter(config, architecture)
     if architecture.causal:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):

@@ -63,6 +63,8 @@ class Prompter:
         )
 
         added = self.tokenizer.added_tokens_decoder
+        if not set(self._plain("a question")) - added.keys():  # what transformers builds from no files
+            raise InputError(f"{config.model!r} has no usable tokenizer: its files are missing.")
         self._control = {token.content: number for number, token in added.items() if token.special}
         reserved = [*sorted(self._control, key=len, reverse=True), _SLOT, _SHIELD]
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
@@ -101,6 +103,7 @@ class Prompter:
                 chat_template=_TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), template),
                 add_generation_prompt=prompt,
                 tokenize=False,
+                enable_thinking=False,  # experts learn to answer at once, so the base model must too
                 date_string=_DATE.strftime("%d %b %Y"),
             )
         except TemplateError as error:

@@ -92,13 +92,10 @@ def _objects(field: str, value: Any) -> list[dict[str, Any]]:
 
 
 def _history(value: Any) -> list[dict[str, Any]]:
-    # Parquet gives every turn the keys of all turns; a template would act on a null `tool_calls`.
-    turns = [
-        {key: item for key, item in turn.items() if item is not None} for turn in _objects("history", value)
-    ]
+    turns = _objects("history", value)
     for turn in turns:
-        if "tool_calls" in turn:
-            turn.setdefault("content", "")
+        if turn.get("tool_calls") and turn.get("content") is None:
+            turn["content"] = ""
         if not isinstance(turn.get("role"), str) or not isinstance(turn.get("content"), str):
             raise InputError("each turn of history needs a `role` and a `content`, both text.")
     return turns

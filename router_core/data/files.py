@@ -30,14 +30,14 @@ class _Number(float):
         return self._text
 
 
-def read_rows(path: str, encoding: str, delimiter: str | None) -> list[Row]:
+def read_rows(path: str, encoding: str, delimiter: str | None, quoted: bool | None) -> list[Row]:
     """All rows of a file, whose suffix names its format."""
     readers: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
         ".jsonl": lambda file: _json_lines(_text(file, encoding)),
         ".ndjson": lambda file: _json_lines(_text(file, encoding)),
         ".json": lambda file: _json_array(_text(file, encoding)),
-        ".csv": lambda file: _csv(_text(file, encoding), delimiter),
-        ".tsv": lambda file: _csv(_text(file, encoding), delimiter or "\t"),
+        ".csv": lambda file: _csv(_text(file, encoding), delimiter, quoted is not False),
+        ".tsv": lambda file: _tsv(_text(file, encoding), delimiter or "\t", quoted),
         ".parquet": _parquet,
     }
     suffix = PurePosixPath(path).suffix.lower()
@@ -54,9 +54,11 @@ def read_rows(path: str, encoding: str, delimiter: str | None) -> list[Row]:
 
 def open_file(path: str) -> IO[bytes]:
     """Open a local path or an fsspec URL. Brackets and stars in it are part of the name."""
-    filesystem, location = fsspec.url_to_fs(path)
     try:
+        filesystem, location = fsspec.url_to_fs(path)
         return filesystem.open(location, "rb")
+    except (ImportError, ValueError) as error:
+        raise InputError(f"cannot be read ({error}).") from None
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror or 'not found'}).") from None
 
@@ -109,10 +111,29 @@ def _json_array(text: str) -> Iterator[Row]:
         yield _json_row(f"item {number}", value)
 
 
-def _csv(text: str, delimiter: str | None) -> Iterator[Row]:
+def _tsv(text: str, delimiter: str, quoted: bool | None) -> Iterator[Row]:
+    """Spreadsheets quote a TSV file's cells; most other programs write a quote as plain text."""
+    rows = list(_csv(text, delimiter, quoted is not False))
+    for where, row in rows if quoted is None else ():
+        if any(delimiter in cell and "\n" in cell for cell in row.values()):
+            raise InputError(
+                f"{where} opens a quote that takes in what look like further rows. "
+                "Set `quoted` to false if quotes are plain text in this file, or to true if it is one cell."
+            )
+    return iter(rows)
+
+
+def _csv(text: str, delimiter: str | None, quoted: bool) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter = delimiter or max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    first_line = text.lstrip().partition("\n")[0]
+    delimiter = delimiter or max(",;\t", key=first_line.count)
+    reader = csv.reader(
+        io.StringIO(text, newline=""),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in first_line,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
     header: list[str] = []
     line = 1
     try:
@@ -124,7 +145,7 @@ def _csv(text: str, delimiter: str | None) -> Iterator[Row]:
                 header = [cell.strip() for cell in cells]
                 if twice := _repeated([name for name in header if name]):
                     raise InputError(f"{where} names the column {twice!r} twice.")
-            elif any(cell.strip() for cell in cells[len(header) :]):
+            elif len(cells) > len(header):
                 raise InputError(
                     f"{where} has {len(cells)} cells, but the header has {len(header)}: {header}. "
                     f"The header must be the first row, and text that contains {delimiter!r} must be quoted."
@@ -132,7 +153,10 @@ def _csv(text: str, delimiter: str | None) -> Iterator[Row]:
             else:
                 yield where, dict(zip(header, cells, strict=False))
     except csv.Error as error:
-        raise InputError(f"line {line} has a stray or unclosed quote ({error}).") from None
+        raise InputError(
+            f"line {line} has a stray or unclosed quote ({error}). "
+            "If quotes are plain text in this file, set `quoted` to false."
+        ) from None
 
 
 def _parquet(file: IO[bytes]) -> Iterator[Row]:
@@ -144,4 +168,11 @@ def _parquet(file: IO[bytes]) -> Iterator[Row]:
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"not a Parquet file ({error})") from None
     for number, row in enumerate(rows, 1):
-        yield f"row {number}", row
+        yield f"row {number}", {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each struct the fields of all rows: one call would get every other call's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

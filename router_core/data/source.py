@@ -47,6 +47,8 @@ class SourceConfig(Settings):
     """Of a text file. The default is UTF-8, with or without a byte-order mark."""
     delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     """Of a CSV file. Default: the comma, semicolon or tab of its header."""
+    quoted: bool | None = None
+    """Whether double quotes enclose cells. Default: yes, but a TSV file that leaves doubt is refused."""
 
     @model_validator(mode="before")
     @classmethod
@@ -84,7 +86,7 @@ class SourceConfig(Settings):
     def read(self) -> list[Sample]:
         """Every row as a sample, in file order. `limit` applies later, when a study draws its rows."""
         with _blaming(self.path):
-            rows = read_rows(self.path, self.encoding, self.delimiter)
+            rows = read_rows(self.path, self.encoding, self.delimiter, self.quoted)
             if not rows:
                 raise InputError("the file has no rows.")
             found = list(dict.fromkeys(column for _, row in rows for column in row))

@@ -14,25 +14,36 @@ from router_core.data.sample import LETTERS, Format, Sample
 _OPENING_NAME = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
 # A letter that opens the answer needs punctuation or a line end after it: "A patient ..." chooses nothing.
 _OPENING_LETTER = re.compile(r"[\s*(\[]*([A-Z])(?:[*)\]:、。]|\.(?!\w\.)|[ \t]*(?:\n|$))")
-_ANNOUNCED_LETTER = re.compile(
-    r"(?i:answer|option|choice|antwort|réponse|respuesta|答案|选项|选择|选|정답|답)"
-    r"(?i:\s+(?:is|ist|est|es)|[是为은])?[\s:*(\[]*([A-Z])(?![A-Za-z0-9'-])(?!(?<=[AI]) (?!is\b)[a-z])"
+_THEN_LETTER = (
+    r"(?i:\s+(?:is|ist|est|es)|[是为은])?[\s:*(\[]*([A-Z])(?![A-Za-z0-9'-])"
+    r"(?!(?<=[AI]) (?!is\b|because\b|since\b)[a-z])"
 )
+# "Option A is wrong. The answer is B." chooses B, so these are tried in this order.
+_ANNOUNCEMENTS = [
+    re.compile(rf"(?i:{words}){_THEN_LETTER}")
+    for words in ("answer|antwort|réponse|respuesta|答案|정답|답", "option|choice|选项|选择|选")
+]
 _CHRF = CHRF()
 
 
 def called_endpoints(answer: str) -> list[str]:
-    """The endpoints of the first call, or list of calls, in a text that may have prose around it."""
-    for opening in re.finditer(r"[\[{]", answer):
+    """The endpoints of the first call, or run of calls, in a text that may have prose around it."""
+    names: list[str] = []
+    end = 0
+    for opening in re.finditer(r"\{", answer):
+        if opening.start() < end:
+            continue
+        if names and answer[end : opening.start()].strip(", \r\n\t"):
+            break
         try:
-            value, _ = json.JSONDecoder().raw_decode(answer, opening.start())
+            value, end = json.JSONDecoder().raw_decode(answer, opening.start())
         except (ValueError, RecursionError):
             # The endpoint alone is scored, so arguments that are cut off or malformed do not matter.
-            named = _OPENING_NAME.match(answer, opening.start())
-            value = {"name": named[1][1:-1]} if named else None
-        if names := endpoints(value):
-            return names
-    return []
+            if named := _OPENING_NAME.match(answer, opening.start()):
+                return [*names, named[1][1:-1]]
+        else:
+            names += endpoints(value)
+    return names
 
 
 def chosen_option(answer: str, choices: Sequence[str]) -> str | None:
@@ -42,7 +53,9 @@ def chosen_option(answer: str, choices: Sequence[str]) -> str | None:
     by_text = {unicodedata.normalize("NFKC", c).strip().casefold().rstrip(".。"): c for c in choices}
     if text not in by_letter and (whole := by_text.get(text.casefold().rstrip(".。"))):
         return whole  # before the letters: "E. coli" is not option E
-    for match in (_OPENING_LETTER.match(text), *_ANNOUNCED_LETTER.finditer(text)):
+    echoes_options = sum(bool(_OPENING_LETTER.match(line)) for line in text.splitlines()) > 1
+    announced = (match for pattern in _ANNOUNCEMENTS for match in pattern.finditer(text))
+    for match in (None if echoes_options else _OPENING_LETTER.match(text), *announced):
         if match and match[1] in by_letter:
             return by_letter[match[1]]
     # Longest first, so that "red wine" does not also quote "red".

@@ -1,28 +1,35 @@
 """The external baseline: a sentence encoder beside the backbone."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.resolve import choose_device, hub_revision
+from router_core.errors import InputError
 from router_core.pooling.config import EncoderConfig
 from router_core.progress import progress
 
 
-def encode(texts: Sequence[str], config: EncoderConfig) -> np.ndarray:
-    """One vector a text, pooled as the model's own configuration says."""
+def load_encoder(config: EncoderConfig) -> Any:
     from sentence_transformers import SentenceTransformer  # takes seconds, and most runs never need it
 
-    model = SentenceTransformer(
-        config.model,
-        revision=hub_revision(config),
-        device=str(choose_device(config.device)),
-        model_kwargs={"dtype": config.dtype},
-    )
+    device = str(choose_device(config.device))
+    try:
+        return SentenceTransformer(
+            config.model, revision=hub_revision(config), device=device, model_kwargs={"dtype": config.dtype}
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"Cannot load the encoder {config.model!r}: {str(error).splitlines()[0]}") from None
+
+
+def encode(model: Any, texts: Sequence[str], batch_size: int) -> np.ndarray:
+    """One vector a text, pooled as the model's own configuration says."""
     parts = []
     with progress("encoder", len(texts), "text") as bar:
-        for chunk in in_batches(texts, 16 * config.batch_size):  # each call sorts its texts by length
-            parts.append(model.encode(chunk, batch_size=config.batch_size, show_progress_bar=False))
+        for chunk in in_batches(texts, 16 * batch_size):  # each call sorts its texts by length
+            parts.append(model.encode(chunk, batch_size=batch_size, show_progress_bar=False))
             bar.update(len(chunk))
     return np.concatenate(parts).astype(np.float32)
