@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-vllm lint
 
 install: $(READY)
 
@@ -16,6 +16,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest
+
+# Against a real vLLM 0.33.0: make test-vllm FUNNEL_ROUTER_VLLM=path/to/bin/vllm
+test-vllm: $(READY)
+	$(BIN)/pytest -m vllm
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ funnel: {recipe: paper, width: 128}
 partition: {k: [8]}
 experts:
   representations: [funnel]
-  baselines: [base, majority, multi_task, multi_task_equal_compute]
+  baselines: [base, majority]
   regimes: [plugin]
   steps: 30
   learning_rate: 2.0e-3

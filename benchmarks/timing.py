@@ -1,20 +1,14 @@
 """Paired timings: the two sides take turns, so that a machine's drifting speed hits both alike."""
 
 import platform
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
+from router_core.clock import now
+
 T = TypeVar("T")
-
-
-def now() -> float:
-    """The clock, once an accelerator has finished what it was given."""
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return time.perf_counter()
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
@@ -31,8 +25,13 @@ def require_agreement(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float
     return error
 
 
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} {device.type}, {torch.get_num_threads()} threads"
+
+
 def report(what: str, device: torch.device, theirs: float, ours: float, error: float) -> None:
-    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    print(f"{what}, on {torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}")
+    print(f"{what}, on {describe(device)}")
     print(f"  reference {theirs:.4g} s, funnel-router {ours:.4g} s: {theirs / ours:.2f}x")
     print(f"  largest relative difference {error:.1e}")

@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeInt, model_validator
 from router_core.backbone.config import BackboneConfig
 from router_core.data.source import SourceConfig
 from router_core.experts.config import ExpertsConfig
-from router_core.partition.config import PartitionConfig
+from router_core.partition.config import PartitionConfig, RoutingConfig
 from router_core.pooling.config import EncoderConfig, FunnelConfig, Representation
+from router_core.serving.config import LatencyConfig, VllmConfig
 from router_core.settings import Settings, Several
 
 Until = Literal["partition"]
@@ -31,6 +32,9 @@ class StudyConfig(Settings):
     encoder: EncoderConfig = EncoderConfig()
     partition: PartitionConfig = PartitionConfig()
     experts: ExpertsConfig = ExpertsConfig()
+    routing: RoutingConfig = RoutingConfig()
+    latency: LatencyConfig = LatencyConfig()
+    vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:

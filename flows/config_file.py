@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,35 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         if not isinstance(values, dict):
             raise InputError("a config is a mapping, with at least `backbone` and `sources`.")
         _anchor_paths(values, path.parent)
-        for override in overrides:
-            _override(values, override)
-        _anchor_paths(values, Path.cwd())
-        return StudyConfig.parse({"name": path.stem, **values})
+        return _finish({"name": path.stem, **values}, overrides)
     except InputError as error:
         raise InputError(f"{os.fspath(config)}: {error}") from None
+
+
+def train_config(
+    files: Sequence[str], model: str, overrides: Sequence[str] = (), *, name: str = "train", **reading: Any
+) -> StudyConfig:
+    """The one-cell study of `funnel-router train`. `reading` has source keys for all files."""
+    stems = [Path(file).stem.replace(":", "-") for file in files]
+    names = [stem if stems.count(stem) == 1 else f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
+    values = {
+        "name": name,
+        "backbone": {"model": model},
+        "sources": [
+            {"name": n, "path": file, **deepcopy(reading)} for n, file in zip(names, files, strict=True)
+        ],
+        "representations": ["funnel"],
+        "experts": {"baselines": ["base", "multi_task_equal_compute"]},
+        "routing": {"method": "head"},
+    }
+    return _finish(values, overrides)
+
+
+def _finish(values: dict[str, Any], overrides: Sequence[str]) -> StudyConfig:
+    for override in overrides:
+        _override(values, override)
+    _anchor_paths(values, Path.cwd())
+    return StudyConfig.parse(values)
 
 
 def _yaml(text: str | bytes) -> Any:
@@ -83,3 +107,6 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
             local = folder / Path(model).expanduser()
             if local.is_dir():
                 section["model"] = str(local.absolute())
+    vllm = values.get("vllm")
+    if isinstance(vllm, dict) and isinstance(executable := vllm.get("executable"), str) and "/" in executable:
+        vllm["executable"] = str((folder / Path(executable).expanduser()).absolute())

@@ -32,11 +32,11 @@ class Execution:
 
 
 @contextmanager
-def execute(config: StudyConfig, location: str) -> Iterator[Execution]:
+def execute(flow: str, config: StudyConfig, location: str) -> Iterator[Execution]:
     """However the block ends, the record says so and the database holds every finished stage."""
     workspace = Workspace.create(location)
     builder = Builder(workspace)
-    record = RunRecord.start(workspace, config.name, config.model_dump(mode="json"))
+    record = RunRecord.start(workspace, flow, config.name, config.model_dump(mode="json"))
     try:
         yield Execution(workspace, record, builder)
     except BaseException as error:

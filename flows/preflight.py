@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from flows.config import StudyConfig, Until
 from router_core.backbone.architecture import Architecture, read_architecture
@@ -14,6 +15,8 @@ from router_core.errors import InputError
 from router_core.experts.config import PROJECTIONS
 from router_core.partition.config import DEFAULT_K, default_k
 from router_core.partition.reduce import MIN_TRAIN_ROWS
+from router_core.serving.packaging import check_destination
+from router_core.serving.vllm_process import find_vllm
 from tasks.samples import Samples
 from tasks.scores import OVERALL
 
@@ -64,6 +67,38 @@ def plan_study(config: StudyConfig, until: Until | None) -> Plan:
     return Plan(config.model_copy(update=settled), samples, layers, ks, steps)
 
 
+def plan_latency(config: StudyConfig) -> Plan:
+    plan = plan_study(config, "partition")
+    architecture = read_architecture(plan.config.backbone)
+    if config.representations == ["encoder"]:
+        raise InputError("The latency flow needs average, attention or funnel among the representations.")
+    _check_adaptable(config.backbone.model, architecture, plan.layers[0])
+    if (longest := max(config.latency.prompt_tokens)) >= architecture.context:
+        raise InputError(
+            f"latency.prompt_tokens has {longest}, but the model reads {architecture.context - 1}."
+        )
+    if config.latency.engine == "vllm":
+        find_vllm(config.vllm)
+    return plan
+
+
+def check_training(config: StudyConfig, out: str) -> None:
+    """That the study has exactly one cell with experts, and that its bundle has a place to go."""
+    routed = config.experts.representations
+    axes: dict[str, Sequence[object]] = {
+        "experts.representations": config.representations if routed is None else routed,
+        "layers": config.layers or [None],
+        "partition.k": config.partition.k or [None],
+        "experts.regimes": config.experts.regimes,
+    }
+    for key, values in axes.items():
+        if len(values) != 1:
+            raise InputError(
+                f"One bundle needs one value in {key}, not {values}. Compare several with `study`."
+            )
+    check_destination(Path(out))
+
+
 def _check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: Until | None) -> None:
     if any(source.name == OVERALL for source in config.sources):
         raise InputError(f"sources: {OVERALL!r} names the scores over all sources. Choose another `name`.")
@@ -101,8 +136,13 @@ def _check_model(config: StudyConfig, architecture: Architecture, layer: int, un
         raise InputError(
             f"layers has {layer}, but {model} has {architecture.depth} blocks, numbered 0 to {last}."
         )
-    if until is not None:
-        return
+    if until is None:
+        _check_adaptable(model, architecture, layer if "plugin" in config.experts.regimes else None)
+        if config.experts.engine == "vllm":
+            find_vllm(config.vllm)
+
+
+def _check_adaptable(model: str, architecture: Architecture, plugin_layer: int | None) -> None:
     if not architecture.causal:
         raise InputError(f"{model} is an encoder and cannot generate answers. Pass --until partition.")
     if missing := [name for name in PROJECTIONS if name not in architecture.linear_layers]:
@@ -110,8 +150,8 @@ def _check_model(config: StudyConfig, architecture: Architecture, layer: int, un
             f"The blocks of {model} lack {', '.join(missing)}, which the experts adapt. "
             "Use a Llama-like model, or pass --until partition."
         )
-    if layer == last and "plugin" in config.experts.regimes:
+    if plugin_layer == architecture.depth - 1:
         raise InputError(
-            f"layers has {layer}, the last block of {model}, which leaves no block for a plugin adapter. "
-            "Choose a lower layer, or experts.regimes: [all_layers]."
+            f"layers has {plugin_layer}, the last block of {model}, which leaves no block for a plugin "
+            "adapter. Choose a lower layer, or experts.regimes: [all_layers]."
         )

@@ -1,15 +1,19 @@
-"""The systems that a study compares: routed experts for each partition, and the baselines."""
+"""The systems that a study compares: routed experts for each cell, and the baselines."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from flows.preflight import Plan
+from router_core.experts.config import Baseline, Regime
 from tasks.adapters import Adapter
-from tasks.answers import Answers, MajorityAnswers
-from tasks.domain import Domain
-from tasks.partition import Partition
+from tasks.answers import Answers, MajorityAnswers, VllmAnswers
+from tasks.domain import Domain, ServedDomain
+from tasks.head import Head
 from tasks.scores import Scores
+
+# By expert: the questions that it gets, and its adapter.
+Experts = Mapping[str, tuple[Domain | ServedDomain, Adapter | None]]
 
 
 @dataclass(frozen=True)
@@ -26,68 +30,110 @@ class System:
                 yield answers.adapter, {**self.columns, "expert": expert}
 
 
-def routed_systems(plan: Plan, partitions: Sequence[Partition]) -> Iterator[System]:
-    for partition in partitions:
-        if partition.vectors.representation in (plan.config.experts.representations or ()):
-            clusters = {
-                f"c{c}": Domain(plan.samples, partition=partition, cluster=c) for c in range(partition.k)
-            }
-            columns = {"system": "routed", **partition.columns}
-            yield from _in_each_regime(plan, columns, clusters, plan.steps)
+@dataclass(frozen=True)
+class _Place:
+    """Where a system's adapters sit."""
+
+    regime: Regime
+    layer: int | None
+
+    @property
+    def first_block(self) -> int:
+        return self.layer + 1 if self.regime == "plugin" and self.layer is not None else 0
+
+
+def routed_systems(plan: Plan, cells: Sequence[Head]) -> Iterator[System]:
+    routing = plan.config.routing
+    for head in cells:
+        partition, vectors = head.partition, head.vectors
+        if vectors.representation not in (plan.config.experts.representations or ()):
+            continue
+        for place in _places(plan, vectors.layer):
+            name = _name(plan, vectors.representation, partition.k, place)
+            experts: dict[str, tuple[Domain | ServedDomain, Adapter | None]] = {}
+            for cluster in range(partition.k):
+                domain = Domain(plan.samples, partition=partition, cluster=cluster)
+                adapter = _adapter(plan, domain, place, plan.steps, f"{name} c{cluster}")
+                experts[f"c{cluster}"] = (
+                    ServedDomain(head, cluster) if routing.method == "head" else domain,
+                    adapter,
+                )
+            # An adapter that is the fallback belongs to the system even where no test question reaches it.
+            if routing.method == "head" or routing.fallback != "base":
+                far = (
+                    ServedDomain(head, None)
+                    if routing.method == "head"
+                    else Domain(plan.samples, None, partition, None)
+                )
+                fallback = (
+                    None
+                    if routing.fallback == "base"
+                    else _multi_task(plan, routing.fallback, partition.k, place)
+                )
+                experts[routing.fallback] = far, fallback
+            yield _system(plan, {"system": "routed", **partition.columns, **vars(place)}, name, experts)
 
 
 def baseline_systems(plan: Plan) -> Iterator[System]:
-    config, samples = plan.config, plan.samples
-    everything = Domain(samples)
-    for baseline in config.experts.baselines:
+    samples, everything = plan.samples, Domain(plan.samples)
+    for baseline in plan.config.experts.baselines:
         columns = {"system": baseline}
-        match baseline:
-            case "base":
-                answers = Answers(everything, config.backbone, None, config.experts.generation_batch_size)
-                yield System(columns, Scores(samples, {baseline: answers}, config.seed, baseline))
-            case "majority":
-                yield System(
-                    columns, Scores(samples, {baseline: MajorityAnswers(samples)}, config.seed, baseline)
-                )
-            case "by_source":
-                # A lone source's adapter is the multi-task adapter, and is trained only once.
-                several = len(samples.sources) > 1
-                sources = {name: Domain(samples, name) if several else everything for name in samples.sources}
-                yield from _in_each_regime(plan, columns, sources, plan.steps)
-            case "multi_task":
-                yield from _in_each_regime(plan, columns, {baseline: everything}, plan.steps)
-            case "multi_task_equal_compute":
-                for k in plan.ks:
-                    yield from _in_each_regime(
-                        plan, {**columns, "k": k}, {baseline: everything}, k * plan.steps
-                    )
-
-
-def _in_each_regime(
-    plan: Plan, columns: dict[str, Any], domains: Mapping[str, Domain], steps: int
-) -> Iterator[System]:
-    """An adapter a domain. What has no layer of its own is a plugin above each of the study's layers."""
-    config, own_layer = plan.config, columns.get("layer")
-    for regime in config.experts.regimes:
-        for layer in plan.layers if regime == "plugin" and own_layer is None else [own_layer]:
-            first_block = layer + 1 if regime == "plugin" and layer is not None else 0
-            parts = [
-                columns.get("representation", columns["system"]),
-                None if layer is None else f"L{layer}",
-                f"k{columns['k']}" if "k" in columns and len(plan.ks) > 1 else None,
-                regime,
-            ]
-            name = " ".join(filter(None, parts))
-            answers: dict[str, Answers | MajorityAnswers] = {}
-            for expert, domain in domains.items():
-                title = name if expert == columns["system"] else f"{name} {expert}"
-                adapter = Adapter(
-                    domain, config.backbone, config.experts.lora(), first_block, steps, config.seed, title
-                )
-                answers[expert] = Answers(
-                    domain, config.backbone, adapter, config.experts.generation_batch_size
-                )
+        if baseline == "base":
+            yield _system(plan, columns, baseline, {baseline: (everything, None)})
+        elif baseline == "majority":
             yield System(
-                {**columns, "layer": layer, "regime": regime},
-                Scores(plan.samples, answers, config.seed, name),
+                columns, Scores(samples, {baseline: MajorityAnswers(samples)}, plan.config.seed, baseline)
             )
+        else:
+            for k in plan.ks if baseline == "multi_task_equal_compute" else [None]:
+                for place in _places(plan, None):
+                    name = _name(plan, baseline, k, place)
+                    experts: Experts = (
+                        _by_source(plan, place, name)
+                        if baseline == "by_source"
+                        else {baseline: (everything, _multi_task(plan, baseline, k, place))}
+                    )
+                    yield _system(plan, {**columns, "k": k, **vars(place)}, name, experts)
+
+
+def _places(plan: Plan, own_layer: int | None) -> Iterator[_Place]:
+    """What has no layer of its own is a plugin above each of the study's layers."""
+    for regime in plan.config.experts.regimes:
+        for layer in plan.layers if regime == "plugin" and own_layer is None else [own_layer]:
+            yield _Place(regime, layer)
+
+
+def _name(plan: Plan, kind: str, k: int | None, place: _Place) -> str:
+    layer = None if place.layer is None else f"L{place.layer}"
+    return " ".join(filter(None, [kind, layer, f"k{k}" if k and len(plan.ks) > 1 else None, place.regime]))
+
+
+def _adapter(plan: Plan, domain: Domain, place: _Place, steps: int, name: str) -> Adapter:
+    config = plan.config
+    return Adapter(
+        domain, config.backbone, config.experts.lora(), place.first_block, steps, config.seed, name
+    )
+
+
+def _multi_task(plan: Plan, baseline: Baseline, k: int | None, place: _Place) -> Adapter:
+    k = k if baseline == "multi_task_equal_compute" else None
+    return _adapter(plan, Domain(plan.samples), place, (k or 1) * plan.steps, _name(plan, baseline, k, place))
+
+
+def _by_source(plan: Plan, place: _Place, name: str) -> Experts:
+    # A lone source's adapter is the multi-task adapter, and is trained only once.
+    sources = plan.samples.sources
+    domains = {source: Domain(plan.samples, source if len(sources) > 1 else None) for source in sources}
+    return {
+        s: (domain, _adapter(plan, domain, place, plan.steps, f"{name} {s}")) for s, domain in domains.items()
+    }
+
+
+def _system(plan: Plan, columns: dict[str, Any], name: str, experts: Experts) -> System:
+    config = plan.config
+    answers: dict[str, Answers | MajorityAnswers] = {}
+    for expert, (domain, adapter) in experts.items():
+        common = domain, config.backbone, adapter, config.experts.generation_batch_size
+        vllm = config.experts.engine == "vllm"
+        answers[expert] = VllmAnswers(*common, system=name, vllm=config.vllm) if vllm else Answers(*common)
+    return System(columns, Scores(plan.samples, answers, config.seed, name))

@@ -1,7 +1,31 @@
-"""The method as a plain library. The names exported here are the public Python API."""
+"""The method as a plain library. The names exported here are the public Python API.
 
-from router_core.data.sample import Sample
-from router_core.data.source import read_samples
-from router_core.errors import InputError
+Each is imported on first use, so that one light part of the package never waits for, or needs, the others.
+"""
 
-__all__ = ["InputError", "Sample", "read_samples"]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from router_core.data.sample import Sample
+    from router_core.data.source import read_samples
+    from router_core.errors import InputError
+    from router_core.serving.job import Route
+    from router_core.serving.router import Reply, Router
+
+__all__ = ["InputError", "Reply", "Route", "Router", "Sample", "read_samples"]
+
+_HOMES = {
+    "InputError": "errors",
+    "Reply": "serving.router",
+    "Route": "serving.job",
+    "Router": "serving.router",
+    "Sample": "data.sample",
+    "read_samples": "data.source",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -26,6 +26,8 @@ _SCHEMAS = {
     ).append(pa.field("choices", pa.list_(pa.string()))),
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
     "assignments": _schema("sample_id", "cluster"),
+    "routes": _schema("sample_id", "cluster", "confidence distance").append(pa.field("fallback", pa.bool_())),
+    "latency": _schema("method engine stage", "prompt_tokens repeat", "milliseconds"),
     "adapters": _schema("", "first_block steps train_rows validation_rows", "train_loss validation_loss"),
     "generated": _schema("sample_id answer"),
     "answers": _schema("sample_id expert answer scorer", "", "score"),

@@ -72,17 +72,11 @@ def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.
 
 
 def _load_runs(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:
-    for record in RunRecord.all(workspace):
-        try:
-            run, artifacts = record.read()
-        except InputError as error:
-            logger.warning("%s Its run is left out of the results.", error)
-            continue
-        if "run" in run:
-            _insert(
-                database, "runs", _table([run | {"config": json.dumps(run["config"], ensure_ascii=False)}])
-            )
-            _insert(database, "run_artifacts", _table([{"run_id": record.run_id, **a} for a in artifacts]))
+    for run, artifacts in RunRecord.read_all(workspace):
+        _insert(database, "runs", _table([run | {"config": json.dumps(run["config"], ensure_ascii=False)}]))
+        _insert(
+            database, "run_artifacts", _table([{"run_id": run["run_id"], **entry} for entry in artifacts])
+        )
 
 
 def _load_artifacts(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import load_backbone
+from router_core.backbone.model import shared_backbone
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import seconds_a_step, train_adapter
 from storage.tables import write_table
@@ -39,7 +39,7 @@ class Adapter(Step):
         rows = self.domain.load(workspace)
         train, validation = ([row for row in rows if row.split == split] for split in ("train", "validation"))
         losses = train_adapter(
-            load_backbone(self.backbone),
+            shared_backbone(self.backbone),
             train,
             validation,
             self.settings,
@@ -61,7 +61,7 @@ def announce_training(adapters: Sequence[Adapter], workspace: Workspace) -> None
     """Say how long these adapters will take, from a few timed steps at each depth."""
     if not adapters:
         return
-    backbone, samples = load_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
+    backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
     train = [sample for sample in samples if sample.split == "train"]
     limit = backbone.prompter.max_answer_tokens
     if cut := sum(backbone.prompter.reply(s)[-1] != backbone.prompter.end_of_turn for s in train):

@@ -1,18 +1,24 @@
 """A domain's test questions to answers."""
 
-from contextlib import ExitStack
+import asyncio
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import load_backbone
+from router_core.backbone.model import release_backbone, shared_backbone
+from router_core.data.sample import StudySample
 from router_core.evaluation.scoring import majority_answer
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.generation import generate
+from router_core.experts.vllm_generation import generate_with_vllm
+from router_core.serving.config import VllmConfig
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.adapters import Adapter
-from tasks.domain import Domain
+from tasks.domain import Domain, ServedDomain
 from tasks.samples import Samples
 from tasks.step import Step
 
@@ -23,7 +29,7 @@ class Answers(Step):
     version = 1
     ignores = frozenset({"span"})
 
-    domain: Domain
+    domain: Domain | ServedDomain
     backbone: BackboneConfig
     adapter: Adapter | None
     batch_size: int = field(compare=False)
@@ -33,17 +39,48 @@ class Answers(Step):
         return f"answers {self.adapter.name if self.adapter else 'base'}"
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        samples = [sample for sample in self.domain.load(workspace) if sample.split == "test"]
-        backbone = load_backbone(self.backbone)
+        samples, backbone = self.questions(workspace), shared_backbone(self.backbone)
+        with (
+            self.adapter_folder(workspace) as folder,
+            saved_adapter(backbone, folder) if folder else nullcontext(),
+        ):
+            _write(out, samples, generate(backbone, samples, self.batch_size, self.label))
+
+    def questions(self, workspace: Workspace) -> list[StudySample]:
+        return [sample for sample in self.domain.load(workspace) if sample.split == "test"]
+
+    def adapter_folder(self, workspace: Workspace) -> AbstractContextManager[Path | None]:
+        return self.adapter.artifact(workspace).on_disk() if self.adapter else nullcontext()
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmAnswers(Answers):
+    """All experts of one system answer together, on one server."""
+
+    engine: str = "vllm"
+    system: str = field(compare=False)
+    vllm: VllmConfig = field(compare=False)
+
+    @property
+    def batch(self) -> str:
+        return self.system
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        self.build_together(workspace, [(self, out)])
+
+    @classmethod
+    def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
+        release_backbone()
+        first = outs[0][0]
+        rank = max(step.adapter.settings.rank if step.adapter else 0 for step, _ in outs)
         with ExitStack() as stack:
-            if self.adapter:
-                folder = stack.enter_context(self.adapter.artifact(workspace).on_disk())
-                stack.enter_context(saved_adapter(backbone, folder))
-            answers = generate(backbone, samples, self.batch_size, self.label)
-        rows = (
-            {"sample_id": s.sample_id, "answer": answer} for s, answer in zip(samples, answers, strict=True)
-        )
-        write_table(out, "generated", rows)
+            work = [
+                (stack.enter_context(step.adapter_folder(workspace)), step.questions(workspace))
+                for step, _ in outs
+            ]
+            answers = asyncio.run(generate_with_vllm(work, first.backbone, rank, first.vllm))
+        for (_, out), (_, samples), said in zip(outs, work, answers, strict=True):
+            _write(out, samples, said)
 
 
 @dataclass(frozen=True)
@@ -64,8 +101,9 @@ class MajorityAnswers(Step):
             kind: majority_answer([s for s in train if (s.source, s.format) == kind])
             for kind in {(s.source, s.format) for s in test}
         }
-        write_table(
-            out,
-            "generated",
-            ({"sample_id": s.sample_id, "answer": guesses[s.source, s.format]} for s in test),
-        )
+        _write(out, test, [guesses[sample.source, sample.format] for sample in test])
+
+
+def _write(out: Path, samples: Sequence[StudySample], answers: Sequence[str]) -> None:
+    rows = ({"sample_id": s.sample_id, "answer": answer} for s, answer in zip(samples, answers, strict=True))
+    write_table(out, "generated", rows)

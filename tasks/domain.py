@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from router_core.data.sample import StudySample
 from storage.workspace import Workspace
+from tasks.head import Head
 from tasks.partition import Partition
 from tasks.samples import Samples
 
@@ -23,3 +24,15 @@ class Domain:
             return rows
         clusters = self.partition.load(workspace)
         return [row for row in rows if clusters[row.sample_id] == self.cluster]
+
+
+@dataclass(frozen=True)
+class ServedDomain:
+    """The samples that a routing head sends to one cluster's expert, or with None to the fallback."""
+
+    head: Head
+    cluster: int | None
+
+    def load(self, workspace: Workspace) -> list[StudySample]:
+        clusters = self.head.load(workspace)
+        return [row for row in self.head.samples.load(workspace) if clusters[row.sample_id] == self.cluster]

@@ -14,7 +14,7 @@ from storage.workspace import Workspace
 from tasks.states import States
 from tasks.step import Step
 
-_WEIGHTS = "student.safetensors"
+WEIGHTS = "student.safetensors"
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class TrainedFunnel(Step):
     def build(self, workspace: Workspace, out: Path) -> None:
         device = choose_device(self.states.backbone.device)
         student, curves = train_funnel(self.states.load(workspace), self.config, self.seed, device)
-        save_file(student.cpu().state_dict(), out / _WEIGHTS)
+        save_file(student.cpu().state_dict(), out / WEIGHTS)
         write_table(out, "funnel_curves", map(asdict, curves))
 
     def load(self, workspace: Workspace) -> Funnel:
         with self.artifact(workspace).on_disk() as folder:
-            return Funnel.from_weights(load_file(folder / _WEIGHTS))
+            return Funnel.from_weights(load_file(folder / WEIGHTS))

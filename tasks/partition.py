@@ -16,6 +16,8 @@ from tasks.samples import Samples
 from tasks.step import Step
 from tasks.vectors import Vectors
 
+CENTROIDS = "centroids.safetensors"
+
 
 @dataclass(frozen=True)
 class Reduced(Step):
@@ -68,7 +70,7 @@ class Partition(Step):
         ids, train = _ids_and_train(self.vectors.samples, workspace)
         points = read_vectors(self.reduced.artifact(workspace), ids)
         centroids, clusters = cluster_points(points, train, self.k, self.reduced.seed)
-        save_file({"centroids": centroids}, out / "centroids.safetensors")
+        save_file({"centroids": centroids}, out / CENTROIDS)
         rows = ({"sample_id": name, "cluster": cluster} for name, cluster in zip(ids, clusters, strict=True))
         write_table(out, "assignments", rows)
 

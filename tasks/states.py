@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import Backbone, load_backbone
+from router_core.backbone.model import Backbone, shared_backbone
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.states import read_states
 from router_core.data.sample import SPLITS, StudySample
@@ -44,7 +44,7 @@ class States(Step):
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
-        backbone, samples = load_backbone(outs[0][0].backbone), outs[0][0].samples.load(workspace)
+        backbone, samples = shared_backbone(outs[0][0].backbone), outs[0][0].samples.load(workspace)
         layers = [step.layer for step, _ in outs]
         cut_prompts = cut_answers = 0
         with progress("hidden states", 2 * len(samples), "text") as bar:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
 from router_core.backbone.batching import batches_by_length
 from router_core.backbone.resolve import choose_device
 from router_core.data.sample import SPLITS
-from router_core.pooling.config import EncoderConfig
+from router_core.pooling.config import EncoderConfig, Representation
 from router_core.pooling.encoder import encode, load_encoder
 from router_core.pooling.fixed import FIXED_POOLERS
 from router_core.pooling.folded import FoldedFunnel
@@ -28,7 +29,7 @@ class PooledVectors(Step):
     version = 1
 
     states: States
-    representation: str
+    representation: Representation
     funnel: TrainedFunnel | None = None
 
     @property
@@ -69,7 +70,8 @@ class PooledVectors(Step):
 class EncodedVectors(Step):
     stage = "vectors"
     version = 1
-    representation = name = "encoder"
+    representation: ClassVar[Representation] = "encoder"
+    name = "encoder"
     label = "vectors encoder"
     layer = None
 

@@ -61,3 +61,30 @@ def cli(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny, prefect_api):
+    """The workspace of a study with every representation and both regimes, scored as it is served."""
+    from studies import served_config
+
+    from flows.config import StudyConfig
+    from flows.study import study
+
+    workspace = tmp_path_factory.mktemp("trained")
+    study(StudyConfig.parse(served_config(tiny)), str(workspace))
+    return workspace
+
+
+@pytest.fixture(scope="session")
+def bundle(trained, tmp_path_factory):
+    """The folder of one of that study's bundles. Tests that change it take a copy."""
+    from flows.export import export
+
+    @cache
+    def exported(representation="funnel", regime="plugin"):
+        out = tmp_path_factory.mktemp("bundle")
+        export(out, str(trained), representation=representation, regime=regime)
+        return out
+
+    return exported

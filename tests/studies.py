@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tiny import DEMO_ROWS, write_jsonl
 
+from flows.config_file import PRESETS
 from storage.warehouse import query
 from storage.workspace import Workspace
 
@@ -48,3 +49,17 @@ def written(workspace):
     """Each finished artifact, as `stage/key`, with the time of its writing."""
     manifests = Path(workspace).glob("artifacts/*/*/manifest.json")
     return {(f"{m.parent.parent.name}/{m.parent.name}", m.stat().st_mtime_ns) for m in manifests}
+
+
+def served_config(tiny):
+    return {
+        "name": "served",
+        "backbone": {"model": tiny("llama"), "max_tokens": 128, "max_answer_tokens": 8, "device": "cpu"},
+        "sources": [{"path": str(PRESETS / "demo.jsonl"), "limit": 600}],
+        "layers": [1],
+        "funnel": {"width": 16},
+        "encoder": {"model": tiny("xlm_roberta")},
+        "partition": {"k": [3], "reducer": "none"},
+        "experts": {"steps": 2, "learning_rate": 0.02, "baselines": [], "regimes": ["plugin", "all_layers"]},
+        "routing": {"method": "head", "false_alarms": 0.15},
+    }

@@ -23,7 +23,9 @@ from storage.workspace import FORMAT_VERSION
 
 RESULTS = "SELECT expert, sample_id, answer, score FROM answers ORDER BY ALL"
 EXPERTS = {"adapter": 3, "answers": 3, "scores": 1}
-PARTITION = {"vectors": 1, "reduced": 1, "partition": 1}
+PARTITION = {"vectors": 1, "reduced": 1, "partition": 1, "head": 1}
+# A head also reads the average vectors.
+FROM_STATES = {"states": 1, "funnel": 1, **PARTITION, "vectors": 2}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_prefect_shows_a_reused_task_as_cached(workspace, config):
 @pytest.mark.parametrize(
     ("section", "change", "expected"),
     [
-        ("partition", {"k": [2]}, {"partition": 1, "adapter": 2, "answers": 2, "scores": 1}),
+        ("partition", {"k": [2]}, {"partition": 1, "head": 1, "adapter": 2, "answers": 2, "scores": 1}),
         ("experts", {"steps": 1}, EXPERTS),
         ("backbone", {"max_answer_tokens": 3}, EXPERTS),
         ("funnel", {"epochs": 1}, {"funnel": 1, **PARTITION, **EXPERTS}),
@@ -91,7 +93,7 @@ def test_new_layers_are_read_in_one_pass_and_the_old_one_is_kept(workspace, conf
     asked, read = set(), tasks.states.read_states
     monkeypatch.setattr(tasks.states, "read_states", lambda *a: asked.add(tuple(a[2])) or read(*a))
     found = rebuilt(workspace, config | {"layers": [0, 1, 2]}, "partition")
-    assert found == dict.fromkeys(["states", "funnel", *PARTITION], 2)
+    assert found == {stage: 2 * count for stage, count in FROM_STATES.items()}
     assert asked == {(0, 2)}
     assert values(workspace, "FROM scores") == []
 
@@ -99,7 +101,7 @@ def test_new_layers_are_read_in_one_pass_and_the_old_one_is_kept(workspace, conf
 def test_a_file_edited_in_place_reruns_its_dependants(workspace, config, tmp_path):
     path = tmp_path / "quiz.jsonl"
     path.write_text(path.read_text().replace("What is 2 + 1?", "What is 1 + 2?"))
-    assert rebuilt(workspace, config, "partition") == {"samples": 1, "states": 1, "funnel": 1, **PARTITION}
+    assert rebuilt(workspace, config, "partition") == {"samples": 1, **FROM_STATES}
     assert len(rows(workspace, "FROM samples WHERE question = 'What is 1 + 2?'")) == 1
 
 
@@ -107,7 +109,7 @@ def test_a_local_model_is_known_by_its_content(workspace, config, tmp_path):
     config["backbone"]["model"] = str(shutil.copytree(config["backbone"]["model"], tmp_path / "model"))
     assert rebuilt(workspace, config) == {}
     save_model("qwen3", tmp_path / "model")
-    assert rebuilt(workspace, config, "partition") == {"states": 1, "funnel": 1, **PARTITION}
+    assert rebuilt(workspace, config, "partition") == FROM_STATES
 
 
 @pytest.mark.parametrize("damage", ["delete", "flip a bit", "cut the manifest"])
@@ -133,7 +135,7 @@ def test_a_torn_prefect_result_costs_nothing(workspace, config):
 def test_hidden_states_may_be_evicted_and_come_back_only_when_needed(workspace, config):
     shutil.rmtree(workspace / "artifacts/states")
     assert rebuilt(workspace, config) == {}
-    config["representations"] = ["funnel", "average"]
+    config["representations"] = ["funnel", "attention"]
     assert rebuilt(workspace, config, "partition") == {"states": 1, **PARTITION}
 
 
@@ -143,7 +145,7 @@ def test_adapters_do_not_outlive_a_partition_that_came_out_differently(workspace
         tasks.partition, "cluster_points", lambda *a: (cluster(*a)[0], (cluster(*a)[1] + 1) % 3)
     )
     shutil.rmtree(workspace / "artifacts/partition")
-    assert rebuilt(workspace, config) == {"partition": 1, **EXPERTS}
+    assert rebuilt(workspace, config) == {"partition": 1, "head": 1, **EXPERTS}
 
 
 def test_a_failed_run_publishes_what_it_has_and_a_rerun_trains_the_rest(workspace, config, monkeypatch):

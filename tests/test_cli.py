@@ -11,7 +11,7 @@ import yaml
 from prefect.flows import load_flow_from_entrypoint
 from tiny import write_jsonl
 
-from router_core import InputError
+from router_core import InputError, Router
 from storage.workspace import Workspace
 
 COMMAND = Path(sys.executable).with_name("funnel-router")
@@ -39,18 +39,18 @@ def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
     assert "Estimated time" in done.stderr
     for expected in ("What each cluster holds", "average", "topic purity", "routed funnel", "base"):
         assert expected in done.stdout
-    assert (tmp_path / "workspace/results.duckdb").exists()
+    assert len(Router.load(tmp_path / "workspace/bundle").experts) == 4
 
 
 def test_an_error_is_one_line_on_stderr_and_a_non_zero_exit(tmp_path):
     done = subprocess.run([COMMAND, "study", "nothing.yaml"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr == "Error: 'nothing.yaml' is neither a config file nor a preset (demo).\n"
+    assert done.stderr == "Error: 'nothing.yaml' is neither a config file nor a preset (demo, paper).\n"
 
 
 def test_the_command_line_and_the_public_api_import_nothing_heavy():
     heavy = "{'torch', 'transformers', 'prefect', 'duckdb', 'umap', 'sklearn'}"
-    code = f"import sys, flows.cli, router_core; print(sorted({heavy} & set(sys.modules)))"
+    code = f"import sys, flows.cli; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 

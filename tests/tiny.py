@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from flows.config_file import PRESETS
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import load_backbone
+from router_core.backbone.model import shared_backbone
 from router_core.backbone.resolve import resolve_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,7 +61,7 @@ def save_model(family, folder, template=TEMPLATE):
     gemma = windowed | {"query_pre_attn_scalar": 4}
     eyes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": DEPTH, "num_attention_heads": 2}
     config = {
-        "llama": lambda: tf.LlamaConfig(**grouped),
+        "llama": lambda: tf.LlamaConfig(**grouped | {"head_dim": 32}),  # the smallest that vLLM runs
         "qwen2": lambda: tf.Qwen2Config(**windowed, use_sliding_window=True),
         "qwen3": lambda: tf.Qwen3Config(**grouped),
         "gemma2": lambda: tf.Gemma2Config(**gemma, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
@@ -90,7 +90,7 @@ def save_model(family, folder, template=TEMPLATE):
 
 
 def backbone_of(model, **settings):
-    return load_backbone(resolve_model(BackboneConfig(model=model, **{"device": "cpu", **settings})))
+    return shared_backbone(resolve_model(BackboneConfig(model=model, **{"device": "cpu", **settings})))
 
 
 def reference_model(model, causal=True):

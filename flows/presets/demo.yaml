@@ -8,6 +8,7 @@ layers: [14]
 # Three epochs of so little data would be only 36 steps.
 funnel: {epochs: 12, batch_size: 32}
 partition: {k: [4]}
+routing: {method: head}
 experts:
   representations: [funnel]
   baselines: [base]

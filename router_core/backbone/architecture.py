@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.resolve import hub_revision
@@ -22,6 +22,9 @@ class Architecture:
     width: int
     linear_layers: frozenset[str]
     """The last part of the name of each linear layer in a block."""
+    model_type: str
+    eos_ids: list[int]
+    """The tokens that the model itself names as ending a reply."""
 
     @property
     def loader(self) -> Any:
@@ -57,7 +60,15 @@ def read_architecture(config: BackboneConfig) -> Architecture:
             f"{config.model!r} ({settings.model_type}) is not a plain stack of attention blocks. "
             "Use a Llama-like model, or an encoder such as XLM-R."
         )
+    try:
+        eos = GenerationConfig.from_pretrained(
+            config.model, revision=hub_revision(config) or "main"
+        ).eos_token_id
+    except OSError:
+        eos = getattr(text, "eos_token_id", None)
     return Architecture(
+        model_type=settings.model_type,
+        eos_ids=[eos] if isinstance(eos, int) else list(eos or ()),
         causal=causal,
         # RoBERTa-style encoders count positions from 2.
         context=text.max_position_embeddings - (0 if causal else 2),

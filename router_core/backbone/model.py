@@ -1,5 +1,6 @@
 """The frozen base model."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from router_core.backbone.architecture import Architecture, read_architecture
+from router_core.backbone.attention import LAYOUT_ATTENTION
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.packing import PACKED_ATTENTION, Packing
-from router_core.backbone.prompts import Prompter
+from router_core.backbone.packing import Packing
+from router_core.backbone.prompts import Prompter, Template
 from router_core.backbone.resolve import choose_device, hub_revision
 from router_core.errors import InputError
 
@@ -36,9 +38,9 @@ class Backbone:
 
     @contextmanager
     def packed(self) -> Iterator[None]:
-        """Inside, the model takes a `Packing`; outside, it is stock transformers."""
+        """Inside, the model takes a `layout`; outside, it is stock transformers."""
         text = self.model.config.get_text_config()
-        stock, text._attn_implementation = text._attn_implementation, PACKED_ATTENTION
+        stock, text._attn_implementation = text._attn_implementation, LAYOUT_ATTENTION
         try:
             yield
         finally:
@@ -46,8 +48,20 @@ class Backbone:
 
 
 @lru_cache(maxsize=1)
-def load_backbone(config: BackboneConfig) -> Backbone:
-    """Load a resolved config's model. Stages that follow each other in one process share it."""
+def shared_backbone(config: BackboneConfig) -> Backbone:
+    """One loaded model for the stages that follow each other in a process."""
+    return load_backbone(config)
+
+
+def release_backbone() -> None:
+    """Give the shared model's memory back, for another process or another copy."""
+    shared_backbone.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def load_backbone(config: BackboneConfig, template: Template | None = None) -> Backbone:
+    """Load a resolved config's model."""
     architecture = read_architecture(config)
     try:
         model, report = architecture.loader.from_pretrained(
@@ -63,16 +77,14 @@ def load_backbone(config: BackboneConfig) -> Backbone:
     # transformers fills what is missing with random numbers. An encoder's pooler is never run.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise InputError(f"The checkpoint of {config.model!r} lacks weights, such as {missing[0]}.")
-    prompter = Prompter(config, architecture)
+    prompter = Prompter(config, architecture, template)
     if architecture.causal:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the fused kernel cannot cap scores
         # Plain greedy decoding: a model's own sampling settings and penalties would blur comparisons.
-        own = model.generation_config.eos_token_id
-        stops = [prompter.end_of_turn, *(own if isinstance(own, list) else [] if own is None else [own])]
         model.generation_config = GenerationConfig(
             do_sample=False,
-            eos_token_id=stops,
+            eos_token_id=prompter.stops,
             pad_token_id=prompter.end_of_turn,
             max_new_tokens=prompter.max_answer_tokens,
         )

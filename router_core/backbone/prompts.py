@@ -1,9 +1,13 @@
 """Samples as token ids. Routing, training and generation all read the very same prompt."""
 
 import re
+import threading
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,6 +18,8 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.resolve import hub_revision
 from router_core.data.sample import Sample
 from router_core.errors import InputError
+
+Template = str | dict[str, str]  # some models have several, by name
 
 # Templates that insert today's date would otherwise move every hidden state overnight.
 _DATE = datetime(2024, 7, 26)
@@ -36,13 +42,19 @@ class Prompt:
     ids: list[int]
     span: slice
     """The tokens to pool."""
-    truncated: bool
+    text: str
+    """The last user turn."""
+    truncated: bool = False
+    cut: bool = False
+    """Whether dropping old turns was not enough, so that tokens were cut."""
 
 
 class Prompter:
     """Renders samples with a backbone's chat template."""
 
-    def __init__(self, config: BackboneConfig, architecture: Architecture) -> None:
+    def __init__(
+        self, config: BackboneConfig, architecture: Architecture, template: Template | None = None
+    ) -> None:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
                 config.model, revision=hub_revision(config), trust_remote_code=False
@@ -52,9 +64,10 @@ class Prompter:
                 f"{config.model!r} has no usable tokenizer: {str(error).splitlines()[0]}"
             ) from None
         self._config = config
-        self._template = None
-        if not self.tokenizer.chat_template:
-            self._template = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
+        self._lock = threading.Lock()  # each call sets the tokenizer's mode for control tokens
+        plain = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
+        self.template: Template = template or self.tokenizer.chat_template or plain
+        self.tokenizer.chat_template = self.template
 
         room = architecture.context
         self.max_answer_tokens = min(config.max_answer_tokens, room // 2)
@@ -63,39 +76,52 @@ class Prompter:
         )
 
         added = self.tokenizer.added_tokens_decoder
-        if not set(self._plain("a question")) - added.keys():  # what transformers builds from no files
+        if not set(self.plain("a question")) - added.keys():  # what transformers builds from no files
             raise InputError(f"{config.model!r} has no usable tokenizer: its files are missing.")
         self._control = {token.content: number for number, token in added.items() if token.special}
         reserved = [*sorted(self._control, key=len, reverse=True), _SLOT, _SHIELD]
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
         self.end_of_turn = self._find_end_of_turn()
+        self.stops = list(dict.fromkeys([self.end_of_turn, *architecture.eos_ids]))
 
     def question(self, sample: Sample) -> Prompt:
+        return self.chat(sample.history, sample.user_turn, sample.tools)
+
+    def chat(self, history: list[dict[str, Any]], text: str, tools: list[dict[str, Any]]) -> Prompt:
         """The prompt that generation prefills. Over the limit it loses its oldest turns first."""
-        history = list(sample.history)
-        while True:
-            ids, turn = self._encode(history, sample.user_turn, sample.tools)
-            spoken = [index for index, earlier in enumerate(history) if earlier["role"] != "system"]
-            if len(ids) <= self.max_tokens or not spoken:
-                return self._fit(ids, turn, shortened=len(history) < len(sample.history))
-            # A whole exchange goes at once: many templates insist that a user speaks first.
-            kept = next((index for index in spoken[1:] if history[index]["role"] == "user"), len(history))
-            history = [
-                earlier for index, earlier in enumerate(history) if index >= kept or index not in spoken
-            ]
+        # Whole exchanges go at once: many templates insist that a user speaks first.
+        asked = [index for index, turn in enumerate(history) if index and turn["role"] == "user"]
+        starts = [0, *asked, len(history)] if history else [0]
+
+        @cache
+        def encoded(start: int) -> tuple[list[int], range]:
+            kept = [turn for index, turn in enumerate(history) if index >= start or turn["role"] == "system"]
+            return self._encode(kept, text, tools)
+
+        def fits(start: int) -> bool:
+            return len(encoded(start)[0]) <= self.max_tokens
+
+        start = 0 if fits(0) else starts[bisect_left(starts[:-1], True, key=fits)]
+        return self._fit(*encoded(start), text, shortened=start > 0)
 
     def answer(self, sample: Sample) -> Prompt:
         """What the Funnel's teacher reads: the answer alone, framed as the student's question is."""
-        return self._fit(*self._encode([], sample.answer, []), shortened=False)
+        return self.chat([], sample.answer, [])
+
+    def text(self, reply: Sequence[int]) -> str:
+        """What generated tokens say, up to the one that ends the reply."""
+        said = list(takewhile(lambda token: token not in self.stops, reply))
+        with self._lock:
+            return self.tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def reply(self, sample: Sample) -> list[int]:
         """The tokens that an expert learns. A reply that was cut does not teach it to stop there."""
-        return [*self._plain(sample.reply), self.end_of_turn][: self.max_answer_tokens]
+        return [*self.plain(sample.reply), self.end_of_turn][: self.max_answer_tokens]
 
     def _render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], prompt: bool = True
     ) -> str:
-        template = self.tokenizer.get_chat_template(self._template, tools or None)
+        template = self.tokenizer.get_chat_template(tools=tools or None)
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -106,7 +132,7 @@ class Prompter:
                 enable_thinking=False,  # experts learn to answer at once, so the base model must too
                 date_string=_DATE.strftime("%d %b %Y"),
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(
                 f"The chat template of {self._config.model!r} rejects a chat of {roles}: {error}"
@@ -126,12 +152,13 @@ class Prompter:
         for index, piece in enumerate(_SHIELDED.split(rendered)):
             if index % 2:
                 length = len(piece) + 2
-                tokens = [(token, (0, length)) for token in self._plain(bytes.fromhex(piece).decode())]
+                tokens = [(token, (0, length)) for token in self.plain(bytes.fromhex(piece).decode())]
             else:
                 length = len(piece)
-                found = self.tokenizer(
-                    piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-                )
+                with self._lock:
+                    found = self.tokenizer(
+                        piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+                    )
                 tokens = list(zip(found.input_ids, found.offset_mapping, strict=True))
             for token, (first, last) in tokens:
                 if start + last > len(head) and start + first < len(rendered) - len(tail):
@@ -149,11 +176,14 @@ class Prompter:
             return {self._shield(key): self._shield(item) for key, item in value.items()}
         return [self._shield(item) for item in value] if isinstance(value, list) else value
 
-    def _plain(self, text: str) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return list(ids)
+    def plain(self, text: str) -> list[int]:
+        """Text as ordinary tokens, without template or control tokens."""
+        with self._lock:
+            return self.tokenizer.encode(
+                text, add_special_tokens=False, split_special_tokens=True, verbose=False
+            )
 
-    def _fit(self, ids: list[int], turn: range, shortened: bool) -> Prompt:
+    def _fit(self, ids: list[int], turn: range, text: str, shortened: bool) -> Prompt:
         """Cut to the limit. What precedes the last turn gives way first, down to half of the room."""
         head, body, tail = ids[: turn.start], ids[turn.start : turn.stop], ids[turn.stop :]
         room = self.max_tokens - len(tail)
@@ -165,7 +195,7 @@ class Prompter:
         body = _keep_ends(body, room - len(head))
         kept = head + body + tail
         span = slice(len(head), len(head) + len(body)) if self._config.span == "user" else slice(0, len(kept))
-        return Prompt(kept, span, truncated=shortened or len(kept) < len(ids))
+        return Prompt(kept, span, text, truncated=shortened or len(kept) < len(ids), cut=len(kept) < len(ids))
 
     def _find_end_of_turn(self) -> int:
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}]

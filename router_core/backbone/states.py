@@ -47,6 +47,11 @@ def read_states(
     return {layer: [texts[index] for index in range(len(prompts))] for layer, texts in found.items()}
 
 
+def block_states(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """What a block returned, as [tokens, d]."""
+    return (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
+
+
 @torch.no_grad()
 def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[int, _Reading]:
     readings = {}
@@ -56,8 +61,7 @@ def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[in
 
     def after(layer: int, block: Any, inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
         packing.record = False
-        states = output[0] if isinstance(output, tuple) else output
-        readings[layer] = _Reading(states.flatten(0, 1).cpu(), packing.received.cpu())
+        readings[layer] = _Reading(block_states(output).cpu(), packing.received.cpu())
         if layer == max(layers):
             raise _Deepest
 

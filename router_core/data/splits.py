@@ -31,7 +31,7 @@ def draw_samples(
         for source, samples in sources.items()
         for name, sample in zip(_names(samples), samples, strict=True)
     ]
-    units = _units([sample for _, _, sample in rows])
+    units = units_of([sample for _, _, sample in rows])
 
     stated: dict[str, tuple[Split, Sample]] = {}
     for (source, _, sample), unit in zip(rows, units, strict=True):
@@ -88,7 +88,7 @@ def _names(samples: Sequence[Sample]) -> list[str]:
     return names
 
 
-def _units(samples: Sequence[Sample]) -> list[str]:
+def units_of(samples: Sequence[Sample]) -> list[str]:
     """For each row, a name that it shares with all rows tied to it by groups and repeated questions."""
     parents: dict[_Tie, _Tie] = {}
 

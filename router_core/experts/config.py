@@ -46,8 +46,10 @@ class ExpertsConfig(LoraSettings):
     """`plugin` adapts the blocks above the routing layer; `all_layers` adapts every block."""
     steps: PositiveInt | None = None
     """Optimiser steps of every adapter. Default: two passes over an average cluster, at most 2,000."""
+    engine: Literal["transformers", "vllm"] = "transformers"
+    """What answers the test questions."""
     generation_batch_size: PositiveInt = 32
-    """Prompts answered at once."""
+    """Prompts that transformers answers at once."""
 
     def lora(self) -> LoraSettings:
         return LoraSettings(**self.model_dump(include=set(LoraSettings.model_fields)))

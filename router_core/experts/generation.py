@@ -1,7 +1,6 @@
 """Greedy answers from the backbone, with whichever adapter is on it."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -16,8 +15,7 @@ def generate(
     backbone: Backbone, samples: Sequence[Sample], batch_size: int, label: str = "answers"
 ) -> list[str]:
     """An answer for each sample, in order. Prompts of similar length share a batch."""
-    model, tokenizer = backbone.model, backbone.prompter.tokenizer
-    stops = set(model.generation_config.eos_token_id)
+    model = backbone.model
     prompts = [torch.tensor(backbone.prompter.question(sample).ids) for sample in samples]
     answers = [""] * len(prompts)
     with progress(label, len(prompts), "answer") as bar:
@@ -25,7 +23,6 @@ def generate(
             ids = pad_sequence([prompts[i] for i in batch], True, -1, padding_side="left").to(model.device)
             output = model.generate(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long())
             for index, tokens in zip(batch, output[:, ids.shape[1] :].tolist(), strict=True):
-                said = list(takewhile(lambda token: token not in stops, tokens))
-                answers[index] = tokenizer.decode(said, skip_special_tokens=True).strip()
+                answers[index] = backbone.prompter.text(tokens).strip()
             bar.update(len(batch))
     return answers

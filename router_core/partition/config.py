@@ -32,3 +32,14 @@ class PartitionConfig(ReducerConfig):
 
 def default_k(train_rows: int) -> int:
     return max(2, min(DEFAULT_K, train_rows // 25))
+
+
+class RoutingConfig(Settings):
+    """The `routing` section."""
+
+    method: Literal["centroid", "head"] = "centroid"
+    """How test questions reach an expert: as in the paper, or as a bundle serves them, fallback included."""
+    fallback: Literal["base", "multi_task", "multi_task_equal_compute"] = "base"
+    """What answers a prompt that is far from the training data."""
+    false_alarms: float = Field(default=0.03, ge=0, lt=1)
+    """The share of ordinary prompts that may count as far. 0 switches the fallback off."""

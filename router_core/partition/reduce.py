@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 
 import numpy as np
 from sklearn.preprocessing import normalize
@@ -16,15 +17,26 @@ MIN_TRAIN_ROWS = 4  # UMAP needs two more rows than it has dimensions
 
 def reduce_vectors(vectors: np.ndarray, train: np.ndarray, config: ReducerConfig, seed: int) -> np.ndarray:
     """All rows in the space that is clustered. Only the rows marked in `train` shape that space."""
-    unit = normalize(vectors)
+    fitted, transform = fit_reduction(vectors[train], config, seed)
+    points = np.empty((len(vectors), fitted.shape[1]), dtype=np.float32)
+    points[train] = fitted
+    if not train.all():
+        points[~train] = transform(vectors[~train])
+    return points
+
+
+def fit_reduction(
+    vectors: np.ndarray, config: ReducerConfig, seed: int
+) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """The training vectors' points, and the map that takes other vectors there."""
     if config.reducer == "none":
-        return unit
+        return normalize(vectors), normalize
 
     if "umap" not in sys.modules:
         logger.info("Loading UMAP. The first time after an install it compiles for a minute or two.")
     from umap import UMAP
 
-    rows = int(train.sum())
+    rows = len(vectors)
     dimensions, neighbors = min(config.dimensions, rows - 2), min(config.neighbors, rows - 1)
     if dimensions < config.dimensions:
         logger.info(
@@ -44,8 +56,4 @@ def reduce_vectors(vectors: np.ndarray, train: np.ndarray, config: ReducerConfig
         compatibility_layout=True,  # the algorithm of the paper's day, whatever later releases default to
         tqdm_kwds=bar_options("UMAP", "epoch"),
     )
-    points = np.empty((len(unit), dimensions), dtype=np.float32)
-    points[train] = umap.fit_transform(unit[train])
-    if not train.all():
-        points[~train] = umap.transform(unit[~train])
-    return points
+    return umap.fit_transform(normalize(vectors)), lambda others: umap.transform(normalize(others))

@@ -1,5 +1,5 @@
 -- Each artifact once, with a run whose latest execution shows it, if there is one.
 SELECT stage, key, min(latest.run)
-FROM stored.run_artifacts LEFT JOIN main.runs latest USING (run_id)
+FROM stored.run_artifacts LEFT JOIN stored.latest USING (run_id)
 GROUP BY ALL
 ORDER BY ALL;

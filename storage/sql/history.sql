@@ -20,6 +20,13 @@ CREATE VIEW history.assignments AS
 SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
 FROM stored.uses JOIN stored.assignments t USING (key);
 
+CREATE VIEW history.routes AS
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
+FROM stored.uses JOIN stored.routes t USING (key);
+
+CREATE VIEW history.latency AS
+SELECT run, run_id, partition_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.latency t USING (key);
+
 CREATE VIEW history.adapters AS
 SELECT run, run_id, system, partition_id, representation, layer, k, regime, expert, t.* EXCLUDE (key),
        'artifacts/adapter/' || t.key AS path

@@ -1,6 +1,11 @@
--- The latest execution of each run name.
-CREATE VIEW main.runs AS
-FROM history.runs QUALIFY row_number() OVER (PARTITION BY run ORDER BY started DESC, run_id DESC) = 1;
+-- The latest execution of each run name. Timing a study does not hide its results, nor the reverse.
+CREATE VIEW stored.latest AS
+FROM history.runs QUALIFY row_number() OVER (PARTITION BY run, flow ORDER BY started DESC, run_id DESC) = 1;
+
+CREATE VIEW main.runs AS FROM stored.latest WHERE flow = 'study';
+
+CREATE VIEW main.latency AS
+SELECT * EXCLUDE (run_id) FROM history.latency SEMI JOIN stored.latest USING (run_id);
 
 CREATE VIEW main.samples AS
 SELECT * EXCLUDE (run_id) FROM history.samples SEMI JOIN main.runs USING (run_id);
@@ -13,6 +18,9 @@ SELECT * EXCLUDE (run_id) FROM history.partitions SEMI JOIN main.runs USING (run
 
 CREATE VIEW main.assignments AS
 SELECT * EXCLUDE (run_id) FROM history.assignments SEMI JOIN main.runs USING (run_id);
+
+CREATE VIEW main.routes AS
+SELECT * EXCLUDE (run_id) FROM history.routes SEMI JOIN main.runs USING (run_id);
 
 CREATE VIEW main.adapters AS
 SELECT * EXCLUDE (run_id) FROM history.adapters SEMI JOIN main.runs USING (run_id);

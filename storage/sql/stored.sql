@@ -2,7 +2,8 @@
 CREATE SCHEMA stored;
 
 CREATE TABLE stored.runs (
-    run VARCHAR, run_id VARCHAR, started TIMESTAMP, ended TIMESTAMP, state VARCHAR, error VARCHAR, config JSON
+    run VARCHAR, run_id VARCHAR, flow VARCHAR, started TIMESTAMP, ended TIMESTAMP, state VARCHAR,
+    error VARCHAR, config JSON
 );
 
 -- What an artifact is to one execution.
@@ -20,6 +21,15 @@ CREATE TABLE stored.samples (
 CREATE TABLE stored.funnel_curves (key VARCHAR, epoch INTEGER, split VARCHAR, loss DOUBLE, cosine DOUBLE);
 
 CREATE TABLE stored.assignments (key VARCHAR, sample_id VARCHAR, cluster INTEGER);
+
+CREATE TABLE stored.routes (
+    key VARCHAR, sample_id VARCHAR, cluster INTEGER, confidence DOUBLE, distance DOUBLE, fallback BOOLEAN
+);
+
+CREATE TABLE stored.latency (
+    key VARCHAR, method VARCHAR, engine VARCHAR, prompt_tokens INTEGER, stage VARCHAR, repeat INTEGER,
+    milliseconds DOUBLE
+);
 
 CREATE TABLE stored.adapters (
     key VARCHAR, first_block INTEGER, steps INTEGER, train_rows INTEGER, validation_rows INTEGER,

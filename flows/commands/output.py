@@ -5,7 +5,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -50,6 +50,13 @@ def print_json(columns: Sequence[str], rows: Rows) -> None:
     if len(set(columns)) < len(columns):
         raise InputError(f"JSON needs distinct column names, not {list(columns)}. Rename them with AS.")
     print(json_text([dict(zip(columns, row, strict=True)) for row in rows]))
+
+
+PRINTERS: dict[str, Callable[[Sequence[str], Rows], None]] = {
+    "table": print_table,
+    "csv": print_csv,
+    "json": print_json,
+}
 
 
 def json_text(value: Any) -> str:

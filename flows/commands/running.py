@@ -1,0 +1,126 @@
+"""Commands that run a flow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flows.commands import options as opt
+from flows.commands.console import quiet_prefect, warnings_only
+from flows.commands.looking import fetch
+from flows.commands.output import print_table
+from flows.config import StudyConfig, Until
+from flows.config_file import load_config, train_config
+
+_SUMMARIES = {
+    "clusters": "What each cluster holds (shares of 10% or more)",
+    "partitions": "Do the clusters follow topic or language? (test split)",
+    "scores": "Scores (test split)",
+    "latency": "Latency",
+}
+
+
+def demo(
+    workspace: opt.WorkspacePath = "workspace",
+    out: Annotated[str | None, Option(metavar="BUNDLE", help="Default: `bundle` in the workspace.")] = None,
+    overrides: opt.Overrides = None,
+) -> None:
+    """Run a small study on built-in, model-written data. Needs no key, server or GPU."""
+    config = load_config("demo", overrides or [])
+    _train(config, out or ("bundle" if "://" in workspace else str(Path(workspace) / "bundle")), workspace, 0)
+    _summarise(config, workspace, "clusters", "partitions", "scores")
+
+
+def study(
+    config: opt.Config,
+    workspace: opt.WorkspacePath = "workspace",
+    until: Annotated[Until | None, Option(help="Stop before any LoRA training.")] = None,
+    overrides: opt.Overrides = None,
+) -> None:
+    """Cluster the data, train an expert a cluster, and score the experts against baselines."""
+    settings = load_config(config, overrides or [])
+
+    from flows.preflight import plan_study
+
+    with _orchestrated(workspace, lambda: plan_study(settings, until)):
+        from flows.study import study as flow
+
+        flow(settings, workspace, until)
+    _summarise(settings, workspace, "partitions", "scores")
+
+
+def train(
+    files: Annotated[list[str], Argument(help="Data files; each is a source.")],
+    model: Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a local folder.")],
+    out: opt.Out,
+    workspace: opt.WorkspacePath = "workspace",
+    overrides: opt.Overrides = None,
+    examples: opt.Examples = 0,
+    column: opt.Columns = None,
+    answer_as: opt.AnswerAs = None,
+    encoding: opt.Encoding = None,
+    delimiter: opt.Delimiter = None,
+    quoted: opt.Quoted = None,
+) -> None:
+    """From data files to a bundle, with a verdict on whether routing beats one adapter."""
+    reading = opt.source_options(column, answer_as, encoding, delimiter, quoted)
+    name = f"train-{Path(out).resolve().name}"
+    config = train_config(files, model, overrides or [], name=name, **reading)
+    _train(config, out, workspace, examples)
+
+    from flows.verdict import verdict
+
+    _summarise(config, workspace, "scores")
+    print(*verdict(workspace, config.name, config.seed), sep="\n")
+
+
+def latency(
+    config: opt.Config, workspace: opt.WorkspacePath = "workspace", overrides: opt.Overrides = None
+) -> None:
+    """Time the prefill with and without routing, and routing's parts on their own."""
+    settings = load_config(config, overrides or [])
+
+    from flows.preflight import plan_latency
+
+    with _orchestrated(workspace, lambda: plan_latency(settings)):
+        from flows.latency import latency as flow
+
+        flow(settings, workspace)
+    _summarise(settings, workspace, "latency")
+
+
+def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None:
+    from flows.preflight import check_training, plan_study
+
+    check_training(config, out)
+    with _orchestrated(workspace, lambda: plan_study(config, None)):
+        from flows.train import train as flow
+
+        flow(config, out, workspace, examples)
+
+
+@contextmanager
+def _orchestrated(workspace: str, check: Callable[[], object]) -> Iterator[None]:
+    """A flow checks its input itself; checking here too names a fault before a server has started."""
+    from storage.workspace import Workspace
+
+    Workspace.at(workspace)
+    with warnings_only():
+        check()
+
+    from flows.server import prefect_server
+
+    quiet_prefect()
+    with prefect_server():
+        yield
+
+
+def _summarise(config: StudyConfig, workspace: str, *names: str) -> None:
+    from storage.warehouse import read_sql
+
+    for name in names:
+        columns, rows = fetch(workspace, read_sql(f"summary_{name}"), [config.name])
+        if rows:
+            print_table(columns, rows, _SUMMARIES[name])

@@ -1,0 +1,80 @@
+"""Attention for batches that are not a padded rectangle.
+
+Every layer but attention works token by token, so a batch can run as one flat row in any layout. Only
+attention must know where its sequences lie. It asks the `layout` passed to the model, through transformers'
+attention interface, which keeps this independent of the model family.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AttentionInterface
+
+LAYOUT_ATTENTION = "funnel_router_layout"
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One block's attention, on queries [B, heads, Q, D] and keys and values [B, key heads, K, D]."""
+
+    scale: float
+    dropout: float = 0.0
+    window: int | None = None
+    softcap: float | None = None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, real: Tensor | None = None) -> Tensor:
+        """Causal, with the queries as the last tokens; or, given the `real` tokens [B, K], bidirectional."""
+        if self.softcap:  # the fused kernel cannot cap its scores
+            return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _for_each_head(v, q)
+        queries, keys = q.shape[2], k.shape[2]
+        plain = real is None and queries in (1, keys) and (self.window or keys) >= keys
+        mask = None if plain else self._visible(q, k, real)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, self.dropout, plain and queries > 1, scale=self.scale, enable_gqa=True
+        )
+
+    def weights(self, q: Tensor, k: Tensor, real: Tensor | None = None) -> Tensor:
+        """The probabilities [B, heads, Q, K] in float32, which the fused kernel never forms."""
+        scores = (q @ _for_each_head(k, q).transpose(2, 3)).float() * self.scale
+        if self.softcap:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        return scores.masked_fill(~self._visible(q, k, real), -torch.inf).softmax(dim=-1)
+
+    def _visible(self, q: Tensor, k: Tensor, real: Tensor | None) -> Tensor:
+        positions = torch.arange(k.shape[2], device=k.device)
+        distance = positions[-q.shape[2] :, None] - positions
+        near = distance.abs() < (self.window or len(positions))
+        return near & (distance >= 0 if real is None else real[:, None, None, :] | (distance == 0))
+
+
+class Layout(Protocol):
+    def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """From [rows, heads, tokens, D] in this layout to the output, [rows, tokens, heads, D]."""
+
+
+def _for_each_head(shared: Tensor, q: Tensor) -> Tensor:
+    return shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1)
+
+
+def _layout_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,  # transformers builds none for an attention function that it does not know
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    attention = Attention(scaling or query.shape[-1] ** -0.5, dropout, sliding_window, softcap)
+    return layout.attend(module, attention, query, key, value), None
+
+
+AttentionInterface.register(LAYOUT_ATTENTION, _layout_attention)

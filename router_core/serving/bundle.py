@@ -1,0 +1,145 @@
+"""The bundle: one relocatable folder of safetensors and JSON, described by `bundle.json`."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from router_core.errors import InputError, suggest
+from router_core.pooling.config import Representation
+from router_core.serving.job import Route
+from router_core.settings import Settings
+
+FORMAT_VERSION = 1
+MANIFEST, HEAD, FUNNEL = "bundle.json", "head.safetensors", "funnel.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+AUTO, BASE = "auto", "base"
+
+
+class PinnedModel(Settings):
+    model: str
+    revision: str
+    fingerprint: str
+    """Of the weights and the vocabulary; it recognises a copy under another name."""
+    dtype: Literal["float32", "bfloat16"]
+    """In training."""
+
+
+class Prompting(Settings):
+    template: str | dict[str, str]
+    span: Literal["user", "all"]
+    max_tokens: int
+    max_answer_tokens: int
+
+
+class Routing(Settings):
+    representation: Representation
+    layer: int | None
+    encoder: PinnedModel | None
+    head: Literal["neighbors"]
+    clusters: list[str]
+    """The id of each cluster's expert."""
+    fallback: str
+    """An expert's id, or `base`."""
+
+
+class Expert(Settings):
+    id: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")
+    name: str
+    rank: int
+    layers: list[int]
+    examples: list[str] = Field(default_factory=list)
+
+
+class Manifest(Settings):
+    format_version: int
+    base: PinnedModel
+    prompting: Prompting
+    routing: Routing
+    experts: list[Expert]
+    files: dict[str, str]
+    """The SHA-256 of every other file."""
+
+    def file_names(self) -> list[str]:
+        names = [HEAD, FUNNEL] if self.routing.representation == "funnel" else [HEAD]
+        return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        known = {BASE, *(expert.id for expert in self.experts)}
+        if unknown := {*self.routing.clusters, self.routing.fallback} - known:
+            raise ValueError(f"routing names the expert {min(unknown)!r}, which experts lacks")
+        if (self.routing.representation == "encoder") != (self.routing.layer is None) or (
+            self.routing.layer is None and self.routing.encoder is None
+        ):
+            raise ValueError("routing needs either a layer or an encoder")
+        return self
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a bundle and check each of its files."""
+        bundle = cls(Path(path).absolute(), read_manifest(Path(path)))
+        for name in bundle.manifest.file_names():
+            if not (bundle.folder / name).is_file():
+                raise InputError(f"The bundle {os.fspath(path)!r} is damaged: {name} is missing.")
+            if file_digest(bundle.folder / name) != bundle.manifest.files.get(name):
+                raise InputError(
+                    f"The bundle {os.fspath(path)!r} is damaged: {name} is not as it was written."
+                )
+        return bundle
+
+    @property
+    def single_prefill(self) -> bool:
+        """Whether no adapter touches what the router reads, so that routing fits inside the prefill."""
+        layer = self.manifest.routing.layer
+        return layer is not None and all(min(expert.layers) > layer for expert in self.manifest.experts)
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Of everyone who can answer, by id."""
+        return {**{expert.id: expert.name for expert in self.manifest.experts}, BASE: BASE}
+
+    def adapter_folders(self) -> dict[str, Path]:
+        return {expert.id: self.folder / "experts" / expert.id for expert in self.manifest.experts}
+
+    def forced(self, expert: str) -> Route | None:
+        """The route to an expert given by name or id; None for `auto`."""
+        if expert == AUTO:
+            return None
+        for expert_id, name in self.names.items():
+            if expert in (expert_id, name):
+                return Route(name, expert_id, 1.0, fallback=False)
+        raise InputError(f"There is no expert {expert!r}. {suggest(expert, [AUTO, *self.names.values()])}")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        values = json.loads((folder / MANIFEST).read_bytes())
+        version = int(values["format_version"])
+        if version <= FORMAT_VERSION:
+            return Manifest.parse(values)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{str(folder)!r} is not a bundle: it has no {MANIFEST}.") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"The bundle {str(folder)!r} is damaged: {MANIFEST} cannot be read ({error})."
+        ) from None
+    raise InputError(
+        f"The bundle {str(folder)!r} has format version {version}, but this release reads only up to "
+        f"{FORMAT_VERSION}. Upgrade funnel-router."
+    )
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,119 @@
+"""Write a bundle."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from router_core.backbone.architecture import read_architecture
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.prompts import Prompter
+from router_core.errors import InputError
+from router_core.serving.bundle import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    AUTO,
+    BASE,
+    FORMAT_VERSION,
+    FUNNEL,
+    HEAD,
+    MANIFEST,
+    Expert,
+    Manifest,
+    Prompting,
+    Routing,
+    file_digest,
+    read_manifest,
+)
+from router_core.serving.identity import pin
+
+
+@dataclass(frozen=True)
+class ExpertFolder:
+    id: str
+    title: str
+    """Any text; it becomes a name that is safe in a URL, a header or a metric."""
+    adapter: Path
+    examples: Sequence[str] = ()
+
+
+def check_destination(out: Path) -> None:
+    """A bundle goes into a new or empty folder, or replaces a bundle that holds nothing else."""
+    if not out.exists():
+        if not next(parent for parent in out.absolute().parents if parent.exists()).is_dir():
+            raise InputError(f"{str(out)!r} lies under a file. Choose another --out.")
+        return
+    own = set()
+    with suppress(InputError):
+        own = {MANIFEST, *read_manifest(out).file_names()}
+    foreign = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()} - own
+    if foreign or not out.is_dir():
+        raise InputError(
+            f"{str(out)!r} holds more than a bundle ({min(foreign, default='it is a file')}). "
+            "Choose a new folder for --out."
+        )
+
+
+def write_bundle(
+    out: Path,
+    backbone: BackboneConfig,
+    routing: Routing,
+    head: Path,
+    funnel: Path | None,
+    experts: Sequence[ExpertFolder],
+) -> Manifest:
+    """Assemble the bundle beside `out` and move it in."""
+    check_destination(out)
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    sources = {HEAD: head} | ({FUNNEL: funnel} if funnel else {})
+    sources |= {f"experts/{e.id}/{name}": e.adapter / name for e in experts for name in ADAPTER_FILES}
+    names = _names((expert.title for expert in experts), {AUTO, BASE, *(expert.id for expert in experts)})
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        base=pin(backbone),
+        prompting=Prompting(
+            template=Prompter(backbone, read_architecture(backbone)).template,
+            **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens"}),
+        ),
+        routing=routing,
+        experts=[_describe(expert, name) for expert, name in zip(experts, names, strict=True)],
+        files={name: file_digest(path) for name, path in sources.items()},
+    )
+    with TemporaryDirectory(dir=out.parent, prefix=".bundle-") as scratch:
+        draft = Path(scratch) / "new"
+        for name, path in sources.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, draft / name)
+        (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        if out.exists():
+            out.rename(Path(scratch) / "old")
+        draft.rename(out)
+    return manifest
+
+
+def _describe(expert: ExpertFolder, name: str) -> Expert:
+    config = json.loads((expert.adapter / ADAPTER_CONFIG).read_bytes())
+    return Expert(
+        id=expert.id,
+        name=name,
+        rank=config["r"],
+        layers=config["layers_to_transform"],
+        examples=[*expert.examples],
+    )
+
+
+def _names(titles: Iterable[str], taken: set[str]) -> list[str]:
+    names: list[str] = []
+    for title in titles:
+        stem = "-".join(re.findall(r"\w+", title.casefold()))[:40].strip("-") or "expert"
+        name, number = stem, 1
+        while name in taken or name in names:
+            number += 1
+            name = f"{stem}-{number}"
+        names.append(name)
+    return names

@@ -1,0 +1,44 @@
+"""From a prompt's states to its route: pooling, then the head."""
+
+from collections.abc import Sequence
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from router_core.partition.head import RoutingHead
+from router_core.pooling.fixed import FIXED_POOLERS, Pooler, average_pool
+from router_core.pooling.folded import FoldedFunnel
+from router_core.pooling.funnel import Funnel
+from router_core.pooling.tokens import TokenBatch, TokenStates
+from router_core.serving.bundle import FUNNEL, HEAD, Bundle
+from router_core.serving.job import Route
+
+
+class Selector:
+    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+        self._routing, self._names, self._device = bundle.manifest.routing, bundle.names, device
+        self.needs_attention = self._routing.representation == "attention"
+        self.head = RoutingHead(**load_file(bundle.folder / HEAD, str(device)))
+        self.pool: Pooler = FIXED_POOLERS.get(self._routing.representation, average_pool)
+        if self._routing.representation == "funnel":
+            self.pool = FoldedFunnel(Funnel.from_weights(load_file(bundle.folder / FUNNEL, str(device))))
+
+    def from_states(self, texts: Sequence[TokenStates]) -> list[Route]:
+        tokens = TokenBatch.of(texts, self._device)
+        return self.from_vectors(self.pool(tokens), average_pool(tokens))
+
+    def from_prefill(self, states: Tensor, weights: Tensor | None, span: slice) -> Route:
+        """From one prompt's states [T, d] and, if `needs_attention`, its attention [1, heads, T, T]."""
+        received = states.new_zeros(len(states)) if weights is None else weights[0].mean(dim=(0, 1))
+        return self.from_states([TokenStates(states[span], received[span])])[0]
+
+    def from_vectors(self, vectors: Tensor, general: Tensor) -> list[Route]:
+        choices = self.head(vectors.to(self._device), general.to(self._device))
+        routes = []
+        for cluster, confidence, far in zip(
+            choices.cluster.tolist(), choices.confidence.tolist(), choices.far.tolist(), strict=True
+        ):
+            expert_id = self._routing.fallback if far else self._routing.clusters[cluster]
+            routes.append(Route(self._names[expert_id], expert_id, confidence, far))
+        return routes

@@ -1,0 +1,104 @@
+"""The OpenAI-compatible HTTP server."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from router_core.errors import InputError
+from router_core.serving.bundle import AUTO, MANIFEST, Bundle
+from router_core.serving.completions import ChatCompletions, error_response
+from router_core.serving.engines import EngineOptions, Service, start_service
+from router_core.serving.metrics import Metrics
+from router_core.serving.request import ApiError
+
+logger = logging.getLogger(__name__)
+
+KEY_VARIABLE = "FUNNEL_ROUTER_API_KEY"
+
+
+def create_app(service: Service, max_requests: int, key: str | None) -> ASGIApp:
+    app, metrics = FastAPI(openapi_url=None), Metrics()
+    created = int((service.bundle.folder / MANIFEST).stat().st_mtime)
+    cards = {
+        name: {"id": name, "object": "model", "created": created, "owned_by": "funnel-router"}
+        for name in (AUTO, *service.bundle.names.values())
+    }
+    app.router.routes.append(
+        Route("/v1/chat/completions", ChatCompletions(service, metrics, max_requests), methods=["POST"])
+    )
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": list(cards.values())}
+
+    @app.get("/v1/models/{name}")
+    async def model(name: str) -> Response:
+        if name not in cards:
+            return error_response(ApiError(404, "model_not_found", f"There is no expert {name!r}.", "model"))
+        return JSONResponse(cards[name])
+
+    @app.get("/health")
+    async def health() -> Response:
+        if not await service.engine.healthy():
+            return error_response(ApiError(503, "engine_unavailable", "The engine does not answer."))
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def unknown(request: Request, error: HTTPException) -> Response:
+        return error_response(ApiError(error.status_code, "unknown_url", error.detail))
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        given = dict(scope["headers"]).get(b"authorization", b"")
+        allowed = (
+            not key or scope["path"] == "/health" or secrets.compare_digest(given, f"Bearer {key}".encode())
+        )
+        refusal = ApiError(401, "invalid_api_key", "The API key is missing or wrong.")
+        await (app if allowed else error_response(refusal))(scope, receive, send)
+
+    return guarded
+
+
+def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requests: int) -> None:
+    """Serve until SIGINT or SIGTERM. The port is taken first, so a busy one fails at once."""
+    key = os.environ.get(KEY_VARIABLE)
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+    address, port = listener.getsockname()[:2]
+    if not key and not ip_address(address).is_loopback:
+        logger.warning("Anyone who can reach %s can use this server. Set %s.", address, KEY_VARIABLE)
+
+    async def run() -> None:
+        async with start_service(bundle, options) as service:
+            app = create_app(service, max_requests, key)
+            config = uvicorn.Config(
+                app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=30
+            )
+            logger.info("Serving at http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
+            await uvicorn.Server(config).serve([listener])
+
+    # uvicorn raises a signal again once it has stopped; SIGTERM's default would then leave vLLM running.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with listener, suppress(KeyboardInterrupt):
+        asyncio.run(run())

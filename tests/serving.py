@@ -1,0 +1,100 @@
+"""What the serving tests share: the reference, and a server in a process of its own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import openai
+import torch
+from peft import PeftModel
+from studies import rows
+from tiny import reference_model
+from transformers import AutoTokenizer
+
+COMMAND = Path(sys.executable).with_name("funnel-router")
+
+
+def routed_questions(workspace, representation="funnel", each=2):
+    """Questions for each expert and for the fallback, with the expert id that the study gave them."""
+    found = rows(
+        workspace,
+        f"""SELECT question, if(fallback, 'base', 'c' || cluster) AS expert
+            FROM routes JOIN samples USING (run, sample_id) WHERE representation = '{representation}'
+            QUALIFY row_number() OVER (PARTITION BY expert ORDER BY sample_id) <= {each} ORDER BY sample_id""",
+    )
+    assert {row["expert"] for row in found} == {"c0", "c1", "c2", "base"}
+    return {row["question"]: row["expert"] for row in found}
+
+
+def base_of(bundle):
+    return json.loads((bundle / "bundle.json").read_text())["base"]["model"]
+
+
+@cache
+def reference(bundle, expert):
+    """Stock transformers, with stock PEFT for an expert."""
+    model = reference_model(base_of(bundle))
+    model = model if expert == "base" else PeftModel.from_pretrained(model, bundle / "experts" / expert)
+    return model, AutoTokenizer.from_pretrained(base_of(bundle))
+
+
+@cache
+def reference_text(bundle, expert, question, max_tokens=8):
+    model, tokenizer = reference(bundle, expert)
+    ids = torch.tensor(
+        [tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]]
+    )
+    stops = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])
+    output = model.generate(input_ids=ids, max_new_tokens=max_tokens, do_sample=False, eos_token_id=stops)
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+def chat(question):
+    return [{"role": "user", "content": question}]
+
+
+def ask(client, question, stream=False, **options):
+    """The reply's text and its expert's id."""
+    options = {"model": "auto", "max_tokens": 8, **options}
+    reply = client.chat.completions.create(messages=chat(question), stream=stream, **options)
+    if not stream:
+        return reply.choices[0].message.content, reply.route["expert_id"]
+    chunks = list(reply)
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks), chunks[0].route["expert_id"]
+
+
+def metric(text, name):
+    """The sum of a metric's series; `name` may go on into its labels."""
+    return sum(float(line.split()[-1]) for line in text.splitlines() if line.startswith(name))
+
+
+@contextmanager
+def served(bundle, *arguments, key="test-key"):
+    """`funnel-router serve` on a free loopback port, as an `openai` client with the server's `log`."""
+    command = [COMMAND, "serve", bundle, "--port", "0", *arguments]
+    environment = os.environ | {"FUNNEL_ROUTER_API_KEY": key}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        log = []
+        try:
+            for line in process.stderr:
+                log.append(line)
+                if address := re.search(r"Serving at (\S+)", line):
+                    break
+            else:
+                raise AssertionError("".join(log))
+            reader = threading.Thread(target=log.extend, args=[process.stderr])
+            reader.start()
+            with openai.OpenAI(base_url=address[1], api_key=key, max_retries=0, timeout=120) as client:
+                client.log = log
+                yield client
+        finally:
+            process.terminate()
+            process.wait(90)
+        reader.join()
+    assert process.returncode == 0 and "Traceback" not in "".join(log), "".join(log)

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from sklearn.neighbors import KNeighborsClassifier
+from torch.nn.functional import normalize
+
+from router_core.partition.head import RoutingHead
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def general(rows):
+    """States that vary in 8 of their 24 directions."""
+    return 3 + torch.randn(rows, 24) * torch.tensor([1.0] * 8 + [0.02] * 16)
+
+
+def fit(vectors, clusters, held_out=400, false_alarms=0.05):
+    return RoutingHead.fit(vectors, clusters, general(len(vectors)), general(held_out), false_alarms)
+
+
+@pytest.mark.parametrize(("width", "offset"), [(16, 0), (400, 0), (16, 300)])
+def test_every_training_prompt_keeps_its_cluster_however_ragged_the_clusters(width, offset):
+    # With an offset the vectors are nearly parallel, as when a first token drowns the rest.
+    vectors, clusters = torch.randn(500, width) + offset, torch.randint(5, (500,))
+    assert torch.equal(fit(vectors, clusters)(vectors, general(500)).cluster, clusters)
+
+
+def test_a_new_prompt_gets_scikit_learns_distance_weighted_vote():
+    vectors, clusters, new = torch.randn(500, 16), torch.randint(5, (500,)), torch.randn(100, 16)
+    voters = KNeighborsClassifier(15, weights=lambda distance: distance**-2).fit(normalize(vectors), clusters)
+    choices = fit(vectors, clusters)(new, general(100))
+    assert choices.cluster.tolist() == voters.predict(normalize(new)).tolist()
+    assert choices.confidence.tolist() == pytest.approx(voters.predict_proba(normalize(new)).max(1), abs=1e-4)
+
+
+def test_the_fallback_keeps_its_false_alarm_rate_and_notices_a_small_step_in_a_new_direction():
+    head, vectors = fit(torch.randn(500, 4), torch.randint(2, (500,)), held_out=2000), torch.randn(4000, 4)
+    assert head(vectors, general(4000)).far.float().mean() == pytest.approx(0.05, abs=0.015)
+    assert head(vectors, general(4000) + 0.5 * torch.eye(24)[-1]).far.float().mean() > 0.95
+    assert head(vectors, general(4000) + 0.5 * torch.eye(24)[0]).far.float().mean() < 0.15
+
+
+@pytest.mark.parametrize(("held_out", "false_alarms"), [(0, 0.05), (10, 0.05), (400, 0)])
+def test_without_enough_validation_rows_or_when_switched_off_nothing_is_far(held_out, false_alarms):
+    head = fit(torch.randn(50, 4), torch.randint(2, (50,)), held_out, false_alarms)
+    assert not head(torch.randn(9, 4), torch.randn(9, 24)).far.any()

@@ -1,0 +1,43 @@
+import shutil
+import subprocess
+import sys
+
+import yaml
+from studies import served_config, values, written
+
+from flows.config_file import PRESETS
+
+
+def test_every_method_and_stage_is_timed_and_the_study_stays_visible(cli, trained, tiny, tmp_path):
+    workspace = shutil.copytree(trained, tmp_path / "workspace")
+    config = served_config(tiny) | {"latency": {"prompt_tokens": [17, 300], "repeats": 2}}
+    config["partition"] |= {"reducer": "umap", "dimensions": 2}
+    (tmp_path / "served.yaml").write_text(yaml.safe_dump(config))
+    scores, before = values(workspace, "FROM scores ORDER BY ALL"), written(workspace)
+    printed = cli("latency", tmp_path / "served.yaml", "--workspace", workspace)
+
+    methods = ["average", "attention", "funnel", "encoder"]
+    expected = {
+        (method, stage) for method in methods for stage in ("prefill", "pooling", "umap_centroid", "head")
+    }
+    expected |= {("none", "prefill"), ("two_pass", "prefill")}
+    found = values(
+        workspace, "SELECT run, engine, prompt_tokens, method, stage FROM latency WHERE milliseconds > 0"
+    )
+    assert set(found) == {
+        ("served", "transformers", tokens, *pair) for tokens in (17, 300) for pair in expected
+    }
+    assert "two_pass" in printed
+    assert values(workspace, "FROM scores ORDER BY ALL") == scores != []
+    assert {name.split("/")[0] for name, _ in written(workspace) - before} == {
+        "reduced",
+        "partition",
+        "head",
+        "latency",
+    }
+
+
+def test_the_head_benchmark_imports_only_torch():
+    absent = ["pydantic", "transformers", "peft", "sklearn", "prefect", "safetensors"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.routing_head"
+    assert subprocess.run([sys.executable, "-c", code], cwd=PRESETS.parents[1]).returncode == 0

@@ -1,0 +1,195 @@
+import asyncio
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from serving import ask, chat, metric, reference_text, routed_questions, served
+from tiny import backbone_of
+
+from router_core import InputError
+from router_core.serving.bundle import Bundle
+from router_core.serving.config import VllmConfig
+from router_core.serving.engines import EngineOptions, start_service
+from router_core.serving.job import Delta
+from router_core.serving.server import create_app
+from router_core.serving.text_stream import TextStream
+
+GOOD = {"model": "auto", "messages": chat("hello"), "max_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def client(bundle):
+    with served(bundle()) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def http(client):
+    with httpx.Client(
+        base_url=str(client.base_url).removesuffix("v1/"), headers={"Authorization": "Bearer test-key"}
+    ) as http:
+        yield http
+
+
+def settled_metrics(http):
+    for _ in range(200):
+        if not metric(text := http.get("/metrics").text, "funnel_router_requests_running"):
+            return text
+        time.sleep(0.05)
+    raise AssertionError("a request never ended")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_concurrent_replies_equal_peft_and_name_their_expert(client, trained, bundle, stream):
+    questions = routed_questions(trained, each=3)
+    with ThreadPoolExecutor(12) as pool:
+        replies = list(pool.map(lambda question: ask(client, question, stream), questions))
+    assert replies == [(reference_text(bundle(), expert, q), expert) for q, expert in questions.items()]
+
+
+def test_it_listens_on_loopback_and_a_listed_name_forces_its_expert(client, bundle):
+    assert client.base_url.host == "127.0.0.1"
+    auto, *names = [model.id for model in client.models.list()]
+    assert auto == client.models.retrieve("auto").id == "auto"
+    for name, expert in zip(names, ["c0", "c1", "c2", "base"], strict=True):
+        reply = client.chat.completions.create(model=name, messages=chat("hello"), max_completion_tokens=8)
+        assert (reply.model, reply.choices[0].message.content) == (
+            name,
+            reference_text(bundle(), expert, "hello"),
+        )
+
+
+def test_usage_is_counted_and_control_tokens_stay_text(client, tiny):
+    prompter = backbone_of(tiny("llama")).prompter
+
+    def usage(text):
+        messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = client.chat.completions.create(**GOOD | {"messages": messages} | options)
+        assert (chunks[-1].choices[0].finish_reason, last.choices, last.usage.completion_tokens) == (
+            "length",
+            [],
+            2,
+        )
+        return last.usage.prompt_tokens
+
+    assert usage("7<|end|>") - usage("7") == len(prompter.plain("<|end|>")) > 1
+
+
+def test_a_stop_string_ends_the_reply(client):
+    whole, _ = ask(client, "hello", max_tokens=20)
+    stop = whole[len(whole) // 2 :][:3]
+    for stream in (False, True):
+        assert ask(client, "hello", stream, max_tokens=20, stop=stop)[0] == whole[: whole.index(stop)]
+
+
+def test_a_stream_holds_back_half_characters_and_what_may_become_a_stop():
+    stream = TextStream(lambda tokens: bytes(tokens).decode(errors="replace"), ["END"])
+    pieces = [stream.add(Delta(None, [byte], None)) for byte in "天ENoEND".encode()]
+    assert (pieces, stream.finish) == (["", "", "天", "", "", "ENo", "", "", ""], "stop")
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "code"),
+    [
+        (b"{oops", 400, "invalid_request"),
+        (b"[" * 100_000, 400, "invalid_request"),
+        (b'{"model": "auto", "messages": [{"role": "user", "content": "\\ud83d"}]}', 400, "invalid_request"),
+        (b" " * (1 << 20) + b"{}", 413, "request_too_large"),
+        ({"messages": []}, 400, "invalid_request"),
+        ({"messages": [{"role": "assistant", "content": "hi"}]}, 400, "invalid_request"),
+        ({"messages": [{"role": ["user"], "content": "hi"}]}, 400, "invalid_request"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "invalid_request"),
+        ({"messages": chat("word " * 500)}, 400, "context_length_exceeded"),
+        ({"max_tokens": 0}, 400, "invalid_request"),
+        ({"temperature": "hot"}, 400, "invalid_request"),
+        ({"n": 2}, 400, "unsupported_parameter"),
+        ({"model": "gpt-4"}, 404, "model_not_found"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_request_gets_an_openai_error(http, body, status, code):
+    content = {"content": body} if isinstance(body, bytes) else {"json": GOOD | body}
+    response = http.post("/v1/chat/completions", **content)
+    assert (response.status_code, response.json()["error"]["code"]) == (status, code)
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_everything_but_health_needs_the_key(client, http):
+    with pytest.raises(openai.AuthenticationError):
+        ask(client.with_options(api_key="wrong"), "hello")
+    statuses = [
+        httpx.get(http.base_url.join(path)).status_code for path in ("/health", "/metrics", "/v1/models")
+    ]
+    assert statuses == [200, 401, 401]
+    assert http.get("/v1/nothing").json()["error"]["code"] == "unknown_url"
+
+
+def test_500_requests_from_16_clients_with_hang_ups(client, http, trained, bundle):
+    questions = routed_questions(trained, each=5)
+    expected = {q: (reference_text(bundle(), expert, q), expert) for q, expert in questions.items()}
+
+    def one(number):
+        question = random.Random(number).choice(list(questions))
+        if number % 5:
+            return ask(client, question, stream=number % 2 == 0) == expected[question]
+        with client.chat.completions.create(model="auto", messages=chat(question), stream=True) as chunks:
+            return next(chunks).route["expert_id"] == questions[question]
+
+    def load(count):
+        with ThreadPoolExecutor(16) as pool:
+            assert all(pool.map(one, range(count)))
+        return settled_metrics(http)
+
+    before, after = load(100), load(500)
+
+    def growth(name):
+        return metric(after, name) - metric(before, name)
+
+    assert growth("funnel_router_requests_total") == 500
+    assert metric(after, 'funnel_router_requests_total{status="5') == 0
+    assert growth('funnel_router_requests_total{status="499"') > 50
+    assert growth('funnel_router_tokens_total{kind="completion"') < 500 * 12  # abandoned replies were dropped
+    assert growth("process_resident_memory_bytes") < 10e6
+
+
+def test_a_surplus_request_gets_429_and_a_failed_step_spoils_no_later_one(bundle):
+    def fail(*_):
+        raise MemoryError
+
+    async def run():
+        async with start_service(Bundle.open(bundle()), EngineOptions()) as service:
+            transport = httpx.ASGITransport(create_app(service, max_requests=2, key=None))
+            async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+                first = await asyncio.gather(
+                    *(http.post("/v1/chat/completions", json=GOOD) for _ in range(3))
+                )
+                with service.engine._core.backbone.blocks[3].register_forward_hook(fail):
+                    failed = await http.post("/v1/chat/completions", json=GOOD)
+                return first, failed, await http.post("/v1/chat/completions", json=GOOD)
+
+    first, failed, later = asyncio.run(run())
+    assert [response.status_code for response in [*first, failed, later]] == [200, 200, 429, 502, 200]
+    assert first[2].headers["Retry-After"] == "1"
+    assert later.json()["choices"] == first[0].json()["choices"]
+
+
+@pytest.mark.parametrize(
+    ("regime", "version", "message"),
+    [
+        ("all_layers", "0.33.0", "Only plugin adapters.*--upstream"),
+        ("plugin", "0.34.0", r"needs vLLM 0\.33\.0, and this one is 0\.34\.0.*--upstream"),
+        ("plugin", "0.33.0", "did not start(?s:.*)0.33.0"),
+        ("plugin", None, "no vLLM executable"),
+    ],
+)
+def test_the_plugin_says_where_it_cannot_run(bundle, tmp_path, regime, version, message):
+    if version:
+        (tmp_path / "vllm").write_text(f"#!/bin/sh\necho {version}\n")
+        (tmp_path / "vllm").chmod(0o755)
+    options = EngineOptions("vllm", vllm=VllmConfig(executable=str(tmp_path / "vllm")))
+    with pytest.raises(InputError, match=message):
+        asyncio.run(start_service(Bundle.open(bundle("funnel", regime)), options).__aenter__())

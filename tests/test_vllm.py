@@ -1,0 +1,148 @@
+"""Against a real vLLM: `make test-vllm`."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from serving import ask, base_of, chat, metric, reference, reference_text, routed_questions, served
+from studies import served_config, values
+
+from flows.config import StudyConfig
+from flows.study import study
+from router_core.serving.vllm_client import adapter_name
+
+pytestmark = pytest.mark.vllm
+
+VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
+LONG = 150
+# Room for a few long replies only, so that a dozen at once must preempt each other.
+SMALL_CACHE = ["--block-size=32", "--num-gpu-blocks-override=16"]
+
+
+@contextmanager
+def stock_vllm(model, log):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        VLLM,
+        "serve",
+        model,
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--dtype=float32",
+        "--enforce-eager",
+    ]
+    command += ["--max-model-len=288", "--enable-lora", "--max-loras=4", *SMALL_CACHE]
+    environment = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
+    ):
+        try:
+            while True:
+                assert process.poll() is None, log.read_text()
+                with suppress(httpx.TransportError):
+                    if http.get("/health").is_success:
+                        break
+                time.sleep(0.5)
+            yield http
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def upstream(bundle, tmp_path_factory):
+    with stock_vllm(base_of(bundle()), tmp_path_factory.mktemp("vllm") / "log") as http:
+        yield http
+
+
+def check_replies(client, folder, questions, max_tokens=8):
+    def one(numbered):
+        return ask(client, numbered[1], stream=numbered[0] % 2 == 0, max_tokens=max_tokens)
+
+    with ThreadPoolExecutor(len(questions)) as pool:
+        replies = list(pool.map(one, enumerate(questions)))
+    assert replies == [(reference_text(folder, e, q, max_tokens), e) for q, e in questions.items()]
+
+
+def check_through_preemption(client, folder, questions, vllm):
+    before = metric(vllm.get("/metrics").text, "vllm:num_preemptions_total")
+    check_replies(client, folder, questions, LONG)
+    assert metric(vllm.get("/metrics").text, "vllm:num_preemptions_total") > before
+
+
+def test_the_embedded_engine_gives_the_same_long_replies(trained, bundle):
+    with served(bundle()) as client:
+        check_replies(client, bundle(), routed_questions(trained, each=3), LONG)
+
+
+@pytest.mark.parametrize("representation", ["funnel", "average", "attention"])
+def test_the_plugin_equals_peft_concurrently_and_through_preemption(trained, bundle, representation):
+    folder, questions = bundle(representation), routed_questions(trained, representation, each=3)
+    flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--max-reply-tokens=160"]
+    with served(folder, *flags, *(f"--vllm-arg={flag}" for flag in SMALL_CACHE)) as client:
+        private = Path(re.search(r"Its log is (\S+)", "".join(client.log))[1]).parent
+        with httpx.Client(
+            transport=httpx.HTTPTransport(uds=str(private / "vllm")), base_url="http://vllm"
+        ) as vllm:
+            with client.chat.completions.create(
+                model="auto", messages=chat("hang up"), stream=True
+            ) as chunks:
+                next(chunks)
+            check_replies(client, folder, questions)
+            check_through_preemption(client, folder, questions, vllm)
+        for expert in ("c1", "base"):
+            assert ask(client, "hello", model=expert) == (reference_text(folder, expert, "hello"), expert)
+    assert not private.exists()
+
+
+@pytest.mark.parametrize("regime", ["plugin", "all_layers"])
+def test_an_upstream_equals_peft_concurrently_and_through_preemption(trained, bundle, upstream, regime):
+    # The second bundle's experts have the first one's ids and other weights, as after retraining.
+    folder, questions = bundle("funnel", regime), routed_questions(trained, each=3)
+    with served(folder, f"--upstream={upstream.base_url}") as client:
+        check_replies(client, folder, questions)
+        check_through_preemption(client, folder, questions, upstream)
+
+        forgotten = {"lora_name": adapter_name("c0", folder / "experts/c0")}
+        upstream.post("/v1/unload_lora_adapter", json=forgotten).raise_for_status()
+        assert ask(client, "hello", model="c0") == (reference_text(folder, "c0", "hello"), "c0")
+
+
+def test_an_exported_adapter_has_pefts_log_probabilities_in_stock_vllm(bundle, upstream):
+    adapter = {"lora_name": "plain", "lora_path": str(bundle() / "experts/c2")}
+    upstream.post("/v1/load_lora_adapter", json=adapter).raise_for_status()
+    ids = list(range(300, 330))
+    request = {"model": "plain", "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+    found = upstream.post("/v1/completions", json=request).json()["choices"][0]["prompt_logprobs"]
+    found = [place[str(token)]["logprob"] for place, token in zip(found[1:], ids[1:], strict=True)]
+
+    def expected(expert):
+        logits = reference(bundle(), expert)[0](input_ids=torch.tensor([ids])).logits[0, :-1]
+        return logits.log_softmax(dim=1)[range(len(ids) - 1), ids[1:]].tolist()
+
+    assert found == pytest.approx(expected("c2"), abs=1e-3)
+    assert found != pytest.approx(expected("base"), abs=0.1)
+
+
+def test_a_study_gets_the_same_answers_from_vllm(trained, tiny, tmp_path):
+    workspace = shutil.copytree(trained, tmp_path / "workspace")
+    config = served_config(tiny) | {"name": "vllm", "representations": ["funnel"]}
+    config["experts"] |= {"engine": "vllm", "regimes": ["plugin"]}
+    config["vllm"] = {"executable": VLLM, "arguments": ["--enforce-eager"]}
+    study(StudyConfig.parse(config), str(workspace))
+    query = (
+        "SELECT sample_id, expert, answer FROM answers WHERE representation = 'funnel' AND regime = 'plugin'"
+    )
+    answers = [values(workspace, f"{query} AND run = '{run}' ORDER BY ALL") for run in ("vllm", "served")]
+    assert answers[0] == answers[1] != []
