@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/funnel-router demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 # Against a real vLLM 0.33.0: make test-vllm FUNNEL_ROUTER_VLLM=path/to/bin/vllm
 test-vllm: $(READY)

@@ -10,6 +10,7 @@ for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[_name]
 os.environ.update(
     PREFECT_HOME=_HOME.name,
+    OMP_NUM_THREADS="1",  # tiny models gain nothing from threads, and test processes would fight over cores
     DO_NOT_TRACK="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -17,6 +18,15 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     AWS_EC2_METADATA_DISABLED="true",
 )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture run in one process."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("trained" if "trained" in item.fixturenames else item.path.stem)
+        )
 
 
 def pytest_unconfigure():

@@ -26,7 +26,8 @@ def routed_questions(workspace, representation="funnel", each=2):
         workspace,
         f"""SELECT question, if(fallback, 'base', 'c' || cluster) AS expert
             FROM routes JOIN samples USING (run, sample_id) WHERE representation = '{representation}'
-            QUALIFY row_number() OVER (PARTITION BY expert ORDER BY sample_id) <= {each} ORDER BY sample_id""",
+            QUALIFY row_number() OVER (PARTITION BY expert ORDER BY sample_id) <= {each}
+            ORDER BY sample_id""",
     )
     assert {row["expert"] for row in found} == {"c0", "c1", "c2", "base"}
     return {row["question"]: row["expert"] for row in found}

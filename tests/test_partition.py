@@ -1,4 +1,6 @@
 import logging
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -50,3 +52,12 @@ def test_the_smallest_allowed_training_split_reduces():
 def test_too_few_distinct_vectors_leave_no_empty_cluster():
     with pytest.raises(InputError, match="only 2 distinct"):
         cluster_points(np.eye(2)[[0, 1, 0, 1]], np.ones(4, bool), 3, seed=0)
+
+
+def test_umap_leaves_torchs_thread_count_alone():
+    code = (
+        "import numpy, torch; from router_core.partition.reduce import *; threads = torch.get_num_threads(); "
+        "fit_reduction(numpy.random.rand(30, 4), ReducerConfig(dimensions=2), 0); "
+        "print(threads, torch.get_num_threads())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "1"]

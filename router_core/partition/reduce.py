@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from sklearn.preprocessing import normalize
 
 from router_core.partition.config import ReducerConfig
@@ -34,6 +35,7 @@ def fit_reduction(
 
     if "umap" not in sys.modules:
         logger.info("Loading UMAP. The first time after an install it compiles for a minute or two.")
+    threads = torch.get_num_threads()
     from umap import UMAP
 
     rows = len(vectors)
@@ -56,4 +58,6 @@ def fit_reduction(
         compatibility_layout=True,  # the algorithm of the paper's day, whatever later releases default to
         tqdm_kwds=bar_options("UMAP", "epoch"),
     )
-    return umap.fit_transform(normalize(vectors)), lambda others: umap.transform(normalize(others))
+    points = umap.fit_transform(normalize(vectors))
+    torch.set_num_threads(threads)  # numba shares torch's OpenMP, and starts it on every core
+    return points, lambda others: umap.transform(normalize(others))

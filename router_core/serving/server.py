@@ -98,7 +98,9 @@ def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requ
             logger.info("Serving at http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
             await uvicorn.Server(config).serve([listener])
 
-    # uvicorn raises a signal again once it has stopped; SIGTERM's default would then leave vLLM running.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # uvicorn raises a signal again once it has stopped; the default would then leave vLLM running.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
     with listener, suppress(KeyboardInterrupt):
         asyncio.run(run())
