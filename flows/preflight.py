@@ -82,7 +82,7 @@ def plan_latency(config: StudyConfig) -> Plan:
     return plan
 
 
-def check_training(config: StudyConfig, out: str) -> None:
+def check_training(config: StudyConfig, out: str, workspace: str) -> None:
     """That the study has exactly one cell with experts, and that its bundle has a place to go."""
     routed = config.experts.representations
     axes: dict[str, Sequence[object]] = {
@@ -97,6 +97,8 @@ def check_training(config: StudyConfig, out: str) -> None:
                 f"One bundle needs one value in {key}, not {values}. Compare several with `study`."
             )
     check_destination(Path(out))
+    if "://" not in workspace and Path(workspace).resolve().is_relative_to(Path(out).resolve()):
+        raise InputError(f"--out {out} would hold the workspace {workspace}. Keep the two apart.")
 
 
 def _check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: Until | None) -> None:

@@ -11,7 +11,7 @@ from flows.study import study
 @flow(name="train", persist_result=False)
 def train(config: StudyConfig, out: str, workspace: str = "workspace", examples: int = 0) -> str:
     """Returns the study's `run_id`. `train_config` makes a config from files and a model."""
-    check_training(config, out)
+    check_training(config, out, workspace)
     run_id = study(config, workspace)
     export(out, workspace, run=config.name, examples=examples)
     return run_id

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from flows.export import export
 from flows.verdict import outcome
 from router_core import InputError, Router
 from router_core.evaluation.bootstrap import Estimate
-from router_core.serving.bundle import FORMAT_VERSION
+from router_core.serving.bundle import FORMAT_VERSION, Bundle
 from router_core.serving.vllm_client import adapter_name
 
 
@@ -95,6 +96,12 @@ def test_export_replaces_a_bundle_but_never_a_users_file(trained, copy):
             lambda data: data.replace(b'"fallback": "base"', b'"fallback": "x"'),
             "the expert 'x'",
         ),
+        ("bundle.json", lambda data: data.replace(b'"layer": 1', b'"layer": -1'), "routing.layer"),
+        ("bundle.json", lambda data: data.replace(b'"layer": 1', b'"layer": 9'), "block 9"),
+        ("bundle.json", lambda data: data.replace(b'"id": "c1"', b'"id": "c0"'), "'c0' .* used twice"),
+        ("bundle.json", lambda data: re.sub(rb'"name": ".*"', b'"name": "auto"', data), "'auto' is reserved"),
+        ("bundle.json", lambda data: re.sub(rb'"layers": [^]]*', b'"layers": [', data), "experts.0.layers"),
+        ("bundle.json", lambda data: data.replace(b'"clusters": [', b'"clusters": ["c0",'), "3 clusters"),
         ("bundle.json", lambda _: b'{"format_version": 2, "new": 1}', "format version 2.*Upgrade"),
     ],
 )
@@ -105,6 +112,27 @@ def test_a_damaged_or_newer_bundle_is_refused_with_the_reason(copy, name, change
         (copy / name).unlink()
     with pytest.raises(InputError, match=message):
         Router.load(copy)
+
+
+def test_a_loaded_router_never_takes_the_experts_of_a_newer_export(trained, copy):
+    router = Router.load(copy)
+    export(copy, str(trained), representation="average", regime="plugin")
+    with pytest.raises(InputError, match="replaced while in use"):
+        router.generate("hello")
+
+
+def test_a_failed_swap_keeps_the_old_bundle(trained, copy, monkeypatch):
+    rename = Path.rename
+
+    def failing(path, target):
+        if path.name == "new":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(KeyboardInterrupt):
+        export(copy, str(trained), representation="average", regime="plugin")
+    assert Bundle.open(copy).manifest.routing.representation == "funnel"
 
 
 def test_a_copy_of_the_base_model_is_accepted_and_a_fine_tune_is_not(bundle, tmp_path):
@@ -215,7 +243,13 @@ def test_the_verdict_follows_the_interval_either_way(low, high, units, words):
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--set=partition.k=[2,3]", "one value in partition.k"), ("--out={}", "more than a bundle")],
+    [
+        ("--set=partition.k=[2,3]", "one value in partition.k"),
+        ("--out={}", "more than a bundle"),
+        ("--out=.", "the working folder"),
+        ("--out={}/a.jsonl/b", "no folder that can be written"),
+        ("--out={}/w", "would hold the workspace"),
+    ],
 )
 def test_train_refuses_before_any_work(cli, tiny, tmp_path, flag, message):
     data = write_jsonl(tmp_path / "a.jsonl", DEMO_ROWS)

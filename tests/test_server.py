@@ -1,5 +1,8 @@
 import asyncio
 import random
+import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,13 +12,19 @@ import pytest
 from serving import ask, chat, metric, reference_text, routed_questions, served
 from tiny import backbone_of
 
+from flows.export import export
 from router_core import InputError
 from router_core.serving.bundle import Bundle
+from router_core.serving.chat import split_chat
 from router_core.serving.config import VllmConfig
 from router_core.serving.engines import EngineOptions, start_service
-from router_core.serving.job import Delta
+from router_core.serving.job import Delta, EngineError, Job
+from router_core.serving.loaded import LoadedBundle
 from router_core.serving.server import create_app
 from router_core.serving.text_stream import TextStream
+from router_core.serving.upstream import UpstreamEngine
+from router_core.serving.vllm_client import VllmClient
+from router_core.serving.vllm_process import _while_running
 
 GOOD = {"model": "auto", "messages": chat("hello"), "max_tokens": 2}
 
@@ -104,6 +113,7 @@ def test_a_stream_holds_back_half_characters_and_what_may_become_a_stop():
         ({"messages": [{"role": ["user"], "content": "hi"}]}, 400, "invalid_request"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "invalid_request"),
         ({"messages": chat("word " * 500)}, 400, "context_length_exceeded"),
+        ({"messages": chat("word " * 200_000)}, 400, "context_length_exceeded"),
         ({"max_tokens": 0}, 400, "invalid_request"),
         ({"temperature": "hot"}, 400, "invalid_request"),
         ({"n": 2}, 400, "unsupported_parameter"),
@@ -193,3 +203,63 @@ def test_the_plugin_says_where_it_cannot_run(bundle, tmp_path, regime, version, 
     options = EngineOptions("vllm", vllm=VllmConfig(executable=str(tmp_path / "vllm")))
     with pytest.raises(InputError, match=message):
         asyncio.run(start_service(Bundle.open(bundle("funnel", regime)), options).__aenter__())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"upstream": "127.0.0.1:8001"}, "must be an http"),
+        ({"upstream": "http://127.0.0.1:port"}, "must be an http"),
+        ({"upstream": "http://me:secret@127.0.0.1"}, "no password"),
+        ({"engine": "vllm", "device": "cpu"}, "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_bad_options_are_refused(bundle, options, message):
+    with pytest.raises(InputError, match=message):
+        asyncio.run(start_service(Bundle.open(bundle()), EngineOptions(**options)).__aenter__())
+
+
+def test_the_death_of_vllm_ends_the_server_with_its_log(tmp_path):
+    async def run(process):
+        async with _while_running(process, tmp_path / "log"):
+            await asyncio.sleep(60)
+
+    with (
+        (tmp_path / "log").open("w") as log,
+        subprocess.Popen([sys.executable, "-c", "exit('no memory')"], stderr=log) as process,
+        pytest.raises(EngineError, match=r"has stopped(?s:.*)no memory"),
+    ):
+        asyncio.run(run(process))
+
+
+def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_the_engines(
+    trained, bundle, tmp_path
+):
+    core = LoadedBundle(Bundle.open(shutil.copytree(bundle(), tmp_path / "bundle")))
+
+    class Restarted(VllmClient):
+        async def models(self):
+            return [{"id": core.backbone.config.model}]
+
+    with ThreadPoolExecutor(1) as thread:
+        engine = UpstreamEngine(core, Restarted("http://127.0.0.1:8001"), thread)
+        assert "--host 127.0.0.1 --port 8001" in engine.launch_command()
+        export(tmp_path / "bundle", str(trained), representation="average", regime="plugin")
+        with pytest.raises(EngineError, match="replaced while in use"):
+            asyncio.run(engine.connect())
+        with core.backbone.blocks[0].register_forward_hook(lambda *_: 1 / 0), pytest.raises(EngineError):
+            asyncio.run(anext(engine.stream(Job(core.backbone.prompter.chat([], "hello", []), 1))))
+
+
+def test_a_reply_is_decoded_while_a_prompt_is_being_encoded(tiny):
+    prompter = backbone_of(tiny("llama")).prompter
+    tokens = prompter.plain("hello")
+    with ThreadPoolExecutor(1) as thread, prompter._lock:
+        assert thread.submit(prompter.text, tokens).result(30) == "hello"
+
+
+def test_empty_fields_of_a_message_are_dropped_and_broken_text_is_refused():
+    echoed = {"role": "assistant", "content": "hi", "tool_calls": [], "refusal": None}
+    assert split_chat([echoed, *chat("and?")]) == ([{"role": "assistant", "content": "hi"}], "and?")
+    with pytest.raises(InputError, match="not valid Unicode"):
+        split_chat("half \ud83d")

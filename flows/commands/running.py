@@ -94,7 +94,7 @@ def latency(
 def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None:
     from flows.preflight import check_training, plan_study
 
-    check_training(config, out)
+    check_training(config, out, workspace)
     with _orchestrated(workspace, lambda: plan_study(config, None)):
         from flows.train import train as flow
 

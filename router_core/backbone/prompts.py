@@ -4,6 +4,7 @@ import re
 import threading
 from bisect import bisect_left
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -65,6 +66,7 @@ class Prompter:
             ) from None
         self._config = config
         self._lock = threading.Lock()  # each call sets the tokenizer's mode for control tokens
+        self._decoding = deepcopy(self.tokenizer)  # so that replies stream while a long prompt is encoded
         plain = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
         self.template: Template = template or self.tokenizer.chat_template or plain
         self.tokenizer.chat_template = self.template
@@ -111,8 +113,7 @@ class Prompter:
     def text(self, reply: Sequence[int]) -> str:
         """What generated tokens say, up to the one that ends the reply."""
         said = list(takewhile(lambda token: token not in self.stops, reply))
-        with self._lock:
-            return self.tokenizer.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._decoding.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def reply(self, sample: Sample) -> list[int]:
         """The tokens that an expert learns. A reply that was cut does not teach it to stop there."""

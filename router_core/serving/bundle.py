@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from router_core.errors import InputError, suggest
 from router_core.pooling.config import Representation
@@ -32,16 +32,16 @@ class PinnedModel(Settings):
 class Prompting(Settings):
     template: str | dict[str, str]
     span: Literal["user", "all"]
-    max_tokens: int
-    max_answer_tokens: int
+    max_tokens: PositiveInt
+    max_answer_tokens: PositiveInt
 
 
 class Routing(Settings):
     representation: Representation
-    layer: int | None
+    layer: NonNegativeInt | None
     encoder: PinnedModel | None
     head: Literal["neighbors"]
-    clusters: list[str]
+    clusters: list[str] = Field(min_length=1)
     """The id of each cluster's expert."""
     fallback: str
     """An expert's id, or `base`."""
@@ -49,9 +49,9 @@ class Routing(Settings):
 
 class Expert(Settings):
     id: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")
-    name: str
-    rank: int
-    layers: list[int]
+    name: str = Field(min_length=1)
+    rank: PositiveInt
+    layers: list[NonNegativeInt] = Field(min_length=1)
     examples: list[str] = Field(default_factory=list)
 
 
@@ -60,7 +60,7 @@ class Manifest(Settings):
     base: PinnedModel
     prompting: Prompting
     routing: Routing
-    experts: list[Expert]
+    experts: list[Expert] = Field(min_length=1)
     files: dict[str, str]
     """The SHA-256 of every other file."""
 
@@ -70,6 +70,9 @@ class Manifest(Settings):
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
+        labels = [AUTO, BASE, *(label for expert in self.experts for label in {expert.id, expert.name})]
+        if repeated := [label for label in labels if labels.count(label) > 1]:
+            raise ValueError(f"the id or name {repeated[0]!r} is reserved, or used twice")
         known = {BASE, *(expert.id for expert in self.experts)}
         if unknown := {*self.routing.clusters, self.routing.fallback} - known:
             raise ValueError(f"routing names the expert {min(unknown)!r}, which experts lacks")
@@ -89,14 +92,27 @@ class Bundle:
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Read a bundle and check each of its files."""
         bundle = cls(Path(path).absolute(), read_manifest(Path(path)))
-        for name in bundle.manifest.file_names():
-            if not (bundle.folder / name).is_file():
-                raise InputError(f"The bundle {os.fspath(path)!r} is damaged: {name} is missing.")
-            if file_digest(bundle.folder / name) != bundle.manifest.files.get(name):
-                raise InputError(
-                    f"The bundle {os.fspath(path)!r} is damaged: {name} is not as it was written."
-                )
+        bundle.check()
         return bundle
+
+    def check(self) -> None:
+        for name in self.manifest.file_names():
+            self.read(name)
+
+    def read(self, name: str) -> bytes:
+        """A file as the manifest knows it: a newer export may since have taken the folder's place."""
+        try:
+            content = (self.folder / name).read_bytes()
+        except OSError as error:
+            raise self.damaged(f"{name} is missing or unreadable ({error.strerror})") from None
+        if hashlib.sha256(content).hexdigest() != self.manifest.files.get(name):
+            raise self.damaged(f"{name} is not as it was written")
+        return content
+
+    def damaged(self, fault: str) -> InputError:
+        return InputError(
+            f"The bundle {str(self.folder)!r} is damaged, or was replaced while in use: {fault}."
+        )
 
     @property
     def single_prefill(self) -> bool:

@@ -1,5 +1,6 @@
 """Chats as clients write them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from router_core.errors import InputError
 
 Chat = str | Sequence[Mapping[str, Any]]
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -33,4 +35,8 @@ def _turn(message: Mapping[str, Any]) -> dict[str, Any]:
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError("A message's content must be text, or a list of text parts.")
-    return {**message, "role": _ROLES[role], "content": content}
+    if _SURROGATE.search(content):
+        raise InputError("A prompt is not valid Unicode text: it has half of a surrogate pair.")
+    # Clients send back `tool_calls: null`, and templates test only whether such a key is there.
+    given = {key: value for key, value in message.items() if value not in (None, [])}
+    return {**given, "role": _ROLES[role], "content": content}

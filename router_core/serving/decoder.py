@@ -69,7 +69,7 @@ class _Row:
 class Decoder:
     def __init__(self, bundle: Bundle, backbone: Backbone, selector: Selector) -> None:
         self._backbone, self._selector, self._layer = backbone, selector, bundle.manifest.routing.layer
-        self._bank = LoraBank(bundle.adapter_folders(), backbone.model.device)
+        self._bank = LoraBank(bundle, backbone.model.device)
         for name in self._bank.modules:
             backbone.model.get_submodule(name).register_forward_hook(partial(self._adapt, name))
 

@@ -17,6 +17,7 @@ from router_core.serving.job import Engine
 from router_core.serving.loaded import LoadedBundle
 from router_core.serving.upstream import upstream_engine
 from router_core.serving.vllm_plugin import check_plugin, plugin_engine
+from router_core.urls import check_url
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,12 @@ class Service:
 @asynccontextmanager
 async def start_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator[Service]:
     manifest, longest = bundle.manifest, options.max_reply_tokens
-    if options.upstream is not None and not options.upstream.startswith(("http://", "https://")):
-        raise InputError("--upstream must be an http:// or https:// URL.")
+    if options.upstream is not None:
+        check_url(options.upstream, "--upstream")
 
     if options.engine == "vllm" and options.upstream is None:
+        if options.device != "auto":
+            raise InputError("vLLM chooses its own device. Set CUDA_VISIBLE_DEVICES in place of --device.")
         # This process's torch may not see the accelerator that vLLM has, so it does not choose the dtype.
         dtype = manifest.base.dtype if options.dtype == "auto" else options.dtype
         backbone = base_config(manifest, options.model, "cpu", dtype)
@@ -57,7 +60,7 @@ async def start_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator
         prompter = Prompter(backbone, architecture, manifest.prompting.template)
         context = min(architecture.context, prompter.max_tokens + longest)
         async with plugin_engine(bundle, backbone, prompter.stops, context, options.vllm) as plugin:
-            yield Service(bundle, prompter, plugin, context, longest)
+            yield Service(bundle, prompter, plugin, plugin.context, longest)
         return
 
     core = LoadedBundle(bundle, options.model, options.device, options.dtype)

@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AutoTokenizer
 
+from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig, ModelConfig
 from router_core.backbone.resolve import Config, hub_revision, resolve_model
 from router_core.errors import InputError
@@ -31,7 +32,11 @@ def pin(config: ModelConfig) -> PinnedModel:
 def base_config(manifest: Manifest, model: str | None, device: str, dtype: str) -> BackboneConfig:
     """The bundle's base model, or `model` if that is a copy of it."""
     settings = manifest.prompting.model_dump(exclude={"template"}) | {"device": device, "dtype": dtype}
-    return _checked(BackboneConfig, manifest.base, model, settings)
+    config = _checked(BackboneConfig, manifest.base, model, settings)
+    deepest = max(manifest.routing.layer or 0, *(max(expert.layers) for expert in manifest.experts))
+    if deepest >= read_architecture(config).depth:
+        raise InputError(f"The bundle is damaged: it names block {deepest}, which {config.model!r} lacks.")
+    return config
 
 
 def encoder_config(pinned: PinnedModel, device: str, dtype: str) -> EncoderConfig:

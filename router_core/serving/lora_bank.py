@@ -5,15 +5,14 @@ PEFT switches adapters by changing the model, which is neither thread-safe nor p
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
-from router_core.serving.bundle import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from router_core.serving.bundle import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Bundle
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,12 @@ class _Stack:
 
 
 class LoraBank:
-    def __init__(self, adapters: Mapping[str, Path], device: torch.device) -> None:
-        self._numbers = {expert: number for number, expert in enumerate(adapters)}
+    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+        self._numbers = {expert.id: number for number, expert in enumerate(bundle.manifest.experts)}
         parts: dict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
-        for number, folder in enumerate(adapters.values()):
-            config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-            weights = load_file(folder / ADAPTER_WEIGHTS, str(device))
+        for expert, number in self._numbers.items():
+            config = json.loads(bundle.read(f"experts/{expert}/{ADAPTER_CONFIG}"))
+            weights = load(bundle.read(f"experts/{expert}/{ADAPTER_WEIGHTS}"))
             for key, down in weights.items():
                 if key.endswith(".lora_A.weight"):
                     up = (
@@ -41,7 +40,7 @@ class LoraBank:
                         / config["r"]
                     )
                     name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-                    parts[name][number] = down.float(), up.T
+                    parts[name][number] = down.float().to(device), up.T.to(device)
         self._stacks = {name: _stack(pairs) for name, pairs in parts.items()}
         self._device = device
         self.select([], [])

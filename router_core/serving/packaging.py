@@ -1,6 +1,7 @@
 """Write a bundle."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
@@ -43,9 +44,16 @@ class ExpertFolder:
 
 def check_destination(out: Path) -> None:
     """A bundle goes into a new or empty folder, or replaces a bundle that holds nothing else."""
+    place = out.resolve()
+    if os.path.ismount(place) or Path.cwd().is_relative_to(place):
+        raise InputError(
+            f"{str(out)!r} is the working folder, holds it or is a mount point, so a bundle cannot take "
+            "its place. Name a folder inside it with --out."
+        )
+    above = next(parent for parent in place.parents if os.path.exists(parent))  # noqa: PTH110 (never raises)
+    if not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
+        raise InputError(f"{str(above)!r} is no folder that can be written to. Choose another --out.")
     if not out.exists():
-        if not next(parent for parent in out.absolute().parents if parent.exists()).is_dir():
-            raise InputError(f"{str(out)!r} lies under a file. Choose another --out.")
         return
     own = set()
     with suppress(InputError):
@@ -90,9 +98,12 @@ def write_bundle(
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, draft / name)
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        if out.exists():
-            out.rename(Path(scratch) / "old")
-        draft.rename(out)
+        old = out.rename(Path(scratch) / "old") if out.exists() else None
+        try:
+            draft.rename(out)
+        finally:
+            if old and not out.exists():
+                old.rename(out)
     return manifest
 
 

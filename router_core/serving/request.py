@@ -22,6 +22,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 
+_MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer question is refused without tokenizing it
+
 _Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 
 
@@ -75,10 +77,12 @@ def read_request(body: bytes, service: Service) -> tuple[ChatRequest, Job]:
     except InputError as error:
         raise ApiError(404, "model_not_found", str(error), "model") from None
     try:
-        prompt = service.prompter.chat(*split_chat(request.messages), request.tools or [])
+        history, question = split_chat(request.messages)
+        hopeless = len(question) > _MOST_CHARACTERS_A_TOKEN * service.prompter.max_tokens
+        prompt = None if hopeless else service.prompter.chat(history, question, request.tools or [])
     except InputError as error:
         raise ApiError(400, "invalid_request", str(error), "messages") from None
-    if prompt.cut or len(prompt.ids) >= service.context:
+    if prompt is None or prompt.cut or len(prompt.ids) >= service.context:
         limit = min(service.prompter.max_tokens, service.context - 1)
         message = f"The prompt is over {limit} tokens, even without its earlier turns."
         raise ApiError(400, "context_length_exceeded", message, "messages")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
 from router_core.partition.head import RoutingHead
@@ -19,10 +19,16 @@ class Selector:
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         self._routing, self._names, self._device = bundle.manifest.routing, bundle.names, device
         self.needs_attention = self._routing.representation == "attention"
-        self.head = RoutingHead(**load_file(bundle.folder / HEAD, str(device)))
+
+        def tensors(name: str) -> dict[str, Tensor]:
+            return {key: tensor.to(device) for key, tensor in load(bundle.read(name)).items()}
+
+        self.head = RoutingHead(**tensors(HEAD))
+        if self.head.votes.shape[1] != len(self._routing.clusters):
+            raise bundle.damaged(f"routing.clusters must name the head's {self.head.votes.shape[1]} clusters")
         self.pool: Pooler = FIXED_POOLERS.get(self._routing.representation, average_pool)
         if self._routing.representation == "funnel":
-            self.pool = FoldedFunnel(Funnel.from_weights(load_file(bundle.folder / FUNNEL, str(device))))
+            self.pool = FoldedFunnel(Funnel.from_weights(tensors(FUNNEL)))
 
     def from_states(self, texts: Sequence[TokenStates]) -> list[Route]:
         tokens = TokenBatch.of(texts, self._device)

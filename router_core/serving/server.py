@@ -85,6 +85,8 @@ def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requ
         )
     except OSError as error:
         raise InputError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+    # Connections inherit it. Without it, each reply on a kept-alive one waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     address, port = listener.getsockname()[:2]
     if not key and not ip_address(address).is_loopback:
         logger.warning("Anyone who can reach %s can use this server. Set %s.", address, KEY_VARIABLE)

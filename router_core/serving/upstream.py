@@ -2,16 +2,20 @@
 
 import asyncio
 import shlex
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from pathlib import PurePosixPath
+from typing import TypeVar
 
+from router_core.backbone.resolve import hub_revision
 from router_core.errors import InputError
 from router_core.serving.bundle import BASE
 from router_core.serving.job import Delta, EngineError, Job
 from router_core.serving.loaded import LoadedBundle
 from router_core.serving.vllm_client import UnknownModel, VllmClient, adapter_name, lora_flags
+
+T = TypeVar("T")
 
 
 class UpstreamEngine:
@@ -19,6 +23,7 @@ class UpstreamEngine:
         self._core, self._client, self._thread = core, client, thread
         self._folders = core.bundle.adapter_folders()
         self._names = {expert: adapter_name(expert, folder) for expert, folder in self._folders.items()}
+        core.bundle.check()  # the names must be those of the manifest's adapters
         self._connecting = asyncio.Lock()
         self.context = core.backbone.architecture.context
 
@@ -35,13 +40,20 @@ class UpstreamEngine:
                 raise EngineError(f"It serves {base.get('id')!r}, which is not the bundle's base model.")
             self._names[BASE] = base["id"]
             self.context = min(self.context, base.get("max_model_len") or self.context)
-            for expert, folder in self._folders.items():
-                if self._names[expert] not in models:
-                    await self._client.load_adapter(self._names[expert], folder)
+            missing = [expert for expert in self._folders if self._names[expert] not in models]
+            if missing:
+                await self._aside(self._core.bundle.check)
+            for expert in missing:
+                await self._client.load_adapter(self._names[expert], self._folders[expert])
+
+    async def _aside(self, work: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except Exception as error:  # such as no memory, or a replaced bundle: no fault of the request
+            raise EngineError(str(error) or type(error).__name__) from error
 
     async def stream(self, job: Job) -> AsyncGenerator[Delta, None]:
-        loop = asyncio.get_running_loop()
-        route = job.route or (await loop.run_in_executor(self._thread, self._core.route, [job.prompt]))[0]
+        route = job.route or (await self._aside(self._core.route, [job.prompt]))[0]
         for last_try in (False, True):
             try:
                 replies = self._client.complete(
@@ -64,7 +76,11 @@ class UpstreamEngine:
         manifest = self._core.bundle.manifest
         flags = lora_flags(max(expert.rank for expert in manifest.experts), len(manifest.experts))
         modules = [f"{self._names[expert]}={folder}" for expert, folder in self._folders.items()]
-        return shlex.join(["vllm", "serve", manifest.base.model, *flags, "--lora-modules", *modules])
+        backbone, url = self._core.backbone.config, self._client.base_url
+        if revision := hub_revision(backbone):
+            flags += ["--revision", revision]
+        flags += ["--host", url.host, *(("--port", str(url.port)) if url.port else ())]
+        return shlex.join(["vllm", "serve", backbone.model, *flags, "--lora-modules", *modules])
 
 
 @asynccontextmanager

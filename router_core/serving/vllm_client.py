@@ -29,15 +29,15 @@ def lora_flags(rank: int, adapters: int) -> list[str]:
 
 
 class VllmClient(httpx.AsyncClient):
-    def __init__(
-        self, url: str, key: str | None = None, transport: httpx.AsyncBaseTransport | None = None
-    ) -> None:
+    def __init__(self, url: str, key: str | None = None, socket: Path | None = None) -> None:
+        # Callers bound their requests. An idle connection must go before vLLM closes it, after 5 seconds.
+        limits = httpx.Limits(keepalive_expiry=2)
         super().__init__(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(600, connect=10),
-            limits=httpx.Limits(),  # no cap of its own: callers bound their requests
-            transport=transport,
+            limits=limits,
+            transport=httpx.AsyncHTTPTransport(uds=str(socket), limits=limits) if socket else None,
         )
 
     async def healthy(self) -> bool:
@@ -48,7 +48,7 @@ class VllmClient(httpx.AsyncClient):
 
     async def models(self) -> list[dict[str, Any]]:
         try:
-            return (await self._call("GET", "/v1/models")).json()["data"]
+            return (await self._call("GET", "/v1/models", timeout=10)).json()["data"]
         except (ValueError, KeyError, TypeError):
             raise EngineError("Its /v1/models is no list of models.") from None
 

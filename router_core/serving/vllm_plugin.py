@@ -16,7 +16,7 @@ from typing import Any
 from router_core.backbone.architecture import Architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.errors import InputError
-from router_core.serving.bundle import Bundle
+from router_core.serving.bundle import MANIFEST, Bundle
 from router_core.serving.config import VllmConfig
 from router_core.serving.job import Delta, EngineError, Job, Route
 from router_core.serving.vllm_client import VllmClient
@@ -29,8 +29,8 @@ _ELSE = "Serve it with --upstream URL, on a stock vLLM."
 class PluginEngine(asyncio.DatagramProtocol):
     """vLLM's reply has no place for a route, so the worker sends it here, under the request's ticket."""
 
-    def __init__(self, client: VllmClient, stops: list[int]) -> None:
-        self._client, self._stops = client, stops
+    def __init__(self, client: VllmClient, stops: list[int], context: int) -> None:
+        self._client, self._stops, self.context = client, stops, context
         self._waiting: dict[str, asyncio.Future[Route]] = {}
 
     def datagram_received(self, data: bytes, address: Any) -> None:
@@ -79,10 +79,14 @@ async def plugin_engine(
     with TemporaryDirectory(prefix="funnel-router-") as folder:
         # This package alone, and none of this environment's others, goes on vLLM's path.
         shutil.copytree(Path(__file__).parents[1], Path(folder) / "router_core")
+        (Path(folder) / MANIFEST).write_text(bundle.manifest.model_dump_json(), encoding="utf-8")
         reports = str(Path(folder) / "routes")
         flags = [
             *("--worker-cls", "router_core.serving.vllm_worker.RoutedWorker"),
-            *("--additional-config", json.dumps({"bundle": str(bundle.folder), "reports": reports})),
+            *(
+                "--additional-config",
+                json.dumps({"bundle": str(bundle.folder), "manifest_in": folder, "reports": reports}),
+            ),
             "--enforce-eager",  # a replayed graph skips hooks
             "--no-enable-prefix-caching",  # the route is not in the cache key
             "--no-enable-chunked-prefill",  # an early chunk would reach the upper blocks unrouted
@@ -91,8 +95,9 @@ async def plugin_engine(
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         environment = {"PYTHONPATH": path, "VLLM_USE_V2_MODEL_RUNNER": "0"}
         async with vllm_server(config, backbone, context, flags, environment) as client:
+            context = min(context, (await client.models())[0]["max_model_len"])  # a user's flag may lower it
             transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
-                lambda: PluginEngine(client, stops), local_addr=reports, family=socket.AF_UNIX
+                lambda: PluginEngine(client, stops, context), local_addr=reports, family=socket.AF_UNIX
             )
             with closing(transport):
                 yield engine

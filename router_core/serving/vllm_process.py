@@ -11,12 +11,11 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import httpx
-
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.resolve import hub_revision
 from router_core.errors import InputError
 from router_core.serving.config import VllmConfig
+from router_core.serving.job import EngineError
 from router_core.serving.vllm_client import VllmClient
 
 logger = logging.getLogger(__name__)
@@ -64,15 +63,13 @@ async def vllm_server(
                 start_new_session=True,
             )
         try:
-            async with VllmClient(
-                "http://vllm", transport=httpx.AsyncHTTPTransport(uds=str(socket), limits=httpx.Limits())
-            ) as client:
+            async with VllmClient("http://vllm", socket=socket) as client:
                 while not await client.healthy():
                     if process.poll() is not None:
-                        lines = log.read_text(errors="replace").splitlines()
-                        raise InputError("\n".join(["vLLM did not start. The end of its log:", *lines[-40:]]))
+                        raise InputError(f"vLLM did not start. {_last_words(log)}")
                     await asyncio.sleep(0.5)
-                yield client
+                async with _while_running(process, log):
+                    yield client
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -80,3 +77,30 @@ async def vllm_server(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # its workers hold the accelerator's memory
             process.wait()
+
+
+@asynccontextmanager
+async def _while_running(process: subprocess.Popen[bytes], log: Path) -> AsyncIterator[None]:
+    """Ends the block with an error if vLLM dies, so that whatever supervises us can start both again."""
+    deadline = asyncio.timeout(None)
+
+    async def watch() -> None:
+        while process.poll() is None:
+            await asyncio.sleep(0.5)
+        deadline.reschedule(0)
+
+    try:
+        async with deadline:
+            watching = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except (TimeoutError, EngineError):
+        if process.poll() is None:
+            raise
+        raise EngineError(f"vLLM has stopped. {_last_words(log)}") from None
+
+
+def _last_words(log: Path) -> str:
+    return "\n".join(["The end of its log:", *log.read_text(errors="replace").splitlines()[-40:]])

@@ -8,13 +8,14 @@ import json
 import socket
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from vllm.platforms import current_platform
 
 from router_core.backbone.attention import Attention
-from router_core.serving.bundle import Bundle
+from router_core.serving.bundle import Bundle, read_manifest
 from router_core.serving.lora_bank import LoraBank
 from router_core.serving.selector import Selector
 
@@ -48,9 +49,10 @@ class RoutedWorker(Worker):
             raise ValueError(
                 "The plugin runs on one device, without speculation or stock LoRA. Use --upstream."
             )
-        bundle, blocks = Bundle.open(config.additional_config["bundle"]), self.get_model().model.layers
+        given, blocks = config.additional_config, self.get_model().model.layers
+        bundle = Bundle(Path(given["bundle"]), read_manifest(Path(given["manifest_in"])))
         device = next(blocks.parameters()).device
-        self._selector, self._bank = Selector(bundle, device), LoraBank(bundle.adapter_folders(), device)
+        self._selector, self._bank = Selector(bundle, device), LoraBank(bundle, device)
         self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._requests: dict[str, _Request] = {}
         self._scheduled: dict[str, int] = {}
