@@ -19,7 +19,8 @@ app = typer.Typer(
 for command in (
     *(running.demo, looking.inspect, running.train),
     *(bundles.route, bundles.evaluate, bundles.serve),
-    *(running.study, looking.sql, bundles.export, running.latency),
+    *(running.plan, running.study, looking.report, looking.sql, bundles.export),
+    *(running.latency, running.synthesize, looking.agreement),
 ):
     app.command()(command)
 

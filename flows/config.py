@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from router_core.backbone.config import BackboneConfig
 from router_core.data.source import SourceConfig
+from router_core.endpoint.config import EndpointConfig
+from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.experts.config import ExpertsConfig
 from router_core.partition.config import PartitionConfig, RoutingConfig
 from router_core.pooling.config import EncoderConfig, FunnelConfig, Representation
@@ -33,8 +35,15 @@ class StudyConfig(Settings):
     partition: PartitionConfig = PartitionConfig()
     experts: ExpertsConfig = ExpertsConfig()
     routing: RoutingConfig = RoutingConfig()
+    judge: EndpointConfig = EndpointConfig()
+    tagger: TaggerConfig = TaggerConfig()
     latency: LatencyConfig = LatencyConfig()
     vllm: VllmConfig = VllmConfig()
+
+    @property
+    def routed(self) -> list[Representation]:
+        """The representations whose clusters get experts."""
+        return self.representations if self.experts.representations is None else self.experts.representations
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:

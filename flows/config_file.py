@@ -37,8 +37,10 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         values = _yaml(path.read_bytes())
         if not isinstance(values, dict):
             raise InputError("a config is a mapping, with at least `backbone` and `sources`.")
-        _anchor_paths(values, path.parent)
-        return _finish({"name": path.stem, **values}, overrides)
+        _anchor_paths(
+            values, Path.cwd() if path == presets["paper"] else path.parent
+        )  # its data is the user's
+        return StudyConfig.parse(with_overrides({"name": path.stem, **values}, overrides))
     except InputError as error:
         raise InputError(f"{os.fspath(config)}: {error}") from None
 
@@ -59,14 +61,14 @@ def train_config(
         "experts": {"baselines": ["base", "multi_task_equal_compute"]},
         "routing": {"method": "head"},
     }
-    return _finish(values, overrides)
+    return StudyConfig.parse(with_overrides(values, overrides))
 
 
-def _finish(values: dict[str, Any], overrides: Sequence[str]) -> StudyConfig:
+def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         _override(values, override)
     _anchor_paths(values, Path.cwd())
-    return StudyConfig.parse(values)
+    return values
 
 
 def _yaml(text: str | bytes) -> Any:
@@ -102,10 +104,13 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     for source in sources if isinstance(sources, list) else ():
         if isinstance(source, dict) and isinstance(path := source.get("path"), str) and "://" not in path:
             source["path"] = str((folder / Path(path).expanduser()).absolute())
-    for section in (values.get("backbone"), values.get("encoder")):
+    tagger = values.get("tagger")
+    if isinstance(tagger, dict) and isinstance(taxonomy := tagger.get("taxonomy"), str):
+        tagger["taxonomy"] = str((folder / Path(taxonomy).expanduser()).absolute())
+    for section in map(values.get, ("backbone", "encoder", "judge", "tagger", "endpoint")):
         if isinstance(section, dict) and isinstance(model := section.get("model"), str) and model:
             local = folder / Path(model).expanduser()
-            if local.is_dir():
+            if local.is_dir() and not section.get("url"):  # behind a URL, a model's name is the server's
                 section["model"] = str(local.absolute())
     vllm = values.get("vllm")
     if isinstance(vllm, dict) and isinstance(executable := vllm.get("executable"), str) and "/" in executable:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from flows.config import StudyConfig
+from flows.reporting import finish_with_report
+from router_core.settings import Settings
 from storage.runs import RunRecord
 from storage.warehouse import publish
 from storage.workspace import Workspace
@@ -32,11 +33,11 @@ class Execution:
 
 
 @contextmanager
-def execute(flow: str, config: StudyConfig, location: str) -> Iterator[Execution]:
-    """However the block ends, the record says so and the database holds every finished stage."""
+def execute(flow: str, name: str, config: Settings, location: str) -> Iterator[Execution]:
+    """However the block ends, the record says so, and database and report hold every finished stage."""
     workspace = Workspace.create(location)
     builder = Builder(workspace)
-    record = RunRecord.start(workspace, flow, config.name, config.model_dump(mode="json"))
+    record = RunRecord.start(workspace, flow, name, config.model_dump(mode="json"))
     try:
         yield Execution(workspace, record, builder)
     except BaseException as error:
@@ -47,3 +48,5 @@ def execute(flow: str, config: StudyConfig, location: str) -> Iterator[Execution
         logger.info("Done: %d built, %d cached.", builder.outcomes["built"], builder.outcomes["cached"])
     finally:
         publish(workspace)
+        if flow != "synthesize":
+            finish_with_report(workspace, name)

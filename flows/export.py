@@ -54,12 +54,14 @@ def export(
     assignments = read_table(artifact("partition", partition_id=partition_id), "assignments")
     expert_of = {row["sample_id"]: clusters[row["cluster"]] for row in assignments}
     train = [sample for sample in read_samples(artifact("samples")) if sample.split == "train"]
+    tagged = read_table(artifact("tags"), "tags") if any(e["stage"] == "tags" for e in entries) else []
+    tags = {row["sample_id"]: row["topic"] for row in tagged}
     with ExitStack() as stack:
         experts = []
         for entry in adapters:
             own = [sample for sample in train if expert_of[sample.sample_id] == entry["expert"]]
             folder = stack.enter_context(artifact("adapter", key=entry["key"]).on_disk())
-            title = cluster_title(own) if own else "general"
+            title = cluster_title(own, tags) if own else "general"
             experts.append(ExpertFolder(entry["expert"], title, folder, [s.question for s in own[:examples]]))
         manifest = router.write(Path(out), experts, clusters, config.routing.fallback)
     names = ", ".join(expert.name for expert in manifest.experts)

@@ -19,7 +19,8 @@ def latency(config: StudyConfig, workspace: str = "workspace") -> str:
     pooled = [cell for cell in cells if cell.vectors.layer is not None]
     encoder = next((cell for cell in cells if cell.vectors.layer is None), None)
 
-    with execute("latency", config, workspace) as run:
+    with execute("latency", config.name, config, workspace) as run:
+        run.stage([(plan.samples, {})])
         build_cells(run, cells)
         for cell in pooled:
             last = cell is pooled[-1]  # routing outside the prefill is timed once, beside this one

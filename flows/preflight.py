@@ -5,13 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from flows.config import StudyConfig, Until
 from router_core.backbone.architecture import Architecture, read_architecture
+from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.resolve import resolve_model
 from router_core.data.sample import SPLITS, StudySample
+from router_core.endpoint.config import EndpointConfig
 from router_core.errors import InputError
+from router_core.evaluation.judge import is_judged
+from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.experts.config import PROJECTIONS
 from router_core.partition.config import DEFAULT_K, default_k
 from router_core.partition.reduce import MIN_TRAIN_ROWS
@@ -21,6 +26,8 @@ from tasks.samples import Samples
 from tasks.scores import OVERALL
 
 logger = logging.getLogger(__name__)
+
+Endpoint = TypeVar("Endpoint", bound=EndpointConfig)
 
 
 @dataclass(frozen=True)
@@ -32,17 +39,41 @@ class Plan:
     layers: list[int]
     ks: list[int]
     steps: int
+    categories: list[str] | None
+    """To tag with, if any row needs a topic."""
+    judged: bool
 
 
 def plan_study(config: StudyConfig, until: Until | None) -> Plan:
     """Raises `InputError` for whatever would stop the study later and can be known now."""
+    plan = settle(config, until)
+    if uses_vllm(config, until):
+        find_vllm(config.vllm)
+    return plan
+
+
+def uses_vllm(config: StudyConfig, until: Until | None) -> bool:
+    answering = until is None and (config.experts.engine == "vllm" or config.judge.launched)
+    return answering or (config.tagger.enabled and config.tagger.launched)
+
+
+def settle(config: StudyConfig, until: Until | None) -> Plan:
+    """The plan, whether or not this machine could run it."""
     samples = Samples.of(config.sources, config.seed)
     sizes = Counter(row.split for row in samples.rows)
     ks = config.partition.k or [default_k(sizes["train"])]
     _check_data(config, samples.rows, max(ks), until)
 
     backbone = resolve_model(config.backbone)
-    encoder = resolve_model(config.encoder) if "encoder" in config.representations else config.encoder
+    names = config.tagger.names()
+    categories = names if config.tagger.enabled and any(row.topic is None for row in samples.rows) else None
+    judged = (
+        until is None
+        and config.judge.available
+        and any(is_judged(r) for r in samples.rows if r.split == "test")
+    )
+    encoded = "encoder" in config.representations or (categories and not config.tagger.available)
+    encoder = resolve_model(config.encoder) if encoded else config.encoder
     architecture = read_architecture(backbone)
     layers = config.layers or [(architecture.depth - 1) // 2]
     _check_model(config, architecture, max(layers), until)
@@ -51,9 +82,6 @@ def plan_study(config: StudyConfig, until: Until | None) -> Plan:
         prompter.question(row)  # each shape of chat once: a template may reject some
 
     steps = config.experts.steps or config.experts.default_steps(sizes["train"], min(ks))
-    routed = (
-        config.representations if config.experts.representations is None else config.experts.representations
-    )
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
     if config.partition.k is None and ks != [DEFAULT_K]:
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
@@ -62,13 +90,23 @@ def plan_study(config: StudyConfig, until: Until | None) -> Plan:
         "encoder": encoder,
         "layers": layers,
         "partition": config.partition.model_copy(update={"k": ks}),
-        "experts": config.experts.model_copy(update={"steps": steps, "representations": routed}),
+        "experts": config.experts.model_copy(update={"steps": steps, "representations": config.routed}),
+        "tagger": pin_endpoint(config.tagger) if categories else config.tagger,
+        "judge": pin_endpoint(config.judge) if judged else config.judge,
     }
-    return Plan(config.model_copy(update=settled), samples, layers, ks, steps)
+    return Plan(config.model_copy(update=settled), samples, layers, ks, steps, categories, judged)
+
+
+def pin_endpoint(endpoint: Endpoint) -> Endpoint:
+    """With the exact revision of a model that is to be launched."""
+    if not endpoint.launched:
+        return endpoint
+    model = resolve_model(ModelConfig(model=endpoint.model, revision=endpoint.revision))
+    return endpoint.model_copy(update={"revision": model.revision})
 
 
 def plan_latency(config: StudyConfig) -> Plan:
-    plan = plan_study(config, "partition")
+    plan = plan_study(config.model_copy(update={"tagger": TaggerConfig(enabled=False)}), "partition")
     architecture = read_architecture(plan.config.backbone)
     if config.representations == ["encoder"]:
         raise InputError("The latency flow needs average, attention or funnel among the representations.")
@@ -84,9 +122,8 @@ def plan_latency(config: StudyConfig) -> Plan:
 
 def check_training(config: StudyConfig, out: str, workspace: str) -> None:
     """That the study has exactly one cell with experts, and that its bundle has a place to go."""
-    routed = config.experts.representations
     axes: dict[str, Sequence[object]] = {
-        "experts.representations": config.representations if routed is None else routed,
+        "experts.representations": config.routed,
         "layers": config.layers or [None],
         "partition.k": config.partition.k or [None],
         "experts.regimes": config.experts.regimes,
@@ -139,9 +176,8 @@ def _check_model(config: StudyConfig, architecture: Architecture, layer: int, un
             f"layers has {layer}, but {model} has {architecture.depth} blocks, numbered 0 to {last}."
         )
     if until is None:
-        _check_adaptable(model, architecture, layer if "plugin" in config.experts.regimes else None)
-        if config.experts.engine == "vllm":
-            find_vllm(config.vllm)
+        regimes = {*config.experts.regimes, *(config.experts.baseline_regimes or ())}
+        _check_adaptable(model, architecture, layer if "plugin" in regimes else None)
 
 
 def _check_adaptable(model: str, architecture: Architecture, plugin_layer: int | None) -> None:

@@ -1,16 +1,17 @@
 """The systems that a study compares: routed experts for each cell, and the baselines."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flows.preflight import Plan
 from router_core.experts.config import Baseline, Regime
 from tasks.adapters import Adapter
-from tasks.answers import Answers, MajorityAnswers, VllmAnswers
+from tasks.answers import Answers, ByExpert, MajorityAnswers, VllmAnswers
 from tasks.domain import Domain, ServedDomain
 from tasks.head import Head
 from tasks.scores import Scores
+from tasks.verdicts import Verdicts
 
 # By expert: the questions that it gets, and its adapter.
 Experts = Mapping[str, tuple[Domain | ServedDomain, Adapter | None]]
@@ -46,7 +47,7 @@ def routed_systems(plan: Plan, cells: Sequence[Head]) -> Iterator[System]:
     routing = plan.config.routing
     for head in cells:
         partition, vectors = head.partition, head.vectors
-        if vectors.representation not in (plan.config.experts.representations or ()):
+        if vectors.representation not in plan.config.routed:
             continue
         for place in _places(plan, vectors.layer):
             name = _name(plan, vectors.representation, partition.k, place)
@@ -81,9 +82,7 @@ def baseline_systems(plan: Plan) -> Iterator[System]:
         if baseline == "base":
             yield _system(plan, columns, baseline, {baseline: (everything, None)})
         elif baseline == "majority":
-            yield System(
-                columns, Scores(samples, {baseline: MajorityAnswers(samples)}, plan.config.seed, baseline)
-            )
+            yield _scored(plan, columns, baseline, {baseline: MajorityAnswers(samples)})
         else:
             for k in plan.ks if baseline == "multi_task_equal_compute" else [None]:
                 for place in _places(plan, None):
@@ -98,7 +97,8 @@ def baseline_systems(plan: Plan) -> Iterator[System]:
 
 def _places(plan: Plan, own_layer: int | None) -> Iterator[_Place]:
     """What has no layer of its own is a plugin above each of the study's layers."""
-    for regime in plan.config.experts.regimes:
+    experts = plan.config.experts
+    for regime in (own_layer is None and experts.baseline_regimes) or experts.regimes:
         for layer in plan.layers if regime == "plugin" and own_layer is None else [own_layer]:
             yield _Place(regime, layer)
 
@@ -117,7 +117,11 @@ def _adapter(plan: Plan, domain: Domain, place: _Place, steps: int, name: str) -
 
 def _multi_task(plan: Plan, baseline: Baseline, k: int | None, place: _Place) -> Adapter:
     k = k if baseline == "multi_task_equal_compute" else None
-    return _adapter(plan, Domain(plan.samples), place, (k or 1) * plan.steps, _name(plan, baseline, k, place))
+    adapter = _adapter(
+        plan, Domain(plan.samples), place, (k or 1) * plan.steps, _name(plan, baseline, k, place)
+    )
+    even = plan.config.experts.multi_task_draws == "sources" and len(plan.samples.sources) > 1
+    return replace(adapter, even_sources=even)
 
 
 def _by_source(plan: Plan, place: _Place, name: str) -> Experts:
@@ -131,9 +135,17 @@ def _by_source(plan: Plan, place: _Place, name: str) -> Experts:
 
 def _system(plan: Plan, columns: dict[str, Any], name: str, experts: Experts) -> System:
     config = plan.config
-    answers: dict[str, Answers | MajorityAnswers] = {}
+    answers: ByExpert = {}
     for expert, (domain, adapter) in experts.items():
         common = domain, config.backbone, adapter, config.experts.generation_batch_size
         vllm = config.experts.engine == "vllm"
         answers[expert] = VllmAnswers(*common, system=name, vllm=config.vllm) if vllm else Answers(*common)
-    return System(columns, Scores(plan.samples, answers, config.seed, name))
+    return _scored(plan, columns, name, answers)
+
+
+def _scored(plan: Plan, columns: dict[str, Any], name: str, answers: ByExpert) -> System:
+    config = plan.config
+    verdicts = Verdicts(plan.samples, answers, config.seed, name, endpoint=config.judge, vllm=config.vllm)
+    return System(
+        columns, Scores(plan.samples, answers, verdicts if plan.judged else None, config.seed, name)
+    )

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A config, file, model or workspace that cannot be used. The message names the cause and the remedy."""
 
 
+class Unavailable(InputError):
+    """A file or model that is not there, or not within reach. It may well be later."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows the rejection of `word`: its likely spelling, or all that is allowed."""
     names = list(known)

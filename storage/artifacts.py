@@ -33,6 +33,10 @@ class Artifact:
         """A hash of the content, where the key is a hash of the recipe."""
         return hashlib.sha256(json.dumps(self.manifest()["files"], sort_keys=True).encode()).hexdigest()
 
+    def exists(self) -> bool:
+        """Whether it was finished. Quicker than `is_intact`, which reads every byte."""
+        return self.workspace.exists(f"{self.name}/{MANIFEST}")
+
     def is_intact(self, suffix: str = "") -> bool:
         """Whether the folder is complete, and each file ending in `suffix` is as it was written."""
         try:

@@ -15,23 +15,28 @@ from storage.artifacts import Artifact
 _AS_JSON = ("history", "tools", "metadata")
 
 
-def _schema(text: str = "", integer: str = "", real: str = "") -> pa.Schema:
-    kinds = ((text, pa.string()), (integer, pa.int64()), (real, pa.float64()))
+def _schema(text: str = "", integer: str = "", real: str = "", flag: str = "") -> pa.Schema:
+    kinds = ((text, pa.string()), (integer, pa.int64()), (real, pa.float64()), (flag, pa.bool_()))
     return pa.schema([(name, kind) for names, kind in kinds for name in names.split()])
 
 
 _SCHEMAS = {
     "samples": _schema(
-        "sample_id source split unit language format topic question answer id group history tools metadata"
+        "sample_id source split unit language format topic question answer id group history tools metadata",
+        flag="language_detected",
     ).append(pa.field("choices", pa.list_(pa.string()))),
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
     "assignments": _schema("sample_id", "cluster"),
-    "routes": _schema("sample_id", "cluster", "confidence distance").append(pa.field("fallback", pa.bool_())),
+    "routes": _schema("sample_id", "cluster", "confidence distance", "fallback"),
+    "points": _schema("sample_id", "", "x y"),
+    "tags": _schema("sample_id topic tagger failure detail"),
+    "verdicts": _schema("sample_id failure reason", "", "score"),
+    "failures": _schema("failure", "count"),
     "latency": _schema("method engine stage", "prompt_tokens repeat", "milliseconds"),
     "adapters": _schema("", "first_block steps train_rows validation_rows", "train_loss validation_loss"),
     "generated": _schema("sample_id answer"),
-    "answers": _schema("sample_id expert answer scorer", "", "score"),
-    "scores": _schema("source scorer", "n", "score ci_low ci_high"),
+    "answers": _schema("sample_id expert answer scorer failure reason", "", "score"),
+    "scores": _schema("source scorer", "n failed", "score ci_low ci_high"),
 }
 
 

@@ -4,16 +4,17 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import duckdb
 import pyarrow as pa
 from filelock import FileLock
 
-from router_core.errors import InputError
+from router_core.errors import InputError, suggest
 from storage.artifacts import Artifact
 from storage.runs import RunRecord
 from storage.workspace import Workspace
@@ -21,6 +22,13 @@ from storage.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 DATABASE = "results.duckdb"
+# The titles of the `summary_` queries.
+SUMMARIES = {
+    "clusters": "What each cluster holds (shares of 10% or more)",
+    "partitions": "Do the clusters follow topic or language? (test split)",
+    "scores": "Scores (test split)",
+    "latency": "Latency",
+}
 
 
 def read_sql(name: str) -> str:
@@ -58,6 +66,27 @@ def connect(workspace: Workspace) -> Iterator[duckdb.DuckDBPyConnection]:
             ) from None
         with database:
             yield database
+
+
+@dataclass(frozen=True)
+class RunResults:
+    """One run, through the queries in `sql/` that take its name first."""
+
+    database: duckdb.DuckDBPyConnection
+    run: str
+
+    def rows(self, name: str, *parameters: Any) -> list[dict[str, Any]]:
+        return self.database.sql(read_sql(name), params=[self.run, *parameters]).to_arrow_table().to_pylist()
+
+    @classmethod
+    def of(cls, database: duckdb.DuckDBPyConnection, run: str | None) -> Self:
+        """By default, the run that started last."""
+        names = [name for (name,) in database.sql(read_sql("run_names")).fetchall()]
+        if not names:
+            raise InputError("The workspace holds no study.")
+        if run is not None and run not in names:
+            raise InputError(f"The workspace has no run {run!r}. {suggest(run, names)}")
+        return cls(database, run or names[0])
 
 
 def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:

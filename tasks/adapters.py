@@ -8,7 +8,7 @@ from pathlib import Path
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import shared_backbone
 from router_core.experts.config import LoraSettings
-from router_core.experts.training import seconds_a_step, train_adapter
+from router_core.experts.training import even_out_sources, seconds_a_step, train_adapter
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.domain import Domain
@@ -30,6 +30,7 @@ class Adapter(Step):
     steps: int
     seed: int
     name: str = field(compare=False)
+    even_sources: bool = False
 
     @property
     def label(self) -> str:
@@ -40,7 +41,7 @@ class Adapter(Step):
         train, validation = ([row for row in rows if row.split == split] for split in ("train", "validation"))
         losses = train_adapter(
             shared_backbone(self.backbone),
-            train,
+            even_out_sources(train) if self.even_sources else train,
             validation,
             self.settings,
             first_block=self.first_block,

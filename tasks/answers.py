@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
@@ -15,7 +15,7 @@ from router_core.experts.adapters import saved_adapter
 from router_core.experts.generation import generate
 from router_core.experts.vllm_generation import generate_with_vllm
 from router_core.serving.config import VllmConfig
-from storage.tables import write_table
+from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.adapters import Adapter
 from tasks.domain import Domain, ServedDomain
@@ -102,6 +102,18 @@ class MajorityAnswers(Step):
             for kind in {(s.source, s.format) for s in test}
         }
         _write(out, test, [guesses[sample.source, sample.format] for sample in test])
+
+
+ByExpert = dict[str, Answers | MajorityAnswers]
+
+
+def load_answers(answers: ByExpert, workspace: Workspace) -> dict[str, dict[str, Any]]:
+    """A system's expert and answer for each test question."""
+    return {
+        row["sample_id"]: {"expert": expert, **row}
+        for expert, step in answers.items()
+        for row in read_table(step.artifact(workspace), "generated")
+    }
 
 
 def _write(out: Path, samples: Sequence[StudySample], answers: Sequence[str]) -> None:

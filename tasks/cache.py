@@ -55,14 +55,17 @@ class Builder:
     def _is_current(self, step: Step) -> bool:
         # A rebuilt input need not come out the same on a GPU. An adapter must not outlive its cluster.
         artifact = step.artifact(self.workspace)
-        return artifact.is_intact() and artifact.manifest().get("inputs") == _input_digests(
-            step, self.workspace
+        return (
+            artifact.is_intact()
+            and artifact.manifest().get("inputs") == _input_digests(step, self.workspace)
+            and step.is_final(self.workspace)
         )
 
     def _run(self, steps: Sequence[Step], reuse: bool) -> None:
         if steps[0].key in self._done:
             return
-        workspace, label = self.workspace, ", ".join(step.label for step in steps)
+        workspace, label = self.workspace, ", ".join(step.label for step in steps[:3])
+        label += f" and {len(steps) - 3} more" if len(steps) > 3 else ""
 
         def make() -> list[str]:
             if not reuse:

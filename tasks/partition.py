@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from router_core.partition.clusters import cluster_points
 from router_core.partition.config import ReducerConfig
-from router_core.partition.reduce import reduce_vectors
+from router_core.partition.reduce import reduce_vectors, to_plane
 from storage.tables import read_table, read_vectors, write_table, write_vectors
 from storage.workspace import Workspace
 from tasks.samples import Samples
@@ -17,6 +17,7 @@ from tasks.step import Step
 from tasks.vectors import Vectors
 
 CENTROIDS = "centroids.safetensors"
+_ON_A_MAP = 1000
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,29 @@ class Partition(Step):
         return {
             row["sample_id"]: row["cluster"] for row in read_table(self.artifact(workspace), "assignments")
         }
+
+
+@dataclass(frozen=True)
+class Points(Step):
+    """The clustered space in two dimensions, for the report's map."""
+
+    stage = "points"
+    version = 1
+
+    reduced: Reduced
+
+    @property
+    def label(self) -> str:
+        return f"map {self.reduced.vectors.name}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        ids = _ids_and_train(self.reduced.vectors.samples, workspace)[0][
+            :_ON_A_MAP
+        ]  # they are in a seeded order
+        plane = to_plane(read_vectors(self.reduced.artifact(workspace), ids), self.reduced.seed).tolist()
+        write_table(
+            out, "points", ({"sample_id": i, "x": x, "y": y} for i, (x, y) in zip(ids, plane, strict=True))
+        )
 
 
 def _ids_and_train(samples: Samples, workspace: Workspace) -> tuple[list[str], np.ndarray]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from router_core.data.languages import with_languages
 from router_core.data.sample import StudySample
 from router_core.data.source import SourceConfig
 from router_core.data.splits import draw_samples
@@ -35,7 +36,7 @@ class Samples(Step):
         return draw_samples({name: source.read() for name, source in self.sources.items()}, limits, self.seed)
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        write_samples(out, self.rows)
+        write_samples(out, with_languages(self.rows))
 
     def load(self, workspace: Workspace) -> list[StudySample]:
         return read_samples(self.artifact(workspace))

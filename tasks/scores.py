@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from router_core.evaluation.bootstrap import bootstrap_mean
+from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scoring import score_answer
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
-from tasks.answers import Answers, MajorityAnswers
+from tasks.answers import ByExpert, load_answers
 from tasks.samples import Samples
 from tasks.step import Step
+from tasks.verdicts import Verdicts
 
 OVERALL = "overall"
 
@@ -21,8 +25,8 @@ class Scores(Step):
     version = 1
 
     samples: Samples
-    answers: dict[str, Answers | MajorityAnswers]
-    """By expert."""
+    answers: ByExpert
+    verdicts: Verdicts | None
     seed: int
     name: str = field(compare=False)
 
@@ -31,26 +35,32 @@ class Scores(Step):
         return f"scores {self.name}"
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        given = {
-            row["sample_id"]: {"expert": expert, **row}
-            for expert, answers in self.answers.items()
-            for row in read_table(answers.artifact(workspace), "generated")
-        }
-        scores, units = defaultdict(list), defaultdict(list)
+        given = load_answers(self.answers, workspace)
+        for verdict in read_table(self.verdicts.artifact(workspace), "verdicts") if self.verdicts else ():
+            given[verdict["sample_id"]] |= {**verdict, "scorer": JUDGE}
+        groups: dict[tuple[str, str], list[tuple[float | None, str]]] = defaultdict(list)
         for sample in self.samples.load(workspace):
             if sample.split == "test":
                 row = given[sample.sample_id]
-                row["scorer"], row["score"] = score_answer(sample, row["answer"])
+                if "scorer" not in row:
+                    row["scorer"], row["score"] = score_answer(sample, row["answer"])
                 for source in (sample.source, OVERALL):
-                    scores[source, row["scorer"]].append(row["score"])
-                    units[source, row["scorer"]].append(sample.unit)
+                    groups[source, row["scorer"]].append((row["score"], sample.unit))
+        exact = [
+            scored for (source, scorer), scored in groups.items() if source == OVERALL and scorer != "chrf"
+        ]
+        if len(exact) > 1:  # the paper's average, over all that is either right or wrong
+            groups[OVERALL, "accuracy"] = list(chain(*exact))
         write_table(out, "answers", given.values())
-        means = (
-            {
-                "source": source,
-                "scorer": scorer,
-                **asdict(bootstrap_mean(values, units[source, scorer], self.seed)),
-            }
-            for (source, scorer), values in scores.items()
+        write_table(
+            out,
+            "scores",
+            ({"source": s, "scorer": scorer, **self._mean(scored)} for (s, scorer), scored in groups.items()),
         )
-        write_table(out, "scores", means)
+
+    def _mean(self, scored: list[tuple[float | None, str]]) -> dict[str, Any]:
+        """A failed verdict is neither right nor wrong."""
+        known = [(score, unit) for score, unit in scored if score is not None]
+        scores, units = [score for score, _ in known], [unit for _, unit in known]
+        estimate = asdict(bootstrap_mean(scores, units, self.seed)) if known else {"n": 0}
+        return estimate | {"failed": len(scored) - len(known)}

@@ -41,6 +41,10 @@ class Step(ABC):
         for step, out in outs:
             step.build(workspace, out)
 
+    def is_final(self, workspace: Workspace) -> bool:
+        """Whether its artifact is all that building it again could give."""
+        return True
+
     @property
     def batch(self) -> str:
         """Steps that share this are cheaper to build together."""

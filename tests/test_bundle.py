@@ -13,11 +13,11 @@ from studies import rows, values
 from tiny import DEMO_ROWS, reference_model, save_model, write_jsonl
 
 from flows.export import export
-from flows.verdict import outcome
 from router_core import InputError, Router
 from router_core.evaluation.bootstrap import Estimate
 from router_core.serving.bundle import FORMAT_VERSION, Bundle
 from router_core.serving.vllm_client import adapter_name
+from storage.report.verdict import outcome
 
 
 @pytest.fixture
@@ -199,6 +199,7 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
     )
     settings = ["partition.k=2", "partition.reducer=none", "funnel.width=8", "backbone.max_answer_tokens=6"]
     settings += ["experts.steps=2", "experts.learning_rate=0.02", "routing.fallback=multi_task_equal_compute"]
+    settings += [f"encoder.model={tiny('xlm_roberta')}", "tagger.categories=[one, two]"]
     workspace, out = tmp_path / "workspace", tmp_path / "out"
     printed = cli(
         "train",
@@ -224,6 +225,7 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
         )
         assert low <= gain <= high
     assert {row["source"] for row in rows(workspace, "FROM samples")} == {"a-1", "a-2"}
+    assert all(name.startswith(("one", "two")) for name in Router.load(out).experts[:2])
     (route,) = Router.load(out).route("\x07" * 40)
     assert (route.fallback, route.expert, route.expert_id) == (True, "general", "multi_task_equal_compute")
 

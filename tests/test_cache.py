@@ -23,7 +23,7 @@ from storage.workspace import FORMAT_VERSION
 
 RESULTS = "SELECT expert, sample_id, answer, score FROM answers ORDER BY ALL"
 EXPERTS = {"adapter": 3, "answers": 3, "scores": 1}
-PARTITION = {"vectors": 1, "reduced": 1, "partition": 1, "head": 1}
+PARTITION = {"vectors": 1, "reduced": 1, "points": 1, "partition": 1, "head": 1}
 # A head also reads the average vectors.
 FROM_STATES = {"states": 1, "funnel": 1, **PARTITION, "vectors": 2}
 

@@ -7,7 +7,6 @@ from studies import values
 
 from flows.cli import app
 from flows.config import StudyConfig
-from flows.config_file import load_config
 from router_core.data.source import SourceConfig
 from router_core.settings import Settings
 
@@ -24,7 +23,10 @@ def test_every_setting_and_command_is_documented():
         nested = isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
         names += [f"{section}.{name}" for name in field.annotation.model_fields] if nested else [section]
     names += [command.callback.__name__ for command in app.registered_commands]
+    asking = [name.partition(".")[2] for name in names if name.startswith(("judge.", "tagger."))]
+    names = [name for name in names if not name.startswith(("judge.", "tagger."))]
     assert [name for name in names if not re.search(f"`{name}[` ]", page("configuration"))] == []
+    assert [name for name in asking if not re.search(f"`(tagger.)?{name}[`:]", page("endpoints"))] == []
 
 
 def test_every_view_is_documented_and_the_example_query_runs(trained):
@@ -36,8 +38,3 @@ def test_the_python_example_runs(bundle, capsys):
     code = re.search(r"```python\n(.*?)```", page("bundles"), re.DOTALL)[1]
     exec(code.replace('"bundle"', repr(str(bundle()))))
     assert len(capsys.readouterr().out.splitlines()) >= 3
-
-
-def test_the_paper_preset_takes_sources_and_answers_on_vllm():
-    config = load_config("paper", ["sources=[{path: data.jsonl, limit: 10000}]"])
-    assert (config.experts.engine, config.experts.steps, config.backbone.span) == ("vllm", 2000, "all")

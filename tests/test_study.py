@@ -141,19 +141,22 @@ def test_each_answer_comes_from_the_adapter_of_its_cluster(workspace, tiny):
         assert row["answer"] == prompter.tokenizer.decode(output[0, ids.shape[1] :], True).strip()
 
 
-def test_scores_are_means_of_test_answers_and_never_mix_scorers(workspace):
+def test_scores_are_means_of_test_answers_and_never_mix_chrf_with_accuracy(workspace):
     answers = rows(workspace, "SELECT a.*, source, split FROM answers a JOIN samples USING (run, sample_id)")
     scores = rows(workspace, "FROM scores")
     assert {answer["split"] for answer in answers} == {"test"}
-    assert {row["scorer"] for row in scores} == {"endpoint", "choice", "chrf"}
+    assert {row["scorer"] for row in scores} == {"endpoint", "choice", "chrf", "accuracy"}
     assert {row["source"] for row in scores} == {"calls", "quiz", "overall"}
     assert {row["score"] for row in scores if (row["system"], row["scorer"]) == ("majority", "choice")} == {1}
-    same = ("system", "partition_id", "layer", "k", "regime", "scorer")
+    same = ("system", "partition_id", "layer", "k", "regime")
     for row in scores:
         own = [
             answer["score"]
             for answer in answers
-            if all(answer[key] == row[key] for key in same) and row["source"] in ("overall", answer["source"])
+            if all(answer[key] == row[key] for key in same)
+            and row["source"] in ("overall", answer["source"])
+            and answer["scorer"]
+            in (["endpoint", "choice"] if row["scorer"] == "accuracy" else [row["scorer"]])
         ]
         assert (row["n"], row["score"]) == (len(own), pytest.approx(np.mean(own)))
         assert row["ci_low"] - 1e-9 <= row["score"] <= row["ci_high"] + 1e-9

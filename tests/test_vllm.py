@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,7 +15,8 @@ import httpx
 import pytest
 import torch
 from serving import ask, base_of, chat, metric, reference, reference_text, routed_questions, served
-from studies import served_config, values
+from studies import served_config, small_config, values
+from tiny import SMOLLM
 
 from flows.config import StudyConfig
 from flows.study import study
@@ -146,3 +148,18 @@ def test_a_study_gets_the_same_answers_from_vllm(trained, tiny, tmp_path):
     )
     answers = [values(workspace, f"{query} AND run = '{run}' ORDER BY ALL") for run in ("vllm", "served")]
     assert answers[0] == answers[1] != []
+
+
+def test_a_study_launches_its_own_judge_and_tagger_and_leaves_none_running(tiny, tmp_path, prefect_api):
+    config = small_config(tmp_path, tiny("llama"), representations=["average"])
+    config["sources"] = [config["sources"][1] | {"limit": 30, "columns": {"topic": None}}]
+    small = {"model": SMOLLM, "launch": True, "max_tokens": 128, "arguments": ["--dtype=float32"]}
+    config |= {"judge": small, "tagger": small | {"categories": ["Mathematics", "Cooking"]}}
+    config["vllm"] = {"executable": VLLM, "arguments": ["--enforce-eager"]}
+    before = set(Path(tempfile.gettempdir()).glob("funnel-router-*"))
+    study(StudyConfig.parse(config), str(tmp_path / "w"))
+    tags = values(tmp_path / "w", "SELECT topic, tagger FROM samples")
+    assert len(tags) == 30 and set(tags) <= {(topic, f"llm:{SMOLLM}") for topic in ("Mathematics", "Cooking")}
+    ((judged,),) = values(tmp_path / "w", "SELECT n FROM scores WHERE scorer = 'judge' AND source = 'quiz'")
+    assert judged > 0
+    assert set(Path(tempfile.gettempdir()).glob("funnel-router-*")) == before

@@ -74,9 +74,10 @@ def evaluate(
     encoding: opt.Encoding = None,
     delimiter: opt.Delimiter = None,
     quoted: opt.Quoted = None,
+    reader: opt.Reader = None,
 ) -> None:
     """Score a bundle on every row of a file."""
-    samples = read_samples(file, **opt.source_options(column, answer_as, encoding, delimiter, quoted))
+    samples = read_samples(file, **opt.source_options(column, answer_as, encoding, delimiter, quoted, reader))
 
     from router_core import Router
     from router_core.evaluation import on_new_data

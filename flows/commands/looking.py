@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument
+from typer import Argument, Option
 
 from flows.commands import options as opt
 from flows.commands.output import PRINTERS, Rows, json_text, print_table
@@ -20,9 +21,10 @@ def inspect(
     encoding: opt.Encoding = None,
     delimiter: opt.Delimiter = None,
     quoted: opt.Quoted = None,
+    reader: opt.Reader = None,
 ) -> None:
     """Print a file's samples as a study reads them."""
-    options = opt.source_options(column, answer_as, encoding, delimiter, quoted)
+    options = opt.source_options(column, answer_as, encoding, delimiter, quoted, reader)
     samples = [asdict(sample) for sample in read_samples(file, **options)]
     if format == "jsonl":
         for sample in samples:
@@ -41,6 +43,38 @@ def sql(
 ) -> None:
     """Query a workspace's results."""
     PRINTERS[format](*fetch(workspace, query))
+
+
+def report(
+    workspace: opt.WorkspacePath = "workspace",
+    run: opt.Run = None,
+    svg: Annotated[Path | None, Option(metavar="DIR", help="Also write each figure there.")] = None,
+) -> None:
+    """Write a run's findings, tables and figures to report.html in the workspace."""
+    from storage.report.page import write_figures, write_report
+    from storage.warehouse import RunResults, connect
+    from storage.workspace import Workspace
+
+    space = Workspace.open(workspace)
+    with connect(space) as database:
+        results = RunResults.of(database, run)
+        print(write_report(results, space), *(write_figures(results, svg) if svg else ()), sep="\n")
+
+
+def agreement(
+    labels: Annotated[str, Argument(help="A data file with `topic`, and `sample_id` or `question`.")],
+    workspace: opt.WorkspacePath = "workspace",
+    run: opt.Run = None,
+    format: opt.RowFormat = "table",
+) -> None:
+    """Compare a run's topic tags with a file of labels."""
+    from router_core.evaluation.agreement import tag_agreement
+    from storage.warehouse import RunResults, connect
+    from storage.workspace import Workspace
+
+    with connect(Workspace.open(workspace)) as database:
+        rows = tag_agreement(labels, RunResults.of(database, run).rows("tagged_samples"))
+    PRINTERS[format](list(rows[0]), [list(row.values()) for row in rows])
 
 
 def fetch(workspace: str, text: str, parameters: Sequence[Any] = ()) -> tuple[list[str], Rows]:

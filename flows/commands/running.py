@@ -1,25 +1,20 @@
-"""Commands that run a flow."""
+"""Commands that run a flow, or say what one would do."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from flows.commands import options as opt
 from flows.commands.console import quiet_prefect, warnings_only
 from flows.commands.looking import fetch
-from flows.commands.output import print_table
-from flows.config import StudyConfig, Until
-from flows.config_file import load_config, train_config
-
-_SUMMARIES = {
-    "clusters": "What each cluster holds (shares of 10% or more)",
-    "partitions": "Do the clusters follow topic or language? (test split)",
-    "scores": "Scores (test split)",
-    "latency": "Latency",
-}
+from flows.commands.output import json_text, print_table
+from flows.config import StudyConfig
+from flows.config_file import load_config, train_config, with_overrides
+from router_core.synthesis.config import Kind, SynthesisConfig
 
 
 def demo(
@@ -36,7 +31,7 @@ def demo(
 def study(
     config: opt.Config,
     workspace: opt.WorkspacePath = "workspace",
-    until: Annotated[Until | None, Option(help="Stop before any LoRA training.")] = None,
+    until: opt.StopAt = None,
     overrides: opt.Overrides = None,
 ) -> None:
     """Cluster the data, train an expert a cluster, and score the experts against baselines."""
@@ -63,17 +58,21 @@ def train(
     encoding: opt.Encoding = None,
     delimiter: opt.Delimiter = None,
     quoted: opt.Quoted = None,
+    reader: opt.Reader = None,
 ) -> None:
     """From data files to a bundle, with a verdict on whether routing beats one adapter."""
-    reading = opt.source_options(column, answer_as, encoding, delimiter, quoted)
+    reading = opt.source_options(column, answer_as, encoding, delimiter, quoted, reader)
     name = f"train-{Path(out).resolve().name}"
     config = train_config(files, model, overrides or [], name=name, **reading)
     _train(config, out, workspace, examples)
 
-    from flows.verdict import verdict
+    from storage.report.verdict import verdict
+    from storage.warehouse import RunResults, connect
+    from storage.workspace import Workspace
 
     _summarise(config, workspace, "scores")
-    print(*verdict(workspace, config.name, config.seed), sep="\n")
+    with connect(Workspace.open(workspace)) as database:
+        print(*verdict(RunResults(database, config.name), config.seed), sep="\n")
 
 
 def latency(
@@ -89,6 +88,56 @@ def latency(
 
         flow(settings, workspace)
     _summarise(settings, workspace, "latency")
+
+
+def synthesize(
+    kind: Annotated[Kind, Argument(help="Function calls, or questions on manuals.")],
+    out: Annotated[str, Option(metavar="FILE", help="The .jsonl file to write.")],
+    files: Annotated[
+        list[str] | None, Argument(help="For `manual`: PDF or Markdown files, or folders.")
+    ] = None,
+    url: Annotated[str | None, Option(help="Of an OpenAI-compatible API.")] = None,
+    model: Annotated[str | None, Option(metavar="ID", help="The model that writes.")] = None,
+    workspace: opt.WorkspacePath = "workspace",
+    overrides: opt.Overrides = None,
+) -> None:
+    """Have a model write one of the paper's two synthetic sources. A rerun goes on where it stopped."""
+    endpoint = {name: value for name, value in (("url", url), ("model", model)) if value is not None}
+    values = {"kind": kind, "files": files or [], "endpoint": endpoint}
+    config = SynthesisConfig.parse(with_overrides(values, overrides or []))
+
+    from flows.synthesize import plan_synthesis
+    from flows.synthesize import synthesize as flow
+
+    with _orchestrated(workspace, lambda: plan_synthesis(config, out, workspace)):
+        counts = flow(config, out, workspace)
+    print_table(["outcome", "count"], list(counts.items()), out)
+
+
+def plan(
+    config: opt.Config,
+    workspace: opt.WorkspacePath = "workspace",
+    until: opt.StopAt = None,
+    overrides: opt.Overrides = None,
+    format: Literal["table", "json"] = "table",
+) -> None:
+    """Show a study's tasks, adapters, disk and cache hits, before spending them."""
+    settings = load_config(config, overrides or [])
+
+    from flows.forecast import forecast
+
+    with warnings_only():
+        found = forecast(settings, workspace, until)
+    if format == "json":
+        print(json_text(asdict(found)))
+        return
+    for title, rows in (("Tasks", found.stages), ("Adapters", found.adapters)):
+        if rows:
+            print_table(
+                list(rows[0]), [["?" if v is None else v for v in row.values()] for row in rows], title
+            )
+    for reason in found.unknown:
+        print(f"? {reason}")
 
 
 def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None:
@@ -118,9 +167,9 @@ def _orchestrated(workspace: str, check: Callable[[], object]) -> Iterator[None]
 
 
 def _summarise(config: StudyConfig, workspace: str, *names: str) -> None:
-    from storage.warehouse import read_sql
+    from storage.warehouse import SUMMARIES, read_sql
 
     for name in names:
         columns, rows = fetch(workspace, read_sql(f"summary_{name}"), [config.name])
         if rows:
-            print_table(columns, rows, _SUMMARIES[name])
+            print_table(columns, rows, SUMMARIES[name])

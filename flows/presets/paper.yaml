@@ -1,10 +1,29 @@
-# The paper's grid and hyperparameters. It needs GPUs, vLLM, and `sources` of your own:
-#   funnel-router study paper --set 'sources=[{path: data.jsonl, limit: 10000}]'
+# The paper's whole experiment; see docs/paper.md. It needs GPUs, vLLM, and the two files that
+# `funnel-router synthesize` writes, in the current folder.
 name: paper
-backbone: {model: meta-llama/Llama-3.1-8B-Instruct, span: all}
+backbone: {model: meta-llama/Llama-3.1-8B-Instruct, span: all, max_answer_tokens: 1024}
+sources:
+  - {reader: benchhub_ko, limit: 10000}
+  - {reader: orca_qa, limit: 10000}
+  - {reader: medqa, limit: 10000}
+  - {reader: cnmleqa, limit: 10000}
+  - {reader: cmmlu, limit: 10000}
+  - {path: function_calls.jsonl, limit: 10000}
+  - {path: manuals.jsonl, limit: 10000}
 layers: [2, 7, 11, 15, 23, 27]
-funnel: {recipe: paper, width: 4096}
-encoder: {model: Qwen/Qwen3-Embedding-8B}
-partition: {k: [8]}
-experts: {regimes: [all_layers, plugin], steps: 2000, engine: vllm}
+funnel: {recipe: paper, width: 4096, epochs: 3, temperature: 0.25, ema: 0.95}
+encoder: {model: Qwen/Qwen3-Embedding-8B, batch_size: 16}
+partition: {k: [8], reducer: umap, dimensions: 256}
+experts:
+  regimes: [all_layers, plugin]
+  baseline_regimes: [all_layers]
+  multi_task_draws: sources
+  rank: 16
+  dropout: 0.05
+  learning_rate: 2.0e-4
+  batch_size: 8
+  steps: 2000
+  engine: vllm
+judge: {model: google/gemma-3-27b-it, launch: true, concurrency: 128}
+tagger: {model: google/gemma-3-27b-it, launch: true, concurrency: 128}
 latency: {engine: vllm}

@@ -20,8 +20,8 @@ class Architecture:
     """The dotted name of the list of transformer blocks."""
     depth: int
     width: int
-    linear_layers: frozenset[str]
-    """The last part of the name of each linear layer in a block."""
+    linear_layers: dict[str, int]
+    """Inputs plus outputs of each linear layer in a block, by the last part of its name."""
     model_type: str
     eos_ids: list[int]
     """The tokens that the model itself names as ending a reply."""
@@ -75,9 +75,9 @@ def read_architecture(config: BackboneConfig) -> Architecture:
         blocks=next(name for name, module in skeleton.named_modules() if module is blocks[0]),
         depth=len(blocks[0]),
         width=text.hidden_size,
-        linear_layers=frozenset(
-            name.rpartition(".")[2]
+        linear_layers={
+            name.rpartition(".")[2]: module.in_features + module.out_features
             for name, module in blocks[0][-1].named_modules()
             if isinstance(module, torch.nn.Linear)
-        ),
+        },
     )

@@ -66,7 +66,7 @@ class Prompter:
             ) from None
         self._config = config
         self._lock = threading.Lock()  # each call sets the tokenizer's mode for control tokens
-        self._decoding = deepcopy(self.tokenizer)  # so that replies stream while a long prompt is encoded
+        self._decoding: Any = deepcopy(self.tokenizer)  # replies stream on while a long prompt is encoded
         plain = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
         self.template: Template = template or self.tokenizer.chat_template or plain
         self.tokenizer.chat_template = self.template

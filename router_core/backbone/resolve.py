@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError
 
 from router_core.backbone.config import ModelConfig
-from router_core.errors import InputError
+from router_core.errors import InputError, Unavailable
 
 Config = TypeVar("Config", bound=ModelConfig)
 
@@ -45,12 +45,12 @@ def _revision(config: ModelConfig) -> str:
         # The Hub's cache keeps a file in a folder named after its commit, so this also works offline.
         return Path(hf_hub_download(config.model, "config.json", revision=config.revision)).parent.name
     except GatedRepoError:
-        raise InputError(
+        raise Unavailable(
             f"The model {config.model!r} is gated. Accept its terms on the Hub, then set HF_TOKEN."
         ) from None
     except (OSError, ValueError) as error:
         name = f"{config.model}@{config.revision}" if config.revision else config.model
-        raise InputError(
+        raise Unavailable(
             f"The model {name!r} is no local folder, and the Hugging Face Hub did not serve it "
             f"({type(error).__name__}). Check the name, the network and, for a private model, HF_TOKEN."
         ) from None

@@ -5,12 +5,12 @@ import io
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import PurePosixPath
 from typing import IO, Any, Self
 
-import fsspec
-
+from router_core.data.locations import DataFile
 from router_core.errors import InputError
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 # Where a row stands in its file ("line 3"), and its values by column.
 Row = tuple[str, dict[str, Any]]
@@ -30,7 +30,7 @@ class _Number(float):
         return self._text
 
 
-def read_rows(path: str, encoding: str, delimiter: str | None, quoted: bool | None) -> list[Row]:
+def read_rows(source: DataFile, encoding: str, delimiter: str | None, quoted: bool | None) -> list[Row]:
     """All rows of a file, whose suffix names its format."""
     readers: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
         ".jsonl": lambda file: _json_lines(_text(file, encoding)),
@@ -40,27 +40,16 @@ def read_rows(path: str, encoding: str, delimiter: str | None, quoted: bool | No
         ".tsv": lambda file: _tsv(_text(file, encoding), delimiter or "\t", quoted),
         ".parquet": _parquet,
     }
-    suffix = PurePosixPath(path).suffix.lower()
+    suffix = source.path.suffix.lower()
     if suffix not in readers:
-        raise InputError(f"the file's name must end in one of {', '.join(readers)}.")
+        raise InputError(f"the file's name must end in one of {', '.join(SUFFIXES)}.")
     try:
-        with open_file(path) as file:
+        with source.open() as file:
             return list(readers[suffix](file))
     except UnicodeError as error:
         raise InputError(f"not {encoding} text ({error}). Save it as UTF-8, or set `encoding`.") from None
     except RecursionError:
         raise InputError("its JSON is nested too deeply to read.") from None
-
-
-def open_file(path: str) -> IO[bytes]:
-    """Open a local path or an fsspec URL. Brackets and stars in it are part of the name."""
-    try:
-        filesystem, location = fsspec.url_to_fs(path)
-        return filesystem.open(location, "rb")
-    except (ImportError, ValueError) as error:
-        raise InputError(f"cannot be read ({error}).") from None
-    except OSError as error:
-        raise InputError(f"cannot be read ({error.strerror or 'not found'}).") from None
 
 
 def _text(file: IO[bytes], encoding: str) -> str:

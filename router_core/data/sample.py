@@ -50,3 +50,4 @@ class StudySample(Sample):
     split: Split
     unit: str
     """Shared by the rows that a group or a repeated question ties together."""
+    language_detected: bool = False

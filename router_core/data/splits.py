@@ -88,6 +88,11 @@ def _names(samples: Sequence[Sample]) -> list[str]:
     return names
 
 
+def plain_form(question: str) -> str:
+    """What repeats of a question share, whatever their case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", question).casefold().split())
+
+
 def units_of(samples: Sequence[Sample]) -> list[str]:
     """For each row, a name that it shares with all rows tied to it by groups and repeated questions."""
     parents: dict[_Tie, _Tie] = {}
@@ -98,10 +103,7 @@ def units_of(samples: Sequence[Sample]) -> list[str]:
             tie = parent
         return tie
 
-    questions: list[_Tie] = [
-        (True, 0, " ".join(unicodedata.normalize("NFKC", sample.question).casefold().split()))
-        for sample in samples
-    ]
+    questions: list[_Tie] = [(True, 0, plain_form(sample.question)) for sample in samples]
     for sample, question in zip(samples, questions, strict=True):
         if sample.group is not None:
             first, second = sorted([root((False, len(sample.group), sample.group)), root(question)])

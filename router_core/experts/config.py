@@ -44,6 +44,10 @@ class ExpertsConfig(LoraSettings):
     """The systems to compare with."""
     regimes: Several[Regime] = Field(default=["plugin"], min_length=1)
     """`plugin` adapts the blocks above the routing layer; `all_layers` adapts every block."""
+    baseline_regimes: Several[Regime] | None = Field(default=None, min_length=1)
+    """For what has no layer of its own: the encoder's experts and the baselines. Default: `regimes`."""
+    multi_task_draws: Literal["rows", "sources"] = "rows"
+    """What the multi-task adapters draw from uniformly."""
     steps: PositiveInt | None = None
     """Optimiser steps of every adapter. Default: two passes over an average cluster, at most 2,000."""
     engine: Literal["transformers", "vllm"] = "transformers"

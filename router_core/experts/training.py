@@ -3,10 +3,11 @@
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 
@@ -16,7 +17,7 @@ from torch.nn import functional as F
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
-from router_core.data.sample import Sample
+from router_core.data.sample import Sample, StudySample
 from router_core.errors import InputError
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
@@ -58,6 +59,13 @@ def repeat_shuffled(examples: Sequence[Example], seed: int) -> Iterator[Example]
     shuffle = random.Random(seed)
     while True:
         yield from shuffle.sample(examples, len(examples))
+
+
+def even_out_sources(samples: Sequence[StudySample]) -> list[StudySample]:
+    """Each source repeated to the size of the largest, so that a step draws uniformly from them (A.4)."""
+    sizes = Counter(sample.source for sample in samples)
+    repeated = (cycle([sample for sample in samples if sample.source == source]) for source in sizes)
+    return [sample for rows in repeated for sample in islice(rows, max(sizes.values()))]
 
 
 def training_steps(

@@ -30,6 +30,7 @@ def lora_flags(rank: int, adapters: int) -> list[str]:
 
 class VllmClient(httpx.AsyncClient):
     def __init__(self, url: str, key: str | None = None, socket: Path | None = None) -> None:
+        self.socket = socket
         # Callers bound their requests. An idle connection must go before vLLM closes it, after 5 seconds.
         limits = httpx.Limits(keepalive_expiry=2)
         super().__init__(

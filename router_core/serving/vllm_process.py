@@ -7,13 +7,13 @@ import shutil
 import signal
 import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from router_core.backbone.config import BackboneConfig
+from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import hub_revision
-from router_core.errors import InputError
+from router_core.errors import InputError, Unavailable
 from router_core.serving.config import VllmConfig
 from router_core.serving.job import EngineError
 from router_core.serving.vllm_client import VllmClient
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def find_vllm(config: VllmConfig) -> str:
     found = shutil.which(str(Path(config.executable).expanduser()))
     if found is None:
-        raise InputError(
+        raise Unavailable(
             f"There is no vLLM executable {config.executable!r}. Install vLLM, best in an environment of its "
             "own, and name its `vllm` with --vllm-executable or the setting vllm.executable."
         )
@@ -34,18 +34,22 @@ def find_vllm(config: VllmConfig) -> str:
 @asynccontextmanager
 async def vllm_server(
     config: VllmConfig,
-    backbone: BackboneConfig,
+    model: ModelConfig,
     context: int,
     flags: Sequence[str],
     environment: Mapping[str, str],
+    watched: bool = True,
 ) -> AsyncIterator[VllmClient]:
-    """It listens on a Unix socket in a private folder, so no port bypasses our own API key."""
+    """It listens on a Unix socket in a private folder, so no port bypasses our own API key.
+
+    If it dies, a `watched` one ends the block with an error; otherwise its log is shown afterwards.
+    """
     with TemporaryDirectory(prefix="funnel-router-") as folder:
         socket, log = Path(folder) / "vllm", Path(folder) / "log"
-        revision = hub_revision(backbone)
+        revision = hub_revision(model)
         command = [
-            *(find_vllm(config), "serve", backbone.model, *(("--revision", revision) if revision else ())),
-            *("--dtype", backbone.dtype, "--max-model-len", str(context), "--generation-config", "vllm"),
+            *(find_vllm(config), "serve", model.model, *(("--revision", revision) if revision else ())),
+            *("--dtype", model.dtype, "--max-model-len", str(context), "--generation-config", "vllm"),
             "--disable-uvicorn-access-log",
             *config.arguments,
             *flags,
@@ -68,8 +72,10 @@ async def vllm_server(
                     if process.poll() is not None:
                         raise InputError(f"vLLM did not start. {_last_words(log)}")
                     await asyncio.sleep(0.5)
-                async with _while_running(process, log):
+                async with _while_running(process, log) if watched else nullcontext():
                     yield client
+                if process.poll() is not None:
+                    logger.warning("vLLM stopped early. %s", _last_words(log))
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

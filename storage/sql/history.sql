@@ -6,8 +6,13 @@ SELECT r.run, a.* FROM stored.runs r JOIN stored.run_artifacts a USING (run_id);
 
 CREATE VIEW history.runs AS FROM stored.runs;
 
+CREATE VIEW history.tags AS
+SELECT run, run_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.tags t USING (key);
+
 CREATE VIEW history.samples AS
-SELECT run, run_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.samples t USING (key);
+SELECT u.run, run_id, t.* EXCLUDE (key) REPLACE (coalesce(t.topic, tags.topic) AS topic),
+       CASE WHEN t.topic NOT NULL THEN 'data' WHEN tags.topic NOT NULL THEN tags.tagger END AS tagger
+FROM stored.uses u JOIN stored.samples t USING (key) LEFT JOIN history.tags USING (run_id, sample_id);
 
 CREATE VIEW history.funnel_curves AS
 SELECT run, run_id, layer, t.* EXCLUDE (key) FROM stored.uses JOIN stored.funnel_curves t USING (key);
@@ -23,6 +28,10 @@ FROM stored.uses JOIN stored.assignments t USING (key);
 CREATE VIEW history.routes AS
 SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
 FROM stored.uses JOIN stored.routes t USING (key);
+
+CREATE VIEW history.points AS
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
+FROM stored.uses JOIN stored.points t USING (key);
 
 CREATE VIEW history.latency AS
 SELECT run, run_id, partition_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.latency t USING (key);

@@ -10,6 +10,12 @@ SELECT * EXCLUDE (run_id) FROM history.latency SEMI JOIN stored.latest USING (ru
 CREATE VIEW main.samples AS
 SELECT * EXCLUDE (run_id) FROM history.samples SEMI JOIN main.runs USING (run_id);
 
+CREATE VIEW main.tags AS
+SELECT * EXCLUDE (run_id) FROM history.tags SEMI JOIN main.runs USING (run_id);
+
+CREATE VIEW main.points AS
+SELECT * EXCLUDE (run_id) FROM history.points SEMI JOIN main.runs USING (run_id);
+
 CREATE VIEW main.funnel_curves AS
 SELECT * EXCLUDE (run_id) FROM history.funnel_curves SEMI JOIN main.runs USING (run_id);
 

@@ -15,8 +15,14 @@ CREATE TABLE stored.run_artifacts (
 CREATE TABLE stored.samples (
     key VARCHAR, sample_id VARCHAR, source VARCHAR, split VARCHAR, language VARCHAR, format VARCHAR,
     topic VARCHAR, question VARCHAR, answer VARCHAR, choices VARCHAR[], history JSON, tools JSON,
-    metadata JSON, id VARCHAR, "group" VARCHAR, unit VARCHAR
+    metadata JSON, id VARCHAR, "group" VARCHAR, unit VARCHAR, language_detected BOOLEAN
 );
+
+CREATE TABLE stored.tags (
+    key VARCHAR, sample_id VARCHAR, topic VARCHAR, tagger VARCHAR, failure VARCHAR, detail VARCHAR
+);
+
+CREATE TABLE stored.points (key VARCHAR, sample_id VARCHAR, x DOUBLE, y DOUBLE);
 
 CREATE TABLE stored.funnel_curves (key VARCHAR, epoch INTEGER, split VARCHAR, loss DOUBLE, cosine DOUBLE);
 
@@ -37,9 +43,11 @@ CREATE TABLE stored.adapters (
 );
 
 CREATE TABLE stored.answers (
-    key VARCHAR, sample_id VARCHAR, expert VARCHAR, answer VARCHAR, scorer VARCHAR, score DOUBLE
+    key VARCHAR, sample_id VARCHAR, expert VARCHAR, answer VARCHAR, scorer VARCHAR, score DOUBLE,
+    failure VARCHAR, reason VARCHAR
 );
 
 CREATE TABLE stored.scores (
-    key VARCHAR, source VARCHAR, scorer VARCHAR, n INTEGER, score DOUBLE, ci_low DOUBLE, ci_high DOUBLE
+    key VARCHAR, source VARCHAR, scorer VARCHAR, n INTEGER, score DOUBLE, ci_low DOUBLE, ci_high DOUBLE,
+    failed INTEGER
 );

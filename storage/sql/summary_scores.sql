@@ -1,5 +1,5 @@
 -- A run's scores over all sources.
-SELECT concat_ws(' ', system, representation, 'L' || layer, 'k' || k, regime) AS system, scorer, n,
+SELECT concat_ws(' ', system, representation, 'L' || layer, 'k' || k, regime) AS system, scorer, n, failed,
        format('{:.3f}', score) AS score, format('{:.3f} to {:.3f}', ci_low, ci_high) AS "95% interval"
 FROM scores
 WHERE run = $1 AND source = 'overall'

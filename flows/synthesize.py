@@ -1,0 +1,46 @@
+"""The paper's two synthetic sources (A.3), as data files."""
+
+import os
+from pathlib import Path
+
+from prefect import flow
+
+from flows.execution import execute
+from flows.preflight import pin_endpoint
+from router_core.errors import InputError
+from router_core.serving.bundle import file_digest
+from router_core.synthesis.config import SynthesisConfig
+from storage.workspace import Workspace
+from tasks.synthetic import ROWS, Synthetic
+
+__all__ = ["SynthesisConfig", "synthesize"]
+
+
+@flow(name="synthesize", persist_result=False)
+def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") -> dict[str, int]:
+    """Write `out`. Returns the number of rows `kept`, and of rejects by reason."""
+    step = plan_synthesis(config, out, workspace)
+    with execute("synthesize", Path(out).stem, step.config, workspace) as run:
+        run.stage([(step, {})])
+        with step.artifact(run.workspace).open(ROWS) as file:
+            content = file.read()
+        draft = Path(out).with_name(f".{Path(out).name}.draft")
+        draft.write_bytes(content)
+        run.workspace.write_json(_receipt(draft), {"run_id": run.record.run_id})
+        draft.replace(out)
+        return {"kept": content.count(b"\n"), **step.failures(run.workspace)}
+
+
+def plan_synthesis(config: SynthesisConfig, out: str, workspace: str) -> Synthetic:
+    """Raises `InputError` before any request is paid for."""
+    path = Path(out)
+    if path.suffix != ".jsonl" or path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"--out {out} must name a .jsonl file, in a folder that can be written to.")
+    if path.exists() and not Workspace.at(workspace).exists(_receipt(path)):
+        raise InputError(f"{out} is not as this workspace wrote it. Remove it, or choose another --out.")
+    return Synthetic.of(config.model_copy(update={"endpoint": pin_endpoint(config.endpoint)}))
+
+
+def _receipt(file: Path) -> str:
+    """Only a file that we wrote, and that nobody has edited since, may be replaced."""
+    return f"written/{file_digest(file)}.json"

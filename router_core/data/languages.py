@@ -1,0 +1,23 @@
+"""A language for each row that has none."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from router_core.data.sample import StudySample
+
+logger = logging.getLogger(__name__)
+
+
+def with_languages(samples: Sequence[StudySample]) -> list[StudySample]:
+    """Detected from the question and its options. The answer may be a call, or in another language."""
+    from py3langid import classify
+
+    if missing := sum(sample.language is None for sample in samples):
+        logger.info("Detecting the language of %d rows", missing)
+    return [
+        s
+        if s.language
+        else replace(s, language=classify(" ".join([s.question, *s.choices]))[0], language_detected=True)
+        for s in samples
+    ]

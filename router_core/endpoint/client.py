@@ -1,0 +1,214 @@
+"""Put many requests to an endpoint, and pay for each only once."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import httpx2
+import openai
+from jsonschema import Draft202012Validator, validators
+
+from router_core.backbone.config import ModelConfig
+from router_core.backbone.model import release_backbone
+from router_core.endpoint.config import EndpointConfig
+from router_core.endpoint.requests import MISSING, Outcome, Request, count_failures, record
+from router_core.errors import InputError
+from router_core.progress import progress
+from router_core.serving.config import VllmConfig
+from router_core.serving.job import EngineError
+from router_core.serving.vllm_process import vllm_server
+
+logger = logging.getLogger(__name__)
+
+_CONTEXT = 8192
+_GIVE_UP_AFTER = 32  # unanswered requests in a row
+# A length limit only keeps a model brief. An endpoint that ignores it has still answered.
+_Validator = validators.extend(
+    Draft202012Validator, dict.fromkeys(["maxLength", "maxItems"], lambda *_: None)
+)
+
+
+class ReplyStore(Protocol):
+    def get(self, key: str) -> Outcome | None: ...
+
+    def put(self, key: str, outcome: Outcome) -> None: ...
+
+
+class Endpoint:
+    """A context manager. A vLLM is launched for the first request that is not saved, and stops at the end."""
+
+    def __init__(self, role: str, config: EndpointConfig, vllm: VllmConfig, store: ReplyStore) -> None:
+        self.role, self.config, self.vllm, self.store = role, config, vllm, store
+        self._loop, self._open = asyncio.Runner(), AsyncExitStack()
+        self._socket: Path | None = None
+        self._has_answered = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._loop:
+            self._loop.run(self._open.aclose())
+
+    def ask(self, requests: Sequence[Request]) -> list[Outcome]:
+        """An outcome for each request. Replies are saved as they come, and saved ones are not asked for."""
+        keys = [self._key(request) for request in requests]
+        outcomes: dict[str, Outcome] = {}
+        waiting: dict[str, Request] = {}
+        for key, request in dict(zip(keys, requests, strict=True)).items():
+            if (saved := self.store.get(key)) and not (saved.failure and self.config.retry_failed):
+                outcomes[key] = saved
+            else:
+                waiting[key] = request
+        logger.info("%s: %d requests to make, %d already saved", self.role, len(waiting), len(outcomes))
+        if waiting:
+            self._loop.run(self._ask_all(waiting, outcomes))
+
+        failed = [outcome for outcome in outcomes.values() if outcome.failure]
+        self._has_answered |= any(outcome.failure not in MISSING for outcome in outcomes.values())
+        if failed and not self._has_answered:
+            raise self._useless(failed[0])
+        if failed:
+            counts = ", ".join(f"{count} {kind}" for kind, count in count_failures(failed).items())
+            logger.warning(
+                "%s: of %d requests, %s. The first: %s", self.role, len(outcomes), counts, failed[0].detail
+            )
+        return [outcomes[key] for key in keys]
+
+    def check(self) -> None:
+        """One small request, so that a wrong URL, key or model shows before hours of other work."""
+
+        async def probe() -> Outcome:
+            async with await self._client() as client:
+                return await self._ask_one(
+                    client, Request('Reply {"ready": true}.', record(ready={"type": "boolean"}))
+                )
+
+        if (outcome := self._loop.run(probe())).failure in MISSING:
+            raise self._useless(outcome)
+
+    def _key(self, request: Request) -> str:
+        asked = [self.config.model, self.config.revision, asdict(request)]
+        return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:32]
+
+    def _useless(self, outcome: Outcome) -> EngineError:
+        return EngineError(
+            f"The {self.role} does not answer: {outcome.detail} Replies so far are saved; run again to go on."
+        )
+
+    async def _ask_all(self, waiting: dict[str, Request], outcomes: dict[str, Outcome]) -> None:
+        queue, unanswered = iter(waiting.items()), 0
+
+        async def work(client: openai.AsyncOpenAI) -> None:
+            nonlocal unanswered
+            for key, request in queue:
+                outcome = outcomes[key] = await self._ask_one(client, request)
+                if outcome.failure not in MISSING:
+                    await asyncio.to_thread(self.store.put, key, outcome)
+                unanswered = unanswered + 1 if outcome.failure == "unanswered" else 0
+                if unanswered >= _GIVE_UP_AFTER:
+                    raise self._useless(outcome)
+                bar.update()
+
+        async with await self._client() as client:
+            with progress(self.role, len(waiting), "request") as bar:
+                try:
+                    async with asyncio.TaskGroup() as workers:
+                        for _ in range(self.config.concurrency):
+                            workers.create_task(work(client))
+                except ExceptionGroup as errors:
+                    raise errors.exceptions[0] from None
+
+    async def _client(self) -> openai.AsyncOpenAI:
+        config = self.config
+        if config.url is None and self._socket is None:
+            release_backbone()
+            vllm = self.vllm.model_copy(update={"arguments": self.vllm.arguments + config.arguments})
+            model = ModelConfig(model=config.model, revision=config.revision)
+            server = vllm_server(vllm, model, _CONTEXT, [], {}, watched=False)
+            self._socket = (await self._open.enter_async_context(server)).socket
+        transport = httpx2.AsyncHTTPTransport(uds=str(self._socket)) if self._socket else None
+        return openai.AsyncOpenAI(
+            base_url=config.url or "http://vllm/v1",
+            api_key=self._secret() or "none",  # left out, the client would send OPENAI_API_KEY
+            timeout=config.timeout,
+            max_retries=config.retries,
+            http_client=openai.DefaultAsyncHttpxClient(transport=transport),
+        )
+
+    def _secret(self) -> str:
+        key = os.environ.get(self.config.key_variable, "").strip()
+        if not (key.isascii() and key.isprintable()):  # the HTTP library would quote it in its error
+            raise InputError(f"{self.config.key_variable} holds characters that no key has.")
+        return key
+
+    def _without_secret(self, text: str) -> str:
+        """Endpoints quote a wrong key back."""
+        return text.replace(self._secret(), "[key]") if self._secret() else text
+
+    async def _ask_one(self, client: openai.AsyncOpenAI, request: Request) -> Outcome:
+        config, content = (
+            self.config,
+            [
+                {"type": "image_url", "image_url": {"url": request.image}},
+                {"type": "text", "text": request.prompt},
+            ],
+        )
+        message: Any = {"role": "user", "content": content if request.image else request.prompt}
+        try:
+            response = await client.chat.completions.with_raw_response.create(
+                model=config.model,
+                messages=[message],
+                response_format={
+                    "type": "json_schema",
+                    "json_schema": {"name": "reply", "strict": True, "schema": request.schema},
+                },
+                temperature=request.temperature,
+                seed=request.seed,
+                max_completion_tokens=config.max_tokens,
+            )
+        except openai.APIStatusError as error:
+            detail = f"{error.status_code} {self._without_secret(error.response.text)[:300]}"
+            if error.status_code in (401, 403, 404):
+                raise InputError(
+                    f"The {self.role} answered {detail} Check its `url` (most end in /v1), its `model` "
+                    f"({config.model}) and the key in {config.key_variable}."
+                ) from None
+            return Outcome(None, "rejected" if error.status_code in (400, 413, 422) else "unanswered", detail)
+        except openai.APIConnectionError as error:
+            return Outcome(None, "unanswered", error.message)
+        outcome = _read(response.text, request.schema)
+        return Outcome(
+            outcome.value, outcome.failure, outcome.detail and self._without_secret(outcome.detail)[:300]
+        )
+
+
+def _read(body: str, schema: dict[str, Any]) -> Outcome:
+    try:
+        choice = json.loads(body)["choices"][0]
+        finish, text, refusal = (
+            choice.get("finish_reason"),
+            choice["message"].get("content"),
+            choice["message"].get("refusal"),
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return Outcome(None, "unanswered", f"The reply is no chat completion: {body!r}")
+    if refusal or finish == "content_filter":
+        return Outcome(None, "refused", repr(refusal or finish))
+    if finish == "length":
+        return Outcome(None, "cut_off", f"It reached max_tokens: {text!r}")
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # neither NaN nor half a character
+    except (ValueError, TypeError, RecursionError):
+        return Outcome(None, "malformed", f"Not JSON: {text!r}")
+    if fault := next(_Validator(schema).iter_errors(value), None):
+        return Outcome(None, "malformed", f"{fault.json_path} breaks `{fault.validator}`: {text!r}")
+    return Outcome(value)

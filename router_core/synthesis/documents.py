@@ -1,0 +1,83 @@
+"""Manuals as text: Markdown into sections, and PDF into pages."""
+
+import base64
+import io
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+import pypdfium2
+from markdown_it import MarkdownIt
+
+from router_core.errors import InputError
+
+SUFFIXES = (".md", ".mdx", ".markdown", ".pdf")
+_LONGEST = 4000  # characters of a section
+_FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
+_MDX_IMPORT = re.compile(r"import\s[^;]*?[\"'][^\"'\n]+[\"'];?\s*")
+# HTML tags that have attributes or close, components, comments and images. `<VIN>` or `a < b` is text.
+_MARKUP = re.compile(
+    r"</[A-Za-z]\w*>|<[A-Za-z]\w*(?:\s+[\w-]+=[^<>]*|\s*/)>|<!--.*?-->|\{/\*.*?\*/\}|!\[[^\]]*\]\([^)]*\)",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    """With the headings above it."""
+    text: str
+
+
+def sections(markdown: str, title: str) -> Iterator[Section]:
+    """What stands under each heading. A long section comes in parts."""
+    text = markdown.replace("\r\n", "\n")
+    if front := _FRONT_MATTER.match(text):
+        named = re.search(r"^title:(.+)$", front[1], re.MULTILINE)
+        title, text = named[1].strip(" \"'") if named else title, text[front.end() :]
+    lines, tokens = text.split("\n"), MarkdownIt().enable("table").parse(text)
+    headings = {0: title}
+    blocks: list[str] = []
+    for index, token in enumerate(tokens):
+        if token.level or not token.map:
+            continue
+        block = "\n".join(lines[slice(*token.map)])
+        if token.type == "heading_open":
+            yield from in_parts(" > ".join(headings.values()), "\n\n".join(blocks))
+            level, blocks = int(token.tag[1]), []
+            headings = {n: name for n, name in headings.items() if n < level}
+            headings[level] = re.sub(r"\s*\\?\{#[^}]*\}$", "", tokens[index + 1].content)
+        elif token.type == "fence":
+            blocks.append(block)
+        elif _MDX_IMPORT.sub("", block) and (prose := _MARKUP.sub("", block).strip()):
+            blocks.append(prose)
+    yield from in_parts(" > ".join(headings.values()), "\n\n".join(blocks))
+
+
+def in_parts(heading: str, text: str) -> Iterator[Section]:
+    while text := text.strip():
+        breaks = (text.rfind(mark, _LONGEST // 2, _LONGEST) for mark in ("\n\n", "\n", " "))
+        end = len(text) if len(text) <= _LONGEST else next((at for at in breaks if at > 0), _LONGEST)
+        yield Section(heading, text[:end])
+        text = text[end:]
+
+
+def _pages(pdf: bytes, name: str) -> Iterator[pypdfium2.PdfPage]:
+    try:
+        with closing(pypdfium2.PdfDocument(pdf)) as document:
+            yield from document
+    except pypdfium2.PdfiumError as error:
+        raise InputError(f"{name} cannot be read as a PDF: {error}") from None
+
+
+def page_texts(pdf: bytes, name: str) -> list[str]:
+    return [page.get_textpage().get_text_bounded().replace("\r\n", "\n") for page in _pages(pdf, name)]
+
+
+def page_pictures(pdf: bytes, name: str) -> Iterator[str]:
+    """As data URLs, 1,600 pixels on the longer side."""
+    for page in _pages(pdf, name):
+        picture = io.BytesIO()
+        page.render(scale=1600 / max(page.get_size())).to_pil().save(picture, "PNG")
+        yield f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"

@@ -1,0 +1,103 @@
+"""How well each system answers (the paper's Tables 2, 4 and 5, and Figure 5)."""
+
+from collections.abc import Iterator
+
+import altair as alt
+
+from storage.report.parts import DATA, MEASURES, Figure, Row, Table, by_method, cell_name, several
+from storage.warehouse import RunResults
+
+_REGIMES = {"all_layers": "adapters on all layers", "plugin": "plugin adapters", None: "no adapters"}
+
+
+def accuracy(results: RunResults) -> Iterator[Figure | Table]:
+    scores = results.rows("report_scores")
+    with_k = several(scores, "k")
+    for row in scores:
+        row["method"] = row["representation"] or row["system"]
+        row["name"] = cell_name(row | {"representation": row["method"]}, with_k)
+        row["measure"] = MEASURES[row["scorer"]]
+    # `accuracy` pools all scorers but chrF, and then stands for them.
+    pooled = any(row["scorer"] == "accuracy" for row in scores)
+    scores = [
+        r for r in scores if r["source"] != "overall" or not pooled or r["scorer"] in ("accuracy", "chrf")
+    ]
+    overall = [row for row in scores if row["source"] == "overall" and row["n"]]
+    if overall:
+        yield _intervals(overall)
+    for regime in sorted({row["regime"] for row in scores} - {None}) or ([None] if scores else []):
+        yield _table(regime, [row for row in scores if row["regime"] in (None, regime)])
+    if several(plugins := [row for row in overall if row["regime"] == "plugin"], "layer"):
+        yield _by_layer(plugins, with_k)
+
+
+def _intervals(overall: list[Row]) -> Figure:
+    rows = [row | {"name": " ".join(filter(None, [row["name"], row["regime"]]))} for row in overall]
+    base = alt.Chart().encode(
+        y=alt.Y("name:N", title=None, sort=list(dict.fromkeys(row["name"] for row in rows))),
+        color=by_method("method", rows).legend(None),
+        tooltip=_tooltip(),
+    )
+    chart = alt.layer(
+        base.mark_rule(strokeWidth=2).encode(x=alt.X("ci_low:Q", title=None), x2="ci_high:Q"),
+        base.mark_circle(size=70, opacity=1).encode(x="score:Q"),
+        data=DATA,
+    )
+    return Figure(
+        "accuracy",
+        "Scores over all sources",
+        "Means on the test split, with 95% bootstrap intervals.",
+        chart.properties(width=340, height=alt.Step(18)).facet("measure:N").resolve_scale(x="independent"),
+        rows,
+    )
+
+
+def _table(regime: str | None, scores: list[Row]) -> Table:
+    lone_source = len({row["source"] for row in scores}) == 2
+    shown = [row for row in scores if not (lone_source and row["source"] == "overall")]
+    rows: dict[str, Row] = {}
+    for row in shown:
+        cell = (
+            f"{row['score']:.3f}\n{row['ci_low']:.2f} to {row['ci_high']:.2f}" if row["n"] else "no verdict"
+        )
+        cell += f"\n{row['failed']} failed" if row["failed"] else ""
+        column = f"{row['source']}\n{row['measure']}\n{row['n'] + row['failed']} questions"
+        rows.setdefault(row["name"], {"system": row["name"]})[column] = cell
+    caption = "Each mean with its 95% interval. A failed verdict counts neither as right nor as wrong."
+    return Table(
+        f"scores-{regime or 'base'}", f"Scores by source: {_REGIMES[regime]}", caption, list(rows.values())
+    )
+
+
+def _by_layer(plugins: list[Row], with_k: bool) -> Figure:
+    rows = [row | {"line": f"{row['method']} {row['k']}"} for row in plugins]
+    base = alt.Chart().encode(
+        x=alt.X("layer:O", axis={"labelAngle": 0}),
+        xOffset="line:N",
+        color=by_method("method", rows),
+        detail="line:N",
+        tooltip=_tooltip(),
+    )
+    chart = alt.layer(
+        base.mark_rule(opacity=0.5).encode(
+            y=alt.Y("ci_low:Q", title=None, scale={"zero": False}), y2="ci_high:Q"
+        ),
+        base.mark_line(point=True).encode(y="score:Q"),
+        data=DATA,
+    )
+    return Figure(
+        "plugin-by-layer",
+        "Plugin scores by layer",
+        "The adapters sit above the layer, so a deeper one leaves fewer blocks to train."
+        + " A line is one K." * with_k,
+        chart.properties(width=380, height=240).facet("measure:N").resolve_scale(y="independent"),
+        rows,
+    )
+
+
+def _tooltip() -> list[alt.Tooltip]:
+    return [
+        alt.Tooltip("name:N"),
+        *(alt.Tooltip(f"{name}:Q", format=".3f") for name in ("score", "ci_low", "ci_high")),
+        alt.Tooltip("n:Q"),
+    ]

@@ -1,0 +1,85 @@
+"""What a run found, in plain words."""
+
+from collections.abc import Iterator
+
+from storage.report.parts import Row, Table, cell_name, several
+from storage.warehouse import RunResults
+
+
+def general_findings(results: RunResults, run: Row) -> Iterator[str]:
+    if run["state"] != "completed":
+        yield f"This run's state is {run['state']}; only its finished stages are shown. {run['error'] or ''}"
+    yield from _clusters(results)
+    yield from _latency(results.rows("summary_latency"))
+    for row in results.rows("report_failures"):
+        yield (
+            f"The {row['asked']} failed on {row['rows']:,} rows ({row['failure']}); they count in no figure "
+            "that needs it."
+        )
+    if any(row["scorer"] == "judge" for row in results.rows("report_scores")):
+        yield (
+            f"Answers other than function calls were judged by {run['judge']}, and the scores are only as "
+            "good as that judge."
+        )
+
+
+def _clusters(results: RunResults) -> Iterator[str]:
+    rows = results.rows("report_ari")
+    cells: dict[str, Row] = {}
+    for row in rows:
+        cells.setdefault(row["partition_id"], dict(row))[row["against"]] = row["ari"]
+    # Purity rises with K by itself, so it is compared within one K.
+    by_topic = [cell for cell in cells.values() if "topic" in cell and cell["k"] == rows[0]["k"]]
+    ranked = sorted(by_topic, key=lambda cell: -cell["purity"])
+    bests = [
+        next(c for c in ranked if c["representation"] == name)
+        for name in dict.fromkeys(c["representation"] for c in ranked)
+    ]
+    if bests:
+        purities = ", ".join(f"{cell_name(cell)} {cell['purity']:.2f}" for cell in bests)
+        yield (
+            f"Topic purity on {bests[0]['size']:,} {bests[0]['split']} rows in {bests[0]['k']} clusters"
+            f"{', for each representation at its best layer' if several(rows, 'layer') else ''}: {purities}."
+        )
+    for cell in bests or cells.values():
+        if aris := {
+            label: cell[label] for label in ("topic", "language", "source", "format") if label in cell
+        }:
+            leader = max(aris, key=aris.__getitem__)
+            verdict = f"follow {leader} most" if aris[leader] >= 0.1 else "follow none of the labels"
+            yield (
+                f"The clusters of {cell_name(cell)} {verdict} (ARI: "
+                f"{', '.join(f'{k} {v:.2f}' for k, v in aris.items())})."
+            )
+    if any("encoder:" in (source["topics from"] or "") for source in results.rows("report_sources")):
+        yield (
+            "Some topics are the sentence encoder's nearest category. Such tags are rough, and favour that "
+            "encoder's own clusters."
+        )
+
+
+def _latency(timings: list[Row]) -> Iterator[str]:
+    prefills = [row for row in timings if row["stage"] == "prefill" and row["method"] != "none"]
+    if prefills:
+        tokens = min({row["tokens"] for row in prefills}, key=lambda length: abs(length - 256))
+        ratios = ", ".join(
+            f"{r['method']} {r['x no routing']:.2f}x" for r in prefills if r["tokens"] == tokens
+        )
+        yield f"Time to the first token at {tokens} tokens, against a fixed adapter: {ratios}."
+
+
+def data_tables(results: RunResults) -> Iterator[Table]:
+    if rows := results.rows("report_sources"):
+        yield Table(
+            "sources",
+            "Sources",
+            "Topics come from the data, from a model (llm), or from the sentence encoder.",
+            rows,
+        )
+    if rows := results.rows("report_failures"):
+        yield Table(
+            "failures",
+            "Failed requests",
+            "A rerun asks again for the rejected and the unanswered; for the others, set retry_failed.",
+            rows,
+        )

@@ -1,0 +1,126 @@
+"""How each source's rows flow into clusters, layer by layer (the paper's Figures 7 to 9)."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import altair as alt
+
+from storage.report.parts import DATA, Figure, Row, palette, several
+from storage.warehouse import RunResults
+
+_HEIGHT, _GAP, _LABEL = 340, 7, 11  # pixels
+_CURVE = ((0, 0), (0.3, 0), (0.7, 1), (1, 1))  # a ribbon's control points: along, and up
+
+
+def source_flow(results: RunResults) -> Iterator[Figure]:
+    moves = results.rows("report_flow")
+    sources = sorted({move["source"] for move in moves})
+    groups = defaultdict(list)
+    for move in moves if len(sources) > 1 or several(moves, "layer") else ():
+        groups[move["representation"], move["k"]].append(move)
+    for (representation, k), own in groups.items():
+        layers = sorted({move["layer"] for move in own})
+        columns = ["source", *(f"L{layer}" for layer in layers)]
+        rows = lay_out(own, sources, layers)
+        x = alt.X(
+            "x:Q",
+            title=None,
+            scale={"domain": [0, len(layers)], "nice": False},
+            axis={
+                "values": list(range(len(columns))),
+                "labelExpr": f"{columns}[datum.value]",
+                "grid": False,
+                "domain": False,
+                "ticks": False,
+                "labelFlush": False,
+                "labelPadding": 8,
+            },
+        )
+        bottom = max(row["end"] for row in rows)
+        y = alt.Y("start:Q", axis=None, scale={"domain": [0, bottom], "reverse": True, "nice": False})
+        base = alt.Chart(DATA, width=min(820, 300 * len(layers)), height=round(bottom)).encode(x=x, y=y)
+        nodes = base.transform_filter("isValid(datum.label)")
+        labels = nodes.transform_filter(f"datum.end - datum.start + {_GAP} >= {_LABEL}").encode(
+            y="middle:Q", text="label:N"
+        )
+        chart = alt.layer(
+            base.transform_filter("isValid(datum.ribbon)")
+            .mark_area(interpolate="basis", opacity=0.6)
+            .encode(
+                y2="end:Q",
+                detail="ribbon:N",
+                color=alt.Color("source:N", scale=palette(sources), legend={"offset": 40}),
+                tooltip=["source:N", "rows:Q"],
+            ),
+            nodes.mark_rule(strokeWidth=6, color="#333").encode(y2="end:Q", tooltip=["label:N", "rows:Q"]),
+            labels.transform_filter("datum.x == 0").mark_text(align="right", dx=-7, limit=140),
+            labels.transform_filter("datum.x > 0").mark_text(align="left", dx=6),
+        )
+        caption = (
+            "Training rows, coloured by source. Each layer is clustered on its own, so its numbers "
+            "are its own."
+        )
+        yield Figure(
+            f"flow-{representation}-k{k}",
+            f"Flow of sources into clusters: {representation}, K = {k}",
+            caption,
+            chart,
+            rows,
+        )
+
+
+def lay_out(moves: list[Row], sources: list[str], layers: list[int]) -> list[Row]:
+    """Nodes and ribbons in pixels. A cluster sits near where its rows come from, so few ribbons cross."""
+    total = sum(move["n"] for move in moves if move["layer"] == layers[0])
+    scale, rows = _HEIGHT / total, []
+
+    def stack(x: int, sizes: dict[str, int]) -> dict[str, float]:
+        tops, top = {}, 0.0
+        for label, size in sizes.items():
+            tops[label], end = top, top + size * scale
+            rows.append(
+                {"x": x, "label": label, "rows": size, "start": top, "middle": (top + end) / 2, "end": end}
+            )
+            top = end + _GAP
+        return tops
+
+    left: dict[str, float] = {}
+    for x, layer in enumerate(layers):
+        ribbons = {
+            (move["source"] if x == 0 else f"c{move['before']}", f"c{move['cluster']}", move["source"]): move[
+                "n"
+            ]
+            for move in moves
+            if move["layer"] == layer
+        }
+        left = left or stack(
+            0, {name: sum(n for key, n in ribbons.items() if key[0] == name) for name in sources}
+        )
+        sizes: Counter[str] = Counter()
+        pull: dict[str, float] = defaultdict(float)
+        for (origin, target, _), n in ribbons.items():
+            sizes[target] += n
+            pull[target] += n * left[origin]
+        right = stack(
+            x + 1, {name: sizes[name] for name in sorted(sizes, key=lambda name: pull[name] / sizes[name])}
+        )
+
+        leaving, arriving = dict(left), dict(right)
+        for origin, target, source in sorted(ribbons, key=lambda key: (left[key[0]], right[key[1]], key[2])):
+            n, ribbon = ribbons[origin, target, source], len(rows)
+            for along, up in _CURVE:
+                top = arriving[target] if up else leaving[origin]
+                rows.append(
+                    {
+                        "x": x + along,
+                        "ribbon": ribbon,
+                        "source": source,
+                        "rows": n,
+                        "start": top,
+                        "end": top + n * scale,
+                    }
+                )
+            leaving[origin] += n * scale
+            arriving[target] += n * scale
+        left = right
+    return rows

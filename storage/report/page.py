@@ -1,0 +1,65 @@
+"""The report's parts as one page that needs no network, and its figures as SVG files."""
+
+from functools import cache
+from pathlib import Path
+
+import vl_convert
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from router_core.errors import InputError
+from storage.report.accuracy import accuracy
+from storage.report.clusters import ari_by_layer, funnel_curves, purity
+from storage.report.findings import data_tables, general_findings
+from storage.report.flow import source_flow
+from storage.report.parts import Figure, Table
+from storage.report.sample_map import sample_map
+from storage.report.timing import latency
+from storage.report.verdict import verdict
+from storage.warehouse import RunResults
+from storage.workspace import Workspace
+
+REPORT = "report.html"
+# Each yields nothing where the run has no data for it.
+_SECTIONS = (ari_by_layer, purity, source_flow, accuracy, latency, funnel_curves, sample_map, data_tables)
+
+
+def write_report(results: RunResults, workspace: Workspace) -> str:
+    """Returns its path."""
+    (run,), parts = results.rows("report_run"), _parts(results)
+    specs = {part.name: part.spec() for part in parts if isinstance(part, Figure)}
+    templates = Environment(
+        loader=PackageLoader("storage", "report"), autoescape=True, undefined=StrictUndefined
+    )
+    templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    page = templates.get_template("page.html").render(
+        run=run,
+        findings=list(general_findings(results, run)),
+        verdict=list(verdict(results, run["seed"])),
+        parts=parts,
+        specs=specs,
+        vega=_vega() if specs else "",
+    )
+    with workspace.scratch() as folder:
+        (folder / REPORT).write_text(page, encoding="utf-8")
+        workspace.install(folder / REPORT, REPORT)
+    return workspace.path(REPORT)
+
+
+def write_figures(results: RunResults, folder: Path) -> list[Path]:
+    figures = {folder / f"{part.name}.svg": part for part in _parts(results) if isinstance(part, Figure)}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, figure in figures.items():
+            path.write_text(vl_convert.vegalite_to_svg(figure.spec()), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
+    return list(figures)
+
+
+def _parts(results: RunResults) -> list[Figure | Table]:
+    return [part for section in _SECTIONS for part in section(results)]
+
+
+@cache
+def _vega() -> str:
+    return vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub misses the default

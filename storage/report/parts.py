@@ -1,0 +1,104 @@
+"""What a report is made of, and the names and colours that its parts share."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import altair as alt
+
+Row = dict[str, Any]
+
+MEASURES = {
+    "accuracy": "accuracy",
+    "judge": "judged accuracy",
+    "endpoint": "endpoint accuracy",
+    "choice": "multiple-choice accuracy",
+    "chrf": "chrF",
+}
+OTHER, NONE = "(other)", "(none)"
+DATA = alt.NamedData("rows")
+
+_COLOURS = (
+    "#4c78a8",
+    "#f58518",
+    "#e45756",
+    "#54a24b",
+    "#b279a2",
+    "#72b7b2",
+    "#eeca3b",
+    "#9d755d",
+    "#ff9da6",
+    "#2f2f6f",
+    "#a4d96c",
+)
+_METHODS = ("average", "attention", "funnel", "encoder", "two_pass", "none")
+_STYLE = {
+    "font": "sans-serif",
+    "view": {"stroke": None},
+    "axis": {"labelFontSize": 11, "titleFontWeight": "normal", "gridColor": "#eee", "labelLimit": 260},
+    "header": {"labelFontSize": 12, "labelFontWeight": "bold", "labelLimit": 260, "title": None},
+    "legend": {"labelFontSize": 11, "labelLimit": 220},
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    caption: str
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    """Of its anchor and its SVG file."""
+    title: str
+    caption: str
+    chart: Any
+    """An Altair chart of `DATA`."""
+    rows: list[Row]
+    lookups: Mapping[str, list[Row]] | None = None
+
+    def spec(self) -> dict[str, Any]:
+        """Users' text is only ever data in it, never a field's name or an expression."""
+        datasets = {"rows": self.rows, **(self.lookups or {})}
+        return self.chart.to_dict(validate=False) | {"config": _STYLE, "datasets": datasets}
+
+
+def cell_name(row: Row, with_k: bool = False) -> str:
+    """Such as `funnel L15`."""
+    layer = None if row["layer"] is None else f"L{row['layer']}"
+    return " ".join(
+        filter(None, [row["representation"], layer, f"k{row['k']}" if with_k and row["k"] else None])
+    )
+
+
+def cell_names(rows: Sequence[Row]) -> dict[str, str]:
+    """By `partition_id`, in the rows' order. K shows only where there are several."""
+    return {row["partition_id"]: cell_name(row, several(rows, "k")) for row in rows}
+
+
+def several(rows: Iterable[Row], column: str) -> bool:
+    return len({row[column] for row in rows} - {None}) > 1
+
+
+def commonest(counts: Counter[str]) -> list[str]:
+    """As many labels as there are colours."""
+    return [label for label, _ in counts.most_common() if label != NONE][: len(_COLOURS)]
+
+
+def palette(labels: Sequence[str], present: Iterable[str] = ()) -> alt.Scale:
+    """Greys for `OTHER` and `NONE`, if those are present."""
+    greys = {label: grey for label, grey in ((OTHER, "#aaa"), (NONE, "#ddd")) if label in set(present)}
+    colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(labels))]
+    return alt.Scale(domain=[*labels, *greys], range=[*colours, *greys.values()])
+
+
+def by_method(field: str, rows: Iterable[Row]) -> alt.Color:
+    """A representation has the same colour in every figure."""
+    present = {row[field] for row in rows}
+    order = [*_METHODS, *sorted(present - set(_METHODS))]
+    shown = {name: colour for name, colour in zip(order, _COLOURS, strict=False) if name in present}
+    return alt.Color(f"{field}:N", title=None, scale=alt.Scale(domain=[*shown], range=[*shown.values()]))

@@ -1,0 +1,64 @@
+"""Samples on a plane, with their text on hover."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import altair as alt
+
+from storage.report.parts import DATA, NONE, OTHER, Figure, cell_names, commonest
+from storage.warehouse import RunResults
+
+_LABELS = ("language", "topic", "source")
+
+
+def sample_map(results: RunResults) -> Iterator[Figure]:
+    if not (points := results.rows("report_points")):
+        return
+    names, texts = cell_names(points), results.rows("report_texts")
+    numbers = {text.pop("sample_id"): number for number, text in enumerate(texts)}
+    for label in _LABELS:
+        shown = [*commonest(Counter(text[label] or NONE for text in texts)), NONE]
+        for number, text in enumerate(texts):
+            text[label] = text[label] or NONE
+            text |= {"n": number, f"by_{label}": text[label] if text[label] in shown else OTHER}
+    rows = [
+        {
+            "p": names[p["partition_id"]],
+            "n": numbers[p["sample_id"]],
+            "x": p["x"],
+            "y": p["y"],
+            "by_cluster": f"c{p['cluster']}",
+        }
+        for p in points
+    ]
+    options = list(names.values())
+    funnels = [name for name in options if name.startswith("funnel")] or options
+    partition = alt.param(
+        "partition", funnels[len(funnels) // 2], alt.binding_select(options=options, name="Partition ")
+    )
+    colour = alt.param(
+        "colour", "cluster", alt.binding_radio(options=["cluster", *_LABELS], name="Colour by ")
+    )
+    chart = (
+        alt.Chart(DATA, width=720, height=520)
+        .add_params(partition, colour)
+        .transform_filter("datum.p == partition")
+        .transform_lookup("n", alt.LookupData(alt.NamedData("texts"), "n", sorted(texts[0].keys() - {"n"})))
+        .transform_calculate(label="datum['by_' + colour]")
+        .mark_circle(size=42, opacity=0.8)
+        .encode(
+            x=alt.X("x:Q", axis=None, scale={"zero": False}),
+            y=alt.Y("y:Q", axis=None, scale={"zero": False}),
+            color=alt.Color("label:N", title=None, scale={"scheme": "tableau20"}),
+            tooltip=[
+                "question:N",
+                alt.Tooltip("by_cluster:N", title="cluster"),
+                *(f"{label}:N" for label in _LABELS),
+            ],
+        )
+    )
+    caption = (
+        f"{len(texts):,} samples, by t-SNE from the space that was clustered. Neighbours are alike; longer "
+        "distances mean nothing."
+    )
+    yield Figure("map", "Map of the samples", caption, chart, rows, {"texts": texts})

@@ -1,0 +1,49 @@
+"""What routing costs (the paper's Figures 6 and 12)."""
+
+from collections.abc import Iterator
+
+import altair as alt
+
+from storage.report.parts import DATA, Figure, by_method
+from storage.warehouse import RunResults
+
+
+def latency(results: RunResults) -> Iterator[Figure]:
+    timings = results.rows("summary_latency")
+    lines = (
+        alt.Chart(DATA, height=220)
+        .mark_line(point=True)
+        .encode(
+            x=alt.X("tokens:O", title="prompt tokens", axis={"labelAngle": 0}),
+            tooltip=["method:N", "tokens:O", "median ms:Q"],
+        )
+    )
+    if rows := [row for row in timings if row["stage"] == "prefill"]:
+        prefill = lines.encode(color=by_method("method", rows)).properties(width=360)
+        yield Figure(
+            "prefill",
+            "Time to the first token",
+            f"Medians on {rows[0]['engine']}. “none” is a fixed adapter; “encoder” and “two_pass” route "
+            "before the prefill, and the others inside it.",
+            prefill.encode(y=alt.Y("median ms:Q", title="milliseconds"))
+            | prefill.encode(
+                y=alt.Y("x no routing:Q", title="times that of no routing", scale={"zero": False})
+            ),
+            rows,
+        )
+    if rows := [row for row in timings if row["stage"] != "prefill"]:
+        parts = lines.encode(
+            y=alt.Y("median ms:Q", title="milliseconds (log scale)", scale={"type": "log"}),
+            color=by_method("method", rows),
+        )
+        caption = (
+            "Pooling, and the two ways from a vector to a cluster: UMAP with the nearest centroid, and the "
+            "head that is served."
+        )
+        yield Figure(
+            "routing-parts",
+            "Routing's parts on their own",
+            caption,
+            parts.properties(width=240).facet("stage:N"),
+            rows,
+        )

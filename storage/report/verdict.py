@@ -1,0 +1,57 @@
+"""Whether routing was worth it, in plain words."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from router_core.evaluation.bootstrap import Estimate, bootstrap_mean
+from storage.report.parts import MEASURES, cell_name
+from storage.warehouse import RunResults
+
+_RIVALS = {
+    "base": "the base model",
+    "multi_task_equal_compute": "one adapter at equal compute",
+    "multi_task": "one adapter at one expert's compute",
+    "by_source": "one adapter a source",
+    "majority": "the commonest answer",
+}
+_FEWEST_UNITS = 10  # below this a bootstrap interval means little
+
+
+def verdict(results: RunResults, seed: int) -> Iterator[str]:
+    """A sentence for each baseline and scorer. Of several routed systems, each regime's best speaks."""
+    systems = results.rows("best_routed")
+    for best in systems:
+        if best["among"] > 1:
+            yield (
+                f"The best of {best['among']} routed systems in the {best['regime']} regime is "
+                f"{cell_name(best)} "
+                f"with K = {best['k']}. It was picked on the test questions, which flatters it."
+            )
+        subject = "Routing" if len(systems) == 1 else f"Routing ({best['regime']})"
+        pairs = defaultdict(list)
+        for row in results.rows("paired_answers", best["partition_id"], best["regime"], best["layer"]):
+            other_blocks = "" if row["regime"] in (None, best["regime"]) else f" ({row['regime']})"
+            pairs[row["scorer"], _RIVALS[row["system"]] + other_blocks].append(row)
+        for (scorer, rival), rows in pairs.items():
+            yield _sentence(subject, rival, MEASURES[scorer], rows, seed)
+
+
+def _sentence(subject: str, name: str, measure: str, rows: list[dict[str, Any]], seed: int) -> str:
+    units = [row["unit"] for row in rows]
+    gain = bootstrap_mean([row["routed"] - row["rival"] for row in rows], units, seed)
+    routed, rival = (fmean(row[side] for row in rows) for side in ("routed", "rival"))
+    return (
+        f"{subject} {outcome(gain, len(set(units)))} {name}: {measure} {routed:.3f} "
+        f"against {rival:.3f}, a difference of {gain.score:+.3f} (95% paired interval "
+        f"{gain.ci_low:+.3f} to {gain.ci_high:+.3f}, {gain.n} test questions)."
+    )
+
+
+def outcome(gain: Estimate, units: int) -> str:
+    if units < _FEWEST_UNITS:
+        return "has too few test questions to be compared with"
+    return (
+        "beats" if gain.ci_low > 0 else "loses to" if gain.ci_high < 0 else "shows no clear difference from"
+    )

@@ -1,0 +1,113 @@
+"""`funnel-router plan`, and the `paper` preset."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+import yaml
+from studies import small_config, written
+from tiny import reference_model
+from transformers import AutoTokenizer
+
+from flows.config_file import load_config
+from flows.study import study
+from router_core.data.sample import StudySample
+from router_core.experts.training import even_out_sources
+from router_core.pooling.config import EncoderConfig
+from router_core.pooling.encoder import encode, load_encoder
+
+
+def test_offline_the_paper_has_its_304_adapters_and_ours_and_marks_the_unknown(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    plan = json.loads(cli("plan", "paper", "--format=json"))
+    pooled = {
+        (name, regime): 6 * 8
+        for name in ("average", "attention", "funnel")
+        for regime in ("all_layers", "plugin")
+    }
+    others = {"encoder": 8, "by_source": 7, "multi_task": 1, "multi_task_equal_compute": 1}
+    assert {(row["system"], row["regime"]): row["adapters"] for row in plan["adapters"]} == {
+        **pooled,
+        **{(name, "all_layers"): count for name, count in others.items()},
+        ("all", ""): 305,
+    }
+    assert plan["adapters"][-1]["steps"] == (304 + 8) * 2000
+    assert [row["disk GB"] for row in plan["stages"] if row["stage"] in ("states", "all")] == [None, None]
+    for name in (
+        "BenchHub-Ko",
+        str(tmp_path / "manuals.jsonl"),
+        "Llama-3.1-8B",
+        "Qwen3-Embedding-8B",
+        "gemma-3-27b",
+    ):
+        assert sum(name in reason for reason in plan["unknown"]) == 1
+    assert "│ ?" in cli("plan", "paper")
+    assert not (tmp_path / "workspace").exists()
+
+
+def test_a_plan_foretells_what_a_run_builds_and_its_size(cli, tiny, tmp_path, prefect_api, monkeypatch):
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(small_config(tmp_path, tiny("llama"))))
+    workspace = tmp_path / "w"
+
+    def check(*settings):
+        with monkeypatch.context() as patch:
+            patch.setattr("transformers.PreTrainedModel.from_pretrained", None)
+            flags = ["--workspace", workspace, "--format=json", *(f"--set={s}" for s in settings)]
+            stages = json.loads(cli("plan", tmp_path / "c.yaml", *flags))["stages"][:-1]
+        before = written(workspace)
+        study(load_config(tmp_path / "c.yaml", settings), str(workspace))
+        built = Counter(name.split("/")[0] for name, _ in written(workspace) - before)
+        assert {row["stage"]: row["to build"] for row in stages if row["to build"]} == built
+        return {row["stage"]: row for row in stages}
+
+    stages = check("experts.rank=512", "funnel.width=256")
+    for stage in ("states", "funnel", "adapter"):
+        size = sum(path.stat().st_size for path in workspace.glob(f"artifacts/{stage}/*/*"))
+        assert stages[stage]["disk GB"] * 1e9 == pytest.approx(size, rel=0.1, abs=6e5)
+    shutil.rmtree(workspace / "artifacts/states")
+    assert check("experts.rank=512", "funnel.width=256", "partition.k=2")["funnel"]["cached"] == 1
+
+
+def test_the_multi_task_adapter_can_draw_evenly_from_sources():
+    samples = [
+        StudySample("q", "a", sample_id=str(n), source="ab"[n < 2], split="train", unit="") for n in range(8)
+    ]
+    drawn = even_out_sources(samples)
+    assert Counter(sample.source for sample in drawn) == {"a": 6, "b": 6}
+    assert Counter(sample.sample_id for sample in drawn)["0"] == 3
+
+
+def test_an_encoder_shaped_like_qwen3_embedding_is_pooled_by_its_last_token(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "encoder")
+    tokenizer = AutoTokenizer.from_pretrained(folder, pad_token="<pad>", chat_template=None)
+    tokenizer.save_pretrained(folder)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
+    (folder / "modules.json").write_text(
+        json.dumps(
+            [
+                {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+                for n, (path, kind) in enumerate(modules)
+            ]
+        )
+    )
+    (folder / "1_Pooling").mkdir()
+    pooling = {
+        "word_embedding_dimension": 32,
+        "pooling_mode_mean_tokens": False,
+        "pooling_mode_lasttoken": True,
+    }
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+
+    texts, model = ["Hi", "A longer text, so that the other is padded"], reference_model(folder, causal=False)
+    last = torch.stack(
+        [model(torch.tensor([tokenizer.encode(text)])).last_hidden_state[0, -1] for text in texts]
+    )
+    found = encode(load_encoder(EncoderConfig(model=str(folder), dtype="float32")), texts, 2)
+    torch.testing.assert_close(
+        torch.from_numpy(found), torch.nn.functional.normalize(last), atol=1e-5, rtol=0
+    )

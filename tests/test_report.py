@@ -1,0 +1,206 @@
+"""The report, and the SQL recipes, on one study that has every part."""
+
+import json
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from playwright.sync_api import sync_playwright
+from prefect import get_client
+from studies import rows, small_config, values
+from tiny import write_jsonl
+
+from flows.config import StudyConfig
+from flows.latency import latency
+from flows.study import study
+from router_core import InputError
+from storage.report.flow import lay_out
+
+HOSTILE = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1> 天气 날씨"
+FIGURES = {
+    "ari",
+    "purity-language",
+    "purity-format",
+    "flow-average-k3",
+    "flow-funnel-k3",
+    "accuracy",
+    "plugin-by-layer",
+    "prefill",
+    "routing-parts",
+    "funnel-training",
+    "map",
+}
+TABLES = {"purity-table", "scores-all_layers", "scores-plugin", "sources"}
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory, tiny, prefect_api):
+    folder = tmp_path_factory.mktemp("report")
+    config = small_config(
+        folder, tiny("llama"), representations=["average", "funnel"], layers=[0, 2], name="before"
+    )
+    hostile = [
+        {"question": f"{HOSTILE} {n}", "answer": "a", "topic": HOSTILE, "language": "<b>"} for n in range(60)
+    ]
+    config["sources"].append({"name": HOSTILE, "path": str(write_jsonl(folder / "hostile.jsonl", hostile))})
+    config["experts"] |= {
+        "representations": ["funnel"],
+        "regimes": ["plugin", "all_layers"],
+        "baselines": ["base", "multi_task"],
+    }
+    config["latency"] = {"prompt_tokens": [17, 32], "repeats": 1}
+    study(StudyConfig.parse(config), str(folder / "workspace"))
+    for flow in (study, latency):
+        flow(StudyConfig.parse(config | {"name": "after"}), str(folder / "workspace"))
+    return folder / "workspace"
+
+
+def page_of(workspace):
+    text = (workspace / "report.html").read_text(encoding="utf-8")
+    specs = json.loads(re.search(r'id="specs">(.*?)</script>', text)[1])
+    return (
+        text,
+        set(re.findall(r'<section id="([^"]+)"', text)),
+        {name: spec["datasets"]["rows"] for name, spec in specs.items()},
+    )
+
+
+def test_a_run_ends_with_a_report_that_has_every_part_and_opens_with_findings(workspace):
+    text, sections, figures = page_of(workspace)
+    assert (figures.keys(), sections) == (FIGURES, FIGURES | TABLES | {"findings"})
+    ((layer, purity),) = values(
+        workspace,
+        "SELECT layer, purity FROM partition_purity WHERE run = 'after' AND split = 'test' AND "
+        "representation = 'funnel' ORDER BY purity DESC, layer LIMIT 1",
+    )
+    findings = text[: text.index("<nav>")]
+    for words in (
+        f"funnel L{layer} {purity:.2f}",
+        "The best of 2 routed systems",
+        "the base model",
+        "first token",
+    ):
+        assert words in findings
+
+
+def test_the_figures_show_what_sql_has(workspace):
+    figures = page_of(workspace)[2]
+    clusters = rows(workspace, "FROM purity WHERE run = 'after' AND split = 'train'")
+    for name in ("purity-language", "purity-format"):
+        bars = Counter()
+        for row in figures[name]:
+            bars[row["partition"], row["number"]] += row["part"]
+        assert bars == pytest.approx(
+            {(f"{c['representation']} L{c['layer']}", c["cluster"]): c["purity"] for c in clusters}
+        )
+    nodes = {
+        (row["x"], row["label"]): row["rows"]
+        for row in figures["flow-funnel-k3"]
+        if "label" in row and row["x"]
+    }
+    assert nodes == {
+        (1 + c["layer"] // 2, f"c{c['cluster']}"): c["size"]
+        for c in clusters
+        if c["representation"] == "funnel"
+    }
+    ari = values(
+        workspace, "SELECT partition_id, against, ari FROM ari WHERE run = 'after' AND split = 'test'"
+    )
+    assert {(row["partition_id"], row["against"], row["ari"]) for row in figures["ari"]} == set(ari)
+
+
+def test_ribbons_fill_their_nodes_without_overlap():
+    moves = [
+        ("a", 0, None, 0, 3),
+        ("a", 0, None, 1, 1),
+        ("b", 0, None, 1, 4),
+        ("a", 5, 0, 1, 3),
+        ("a", 5, 1, 0, 1),
+        ("b", 5, 1, 1, 4),
+    ]
+    drawn = lay_out(
+        [dict(zip(["source", "layer", "before", "cluster", "n"], move, strict=True)) for move in moves],
+        ["a", "b"],
+        [0, 5],
+    )
+    for node in (row for row in drawn if "label" in row):
+        ends = [
+            r
+            for r in drawn
+            if "ribbon" in r and r["x"] == node["x"] and node["start"] <= r["start"] < node["end"]
+        ]
+        assert sum(row["rows"] for row in ends) == node["rows"] * (2 if node["x"] == 1 else 1)
+        assert max(row["end"] for row in ends) == pytest.approx(node["end"])
+
+
+def test_the_database_alone_gives_the_report_and_its_svg_files(cli, workspace, tmp_path):
+    for name in ("workspace.json", "results.duckdb"):
+        shutil.copy(workspace / name, tmp_path)
+    cli("report", "--workspace", tmp_path, "--svg", tmp_path / "figures")
+    assert page_of(tmp_path)[2] == page_of(workspace)[2]
+    assert {path.stem for path in (tmp_path / "figures").iterdir()} == FIGURES
+    for path in (tmp_path / "figures").iterdir():
+        tags = Counter(element.tag.rpartition("}")[2] for element in ElementTree.parse(path).iter())
+        assert tags["path"] > 5 and not tags["script"]
+
+    cli("report", "--workspace", tmp_path, "--run=before")
+    assert page_of(tmp_path)[2].keys() == FIGURES - {"prefill", "routing-parts"}
+    with pytest.raises(InputError, match="Did you mean 'before'"):
+        cli("report", "--workspace", tmp_path, "--run=befor")
+
+
+def test_parts_that_a_run_lacks_are_left_out(tiny, tmp_path, prefect_api):
+    config = small_config(tmp_path, tiny("llama"), representations=["average"], tagger={"enabled": False})
+    config["sources"] = [config["sources"][0] | {"columns": {"topic": None}}]
+    study(StudyConfig.parse(config), str(tmp_path / "w"), "partition")
+    assert page_of(tmp_path / "w")[1] == {"findings", "ari", "map", "sources"}
+
+
+def test_the_main_tables_are_prefect_artifacts(workspace):
+    with get_client(sync_client=True) as client:
+        found = {artifact.key: artifact.data for artifact in client.read_artifacts()}
+    assert "routed funnel" in found["funnel-router-scores"]
+    assert {"funnel-router-partitions", "funnel-router-latency"} <= found.keys()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_in_a_browser_it_draws_offline_and_text_stays_text(workspace):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-quic"]
+        )
+        page, problems, requests = browser.new_context(offline=True).new_page(), [], []
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((workspace / "report.html").as_uri())
+        page.wait_for_selector("body.drawn", timeout=120_000)
+        assert page.locator(".figure svg.marks").count() == len(FIGURES)
+        assert HOSTILE in page.inner_text("#sources")
+
+        page.check("#map input[value=source]")
+        page.locator("#map .mark-symbol.role-mark path[aria-label*='onerror']").last.hover(force=True)
+        assert HOSTILE in page.inner_text("#vg-tooltip-element.visible")
+
+        page.click("#ari summary", force=True)
+        with page.expect_download() as download:
+            page.click("#ari >> text=Save as SVG")
+        assert download.value.path().read_text(encoding="utf-8").startswith("<svg")
+        assert (problems, requests, page.evaluate("window.ran")) == ([], [page.url], None)
+
+
+RECIPES = dict(
+    re.findall(
+        r"## (.*?)\n.*?```sql\n(.*?)```",
+        (Path(__file__).parents[1] / "docs/recipes.md").read_text(),
+        re.DOTALL,
+    )
+)
+
+
+@pytest.mark.parametrize("title", RECIPES)
+def test_each_recipe_runs_and_finds_rows(workspace, title):
+    assert rows(workspace, RECIPES[title])
