@@ -42,7 +42,7 @@ class Seen:
 
 
 @contextmanager
-def endpoint(reply):
+def endpoint(reply, ready=None):
     """`reply(seen)` gives a value to send as the model's JSON, or a `Raw`. Yields the URL and what it saw."""
     seen = []
 
@@ -51,7 +51,7 @@ def endpoint(reply):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             request = Seen(body, self.headers["Authorization"])
             if "ready" in request.fields:
-                answer = {"ready": True}
+                answer = ready or {"ready": True}
             else:
                 seen.append(request)
                 answer = reply(request)

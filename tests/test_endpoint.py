@@ -82,6 +82,7 @@ def test_429_waits_as_long_as_it_is_told_and_500_and_a_time_out_are_retried(ask)
         (Raw(200, '{"choices": []}'), "unanswered", False),
         (Raw(500), "unanswered", False),
         (Raw(429), "unanswered", False),
+        (Raw(403), "rejected", False),
         (Raw(400, '{"error": "too long"}'), "rejected", False),
     ],
 )
@@ -98,26 +99,46 @@ def test_a_bad_reply_is_a_failure_and_only_a_missing_one_is_asked_for_again(ask,
 @pytest.mark.parametrize(("count", "status"), [(3, 400), (500, 503)])
 def test_an_endpoint_that_answers_nothing_stops_the_run(ask, count, status):
     with (
-        endpoint(lambda _: Raw(status)) as (url, seen),
+        endpoint(lambda _: Raw(status), ready=Raw(status)) as (url, seen),
         pytest.raises(EngineError, match=f"not answer: {status}"),
     ):
         ask(url, range(count), retries=0)
     assert len(seen) < 100
 
 
+def test_many_prompts_that_always_fail_do_not_stop_a_rerun(ask):
+    with endpoint(lambda request: Raw(500) if int(request.prompt) % 2 else echo(request)) as (url, _):
+        for _ in range(2):
+            assert sum(bool(outcome.failure) for outcome in ask(url, range(80), retries=0)) == 40
+
+
+def test_a_reply_that_is_under_way_is_saved_when_the_run_stops(ask):
+    def reply(request):
+        return Raw(401) if int(request.prompt) else time.sleep(2) or echo(request)
+
+    with endpoint(reply, ready=Raw(401)) as (url, _), pytest.raises(EngineError):
+        ask(url, range(99), concurrency=4)
+    with endpoint(echo) as (url, seen):
+        assert (ask(url, [0])[0].value, seen) == ({"n": 0}, [])
+
+
 def test_a_key_is_sent_but_never_kept_or_shown(ask, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-host")
-    replies = {"1": lambda key: Raw(400, key), "2": completion, "3": lambda key: Raw(401, key)}
+    replies = {
+        "1": lambda key: Raw(400, key.replace("/", "\\u002f")),
+        "2": completion,
+        "3": lambda key: Raw(401, key),
+    }
     with endpoint(lambda r: replies[r.prompt](r.key) if r.prompt in replies else echo(r)) as (url, seen):
         ask(url, [9])
-        monkeypatch.setenv("MY_KEY", "sk-secret")
+        monkeypatch.setenv("MY_KEY", "sk/secret")
         outcomes = ask(url, [0, 1, 2], key_variable="MY_KEY")
-        with pytest.raises(InputError, match=r"401.*the key in MY_KEY") as caught:
+        with pytest.raises(EngineError, match=r"401.*the key in MY_KEY") as caught:
             ask(url, [3], key_variable="MY_KEY")
-    assert Counter(request.key for request in seen) == {"Bearer none": 1, "Bearer sk-secret": 4}
+    assert Counter(request.key for request in seen) == {"Bearer none": 1, "Bearer sk/secret": 4}
     stored = "".join(path.read_text() for path in tmp_path.rglob("*.json"))
     assert "[key]" in stored
-    assert "sk-secret" not in f"{outcomes}{caught.value}{caplog.text}{stored}"
+    assert "secret" not in f"{outcomes}{caught.value}{caplog.messages}{stored}"
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_failed_verdict_is_shown_and_is_not_wrong(first):
     failed = values(first[0], "SELECT DISTINCT sample_id, failure, score FROM answers WHERE failure NOT NULL")
     assert set(failed) == {("quiz:0", "malformed", None), ("quiz:1", "cut_off", None)}
     page = (first[0] / "report.html").read_text(encoding="utf-8")
-    assert "The judge failed on 2 rows (cut_off)" in page and "The tagger failed on 1 rows" in page
+    assert "The judge failed on 2 answers (cut_off)" in page and "The tagger failed on 1 samples" in page
 
 
 def test_only_rows_without_a_topic_are_tagged_and_a_failure_is_no_topic(first):

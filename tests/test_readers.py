@@ -119,6 +119,22 @@ def test_benchhub_takes_multiple_choice_and_never_guesses_a_numbers_base(tmp_pat
     ] == ["가", "나"]
 
 
+def test_an_option_of_zero_is_an_option(tmp_path):
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"question": "q", "options": {"A": 0, "B": 1}, "answer_idx": "A"}]
+    )
+    assert [(s.choices, s.answer) for s in read_samples(path, reader="medqa")] == [(["0", "1"], "0")]
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.csv", "question,answer\nq,right")
+    assert read_samples(path)[0].answer == "right"
+    path.write_bytes(path.read_bytes().replace(b"right", b"wrong"))
+    with pytest.raises(InputError, match=r"a\.zip: a\.csv: the archive is damaged"):
+        read_samples(path)
+
+
 def test_an_unexpected_schema_names_the_columns_that_it_found(tmp_path):
     with pytest.raises(
         InputError, match=r"needs the columns \['options', 'answer_idx'\].*\['question', 'gold'\]"

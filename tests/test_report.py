@@ -43,7 +43,14 @@ def workspace(tmp_path_factory, tiny, prefect_api):
         folder, tiny("llama"), representations=["average", "funnel"], layers=[0, 2], name="before"
     )
     hostile = [
-        {"question": f"{HOSTILE} {n}", "answer": "a", "topic": HOSTILE, "language": "<b>"} for n in range(60)
+        {
+            "question": f"{HOSTILE}\x0b{n}",
+            "answer": "a",
+            "split": "train" if n % 3 else "test",
+            "topic": HOSTILE,
+            "language": "<b>",
+        }
+        for n in range(60)
     ]
     config["sources"].append({"name": HOSTILE, "path": str(write_jsonl(folder / "hostile.jsonl", hostile))})
     config["experts"] |= {
@@ -157,6 +164,7 @@ def test_parts_that_a_run_lacks_are_left_out(tiny, tmp_path, prefect_api):
     config["sources"] = [config["sources"][0] | {"columns": {"topic": None}}]
     study(StudyConfig.parse(config), str(tmp_path / "w"), "partition")
     assert page_of(tmp_path / "w")[1] == {"findings", "ari", "map", "sources"}
+    assert {row["split"] for row in page_of(tmp_path / "w")[2]["ari"]} == {"train"}  # too few test rows
 
 
 def test_the_main_tables_are_prefect_artifacts(workspace):

@@ -226,7 +226,9 @@ def test_the_death_of_vllm_ends_the_server_with_its_log(tmp_path):
 
     with (
         (tmp_path / "log").open("w") as log,
-        subprocess.Popen([sys.executable, "-c", "exit('no memory')"], stderr=log) as process,
+        subprocess.Popen(
+            [sys.executable, "-c", "exit('MemoryError: no memory' + 99 * '\\n.')"], stderr=log
+        ) as process,
         pytest.raises(EngineError, match=r"has stopped(?s:.*)no memory"),
     ):
         asyncio.run(run(process))

@@ -77,7 +77,7 @@ def test_calls_are_seeded_checked_and_free_of_duplicates(synthesize):
 
 def test_a_rerun_pays_only_for_what_is_missing_and_spares_an_edited_file(synthesize, tmp_path):
     with endpoint(lambda r: Raw(503) if "media_play" in r.prompt else a_call(r)) as (url, _):
-        assert synthesize(url, "calls", "--set=rows=15")[1] == {"kept": 14, "unanswered": 3}
+        assert synthesize(url, "calls", "--set=rows=15")[1] == {"kept": 14, "unanswered": 1}
     with endpoint(a_call) as (url, seen):
         assert synthesize(url, "calls", "--set=rows=15")[1] == {"kept": 15}
         assert len(seen) == 1
@@ -98,6 +98,10 @@ def test_markdown_becomes_sections_of_prose():
         Section("Car > Tyres > Pressure", "Keep a < b for <VIN>.\n\n```sh\n# no heading\n```"),
         Section("Car > Lights", "On."),
     ]
+    code = (
+        'Set `<port value="80"/>`.\n\n1. Add:\n   ```xml\n   <a b="c"></a>\n   ```\n\nOr:\n\n    <d e="f"/>'
+    )
+    assert list(sections(code, "code")) == [Section("code", code)]
     parts = list(sections("\n\n".join([PROSE] * 100), "long"))
     assert max(len(part.text) for part in parts) <= 4000
     assert sum(part.text.count(PROSE) for part in parts) == 100

@@ -5,7 +5,7 @@ import io
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from router_core.data.locations import DataFile
 from router_core.errors import InputError
@@ -32,28 +32,23 @@ class _Number(float):
 
 def read_rows(source: DataFile, encoding: str, delimiter: str | None, quoted: bool | None) -> list[Row]:
     """All rows of a file, whose suffix names its format."""
-    readers: dict[str, Callable[[IO[bytes]], Iterator[Row]]] = {
-        ".jsonl": lambda file: _json_lines(_text(file, encoding)),
-        ".ndjson": lambda file: _json_lines(_text(file, encoding)),
-        ".json": lambda file: _json_array(_text(file, encoding)),
-        ".csv": lambda file: _csv(_text(file, encoding), delimiter, quoted is not False),
-        ".tsv": lambda file: _tsv(_text(file, encoding), delimiter or "\t", quoted),
+    readers: dict[str, Callable[[bytes], Iterator[Row]]] = {
+        ".jsonl": lambda content: _json_lines(content.decode(encoding)),
+        ".ndjson": lambda content: _json_lines(content.decode(encoding)),
+        ".json": lambda content: _json_array(content.decode(encoding)),
+        ".csv": lambda content: _csv(content.decode(encoding), delimiter, quoted is not False),
+        ".tsv": lambda content: _tsv(content.decode(encoding), delimiter or "\t", quoted),
         ".parquet": _parquet,
     }
     suffix = source.path.suffix.lower()
     if suffix not in readers:
         raise InputError(f"the file's name must end in one of {', '.join(SUFFIXES)}.")
     try:
-        with source.open() as file:
-            return list(readers[suffix](file))
+        return list(readers[suffix](source.read()))
     except UnicodeError as error:
         raise InputError(f"not {encoding} text ({error}). Save it as UTF-8, or set `encoding`.") from None
     except RecursionError:
         raise InputError("its JSON is nested too deeply to read.") from None
-
-
-def _text(file: IO[bytes], encoding: str) -> str:
-    return file.read().decode(encoding)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -148,12 +143,12 @@ def _csv(text: str, delimiter: str | None, quoted: bool) -> Iterator[Row]:
         ) from None
 
 
-def _parquet(file: IO[bytes]) -> Iterator[Row]:
+def _parquet(content: bytes) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        rows = pq.ParquetFile(file).read().to_pylist(maps_as_pydicts="strict")
+        rows = pq.ParquetFile(pa.BufferReader(content)).read().to_pylist(maps_as_pydicts="strict")
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"not a Parquet file ({error})") from None
     for number, row in enumerate(rows, 1):

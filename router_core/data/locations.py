@@ -1,10 +1,11 @@
 """The data files behind a path: one file, a folder, a zip archive, or a data set on the Hugging Face Hub."""
 
+import io
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
-from typing import IO
 from zipfile import BadZipFile
 
 import fsspec
@@ -23,11 +24,13 @@ class DataFile:
     def path(self) -> PurePosixPath:
         return PurePosixPath(self.location)
 
-    def open(self) -> IO[bytes]:
+    def read(self) -> bytes:
         try:
-            return self.filesystem.open(self.location, "rb")
+            return self.filesystem.cat_file(self.location)
         except OSError as error:
             raise Unavailable(f"cannot be read ({error.strerror or 'not found'}).") from None
+        except (BadZipFile, zlib.error) as error:
+            raise InputError(f"the archive is damaged ({error}).") from None
 
 
 def find_files(path: str, suffixes: Sequence[str]) -> list[DataFile]:
@@ -52,7 +55,7 @@ def find_files(path: str, suffixes: Sequence[str]) -> list[DataFile]:
 
 def _archive(file: DataFile) -> fsspec.AbstractFileSystem:
     try:
-        return fsspec.filesystem("zip", fo=file.open())
+        return fsspec.filesystem("zip", fo=io.BytesIO(file.read()), skip_instance_cache=True)
     except BadZipFile:
         raise InputError("not a zip archive.") from None
 

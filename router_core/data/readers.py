@@ -41,7 +41,8 @@ def _choice(question: Any, options: Any, answer: Any, *readings: Reading) -> Val
     if not isinstance(options, list | dict):
         raise InputError("the options are no list.")
     labelled = options if isinstance(options, dict) else dict(zip(LETTERS, options, strict=False))
-    marked = Marked("", {label: str(text or "") for label, text in labelled.items()}, str(answer))
+    texts = {label: "" if text is None else str(text) for label, text in labelled.items()}
+    marked = Marked("", texts, str(answer))
     meant = {text for reading in readings if (text := marked.read(reading))}
     if len(meant) > 1:
         raise InputError(f"the answer {answer!r} may mean {' or '.join(sorted(meant))}. Set `answer_as`.")
@@ -62,7 +63,7 @@ def _benchhub(row: Values, origin: Origin) -> Values | None:
     if row["problem_type"] != "MCQA":
         return None
     question, options = _joined(row.get("context"), row["prompt"]), row["options"]
-    if row.get("answer_str") and row["answer_str"] in (options or ()):
+    if row.get("answer_str") and isinstance(options, list) and row["answer_str"] in options:
         return _choice(question, options, row["answer_str"], "text")
     # How `answer` is encoded is not documented, so a row counts only if all readings that fit agree.
     readings = [origin.answer_as] if origin.answer_as else get_args(Reading)

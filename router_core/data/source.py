@@ -109,8 +109,7 @@ class SourceConfig(Settings):
         digest = hashlib.sha256()
         with _blaming(self.place):
             for file in self._files():
-                with file.open() as opened:
-                    digest.update(hashlib.sha256(opened.read()).digest())
+                digest.update(hashlib.sha256(file.read()).digest())
                 digest.update(file.path.stem.encode() if self.reader else b"")
         return digest.hexdigest()
 

@@ -5,6 +5,8 @@ import hashlib
 import json
 import logging
 import os
+import re
+from collections import deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict
@@ -28,7 +30,7 @@ from router_core.serving.vllm_process import vllm_server
 logger = logging.getLogger(__name__)
 
 _CONTEXT = 8192
-_GIVE_UP_AFTER = 32  # unanswered requests in a row
+_SUSPICIOUS = 32  # requests in a row without a reply
 # A length limit only keeps a model brief. An endpoint that ignores it has still answered.
 _Validator = validators.extend(
     Draft202012Validator, dict.fromkeys(["maxLength", "maxItems"], lambda *_: None)
@@ -85,13 +87,15 @@ class Endpoint:
     def check(self) -> None:
         """One small request, so that a wrong URL, key or model shows before hours of other work."""
 
-        async def probe() -> Outcome:
+        async def probe() -> None:
             async with await self._client() as client:
-                return await self._ask_one(
-                    client, Request('Reply {"ready": true}.', record(ready={"type": "boolean"}))
-                )
+                await self._probe(client)
 
-        if (outcome := self._loop.run(probe())).failure in MISSING:
+        self._loop.run(probe())
+
+    async def _probe(self, client: openai.AsyncOpenAI) -> None:
+        request = Request('Reply {"ready": true}.', record(ready={"type": "boolean"}))
+        if (outcome := await self._ask_one(client, request)).failure in MISSING:
             raise self._useless(outcome)
 
     def _key(self, request: Request) -> str:
@@ -104,27 +108,29 @@ class Endpoint:
         )
 
     async def _ask_all(self, waiting: dict[str, Request], outcomes: dict[str, Outcome]) -> None:
-        queue, unanswered = iter(waiting.items()), 0
+        queue, missing = deque(waiting.items()), 0
 
         async def work(client: openai.AsyncOpenAI) -> None:
-            nonlocal unanswered
-            for key, request in queue:
-                outcome = outcomes[key] = await self._ask_one(client, request)
-                if outcome.failure not in MISSING:
-                    await asyncio.to_thread(self.store.put, key, outcome)
-                unanswered = unanswered + 1 if outcome.failure == "unanswered" else 0
-                if unanswered >= _GIVE_UP_AFTER:
-                    raise self._useless(outcome)
-                bar.update()
+            nonlocal missing
+            try:
+                while queue:
+                    key, request = queue.popleft()
+                    outcome = outcomes[key] = await self._ask_one(client, request)
+                    if outcome.failure not in MISSING:
+                        await asyncio.to_thread(self.store.put, key, outcome)
+                    missing = missing + 1 if outcome.failure in MISSING else 0
+                    if missing == _SUSPICIOUS:  # these prompts may be at fault, or the endpoint
+                        await self._probe(client)
+                        missing = 0
+                    bar.update()
+            finally:
+                queue.clear()  # after an error the others still save the replies that are under way
 
         async with await self._client() as client:
             with progress(self.role, len(waiting), "request") as bar:
-                try:
-                    async with asyncio.TaskGroup() as workers:
-                        for _ in range(self.config.concurrency):
-                            workers.create_task(work(client))
-                except ExceptionGroup as errors:
-                    raise errors.exceptions[0] from None
+                workers = (work(client) for _ in range(self.config.concurrency))
+                for error in filter(None, await asyncio.gather(*workers, return_exceptions=True)):
+                    raise error
 
     async def _client(self) -> openai.AsyncOpenAI:
         config = self.config
@@ -150,17 +156,16 @@ class Endpoint:
         return key
 
     def _without_secret(self, text: str) -> str:
-        """Endpoints quote a wrong key back."""
-        return text.replace(self._secret(), "[key]") if self._secret() else text
+        """Endpoints quote a key back, perhaps with its punctuation escaped."""
+        pattern = ".{1,12}?".join(re.findall(r"[A-Za-z0-9]+", self._secret()))
+        return re.sub(pattern, "[key]", text) if pattern else text
 
     async def _ask_one(self, client: openai.AsyncOpenAI, request: Request) -> Outcome:
-        config, content = (
-            self.config,
-            [
-                {"type": "image_url", "image_url": {"url": request.image}},
-                {"type": "text", "text": request.prompt},
-            ],
-        )
+        config = self.config
+        content = [
+            {"type": "image_url", "image_url": {"url": request.image}},
+            {"type": "text", "text": request.prompt},
+        ]
         message: Any = {"role": "user", "content": content if request.image else request.prompt}
         try:
             response = await client.chat.completions.with_raw_response.create(
@@ -175,13 +180,13 @@ class Endpoint:
                 max_completion_tokens=config.max_tokens,
             )
         except openai.APIStatusError as error:
-            detail = f"{error.status_code} {self._without_secret(error.response.text)[:300]}"
-            if error.status_code in (401, 403, 404):
-                raise InputError(
-                    f"The {self.role} answered {detail} Check its `url` (most end in /v1), its `model` "
-                    f"({config.model}) and the key in {config.key_variable}."
-                ) from None
-            return Outcome(None, "rejected" if error.status_code in (400, 413, 422) else "unanswered", detail)
+            status, detail = error.status_code, self._without_secret(error.response.text)[:300]
+            if status in (401, 403):  # such a body may quote part of the key
+                detail = f"(check the key in {config.key_variable})."
+            elif status == 404:
+                detail += f" Check its `url` (most end in /v1) and its `model` ({config.model})."
+            passing = status in (408, 409, 429) or status >= 500
+            return Outcome(None, "unanswered" if passing else "rejected", f"{status} {detail}")
         except openai.APIConnectionError as error:
             return Outcome(None, "unanswered", error.message)
         outcome = _read(response.text, request.schema)

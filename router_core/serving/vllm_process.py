@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -109,4 +110,7 @@ async def _while_running(process: subprocess.Popen[bytes], log: Path) -> AsyncIt
 
 
 def _last_words(log: Path) -> str:
-    return "\n".join(["The end of its log:", *log.read_text(errors="replace").splitlines()[-40:]])
+    """The root cause is in a worker's traceback, far above the server's own."""
+    text = log.read_text(errors="replace")
+    errors = list(dict.fromkeys(re.findall(r"(?<![\w.`])[\w.]*(?:Error|Exception): .*", text)))
+    return "\n".join(["From its log:", *(errors[-10:] or text.splitlines()[-40:])])

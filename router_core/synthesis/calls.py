@@ -4,7 +4,7 @@ import json
 import random
 from datetime import date, timedelta
 
-from router_core.endpoint.requests import Request, record
+from router_core.endpoint.requests import MISSING, Request, record
 from router_core.synthesis.harvest import Ask, Harvest
 from router_core.synthesis.intents import CITIES, INTENTS, LANGUAGES, NAMES, STYLES
 
@@ -27,7 +27,8 @@ def write_calls(ask: Ask, harvest: Harvest, rows: int, seed: int) -> None:
                 harvest.add(
                     outcome.value["request"], call, {"intent": intent}, language=language, format="call"
                 )
-            if len(harvest.rows) == before:
+            # A missing reply is left to the next run. A stand-in for it would then be paid for in vain.
+            if len(harvest.rows) == before and outcome.failure not in MISSING:
                 open_slots.append(slot)
 
 

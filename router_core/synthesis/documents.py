@@ -18,6 +18,7 @@ _FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
 _MDX_IMPORT = re.compile(r"import\s[^;]*?[\"'][^\"'\n]+[\"'];?\s*")
 # HTML tags that have attributes or close, components, comments and images. `<VIN>` or `a < b` is text.
 _MARKUP = re.compile(
+    r"(?P<code>(?P<ticks>`+|~~~+).+?(?P=ticks))|"  # is kept, whatever it holds
     r"</[A-Za-z]\w*>|<[A-Za-z]\w*(?:\s+[\w-]+=[^<>]*|\s*/)>|<!--.*?-->|\{/\*.*?\*/\}|!\[[^\]]*\]\([^)]*\)",
     re.DOTALL,
 )
@@ -48,9 +49,9 @@ def sections(markdown: str, title: str) -> Iterator[Section]:
             level, blocks = int(token.tag[1]), []
             headings = {n: name for n, name in headings.items() if n < level}
             headings[level] = re.sub(r"\s*\\?\{#[^}]*\}$", "", tokens[index + 1].content)
-        elif token.type == "fence":
+        elif token.type in ("fence", "code_block"):
             blocks.append(block)
-        elif _MDX_IMPORT.sub("", block) and (prose := _MARKUP.sub("", block).strip()):
+        elif _MDX_IMPORT.sub("", block) and (prose := _MARKUP.sub(r"\g<code>", block).strip()):
             blocks.append(prose)
     yield from in_parts(" > ".join(headings.values()), "\n\n".join(blocks))
 

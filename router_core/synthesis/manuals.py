@@ -41,8 +41,7 @@ class Manual:
             for file in find_files(path, SUFFIXES):
                 if file.path.suffix.lower() not in SUFFIXES:
                     raise InputError(f"a manual's name must end in one of {', '.join(SUFFIXES)}.")
-                with file.open() as opened:
-                    manual = cls(file.within or file.path.name, opened.read())
+                manual = cls(file.within or file.path.name, file.read())
                 if manual.is_pdf:
                     page_texts(manual.content, manual.name)
                 else:

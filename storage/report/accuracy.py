@@ -33,6 +33,7 @@ def accuracy(results: RunResults) -> Iterator[Figure | Table]:
 
 def _intervals(overall: list[Row]) -> Figure:
     rows = [row | {"name": " ".join(filter(None, [row["name"], row["regime"]]))} for row in overall]
+    failed = max(row["failed"] for row in overall)
     base = alt.Chart().encode(
         y=alt.Y("name:N", title=None, sort=list(dict.fromkeys(row["name"] for row in rows))),
         color=by_method("method", rows).legend(None),
@@ -46,7 +47,8 @@ def _intervals(overall: list[Row]) -> Figure:
     return Figure(
         "accuracy",
         "Scores over all sources",
-        "Means on the test split, with 95% bootstrap intervals.",
+        "Means on the test split, with 95% bootstrap intervals."
+        + (f" Up to {failed:,} questions a system lack a verdict, and are left out." if failed else ""),
         chart.properties(width=340, height=alt.Step(18)).facet("measure:N").resolve_scale(x="independent"),
         rows,
     )

@@ -23,9 +23,9 @@ from storage.warehouse import RunResults
 def ari_by_layer(results: RunResults) -> Iterator[Figure]:
     if not (rows := results.rows("report_ari")):
         return
+    with_k = several(rows, "k")
     rows = [
-        row | {"panel": f"against {row['against']}" + (f", K = {row['k']}" if several(rows, "k") else "")}
-        for row in rows
+        row | {"panel": f"against {row['against']}" + (f", K = {row['k']}" if with_k else "")} for row in rows
     ]
     base = alt.Chart().encode(
         y=alt.Y("ari:Q", title="ARI"),

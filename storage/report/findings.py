@@ -6,20 +6,20 @@ from storage.report.parts import Row, Table, cell_name, several
 from storage.warehouse import RunResults
 
 
-def general_findings(results: RunResults, run: Row) -> Iterator[str]:
-    if run["state"] != "completed":
-        yield f"This run's state is {run['state']}; only its finished stages are shown. {run['error'] or ''}"
+def general_findings(results: RunResults, runs: list[Row]) -> Iterator[str]:
+    for run in runs:
+        if run["state"] != "completed":
+            yield f"The {run['flow']} flow's state is {run['state']}; only its finished stages are shown."
+            yield from filter(None, [run["error"]])
     yield from _clusters(results)
-    yield from _latency(results.rows("summary_latency"))
+    yield from _latency(results.rows("summary_latency"), runs[-1]["model"])
     for row in results.rows("report_failures"):
+        what = "answers" if row["asked"] == "judge" else "samples"
+        yield f"The {row['asked']} failed on {row['rows']:,} {what} ({row['failure']}), which are left out."
+    if any(row["scorer"] == "judge" and row["n"] for row in results.rows("report_scores")):
         yield (
-            f"The {row['asked']} failed on {row['rows']:,} rows ({row['failure']}); they count in no figure "
-            "that needs it."
-        )
-    if any(row["scorer"] == "judge" for row in results.rows("report_scores")):
-        yield (
-            f"Answers other than function calls were judged by {run['judge']}, and the scores are only as "
-            "good as that judge."
+            f"Answers other than function calls were judged by {runs[0]['judge']}, and the scores are only "
+            "as good as that judge."
         )
 
 
@@ -58,14 +58,14 @@ def _clusters(results: RunResults) -> Iterator[str]:
         )
 
 
-def _latency(timings: list[Row]) -> Iterator[str]:
+def _latency(timings: list[Row], model: str) -> Iterator[str]:
     prefills = [row for row in timings if row["stage"] == "prefill" and row["method"] != "none"]
     if prefills:
         tokens = min({row["tokens"] for row in prefills}, key=lambda length: abs(length - 256))
         ratios = ", ".join(
             f"{r['method']} {r['x no routing']:.2f}x" for r in prefills if r["tokens"] == tokens
         )
-        yield f"Time to the first token at {tokens} tokens, against a fixed adapter: {ratios}."
+        yield f"Time to the first token of {model} at {tokens} tokens, against a fixed adapter: {ratios}."
 
 
 def data_tables(results: RunResults) -> Iterator[Table]:

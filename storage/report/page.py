@@ -1,5 +1,6 @@
 """The report's parts as one page that needs no network, and its figures as SVG files."""
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -19,13 +20,15 @@ from storage.warehouse import RunResults
 from storage.workspace import Workspace
 
 REPORT = "report.html"
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # Each yields nothing where the run has no data for it.
 _SECTIONS = (ari_by_layer, purity, source_flow, accuracy, latency, funnel_curves, sample_map, data_tables)
 
 
 def write_report(results: RunResults, workspace: Workspace) -> str:
     """Returns its path."""
-    (run,), parts = results.rows("report_run"), _parts(results)
+    runs, parts = results.rows("report_runs"), _parts(results)
+    run = runs[0]
     specs = {part.name: part.spec() for part in parts if isinstance(part, Figure)}
     templates = Environment(
         loader=PackageLoader("storage", "report"), autoescape=True, undefined=StrictUndefined
@@ -33,7 +36,7 @@ def write_report(results: RunResults, workspace: Workspace) -> str:
     templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     page = templates.get_template("page.html").render(
         run=run,
-        findings=list(general_findings(results, run)),
+        findings=list(general_findings(results, runs)),
         verdict=list(verdict(results, run["seed"])),
         parts=parts,
         specs=specs,
@@ -50,7 +53,7 @@ def write_figures(results: RunResults, folder: Path) -> list[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, figure in figures.items():
-            path.write_text(vl_convert.vegalite_to_svg(figure.spec()), encoding="utf-8")
+            path.write_text(_NOT_XML.sub(" ", vl_convert.vegalite_to_svg(figure.spec())), encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
     return list(figures)

@@ -77,7 +77,8 @@ def cell_name(row: Row, with_k: bool = False) -> str:
 
 def cell_names(rows: Sequence[Row]) -> dict[str, str]:
     """By `partition_id`, in the rows' order. K shows only where there are several."""
-    return {row["partition_id"]: cell_name(row, several(rows, "k")) for row in rows}
+    with_k = several(rows, "k")
+    return {row["partition_id"]: cell_name(row, with_k) for row in rows}
 
 
 def several(rows: Iterable[Row], column: str) -> bool:

@@ -23,8 +23,9 @@ def latency(results: RunResults) -> Iterator[Figure]:
         yield Figure(
             "prefill",
             "Time to the first token",
-            f"Medians on {rows[0]['engine']}. “none” is a fixed adapter; “encoder” and “two_pass” route "
-            "before the prefill, and the others inside it.",
+            f"Medians for {results.rows('report_runs')[-1]['model']} on {rows[0]['engine']}. "
+            "“none” is a fixed adapter; “encoder” and “two_pass” route before the prefill, and the "
+            "others inside it.",
             prefill.encode(y=alt.Y("median ms:Q", title="milliseconds"))
             | prefill.encode(
                 y=alt.Y("x no routing:Q", title="times that of no routing", scale={"zero": False})
