@@ -1,6 +1,6 @@
 """Pooling and the routing head for one prompt, at Llama-3.1-8B's shape with random weights.
 
-Of the project's dependencies it needs only torch.
+Of the project's dependencies it needs only torch and NumPy.
 """
 
 from functools import partial

@@ -46,3 +46,13 @@ def test_the_fallback_keeps_its_false_alarm_rate_and_notices_a_small_step_in_a_n
 def test_without_enough_validation_rows_or_when_switched_off_nothing_is_far(held_out, false_alarms):
     head = fit(torch.randn(50, 4), torch.randint(2, (50,)), held_out, false_alarms)
     assert not head(torch.randn(9, 4), torch.randn(9, 24)).far.any()
+
+
+def test_one_prompt_gets_what_it_gets_in_a_batch():
+    torch.manual_seed(0)
+    vectors, general = torch.randn(260, 8), torch.randn(260, 12)
+    head = RoutingHead.fit(vectors[:150], torch.arange(150) % 3, general[:150], general[150:200], 0.3)
+    together = vars(head(vectors, general))
+    alone = [vars(head(*pair)) for pair in zip(vectors.split(1), general.split(1), strict=True)]
+    torch.testing.assert_close({name: torch.cat([row[name] for row in alone]) for name in together}, together)
+    assert together["far"].any()

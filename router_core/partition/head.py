@@ -6,14 +6,27 @@ batch. What it preserves is each point's neighbours, so the head asks the neighb
 
 import math
 from dataclasses import dataclass, fields
-from typing import Self
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 _VOTERS = 15
 _MAX_DIMENSIONS = 256
+
+# The few operations that torch and NumPy spell differently. `einsum` starts no threads to fight the model's.
+_TORCH = SimpleNamespace(
+    product=torch.matmul,
+    amax=torch.amax,
+    smallest=lambda x, k: x.topk(k, largest=False, sorted=False).indices,
+)
+_NUMPY = SimpleNamespace(
+    product=partial(np.einsum, "ij,jk->ik"), amax=np.amax, smallest=lambda x, k: x.argpartition(k - 1)[:, :k]
+)
 
 
 @dataclass(frozen=True)
@@ -46,15 +59,14 @@ class RoutingHead:
     threshold: Tensor  # []
 
     def __call__(self, vectors: Tensor, general: Tensor) -> Choices:
-        points = (F.normalize(vectors, dim=1) - self.centre) @ self.axes
-        ranking = torch.addmm(self.squares, points, self.points.T, alpha=-2)
-        voters = ranking.topk(min(_VOTERS, len(self.points)), largest=False, sorted=False).indices
-        # The ranking's expanded form cancels badly near zero, where a training prompt must outvote the rest.
-        weights = 1 / ((self.points[voters] - points[:, None]).square().sum(dim=2) + 1e-12)
-        tally = (weights[:, None] @ self.votes[voters])[:, 0]
-        most, cluster = tally.max(dim=1)
-        distance = _distance(general, self.general_centre, self.whitening)
-        return Choices(cluster, most / tally.sum(dim=1), distance, distance > self.threshold)
+        if len(vectors) == 1 and vectors.is_cpu:  # most of the time would go into torch's cost of a call
+            found = _choose(_NUMPY, self._arrays, vectors.numpy(force=True), general.numpy(force=True))
+            return Choices(*map(torch.from_numpy, found))
+        return Choices(*_choose(_TORCH, self, vectors, general))
+
+    @cached_property
+    def _arrays(self) -> SimpleNamespace:
+        return SimpleNamespace(**{name: tensor.numpy() for name, tensor in self.tensors().items()})
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name).contiguous() for field in fields(self)}
@@ -75,7 +87,7 @@ class RoutingHead:
 
         # The conformal quantile: a new in-distribution prompt exceeds it with probability `false_alarms` or
         # less. Too few validation rows support no such claim, and then nothing counts as far.
-        distances = _distance(held_out, general_centre, whitening).sort().values
+        distances = _distance(_TORCH, held_out, general_centre, whitening).sort().values
         rank = math.ceil((len(distances) + 1) * (1 - false_alarms))
         threshold = distances[rank - 1] if rank <= len(distances) else torch.tensor(torch.inf)
 
@@ -92,5 +104,20 @@ def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return unit.mean(dim=0).float(), variances.clamp(min=0).float(), directions.float()
 
 
-def _distance(general: Tensor, centre: Tensor, whitening: Tensor) -> Tensor:
-    return ((F.normalize(general, dim=1) - centre) @ whitening).norm(dim=1)
+def _choose(ops: SimpleNamespace, head: Any, vectors: Any, general: Any) -> tuple[Any, ...]:
+    points = ops.product(_unit(vectors) - head.centre, head.axes)
+    ranking = head.squares - 2 * ops.product(points, head.points.T)
+    voters = ops.smallest(ranking, min(_VOTERS, len(head.points)))
+    # The ranking's expanded form cancels badly near zero, where a training prompt must outvote the rest.
+    weights = 1 / (((head.points[voters] - points[:, None]) ** 2).sum(2) + 1e-12)
+    tally = (weights[:, :, None] * head.votes[voters]).sum(1)
+    distance = _distance(ops, general, head.general_centre, head.whitening)
+    return tally.argmax(1), ops.amax(tally, 1) / tally.sum(1), distance, distance > head.threshold
+
+
+def _unit(vectors: Any) -> Any:
+    return vectors / ((vectors * vectors).sum(1)[:, None] + 1e-24) ** 0.5
+
+
+def _distance(ops: SimpleNamespace, general: Any, centre: Any, whitening: Any) -> Any:
+    return (ops.product(_unit(general) - centre, whitening) ** 2).sum(1) ** 0.5
