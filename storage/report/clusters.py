@@ -95,7 +95,7 @@ def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict
         for label, n in counts[c["partition_id"], c["cluster"]].items()
     ]
     bars = (
-        alt.Chart(DATA, width=150, height=alt.Step(17))
+        alt.Chart(DATA, width=190, height=alt.Step(17))
         .mark_bar()
         .encode(
             x=alt.X("part:Q", title="topic purity", scale={"domain": [0, 1]}, axis={"tickCount": 4}),
@@ -112,7 +112,7 @@ def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict
         "A bar's length is the share of the cluster's commonest topic; its colours are the cluster's "
         f"{kind}s. On the training split.",
         bars.facet(alt.Facet("partition:N", sort=list(names.values())), columns=3).resolve_scale(
-            y="independent"
+            x="independent", y="independent"
         ),
         rows,
     )
@@ -127,14 +127,15 @@ def funnel_curves(results: RunResults) -> Iterator[Figure]:
                 x=alt.X("epoch:Q", axis={"tickMinStep": 1, "format": "d"}, scale={"zero": False}),
                 y=alt.Y("value:Q", title=None, scale={"zero": False}),
                 color="layer:N",
-                strokeDash="split:N",
+                strokeDash=alt.StrokeDash("split:N", legend=None),
                 tooltip=["layer:N", "split:N", "epoch:Q", alt.Tooltip("value:Q", format=".3f")],
             )
         )
         yield Figure(
             "funnel-training",
             "Funnel training",
-            "The cosine between a question's vector and its answer's, and the contrastive loss.",
+            "The cosine between a question's vector and its answer's, and the contrastive loss. "
+            "Validation is dashed.",
             lines.facet("measure:N").resolve_scale(y="independent"),
             rows,
         )

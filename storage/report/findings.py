@@ -39,7 +39,8 @@ def _clusters(results: RunResults) -> Iterator[str]:
         purities = ", ".join(f"{cell_name(cell)} {cell['purity']:.2f}" for cell in bests)
         yield (
             f"Topic purity on {bests[0]['size']:,} {bests[0]['split']} rows in {bests[0]['k']} clusters"
-            f"{', for each representation at its best layer' if several(rows, 'layer') else ''}: {purities}."
+            f"{', for each representation at its best layer' if several(rows, 'layer') else ''}: {purities}. "
+            f"Without any clustering it is {bests[0]['floor']:.2f}."
         )
     for cell in bests or cells.values():
         if aris := {

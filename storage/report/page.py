@@ -45,7 +45,11 @@ def write_report(results: RunResults, workspace: Workspace) -> str:
     with workspace.scratch() as folder:
         (folder / REPORT).write_text(page, encoding="utf-8")
         workspace.install(folder / REPORT, REPORT)
-    return workspace.path(REPORT)
+    return (
+        workspace.path(REPORT)
+        if workspace.is_local
+        else workspace.fs.unstrip_protocol(workspace.path(REPORT))
+    )
 
 
 def write_figures(results: RunResults, folder: Path) -> list[Path]:

@@ -40,7 +40,7 @@ def sample_map(results: RunResults) -> Iterator[Figure]:
         "colour", "cluster", alt.binding_radio(options=["cluster", *_LABELS], name="Colour by ")
     )
     chart = (
-        alt.Chart(DATA, width=720, height=520)
+        alt.Chart(DATA, width=720, height=520, autosize={"type": "pad", "resize": True})
         .add_params(partition, colour)
         .transform_filter("datum.p == partition")
         .transform_lookup("n", alt.LookupData(alt.NamedData("texts"), "n", sorted(texts[0].keys() - {"n"})))

@@ -34,7 +34,9 @@ def latency(results: RunResults) -> Iterator[Figure]:
         )
     if rows := [row for row in timings if row["stage"] != "prefill"]:
         parts = lines.encode(
-            y=alt.Y("median ms:Q", title="milliseconds (log scale)", scale={"type": "log"}),
+            y=alt.Y(
+                "median ms:Q", title="milliseconds (log scale)", scale={"type": "log"}, axis={"tickCount": 4}
+            ),
             color=by_method("method", rows),
         )
         caption = (
