@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-vllm lint
+.PHONY: install demo pool test test-operations test-vllm lint
 
 install: $(READY)
 
@@ -14,8 +14,15 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/funnel-router demo
 
+pool: $(READY)
+	$(BIN)/python -m flows.pool
+
 test: $(READY)
 	$(BIN)/pytest -n 2
+
+# Real servers and real kills: make test-operations FUNNEL_ROUTER_KILLS=20 for the long form
+test-operations: $(READY)
+	$(BIN)/pytest -m operations
 
 # Against a real vLLM 0.33.0: make test-vllm FUNNEL_ROUTER_VLLM=path/to/bin/vllm
 test-vllm: $(READY)

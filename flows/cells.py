@@ -26,7 +26,7 @@ def plan_cells(plan: Plan) -> list[Head]:
 
 def build_cells(run: Execution, cells: list[Head]) -> None:
     vectors = [cell.vectors for cell in cells]
-    run.builder.build(v for v in vectors if isinstance(v, EncodedVectors))  # a bad encoder fails early
+    run.stage((v, {}) for v in vectors if isinstance(v, EncodedVectors))  # a bad encoder fails early
     funnels = {v.funnel.key: v.funnel for v in vectors if isinstance(v, PooledVectors) and v.funnel}
     run.stage((funnel, {"layer": funnel.states.layer}) for funnel in funnels.values())
     run.stage((step, cell.partition.columns) for cell in cells for step in (cell.partition, cell))

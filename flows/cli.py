@@ -7,7 +7,7 @@ import typer
 
 from flows.commands import bundles, looking, running
 from flows.commands.console import set_up_logging
-from router_core.errors import InputError
+from router_core.errors import InputError, TasksFailed
 from router_core.serving.job import EngineError
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ for command in (
     *(running.demo, looking.inspect, running.train),
     *(bundles.route, bundles.evaluate, bundles.serve),
     *(running.plan, running.study, looking.report, looking.sql, bundles.export),
-    *(running.latency, running.synthesize, looking.agreement),
+    *(running.latency, running.synthesize, looking.agreement, running.gc),
 ):
     app.command()(command)
 
@@ -32,5 +32,5 @@ def main() -> None:
             stream.reconfigure(encoding=encoding)
     try:
         app()
-    except (InputError, EngineError) as error:
+    except (InputError, EngineError, TasksFailed) as error:
         sys.exit(f"Error: {error}")

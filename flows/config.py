@@ -13,6 +13,7 @@ from router_core.partition.config import PartitionConfig, RoutingConfig
 from router_core.pooling.config import EncoderConfig, FunnelConfig, Representation
 from router_core.serving.config import LatencyConfig, VllmConfig
 from router_core.settings import Settings, Several
+from tasks.config import ComputeConfig
 
 Until = Literal["partition"]
 
@@ -38,6 +39,7 @@ class StudyConfig(Settings):
     judge: EndpointConfig = EndpointConfig()
     tagger: TaggerConfig = TaggerConfig()
     latency: LatencyConfig = LatencyConfig()
+    compute: ComputeConfig = ComputeConfig()
     vllm: VllmConfig = VllmConfig()
 
     @property

@@ -1,52 +1,98 @@
 """One execution of a run: builds its stages, records them and publishes after each."""
 
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from flows.reporting import finish_with_report
 from router_core.settings import Settings
+from storage.disk import naming_a_full_disk
+from storage.locks import lock
 from storage.runs import RunRecord
 from storage.warehouse import publish
 from storage.workspace import Workspace
 from tasks.cache import Builder
-from tasks.step import Step
+from tasks.config import ComputeConfig
+from tasks.step import Step, with_inputs
+from tasks.watching import forward_logs
+from tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
+_PUBLISH_SECONDS = 300  # inside a stage, which may last days
 
-@dataclass(frozen=True)
+
 class Execution:
-    workspace: Workspace
-    record: RunRecord
-    builder: Builder
+    def __init__(self, workspace: Workspace, record: RunRecord, workers: Workers) -> None:
+        self.workspace, self.record = workspace, record
+        self.builder = Builder(workspace, workers, self._hear)
+        self._unrecorded: list[tuple[Step, dict[str, Any]]] = []
+        self._tasks: list[dict[str, Any]] = []
+        self._published, self._changed = time.monotonic(), False
 
-    def stage(self, results: Iterable[tuple[Step, dict[str, Any]]]) -> None:
-        """Build these steps, and show each in SQL under the given columns."""
-        results = list(results)
-        if results:
-            self.builder.build(step for step, _ in results)
-            self.record.add_artifacts([{"stage": s.stage, "key": s.key, **columns} for s, columns in results])
-            publish(self.workspace)
+    def stage(self, results: Iterable[tuple[Step, dict[str, Any]]], keep_going: bool = False) -> None:
+        """Build these steps, and show each in SQL under the given columns.
+
+        A failure ends the run after this stage, or with `keep_going` after the last.
+        """
+        self._unrecorded = list(results)
+        self.builder.build([step for step, _ in self._unrecorded])
+        self._write_down()
+        if not keep_going:
+            self.builder.raise_failures()
+        if self._changed:
+            self._publish()
+
+    def _hear(self, task: dict[str, Any]) -> None:
+        """Work is written down at once: after a kill the next run could only call it cached."""
+        self._tasks.append(task)
+        if task["state"] != "cached":
+            self._changed = True
+            self._write_down()
+            if time.monotonic() - self._published > _PUBLISH_SECONDS:
+                self._publish()
+
+    def _write_down(self) -> None:
+        built = self.builder.has_built
+        entries = [{"stage": s.stage, "key": s.key, **columns} for s, columns in self._unrecorded if built(s)]
+        if entries or self._tasks:
+            self.record.add_artifacts(entries, self._tasks)
+        self._unrecorded, self._tasks = [result for result in self._unrecorded if not built(result[0])], []
+
+    def _publish(self) -> None:
+        publish(self.workspace)
+        self._published, self._changed = time.monotonic(), False
 
 
 @contextmanager
-def execute(flow: str, name: str, config: Settings, location: str) -> Iterator[Execution]:
+def execute(
+    flow: str, name: str, config: Settings, location: str, goals: Iterable[Step], compute: ComputeConfig
+) -> Iterator[Execution]:
     """However the block ends, the record says so, and database and report hold every finished stage."""
+    forward_logs()
     workspace = Workspace.create(location)
-    builder = Builder(workspace)
-    record = RunRecord.start(workspace, flow, name, config.model_dump(mode="json"))
-    try:
-        yield Execution(workspace, record, builder)
-    except BaseException as error:
-        record.end("failed" if isinstance(error, Exception) else "interrupted", str(error) or None)
-        raise
-    else:
-        record.end("completed")
-        logger.info("Done: %d built, %d cached.", builder.outcomes["built"], builder.outcomes["cached"])
-    finally:
-        publish(workspace)
-        if flow != "synthesize":
-            finish_with_report(workspace, name)
+    record, needs = (
+        RunRecord.new(workspace),
+        [f"{step.stage}/{key}" for key, step in with_inputs(goals).items()],
+    )
+    with naming_a_full_disk(workspace), lock(workspace, record.run_id):
+        with lock(workspace, "start"):
+            record.start(flow, name, config.model_dump(mode="json"), needs)
+        try:
+            with Workers(compute) as workers:
+                yield (execution := Execution(workspace, record, workers))
+                execution.builder.raise_failures()
+        except BaseException as error:
+            record.end("failed" if isinstance(error, Exception) else "interrupted", str(error) or None)
+            raise
+        else:
+            record.end("completed")
+            logger.info(
+                "Done: %d built, %d cached.", *(execution.builder.outcomes[n] for n in ("built", "cached"))
+            )
+        finally:
+            publish(workspace)
+            if flow != "synthesize":
+                finish_with_report(workspace, name)

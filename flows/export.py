@@ -69,9 +69,8 @@ def export(
 
 
 def _latest(workspace: Workspace, name: str | None) -> tuple[StudyConfig, list[dict[str, Any]]]:
-    studies = [found for found in RunRecord.read_all(workspace) if found[0]["flow"] == "study"]
     latest = {
-        run["run"]: (run, entries) for run, entries in sorted(studies, key=lambda found: found[0]["started"])
+        found.run["run"]: found for found in RunRecord.latest(workspace) if found.run["flow"] == "study"
     }
     if not latest:
         raise InputError("The workspace holds no study.")
@@ -79,8 +78,8 @@ def _latest(workspace: Workspace, name: str | None) -> tuple[StudyConfig, list[d
         raise InputError(f"The workspace holds several runs. Name one with --run: {', '.join(latest)}.")
     if name is not None and name not in latest:
         raise InputError(f"The workspace has no run {name!r}. {suggest(name, latest)}")
-    run, entries = latest[name or next(iter(latest))]
-    return StudyConfig.parse(run["config"]), entries
+    found = latest[name or next(iter(latest))]
+    return StudyConfig.parse(found.run["config"]), found.artifacts
 
 
 def _cell(run: str, entries: list[dict[str, Any]], wanted: tuple[Any, ...]) -> list[dict[str, Any]]:

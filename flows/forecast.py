@@ -6,21 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from flows.cells import plan_cells
 from flows.config import StudyConfig, Until
 from flows.footprint import Footprint
-from flows.labels import plan_tags
+from flows.graph import Graph
 from flows.preflight import Plan, settle, uses_vllm
-from flows.systems import System, baseline_systems, routed_systems
+from flows.systems import System
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import resolve_model
 from router_core.errors import Unavailable
 from router_core.partition.config import DEFAULT_K
 from router_core.serving.vllm_process import find_vllm
 from storage.workspace import Workspace
-from tasks.partition import Points
 from tasks.samples import Samples
-from tasks.step import Step
+from tasks.step import Step, with_inputs
 
 _UNKNOWN = "unknown"
 _ORDER = (
@@ -59,15 +57,8 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
     if uses_vllm(config, until):
         unknown += _fault(partial(find_vllm, config.vllm))
 
-    cells = plan_cells(plan)
-    systems = [] if until else [*routed_systems(plan, cells), *baseline_systems(plan)]
-    goals = [
-        *plan_tags(plan),
-        *cells,
-        *(Points(c.partition.reduced) for c in cells),
-        *(s.scores for s in systems),
-    ]
-    steps = _with_inputs(goals)
+    graph = Graph.of(plan, until)
+    steps = with_inputs(graph.goals)
     # Keys hash the data and the models. Without them nothing is known about a workspace that holds anything.
     to_build = _to_build(steps, space) if settled or not space.names_in("artifacts") else None
     footprint = Footprint(plan, settled)
@@ -84,7 +75,7 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
             disk = None if None in sizes else round(sum(filter(None, sizes)) / 1e9, 3)
             stages.append({"stage": stage, **counts(group), "disk GB": disk})
     return Forecast(
-        stages, _adapter_rows(systems, counts, settled or config.experts.steps is not None), unknown
+        stages, _adapter_rows(graph.systems, counts, settled or config.experts.steps is not None), unknown
     )
 
 
@@ -112,21 +103,6 @@ def _adapter_rows(
     return rows
 
 
-def _with_inputs(goals: Iterable[Step]) -> dict[str, Step]:
-    """By key, inputs first."""
-    steps: dict[str, Step] = {}
-
-    def visit(step: Step) -> None:
-        if step.key not in steps:
-            for needed in step.inputs:
-                visit(needed)
-            steps[step.key] = step
-
-    for goal in goals:
-        visit(goal)
-    return steps
-
-
 def _to_build(steps: dict[str, Step], workspace: Workspace) -> set[str]:
     """An upper bound: what follows a rebuilt artifact is kept if that comes out the same."""
     keys: set[str] = set()
@@ -135,8 +111,14 @@ def _to_build(steps: dict[str, Step], workspace: Workspace) -> set[str]:
             continue
         stale = any(needed.key in keys and not needed.evictable for needed in step.inputs)
         if stale or not (step.artifact(workspace).exists() and step.is_final(workspace)):
-            keys |= {key, *(s.key for s in step.inputs if s.evictable and not s.artifact(workspace).exists())}
+            keys |= {key, *(s.key for s in step.inputs if s.evictable and not _is_there(s, workspace))}
     return keys
+
+
+def _is_there(step: Step, workspace: Workspace) -> bool:
+    return step.artifact(workspace).is_intact() and all(
+        part.artifact(workspace).exists() for part in step.parts(workspace)
+    )
 
 
 def _sketch(config: StudyConfig, until: Until | None) -> Plan:

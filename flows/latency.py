@@ -11,7 +11,7 @@ from flows.preflight import plan_latency
 from tasks.latency import Latency
 
 
-@flow(name="latency", persist_result=False)
+@flow(name="latency", flow_run_name="{config.name}", persist_result=False)
 def latency(config: StudyConfig, workspace: str = "workspace") -> str:
     """Time the first layer and K of a study; no expert is trained. Returns the execution's `run_id`."""
     plan = plan_latency(config)
@@ -19,7 +19,7 @@ def latency(config: StudyConfig, workspace: str = "workspace") -> str:
     pooled = [cell for cell in cells if cell.vectors.layer is not None]
     encoder = next((cell for cell in cells if cell.vectors.layer is None), None)
 
-    with execute("latency", config.name, config, workspace) as run:
+    with execute("latency", config.name, config, workspace, cells, config.compute) as run:
         run.stage([(plan.samples, {})])
         build_cells(run, cells)
         for cell in pooled:

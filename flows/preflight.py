@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from flows.config import StudyConfig, Until
 from router_core.backbone.architecture import Architecture, read_architecture
 from router_core.backbone.config import ModelConfig
@@ -24,6 +26,7 @@ from router_core.serving.packaging import check_destination
 from router_core.serving.vllm_process import find_vllm
 from tasks.samples import Samples
 from tasks.scores import OVERALL
+from tasks.workers import check_compute
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +49,9 @@ class Plan:
 
 def plan_study(config: StudyConfig, until: Until | None) -> Plan:
     """Raises `InputError` for whatever would stop the study later and can be known now."""
+    check_compute(config.compute)
     plan = settle(config, until)
-    if uses_vllm(config, until):
+    if uses_vllm(config, until) and not config.compute.ray_address:
         find_vllm(config.vllm)
     return plan
 
@@ -85,7 +89,9 @@ def settle(config: StudyConfig, until: Until | None) -> Plan:
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
     if config.partition.k is None and ks != [DEFAULT_K]:
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
+    devices = torch.cuda.device_count() if {backbone.device, encoder.device} <= {"auto", "cuda"} else 1
     settled = {
+        "compute": config.compute.model_copy(update={"workers": config.compute.workers or devices or 1}),
         "backbone": backbone.model_copy(update={"max_tokens": prompter.max_tokens}),
         "encoder": encoder,
         "layers": layers,

@@ -11,6 +11,7 @@ from router_core.errors import InputError
 from router_core.serving.bundle import file_digest
 from router_core.synthesis.config import SynthesisConfig
 from storage.workspace import Workspace
+from tasks.config import ComputeConfig
 from tasks.synthetic import ROWS, Synthetic
 
 __all__ = ["SynthesisConfig", "synthesize"]
@@ -20,7 +21,7 @@ __all__ = ["SynthesisConfig", "synthesize"]
 def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") -> dict[str, int]:
     """Write `out`. Returns the number of rows `kept`, and of rejects by reason."""
     step = plan_synthesis(config, out, workspace)
-    with execute("synthesize", Path(out).stem, step.config, workspace) as run:
+    with execute("synthesize", Path(out).stem, step.config, workspace, [step], ComputeConfig()) as run:
         run.stage([(step, {})])
         with step.artifact(run.workspace).open(ROWS) as file:
             content = file.read()

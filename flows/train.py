@@ -8,7 +8,7 @@ from flows.preflight import check_training
 from flows.study import study
 
 
-@flow(name="train", persist_result=False)
+@flow(name="train", flow_run_name="{config.name}", persist_result=False)
 def train(config: StudyConfig, out: str, workspace: str = "workspace", examples: int = 0) -> str:
     """Returns the study's `run_id`. `train_config` makes a config from files and a model."""
     check_training(config, out, workspace)

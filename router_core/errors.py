@@ -12,6 +12,10 @@ class Unavailable(InputError):
     """A file or model that is not there, or not within reach. It may well be later."""
 
 
+class TasksFailed(RuntimeError):
+    """Tasks that still failed after their retries. The message names them."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows the rejection of `word`: its likely spelling, or all that is allowed."""
     names = list(known)

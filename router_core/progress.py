@@ -2,11 +2,23 @@
 
 import logging
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
+
+WATCHER: ContextVar[Callable[[tqdm], None]] = ContextVar("watcher")
+"""Hears of every advance of a bar."""
+
+
+class _Bar(tqdm):
+    def update(self, n: float | None = 1) -> None:
+        super().update(n)
+        if watcher := WATCHER.get(None):
+            watcher(self)
 
 
 class _Log:
@@ -23,5 +35,5 @@ def bar_options(description: str, unit: str) -> dict[str, Any]:
     return options | {"file": _Log(), "delay": 30, "mininterval": 30, "maxinterval": 60}
 
 
-def progress(description: str, total: int, unit: str) -> tqdm:
-    return tqdm(total=total, **bar_options(description, unit))
+def progress(description: str, total: int, unit: str, done: int = 0) -> tqdm:
+    return _Bar(total=total, initial=done, **bar_options(description, unit))

@@ -11,6 +11,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from router_core.errors import InputError
 from storage.workspace import Workspace
 
 MANIFEST = "manifest.json"
@@ -45,6 +46,23 @@ class Artifact:
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return False
 
+    def has_its_sizes(self) -> bool:
+        """For an artifact too large to hash on every run; its reader must then use `verified`."""
+        try:
+            sizes = self.manifest()["sizes"].items()
+            return all(
+                self.workspace.fs.size(self.workspace.path(f"{self.name}/{n}")) == size for n, size in sizes
+            )
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            return False
+
+    def verified(self, name: str) -> bytes:
+        content = self.workspace.fs.cat_file(self.workspace.path(f"{self.name}/{name}"))
+        if hashlib.sha256(content).hexdigest() != self.manifest()["files"][name]:
+            self.workspace.fs.rm_file(self.workspace.path(f"{self.name}/{MANIFEST}"))
+            raise InputError(f"{self.name} is not as it was written. Run again, and it is rebuilt.")
+        return content
+
     def open(self, name: str) -> IO[bytes]:
         return self.workspace.fs.open(self.workspace.path(f"{self.name}/{name}"), "rb")
 
@@ -69,12 +87,13 @@ class Artifact:
         with self.workspace.scratch() as folder:
             yield folder
             files = {path.name: _sha256(path.open("rb")) for path in sorted(folder.iterdir())}
+            sizes = {name: (folder / name).stat().st_size for name in files}
             for name in [MANIFEST, *self.workspace.names_in(self.name)]:
                 with suppress(FileNotFoundError):
                     self.workspace.fs.rm_file(self.workspace.path(f"{self.name}/{name}"))
             for name in files:
                 self.workspace.install(folder / name, f"{self.name}/{name}")
-        self.workspace.write_json(f"{self.name}/{MANIFEST}", {**about, "files": files})
+        self.workspace.write_json(f"{self.name}/{MANIFEST}", {**about, "files": files, "sizes": sizes})
 
 
 def _sha256(file: Any) -> str:

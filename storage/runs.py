@@ -1,10 +1,13 @@
 """The record of each execution, `runs/<run_id>/`. Files are added to it and never changed."""
 
 import logging
+import platform
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import distributions
 from typing import Any, Self
 
 from storage.workspace import Workspace
@@ -13,37 +16,62 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Recorded:
+    run: dict[str, Any]
+    artifacts: list[dict[str, Any]]
+    tasks: list[dict[str, Any]]
+    needs: list[str]
+
+
+@cache
+def _packages() -> dict[str, str]:
+    return {"python": platform.python_version()} | {
+        found.name.lower(): found.version for found in distributions()
+    }
+
+
+@dataclass(frozen=True)
 class RunRecord:
     workspace: Workspace
     run_id: str
 
     @classmethod
-    def start(cls, workspace: Workspace, flow: str, name: str, config: dict[str, Any]) -> Self:
-        now = datetime.now(UTC)
-        record = cls(workspace, f"{now:%Y%m%dT%H%M%S}-{secrets.token_hex(3)}")
-        record._add(
-            {"run": name, "flow": flow, "started": now.isoformat(), "state": "running", "config": config}
-        )
-        return record
+    def new(cls, workspace: Workspace) -> Self:
+        return cls(workspace, f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}")
+
+    def start(self, flow: str, name: str, config: dict[str, Any], needs: Sequence[str]) -> None:
+        """`needs` has every artifact that it will use, as `stage/key`, which keeps them from `gc`."""
+        about = {"run": name, "flow": flow, "started": datetime.now(UTC).isoformat(), "state": "running"}
+        self._add(about | {"config": config, "packages": _packages(), "needs": needs})
 
     @classmethod
-    def read_all(cls, workspace: Workspace) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
-        """Each execution as it stands now, with its artifacts."""
+    def read_all(cls, workspace: Workspace) -> Iterator[Recorded]:
+        """Each execution as it stands now."""
         for run_id in workspace.names_in("runs"):
             folder = cls(workspace, run_id)._folder
-            try:
-                events = [workspace.read_json(f"{folder}/{name}") for name in workspace.names_in(folder)]
-            except ValueError:
-                logger.warning("%s is damaged, so that execution is left out.", workspace.path(folder))
-                continue
-            artifacts = [artifact for event in events for artifact in event.pop("artifacts", [])]
+            events = []
+            for name in workspace.names_in(folder):
+                try:
+                    events.append(workspace.read_json(f"{folder}/{name}"))
+                except ValueError:
+                    logger.warning("%s is damaged, and left out.", workspace.path(f"{folder}/{name}"))
+            lists = {
+                name: [item for event in events for item in event.pop(name, [])]
+                for name in ("artifacts", "tasks", "needs")
+            }
             run = {name: value for event in events for name, value in event.items()}
             if "run" in run:
-                yield run | {"run_id": run_id}, artifacts
+                yield Recorded(run | {"run_id": run_id}, **lists)
 
-    def add_artifacts(self, artifacts: Sequence[dict[str, Any]]) -> None:
-        """Each is a stage and a key, with the labels under which SQL shows it."""
-        self._add({"artifacts": artifacts})
+    @classmethod
+    def latest(cls, workspace: Workspace) -> list[Recorded]:
+        """Of each name and flow."""
+        ordered = sorted(cls.read_all(workspace), key=lambda found: found.run["started"])
+        return list({(found.run["run"], found.run["flow"]): found for found in ordered}.values())
+
+    def add_artifacts(self, artifacts: Sequence[dict[str, Any]], tasks: Sequence[dict[str, Any]]) -> None:
+        """Each is a stage and a key, with the labels under which SQL shows it; `tasks` has what they cost."""
+        self._add({"artifacts": artifacts, "tasks": tasks})
 
     def end(self, state: str, error: str | None = None) -> None:
         self._add({"ended": datetime.now(UTC).isoformat(), "state": state, "error": error})

@@ -1,4 +1,4 @@
-"""One layer's token states as Parquet shards, `<split>-<number>.parquet`, with a row a sample.
+"""One layer's token states as Parquet shards, each an artifact of its own, with a row a sample.
 
 `question` and `answer` are lists with one item a token. An item is the token's raw little-endian vector,
 since Parquet has no bfloat16; the file's metadata names the dtype. The `_attention` columns hold the
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,14 +22,14 @@ from router_core.data.sample import Split
 from router_core.pooling.funnel_training import Pair
 from router_core.pooling.tokens import TokenStates
 from storage.artifacts import Artifact
+from storage.tables import read_table
 
+STAGE, _FILE = "shards", "states.parquet"
 _SHUFFLE_WINDOW = 4  # shards in memory at once
 
 
 def write_shard(
     folder: Path,
-    split: Split,
-    number: int,
     sample_ids: Sequence[str],
     questions: Sequence[TokenStates],
     answers: Sequence[TokenStates],
@@ -44,51 +45,48 @@ def write_shard(
     table = pa.table(columns, metadata={"dtype": str(questions[0].states.dtype).removeprefix("torch.")})
     # States barely compress and never repeat, so each of these would only cost time.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-    pq.write_table(table, folder / f"{split}-{number:05}.parquet", **options)
+    pq.write_table(table, folder / _FILE, **options)
 
 
 @dataclass(frozen=True)
 class Shards:
-    """Reads the shards of an artifact, a few at a time."""
+    """Reads the shards that an index lists, a few at a time."""
 
-    artifact: Artifact
+    index: Artifact
 
     @cached_property
-    def _rows(self) -> dict[str, int]:
-        rows = {}
-        for name in self.artifact.manifest()["files"]:
-            with self.artifact.open(name) as file:
-                rows[name] = pq.read_metadata(file).num_rows
-        return rows
+    def listed(self) -> list[dict[str, Any]]:
+        return read_table(self.index, "shard_index")
 
     @property
     def width(self) -> int:
         return next(self.questions())[1][0].states.shape[1]
 
     def count(self, split: Split) -> int:
-        return sum(self._rows[name] for name in self._names(split))
+        return sum(shard["stop"] - shard["start"] for shard in self.listed if shard["split"] == split)
 
     def questions(self) -> Iterator[tuple[list[str], list[TokenStates]]]:
         """Shard by shard, the ids and the questions' states, of all splits."""
-        for name in self._rows:
-            table = self.artifact.table(name, ["sample_id", "question", "question_attention"])
+        for shard in self.listed:
+            table = self._table(shard["key"], ["sample_id", "question", "question_attention"])
             yield table["sample_id"].to_pylist(), _texts(table, "question")
 
     def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]:
         """Each shard is already a random draw of its split, so a window of a few mixes well."""
-        names = self._names(split)
+        keys = [shard["key"] for shard in self.listed if shard["split"] == split]
         if shuffle:
-            shuffle.shuffle(names)
-        for window in in_batches(names, _SHUFFLE_WINDOW):
+            shuffle.shuffle(keys)
+        for window in in_batches(keys, _SHUFFLE_WINDOW):
             pairs: list[Pair] = []
-            for table in map(self.artifact.table, window):
+            for table in map(self._table, window):
                 pairs += zip(_texts(table, "question"), _texts(table, "answer"), strict=True)
             if shuffle:
                 shuffle.shuffle(pairs)
             yield from pairs
 
-    def _names(self, split: Split) -> list[str]:
-        return [name for name in self._rows if name.startswith(f"{split}-")]
+    def _table(self, key: str, columns: list[str] | None = None) -> pa.Table:
+        content = Artifact(self.index.workspace, STAGE, key).verified(_FILE)
+        return pq.ParquetFile(pa.BufferReader(content)).read(columns)
 
 
 def _texts(table: pa.Table, side: str) -> list[TokenStates]:

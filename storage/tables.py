@@ -25,6 +25,7 @@ _SCHEMAS = {
         "sample_id source split unit language format topic question answer id group history tools metadata",
         flag="language_detected",
     ).append(pa.field("choices", pa.list_(pa.string()))),
+    "shard_index": _schema("key split", "start stop bytes"),
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
     "assignments": _schema("sample_id", "cluster"),
     "routes": _schema("sample_id", "cluster", "confidence distance", "fallback"),
@@ -59,8 +60,13 @@ def write_samples(folder: Path, samples: Iterable[StudySample]) -> None:
 
 
 def read_samples(artifact: Artifact) -> list[StudySample]:
-    rows = read_table(artifact, "samples")
-    return [StudySample(**row | {name: json.loads(row[name]) for name in _AS_JSON}) for row in rows]
+    return to_samples(artifact.table("samples.parquet"))
+
+
+def to_samples(table: pa.Table) -> list[StudySample]:
+    return [
+        StudySample(**row | {name: json.loads(row[name]) for name in _AS_JSON}) for row in table.to_pylist()
+    ]
 
 
 def write_vectors(folder: Path, sample_ids: Sequence[str], vectors: np.ndarray) -> None:

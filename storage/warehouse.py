@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import duckdb
 import pyarrow as pa
-from filelock import FileLock
 
 from router_core.errors import InputError, suggest
 from storage.artifacts import Artifact
+from storage.locks import lock
 from storage.runs import RunRecord
 from storage.workspace import Workspace
 
@@ -38,8 +38,7 @@ def read_sql(name: str) -> str:
 def publish(workspace: Workspace) -> None:
     """Rebuild the database. Whoever has the old file open keeps reading the old file."""
     # Of two runs that publish at once, the one that read the records last must also install last.
-    lock = FileLock(workspace.path(".publish.lock")) if workspace.is_local else nullcontext()
-    with lock, workspace.scratch() as folder:
+    with lock(workspace, "publish"), workspace.scratch() as folder:
         with duckdb.connect(folder / DATABASE) as database:
             for script in ("stored", "history", "latest", "ari", "purity"):
                 database.execute(read_sql(script))
@@ -101,11 +100,15 @@ def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.
 
 
 def _load_runs(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:
-    for run, artifacts in RunRecord.read_all(workspace):
-        _insert(database, "runs", _table([run | {"config": json.dumps(run["config"], ensure_ascii=False)}]))
-        _insert(
-            database, "run_artifacts", _table([{"run_id": run["run_id"], **entry} for entry in artifacts])
+    runs, artifacts, tasks = [], [], []
+    for found in RunRecord.read_all(workspace):
+        runs.append(
+            found.run | {n: json.dumps(found.run.get(n), ensure_ascii=False) for n in ("config", "packages")}
         )
+        artifacts += [{"run_id": found.run["run_id"], **entry} for entry in found.artifacts]
+        tasks += [{"run_id": found.run["run_id"], **entry} for entry in found.tasks]
+    for name, rows in (("runs", runs), ("run_artifacts", artifacts), ("tasks", tasks)):
+        _insert(database, name, _table(rows))
 
 
 def _load_artifacts(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:

@@ -12,6 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from router_core.errors import InputError
+from router_core.urls import check_location
 
 FORMAT_VERSION = 1
 _MARKER = "workspace.json"
@@ -25,13 +26,17 @@ class Workspace:
     @classmethod
     def at(cls, location: str) -> Self:
         """The workspace at `location`, which need not exist yet. One from a newer release is refused."""
+        check_location(location)
         try:
-            workspace = cls(*fsspec.url_to_fs(location))
-        except (ImportError, ValueError) as error:
-            raise InputError(f"Cannot open the workspace {location!r}: {error}") from None
+            filesystem, root = fsspec.url_to_fs(location, use_listings_cache=False)  # others write here too
+            workspace = cls(filesystem, root.rstrip("/"))
+            marked = workspace.exists(_MARKER)
+        except Exception as error:  # each file system has its own, as for missing credentials
+            remedy = " Install it with: pip install '.[s3]'" if "s3fs" in str(error) else ""
+            raise InputError(f"Cannot open the workspace {location!r}: {error}{remedy}") from None
         if workspace.fs.isfile(workspace.root):
             raise InputError(f"The workspace {location!r} is a file. Name a folder.")
-        if workspace.exists(_MARKER):
+        if marked:
             try:
                 version = int(workspace.read_json(_MARKER)["format_version"])
             except (ValueError, KeyError, TypeError):
@@ -78,8 +83,10 @@ class Workspace:
 
     def names_in(self, folder: str) -> list[str]:
         """The sorted names in a folder, hidden ones aside; none if it is missing."""
-        self.fs.invalidate_cache(self.path(folder))
-        paths = self.fs.ls(self.path(folder), detail=False) if self.fs.isdir(self.path(folder)) else []
+        try:
+            paths = self.fs.ls(self.path(folder), detail=False)
+        except FileNotFoundError:
+            return []
         return sorted(
             name for path in paths if not (name := path.rstrip("/").rpartition("/")[2]).startswith(".")
         )
@@ -88,15 +95,17 @@ class Workspace:
         return json.loads(self.fs.cat_file(self.path(name)))
 
     def write_json(self, name: str, value: Any) -> None:
+        self.write_bytes(name, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+
+    def write_bytes(self, name: str, content: bytes) -> None:
         with self.scratch() as folder:
-            file = folder / "draft.json"
-            file.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-            self.install(file, name)
+            (folder / "draft").write_bytes(content)
+            self.install(folder / "draft", name)
 
     def install(self, file: Path, name: str) -> None:
         """Move a finished scratch file into place. Readers see all of it, or what was there before."""
-        self.fs.makedirs(self.path(name).rpartition("/")[0], exist_ok=True)
         if self.is_local:
+            self.fs.makedirs(self.path(name).rpartition("/")[0], exist_ok=True)
             file.replace(self.path(name))
         else:
             self.fs.put_file(str(file), self.path(name))

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from prefect import task
+
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import shared_backbone
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import even_out_sources, seconds_a_step, train_adapter
 from storage.tables import write_table
 from storage.workspace import Workspace
+from tasks.devices import use_own_device
 from tasks.domain import Domain
 from tasks.step import Step
+from tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +25,8 @@ logger = logging.getLogger(__name__)
 class Adapter(Step):
     stage = "adapter"
     version = 1
+    weight = "gpu"
+    resumable = True
     ignores = frozenset({"span"})
 
     domain: Domain
@@ -49,6 +55,7 @@ class Adapter(Step):
             seed=self.seed,
             folder=out,
             label=self.label,
+            slot=self.checkpoint(workspace),
         )
         sizes = {"train_rows": len(train), "validation_rows": len(validation)}
         write_table(
@@ -58,19 +65,25 @@ class Adapter(Step):
         )
 
 
-def announce_training(adapters: Sequence[Adapter], workspace: Workspace) -> None:
+def announce_training(adapters: Sequence[Adapter], workspace: Workspace, workers: Workers) -> None:
     """Say how long these adapters will take, from a few timed steps at each depth."""
     if not adapters:
         return
-    backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
-    train = [sample for sample in samples if sample.split == "train"]
-    limit = backbone.prompter.max_answer_tokens
-    if cut := sum(backbone.prompter.reply(s)[-1] != backbone.prompter.end_of_turn for s in train):
-        logger.warning("%d training answers are cut to %d tokens (backbone.max_answer_tokens).", cut, limit)
 
-    depths = {adapter.first_block for adapter in adapters}
-    pace = {depth: seconds_a_step(backbone, train, adapters[0].settings, depth) for depth in depths}
-    minutes = sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
-    estimate = f"{minutes / 60:.1f} h" if minutes > 90 else f"{max(1, round(minutes))} min"
+    @task(persist_result=False, retries=workers.config.retries)
+    def estimate() -> tuple[int, float]:
+        use_own_device()
+        backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
+        train = [sample for sample in samples if sample.split == "train"]
+        cut = sum(backbone.prompter.reply(s)[-1] != backbone.prompter.end_of_turn for s in train)
+        depths = {adapter.first_block for adapter in adapters}
+        pace = {depth: seconds_a_step(backbone, train, adapters[0].settings, depth) for depth in depths}
+        return cut, sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
+
+    cut, minutes = workers.submit(estimate, "gpu")()
+    if cut:
+        logger.warning("%d training answers are cut short (backbone.max_answer_tokens).", cut)
+    time = f"{minutes / 60:.1f} h" if minutes > 90 else f"{max(1, round(minutes))} min"
+    time += " on one device" if workers.elsewhere else ""
     steps = sum(adapter.steps for adapter in adapters)
-    logger.info("Training %d adapters, %d steps in all. Estimated time: %s.", len(adapters), steps, estimate)
+    logger.info("Training %d adapters, %d steps in all. Estimated time: %s.", len(adapters), steps, time)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from router_core.evaluation.scoring import majority_answer
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.generation import generate
 from router_core.experts.vllm_generation import generate_with_vllm
+from router_core.memory import Shrinking
 from router_core.serving.config import VllmConfig
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
@@ -28,6 +30,7 @@ class Answers(Step):
     stage = "answers"
     version = 1
     ignores = frozenset({"span"})
+    weight = "gpu"
 
     domain: Domain | ServedDomain
     backbone: BackboneConfig
@@ -44,7 +47,8 @@ class Answers(Step):
             self.adapter_folder(workspace) as folder,
             saved_adapter(backbone, folder) if folder else nullcontext(),
         ):
-            _write(out, samples, generate(backbone, samples, self.batch_size, self.label))
+            answer = partial(generate, backbone, samples, label=self.label)
+            _write(out, samples, Shrinking(self.batch_size, "prompts").run(answer))
 
     def questions(self, workspace: Workspace) -> list[StudySample]:
         return [sample for sample in self.domain.load(workspace) if sample.split == "test"]

@@ -11,7 +11,7 @@ from router_core.serving.config import VllmConfig
 from storage.replies import Replies
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
-from tasks.step import Step
+from tasks.step import Step, Weight
 
 if TYPE_CHECKING:
     from router_core.endpoint.client import Endpoint
@@ -25,6 +25,10 @@ class AskingStep(Step):
 
     endpoint: EndpointConfig
     vllm: VllmConfig = field(compare=False)
+
+    @property
+    def needs(self) -> Weight:
+        return "gpu" if self.endpoint.launched else "light"
 
     def connect(self, workspace: Workspace) -> "Endpoint":
         from router_core.endpoint.client import Endpoint  # `openai` takes a second, and most runs never ask

@@ -1,125 +1,138 @@
-"""Run steps as Prefect tasks, with the artifact's key as the cache key."""
+"""Decide which steps need building, and hand those to the workers."""
 
-import hashlib
 import logging
-import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
 
-from prefect import task
-from prefect.filesystems import RemoteFileSystem
-
+from router_core.errors import InputError, TasksFailed
+from router_core.serving.job import EngineError
+from storage.disk import require_space
 from storage.workspace import Workspace
+from tasks.job import Job, result_storage
 from tasks.step import Step
+from tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-_RESULTS = "prefect"
 S = TypeVar("S", bound=Step)
 
 
 class Builder:
-    """Brings artifacts up to date for one execution, inputs first, each at most once."""
+    """Brings artifacts up to date for one execution, inputs first, each at most once.
 
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
+    A step that fails takes along only what depends on it.
+    """
+
+    def __init__(
+        self, workspace: Workspace, workers: Workers, listener: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """`listener` hears what each task came to, and cost."""
+        self.workspace, self.workers, self._listener = workspace, workers, listener
         self.outcomes: Counter[str] = Counter()
         self._done: set[str] = set()
-        self._results = _result_storage(workspace)
+        self._lost: set[str] = set()
+        self._errors: dict[str, Exception] = {}
+        self._results = result_storage(workspace)
 
     def build(self, steps: Iterable[Step]) -> None:
-        waiting = list({step.key: step for step in steps if step.key not in self._done}.values())
+        waiting = list(
+            {s.key: s for s in steps if s.key not in self._done and s.key not in self._lost}.values()
+        )
         if not waiting:
             return
         self.build(needed for step in waiting for needed in step.inputs if not needed.evictable)
+        waiting = self._possible(waiting)
         outdated = self.outdated(waiting)
         self.build(needed for step in outdated for needed in step.inputs)
 
-        batches = defaultdict(list)
-        for step in outdated:
-            batches[step.batch].append(step)
         rebuilt = {step.key for step in outdated}
-        for step in waiting:
-            if step.key not in rebuilt:
-                self._run([step], reuse=True)
-        for batch in batches.values():
-            self._run(batch, reuse=False)
+        current = [step for step in waiting if step.key not in rebuilt]
+        self._done.update(
+            step.key for step in current if step.size is not None
+        )  # too many to show one by one
+        self._run([Job(self.workspace, [[step]], reuse=True) for step in current if step.size is None])
+        outdated = self._possible(outdated)
+        require_space(self.workspace, sum(step.size or 0 for step in outdated))
+        self._run(self._jobs(outdated))
+
+        parts = {step.key: step.parts(self.workspace) for step in waiting if self.has_built(step)}
+        self.build(part for own in parts.values() for part in own)
+        self._lost.update(key for key, own in parts.items() if not all(map(self.has_built, own)))
 
     def outdated(self, steps: Iterable[S]) -> list[S]:
         """The steps that need building, given that their inputs are built."""
-        return [step for step in {step.key: step for step in steps}.values() if not self._is_current(step)]
+        return [
+            step
+            for step in {step.key: step for step in steps}.values()
+            if not step.is_current(self.workspace)
+        ]
 
-    def _is_current(self, step: Step) -> bool:
-        # A rebuilt input need not come out the same on a GPU. An adapter must not outlive its cluster.
-        artifact = step.artifact(self.workspace)
-        return (
-            artifact.is_intact()
-            and artifact.manifest().get("inputs") == _input_digests(step, self.workspace)
-            and step.is_final(self.workspace)
-        )
+    def has_built(self, step: Step) -> bool:
+        return step.key in self._done and step.key not in self._lost
 
-    def _run(self, steps: Sequence[Step], reuse: bool) -> None:
-        if steps[0].key in self._done:
+    def raise_failures(self) -> None:
+        if not self._errors:
             return
-        workspace, label = self.workspace, ", ".join(step.label for step in steps[:3])
-        label += f" and {len(steps) - 3} more" if len(steps) > 3 else ""
+        first = next(iter(self._errors.values()))
+        if isinstance(first, InputError | EngineError) and len(set(map(str, self._errors.values()))) == 1:
+            raise first
+        lines = [f"{title}: {type(error).__name__}: {error}" for title, error in self._errors.items()]
+        raise TasksFailed(
+            "\n  ".join(["These tasks failed. What is finished is kept; run again for the rest.", *lines])
+        ) from first
 
-        def make() -> list[str]:
-            if not reuse:
-                _make(steps, workspace)
-            return [step.artifact(workspace).name for step in steps]
-
-        key = (
-            steps[0].key
-            if len(steps) == 1
-            else hashlib.sha256(repr([s.key for s in steps]).encode()).hexdigest()
+    def _possible(self, steps: Sequence[Step]) -> list[Step]:
+        self._lost.update(
+            step.key for step in steps if any(needed.key in self._lost for needed in step.inputs)
         )
-        if not reuse:
-            logger.info("%s ...", label)
-        started = time.perf_counter()
-        as_task = task(
-            name=steps[0].stage,
-            task_run_name=lambda: label,  # a plain string would be read as a format template
-            cache_key_fn=lambda context, parameters: key,
-            refresh_cache=not (reuse and self._has_result(key)),
-            persist_result=True,
-            result_serializer="json",
-            result_storage=self._results,
-        )
-        as_task(make)()
-        logger.info("%s: %s", label, "cached" if reuse else f"built in {time.perf_counter() - started:.1f} s")
-        self.outcomes["cached" if reuse else "built"] += len(steps)
-        self._done.update(step.key for step in steps)
+        return [step for step in steps if step.key not in self._lost and step.key not in self._done]
 
-    def _has_result(self, key: str) -> bool:
-        """Prefect writes a result in place, so a crash can leave half of one."""
-        try:
-            return bool(self.workspace.read_json(f"{_RESULTS}/{key}"))
-        except (FileNotFoundError, ValueError):
-            return False
-
-
-def _make(steps: Sequence[Step], workspace: Workspace) -> None:
-    with ExitStack() as drafts:
-        outs = []
+    def _jobs(self, steps: Iterable[Step]) -> list[Job]:
+        errands: dict[str, dict[str, list[Step]]] = defaultdict(lambda: defaultdict(list))
         for step in steps:
-            about = {**step.recipe, "inputs": _input_digests(step, workspace)}
-            outs.append((step, drafts.enter_context(step.artifact(workspace).draft(about))))
-        steps[0].build_together(workspace, outs)
+            errands[step.errand][step.batch].append(step)
+        return [Job(self.workspace, list(batches.values())) for batches in errands.values()]
 
+    def _run(self, jobs: Sequence[Job]) -> None:
+        workers, deaths = self.workers, Counter[str]()
+        jobs = [job for job in jobs if job.steps[0].key not in self._done]
+        while jobs:
+            results = [workers.submit(job.as_task(workers.config, self._results), job.needs) for job in jobs]
+            stranded: list[Job] = []
+            for job, result in zip(jobs, results, strict=True):
+                try:
+                    cost = result()
+                except BrokenProcessPool:
+                    stranded.append(job)
+                except Exception as error:
+                    self._fail(job, error)
+                else:
+                    self._finish(job, cost)
+            # A dead worker takes the whole pool along. One of the running jobs killed it, so those go last.
+            suspects, jobs = stranded[: workers.count], stranded[workers.count :]
+            if suspects:
+                workers.restart()
+            for job in suspects:
+                deaths[job.title] += 1
+                if deaths[job.title] > workers.config.retries:
+                    self._fail(job, BrokenProcessPool("its worker process died, perhaps for want of memory"))
+                else:
+                    jobs.append(job)
 
-def _input_digests(step: Step, workspace: Workspace) -> dict[str, str]:
-    return {needed.key: needed.artifact(workspace).digest() for needed in step.inputs if not needed.evictable}
+    def _finish(self, job: Job, cost: dict[str, Any]) -> None:
+        state = "cached" if job.reuse else "built"
+        self._done.update(step.key for step in job.steps)
+        self.outcomes[state] += len(job.steps)
+        logger.info("%s: %s", job.title, state if job.reuse else f"built in {cost['seconds']:.1f} s")
+        self._tell(job, state=state, **({} if job.reuse else cost))
 
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._errors[job.title] = error
+        self._lost.update(step.key for step in job.steps)
+        logger.info("%s: failed", job.title)
+        self._tell(job, state="failed", error=str(error))
 
-def _result_storage(workspace: Workspace) -> Path | RemoteFileSystem:
-    if workspace.is_local:
-        return Path(workspace.path(_RESULTS))
-    url = workspace.fs.unstrip_protocol(workspace.path(_RESULTS).lstrip("/"))
-    block = RemoteFileSystem(basepath=url)
-    # Prefect takes remote storage only as a block that its server knows.
-    block.save(f"funnel-router-{hashlib.sha256(url.encode()).hexdigest()[:16]}", overwrite=True)
-    return block
+    def _tell(self, job: Job, **columns: Any) -> None:
+        self._listener({"stage": job.steps[0].stage, "task": job.title, **columns})

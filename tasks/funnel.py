@@ -21,6 +21,8 @@ WEIGHTS = "student.safetensors"
 class TrainedFunnel(Step):
     stage = "funnel"
     version = 1
+    weight = "gpu"
+    resumable = True
 
     states: States
     config: FunnelConfig
@@ -32,7 +34,9 @@ class TrainedFunnel(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         device = choose_device(self.states.backbone.device)
-        student, curves = train_funnel(self.states.load(workspace), self.config, self.seed, device)
+        student, curves = train_funnel(
+            self.states.load(workspace), self.config, self.seed, device, self.checkpoint(workspace)
+        )
         save_file(student.cpu().state_dict(), out / WEIGHTS)
         write_table(out, "funnel_curves", map(asdict, curves))
 

@@ -24,6 +24,7 @@ _ON_A_MAP = 1000
 class Reduced(Step):
     stage = "reduced"
     version = 1
+    weight = "cpu"
 
     vectors: Vectors
     config: ReducerConfig

@@ -35,6 +35,10 @@ class Samples(Step):
         limits = {name: source.limit for name, source in self.sources.items()}
         return draw_samples({name: source.read() for name, source in self.sources.items()}, limits, self.seed)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A worker gets the recipe, and reads the rows from the workspace."""
+        return {name: value for name, value in vars(self).items() if name != "rows"}
+
     def build(self, workspace: Workspace, out: Path) -> None:
         write_samples(out, with_languages(self.rows))
 

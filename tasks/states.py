@@ -1,30 +1,43 @@
-"""Samples to token states: an artifact a layer, all layers in one pass."""
+"""Samples to token states. An index cuts a layer into shards; a shard of all layers takes one pass."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Self
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import Backbone, shared_backbone
-from router_core.backbone.prompts import Prompt
+from router_core.backbone.model import shared_backbone
+from router_core.backbone.prompts import Prompter
 from router_core.backbone.states import read_states
-from router_core.data.sample import SPLITS, StudySample
+from router_core.data.sample import SPLITS
+from router_core.memory import Shrinking
 from router_core.progress import progress
-from storage.shards import Shards, write_shard
+from storage.artifacts import Artifact
+from storage.shards import STAGE, Shards, write_shard
+from storage.tables import to_samples, write_table
 from storage.workspace import Workspace
 from tasks.samples import Samples
 from tasks.step import Step
 
 logger = logging.getLogger(__name__)
 
+_IGNORED = frozenset({"max_answer_tokens"})  # planning has already made room for it in max_tokens
+
 
 @dataclass(frozen=True)
 class States(Step):
+    """Its artifact is the index."""
+
     stage = "states"
     version = 1
-    ignores = frozenset({"max_answer_tokens"})  # planning has already made room for it in max_tokens
+    ignores = _IGNORED
     evictable = True
 
     samples: Samples
@@ -33,7 +46,7 @@ class States(Step):
 
     @property
     def label(self) -> str:
-        return f"states L{self.layer}"
+        return f"index L{self.layer}"
 
     @property
     def batch(self) -> str:
@@ -44,42 +57,117 @@ class States(Step):
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
-        backbone, samples = shared_backbone(outs[0][0].backbone), outs[0][0].samples.load(workspace)
-        layers = [step.layer for step, _ in outs]
+        ranges = list(outs[0][0]._ranges(workspace))
+        for step, out in outs:
+            shards = [Shard(step.samples, step.backbone, step.layer, *part, 0) for part in ranges]
+            write_table(out, "shard_index", ({**vars(shard), "key": shard.key} for shard in shards))
+
+    def _ranges(self, workspace: Workspace) -> Iterator[tuple[str, int, int, int]]:
+        """Runs of a split's rows whose states fill one shard, with their bytes."""
+        architecture = read_architecture(self.backbone)
+        prompter, splits = Prompter(self.backbone, architecture), _splits(self.samples, workspace)
+        a_token = architecture.width * getattr(torch, self.backbone.dtype).itemsize
         cut_prompts = cut_answers = 0
-        with progress("hidden states", 2 * len(samples), "text") as bar:
-            for split in SPLITS:
-                for number, shard in enumerate(_shards(backbone, [s for s in samples if s.split == split])):
-                    ids, questions, answers = zip(*shard, strict=True)
-                    asked = read_states(backbone, questions, layers, bar.update)
-                    answered = read_states(backbone, answers, layers, bar.update)
-                    for step, out in outs:
-                        write_shard(out, split, number, ids, asked[step.layer], answered[step.layer])
-                    cut_prompts += sum(prompt.truncated for prompt in questions)
-                    cut_answers += sum(prompt.truncated for prompt in answers)
+        with progress("tokens", total := sum(map(len, splits.values())), "row") as bar:
+            for split, table in splits.items():
+                start = filled = 0
+                rows = (sample for batch in table.to_batches(1000) for sample in to_samples(batch))
+                for row, sample in enumerate(rows):
+                    question, answer = prompter.question(sample), prompter.answer(sample)
+                    size = (len(question.ids[question.span]) + len(answer.ids[answer.span])) * a_token
+                    if filled and filled + size > self.backbone.shard_mb * 1e6:
+                        yield split, start, row, filled
+                        start, filled = row, 0
+                    filled += size
+                    cut_prompts, cut_answers = (
+                        cut_prompts + question.truncated,
+                        cut_answers + answer.truncated,
+                    )
+                    bar.update()
+                if filled:
+                    yield split, start, len(table), filled
         if cut_prompts or cut_answers:
             logger.warning(
                 "Of %d samples, %d prompts and %d answers were cut to the %d tokens that the backbone reads "
                 "(backbone.max_tokens).",
-                *(len(samples), cut_prompts, cut_answers, backbone.prompter.max_tokens),
+                *(total, cut_prompts, cut_answers, prompter.max_tokens),
             )
+
+    def parts(self, workspace: Workspace) -> list[Step]:
+        return [
+            Shard(
+                self.samples, self.backbone, self.layer, s["split"], s["start"], s["stop"], s["bytes"], number
+            )
+            for number, s in enumerate(self.load(workspace).listed)
+        ]
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
 
 
-def _shards(backbone: Backbone, samples: Sequence[StudySample]) -> Iterator[list[tuple[str, Prompt, Prompt]]]:
-    """Runs of samples whose states fill one shard."""
-    room = backbone.config.shard_mb * 1e6 / (backbone.architecture.width * backbone.model.dtype.itemsize)
-    shard: list[tuple[str, Prompt, Prompt]] = []
-    filled = 0
-    for sample in samples:
-        question, answer = backbone.prompter.question(sample), backbone.prompter.answer(sample)
-        tokens = len(question.ids[question.span]) + len(answer.ids[answer.span])
-        if shard and filled + tokens > room:
-            yield shard
-            shard, filled = [], 0
-        shard.append((sample.sample_id, question, answer))
-        filled += tokens
-    if shard:
-        yield shard
+@dataclass(frozen=True)
+class Shard(Step):
+    stage = STAGE
+    version = 1
+    ignores = _IGNORED
+    weight = "gpu"
+
+    samples: Samples
+    backbone: BackboneConfig
+    layer: int
+    split: str
+    start: int
+    stop: int
+    bytes: int = field(compare=False)
+    number: int = field(compare=False)
+
+    @property
+    def label(self) -> str:
+        return self.title([self])
+
+    @classmethod
+    def title(cls, steps: Sequence[Self]) -> str:
+        layers, numbers = sorted({step.layer for step in steps}), [step.number for step in steps]
+        return f"states {' '.join(f'L{layer}' for layer in layers)} shards {min(numbers)}-{max(numbers)}"
+
+    @property
+    def size(self) -> int:
+        return self.bytes
+
+    @property
+    def batch(self) -> str:
+        return replace(self, layer=0).key
+
+    @property
+    def errand(self) -> str:
+        return f"{States(self.samples, self.backbone, 0).key} {self.number // self.backbone.shards_a_task}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        self.build_together(workspace, [(self, out)])
+
+    @classmethod
+    def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
+        first, layers = outs[0][0], [step.layer for step, _ in outs]
+        backbone, tokens = shared_backbone(first.backbone), Shrinking(first.backbone.batch_tokens, "tokens")
+        samples = to_samples(_splits(first.samples, workspace)[first.split][first.start : first.stop])
+        with progress("hidden states", 2 * len(samples), "text") as bar:
+            asked, answered = (
+                tokens.run(partial(read_states, backbone, list(map(render, samples)), layers, bar.update))
+                for render in (backbone.prompter.question, backbone.prompter.answer)
+            )
+        for step, out in outs:
+            write_shard(
+                out, [sample.sample_id for sample in samples], asked[step.layer], answered[step.layer]
+            )
+
+
+def _splits(samples: Samples, workspace: Workspace) -> dict[str, pa.Table]:
+    artifact = samples.artifact(workspace)
+    return _read_splits(artifact, artifact.digest())
+
+
+@lru_cache(maxsize=1)
+def _read_splits(artifact: Artifact, digest: str) -> dict[str, pa.Table]:
+    """Read once for all of a task's shards."""
+    table = artifact.table("samples.parquet")
+    return {split: table.filter(pc.field("split") == split) for split in SPLITS}

@@ -3,15 +3,18 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from router_core.settings import Settings
 from storage.artifacts import Artifact
+from storage.checkpoints import CheckpointFile
 from storage.workspace import Workspace
+
+Weight = Literal["light", "cpu", "gpu"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Step(ABC):
     """Settings that this stage's sections hold for other stages."""
     evictable: ClassVar[bool] = False
     """Whether it is rebuilt only for a step that needs building itself."""
+    weight: ClassVar[Weight] = "light"
+    """What it needs of a worker. A light step runs in the flow's own process."""
+    resumable: ClassVar[bool] = False
+    """Whether it keeps a `checkpoint`."""
 
     @property
     @abstractmethod
@@ -50,6 +57,49 @@ class Step(ABC):
         """Steps that share this are cheaper to build together."""
         return self.key
 
+    @property
+    def needs(self) -> Weight:
+        return self.weight
+
+    @property
+    def errand(self) -> str:
+        """Batches that share this are built one after another in one task."""
+        return self.batch
+
+    @classmethod
+    def title(cls, steps: Sequence[Self]) -> str:
+        """The name of the task that builds these."""
+        return ", ".join(s.label for s in steps[:3]) + (
+            f" and {len(steps) - 3} more" if len(steps) > 3 else ""
+        )
+
+    def parts(self, workspace: Workspace) -> list["Step"]:
+        """Further steps that its artifact lists, and without which it is of no use."""
+        return []
+
+    def is_current(self, workspace: Workspace) -> bool:
+        """Whether its artifact can stay, given that its inputs are built."""
+        # A rebuilt input need not come out the same on a GPU. An adapter must not outlive its cluster.
+        artifact = self.artifact(workspace)
+        return (
+            (artifact.is_intact() if self.size is None else artifact.has_its_sizes())
+            and artifact.manifest().get("inputs") == self.input_digests(workspace)
+            and self.is_final(workspace)
+        )
+
+    @property
+    def size(self) -> int | None:
+        """In bytes, of an artifact so large that it is checked only when it is read."""
+        return None
+
+    def input_digests(self, workspace: Workspace) -> dict[str, str]:
+        return {
+            needed.key: needed.artifact(workspace).digest() for needed in self.inputs if not needed.evictable
+        }
+
+    def checkpoint(self, workspace: Workspace) -> CheckpointFile:
+        return CheckpointFile(self.artifact(workspace), _hash(self.input_digests(workspace)))
+
     @cached_property
     def recipe(self) -> dict[str, Any]:
         return {
@@ -60,7 +110,7 @@ class Step(ABC):
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.recipe, sort_keys=True).encode()).hexdigest()[:24]
+        return _hash(self.recipe)
 
     @cached_property
     def inputs(self) -> list["Step"]:
@@ -68,6 +118,25 @@ class Step(ABC):
 
     def artifact(self, workspace: Workspace) -> Artifact:
         return Artifact(workspace, self.stage, self.key)
+
+
+def with_inputs(goals: Iterable[Step]) -> dict[str, Step]:
+    """By key, inputs first."""
+    steps: dict[str, Step] = {}
+
+    def visit(step: Step) -> None:
+        if step.key not in steps:
+            for needed in step.inputs:
+                visit(needed)
+            steps[step.key] = step
+
+    for goal in goals:
+        visit(goal)
+    return steps
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def _describe_fields(value: Any, ignored: frozenset[str]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class AskedTags(AskingStep):
 class NearestTags(Step):
     stage = label = "tags"
     version = 1
+    weight = "gpu"
 
     vectors: EncodedVectors
     categories: list[str]

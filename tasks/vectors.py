@@ -27,6 +27,7 @@ from tasks.step import Step
 class PooledVectors(Step):
     stage = "vectors"
     version = 1
+    weight = "gpu"
 
     states: States
     representation: Representation
@@ -74,6 +75,7 @@ class EncodedVectors(Step):
     name = "encoder"
     label = "vectors encoder"
     layer = None
+    weight = "gpu"
 
     samples: Samples
     encoder: EncoderConfig

@@ -1,4 +1,5 @@
 import os
+import secrets
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,9 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     VLLM_NO_USAGE_STATS="1",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this keeps Ray on loopback
+    RAY_AUTH_MODE="token",
+    RAY_AUTH_TOKEN=secrets.token_hex(),
     AWS_EC2_METADATA_DISABLED="true",
 )
 

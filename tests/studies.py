@@ -1,11 +1,12 @@
 """A small study on a tiny model, and ways to look at what it did."""
 
+from collections import Counter
 from pathlib import Path
 
 from tiny import DEMO_ROWS, write_jsonl
 
 from flows.config_file import PRESETS
-from storage.warehouse import query
+from storage.warehouse import connect, query
 from storage.workspace import Workspace
 
 
@@ -34,6 +35,7 @@ def small_config(folder, model, **changes):
         "funnel": {"width": 8, "epochs": 2},
         "partition": {"k": [3], "reducer": "none"},
         "experts": {"steps": 2, "baselines": [], "learning_rate": 0.01},
+        "compute": {"retry_seconds": 0},
     } | changes
 
 
@@ -49,6 +51,19 @@ def written(workspace):
     """Each finished artifact, as `stage/key`, with the time of its writing."""
     manifests = Path(workspace).glob("artifacts/*/*/manifest.json")
     return {(f"{m.parent.parent.name}/{m.parent.name}", m.stat().st_mtime_ns) for m in manifests}
+
+
+def stages_built(workspace, before):
+    """How many artifacts of each stage are new. Any number of shards counts as one."""
+    counts = Counter(name.split("/")[0] for name, _ in written(workspace) - before)
+    return Counter({stage: 1 if stage == "shards" else n for stage, n in counts.items()})
+
+
+def tables(workspace):
+    """All that a study has found."""
+    names = ("funnel_curves", "assignments", "routes", "adapters", "answers", "scores")
+    with connect(Workspace.open(str(workspace))) as database:
+        return {name: database.sql(f"FROM {name} ORDER BY ALL").fetchall() for name in names}
 
 
 def served_config(tiny):

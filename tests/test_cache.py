@@ -1,16 +1,29 @@
 """What a second run recomputes, and what a workspace survives."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import nullcontext
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 from prefect import get_client
-from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterName
-from studies import rows, small_config, values, written
+from prefect.client.schemas.filters import (
+    ArtifactFilter,
+    FlowRunFilter,
+    LogFilter,
+    TaskRunFilter,
+    TaskRunFilterName,
+)
+from prefect.logging.handlers import APILogHandler
+from studies import rows, small_config, stages_built, values, written
 from tiny import save_model
 
 import tasks.adapters
@@ -19,13 +32,14 @@ import tasks.states
 from flows.config import StudyConfig
 from flows.study import study
 from router_core import InputError
+from router_core.errors import TasksFailed
 from storage.workspace import FORMAT_VERSION
 
 RESULTS = "SELECT expert, sample_id, answer, score FROM answers ORDER BY ALL"
 EXPERTS = {"adapter": 3, "answers": 3, "scores": 1}
 PARTITION = {"vectors": 1, "reduced": 1, "points": 1, "partition": 1, "head": 1}
 # A head also reads the average vectors.
-FROM_STATES = {"states": 1, "funnel": 1, **PARTITION, "vectors": 2}
+FROM_STATES = {"states": 1, "shards": 1, "funnel": 1, **PARTITION, "vectors": 2}
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +62,7 @@ def config(tmp_path, tiny):
 def rebuilt(workspace, config, until=None):
     before = written(workspace)
     study(StudyConfig.parse(config), str(workspace), until)
-    return Counter(name.split("/")[0] for name, _ in written(workspace) - before)
+    return stages_built(workspace, before)
 
 
 def test_a_moved_workspace_with_moved_data_recomputes_nothing(first, workspace, config):
@@ -93,7 +107,7 @@ def test_new_layers_are_read_in_one_pass_and_the_old_one_is_kept(workspace, conf
     asked, read = set(), tasks.states.read_states
     monkeypatch.setattr(tasks.states, "read_states", lambda *a: asked.add(tuple(a[2])) or read(*a))
     found = rebuilt(workspace, config | {"layers": [0, 1, 2]}, "partition")
-    assert found == {stage: 2 * count for stage, count in FROM_STATES.items()}
+    assert found == {stage: 2 * count for stage, count in FROM_STATES.items()} | {"shards": 1}
     assert asked == {(0, 2)}
     assert values(workspace, "FROM scores") == []
 
@@ -133,10 +147,10 @@ def test_a_torn_prefect_result_costs_nothing(workspace, config):
 
 
 def test_hidden_states_may_be_evicted_and_come_back_only_when_needed(workspace, config):
-    shutil.rmtree(workspace / "artifacts/states")
+    shutil.rmtree(workspace / "artifacts/shards")
     assert rebuilt(workspace, config) == {}
     config["representations"] = ["funnel", "attention"]
-    assert rebuilt(workspace, config, "partition") == {"states": 1, **PARTITION}
+    assert rebuilt(workspace, config, "partition") == {"shards": 1, **PARTITION}
 
 
 def test_adapters_do_not_outlive_a_partition_that_came_out_differently(workspace, config, monkeypatch):
@@ -148,22 +162,157 @@ def test_adapters_do_not_outlive_a_partition_that_came_out_differently(workspace
     assert rebuilt(workspace, config) == {"partition": 1, "head": 1, **EXPERTS}
 
 
-def test_a_failed_run_publishes_what_it_has_and_a_rerun_trains_the_rest(workspace, config, monkeypatch):
-    train = tasks.adapters.train_adapter
+def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(workspace, config, monkeypatch):
+    train, tries = tasks.adapters.train_adapter, []
 
-    def fail_last(*arguments, label, **options):
-        if label.endswith("c2"):
+    def fail_first(*arguments, label, **options):
+        if label.endswith("c0"):
+            tries.append(label)
             raise RuntimeError("pre-empted")
         return train(*arguments, label=label, **options)
 
-    config["experts"]["steps"] = 1
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="pre-empted"):
-        patch.setattr(tasks.adapters, "train_adapter", fail_last)
+    config["experts"] |= {"steps": 1, "baselines": ["base"]}
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(TasksFailed, match=r"lora funnel L1 plugin c0: .*pre-empted"),
+    ):
+        patch.setattr(tasks.adapters, "train_adapter", fail_first)
         rebuilt(workspace, config)
-    assert values(workspace, "SELECT state, error, k FROM runs JOIN partitions USING (run)") == [
-        ("failed", "pre-empted", 3)
+    assert len(tries) == 3
+    assert values(workspace, "SELECT state, error LIKE '%plugin c0%' FROM runs") == [("failed", True)]
+    assert values(workspace, "SELECT expert FROM adapters ORDER BY ALL") == [("c1",), ("c2",)]
+    assert values(workspace, "SELECT DISTINCT system FROM scores") == [("base",)]
+    assert values(workspace, "SELECT task FROM tasks WHERE state = 'failed'") == [
+        ("lora funnel L1 plugin c0",)
     ]
+    assert rebuilt(workspace, config) == {"adapter": 1, "answers": 1, "scores": 1}
+
+
+@pytest.mark.parametrize(("error", "tries"), [(ConnectionError("reset"), 2), (InputError("bad"), 1)])
+def test_a_passing_fault_is_retried_and_bad_input_is_not(workspace, config, monkeypatch, error, tries):
+    cluster, calls = tasks.partition.cluster_points, []
+
+    def fail_once(*arguments):
+        calls.append(time.monotonic())
+        if len(calls) == 1:
+            raise error
+        return cluster(*arguments)
+
+    monkeypatch.setattr(tasks.partition, "cluster_points", fail_once)
+    config |= {"partition": config["partition"] | {"k": [2]}, "compute": {"retry_seconds": 1}}
+    with pytest.raises(InputError, match="bad") if tries == 1 else nullcontext():
+        rebuilt(workspace, config, "partition")
+    assert len(calls) == tries and calls[-1] - calls[0] >= tries - 1
+
+
+def test_a_truncated_shard_is_rebuilt_and_a_flipped_bit_is_named(workspace, config):
+    cut, flipped = sorted(workspace.glob("artifacts/shards/*/states.parquet"))[:2]
+    whole = [cut.read_bytes(), flipped.read_bytes()]
+    cut.write_bytes(whole[0][:1000])
+    flipped.write_bytes(whole[1][:1000] + bytes([whole[1][1000] ^ 1]) + whole[1][1001:])
+    config["representations"], before = ["attention"], written(workspace)
+    with pytest.raises(InputError, match=f"{flipped.parent.name} is not as it was written. Run again"):
+        rebuilt(workspace, config, "partition")
+    rebuilt(workspace, config, "partition")
+    assert [cut.read_bytes(), flipped.read_bytes()] == whole
+    assert sum(name.startswith("shards/") for name, _ in written(workspace) - before) == 2
+
+
+def test_too_little_space_stops_a_dump_before_it_starts(workspace, config, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10_000))
+    before = written(workspace)
+    with pytest.raises(InputError, match=r"hidden states need 0\.00\d+ GB more.*1e-05 GB free.*gc"):
+        rebuilt(workspace, config | {"layers": [0]}, "partition")
+    assert stages_built(workspace, before) == {"states": 1}
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named_and_leaves_no_half_artifact(first, workspace, config, monkeypatch):
+    shutil.rmtree(workspace / "artifacts/partition")
+    write, full = pq.write_table, Path("/dev/full").open("wb", 0)  # noqa: SIM115
+    with full, monkeypatch.context() as patch, pytest.raises(InputError, match=r"is full\. Free some space"):
+        patch.setattr(pq, "write_table", lambda table, path, **options: write(table, full))
+        rebuilt(workspace, config)
+    assert rebuilt(workspace, config) == {"partition": 1}
+    assert values(workspace, RESULTS) == values(first, RESULTS)
+
+
+def test_gc_shows_then_removes_what_no_latest_execution_needs(cli, workspace, config):
+    config["partition"]["k"] = [2]
+    rebuilt(workspace, config)
+    (workspace / "scratch/left").mkdir()
+    (workspace / "scratch/left/half").write_bytes(bytes(3_000_000))
+    before, results = written(workspace), values(workspace, RESULTS)
+    assert "would free 3." in cli("gc", "--workspace", workspace)
+    assert written(workspace) == before
+
+    cli("gc", "--workspace", workspace, "--delete")
+    gone = Counter(name.split("/")[0] for name, _ in before - written(workspace))
+    assert (gone, list((workspace / "scratch").iterdir())) == ({"partition": 1, "head": 1, **EXPERTS}, [])
+    cli("gc", "--workspace", workspace, "--delete", "--states")
+    assert not list(workspace.glob("artifacts/shards/*"))
+    assert (rebuilt(workspace, config), values(workspace, RESULTS)) == ({}, results)
+
+
+def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
+    cli, workspace, config, monkeypatch
+):
+    train = tasks.adapters.train_adapter
+
+    def stop_at_last(*arguments, label, slot, **options):
+        if label.endswith("c2"):
+            with pytest.raises(InputError, match="'small' is running"):
+                cli("gc", "--workspace", workspace, "--delete")
+            slot.write(b"half trained")
+            raise KeyboardInterrupt
+        return train(*arguments, label=label, slot=slot, **options)
+
+    config["experts"]["steps"] = 1
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tasks.adapters, "train_adapter", stop_at_last)
+        rebuilt(workspace, config)
+    cli("gc", "--workspace", workspace, "--delete")
+    assert len(list(workspace.glob("checkpoints/*"))) == 1
+    assert values(workspace, "SELECT count(seconds) FROM tasks WHERE stage = 'adapter'") == [(2,)]
+    (checkpoint,) = workspace.glob("checkpoints/*")
+    checkpoint.write_bytes(b"")
     assert rebuilt(workspace, config) == EXPERTS | {"adapter": 1}
+    assert not list(workspace.glob("checkpoints/*"))
+
+
+def test_gc_does_not_guess_what_a_damaged_record_needs(cli, workspace):
+    next(workspace.glob("runs/*/0000.json")).write_text("")
+    with pytest.raises(InputError, match="what it needs is unknown"):
+        cli("gc", "--workspace", workspace, "--delete")
+
+
+def test_a_run_records_where_its_results_come_from(first, config):
+    assert values(first, "SELECT seed FROM runs") == [(0,)]
+    assert values(first, "SELECT version FROM packages WHERE package = 'torch'") == [(version("torch"),)]
+    assert values(first, "SELECT role, model, left(revision, 7) FROM models") == [
+        ("backbone", config["backbone"]["model"], "sha256:")
+    ]
+    costs = values(
+        first,
+        "SELECT task, seconds > 0, peak_memory_mb BETWEEN 100 AND 10000 FROM tasks WHERE stage = 'adapter'",
+    )
+    assert sorted(costs) == [(f"lora funnel L1 plugin c{cluster}", True, True) for cluster in range(3)]
+
+
+def test_the_ui_gets_a_tasks_progress_loss_and_pace(workspace, config, monkeypatch):
+    monkeypatch.setattr("tasks.watching.REPORT_SECONDS", 0)
+    config["experts"]["steps"] = 3
+    rebuilt(workspace, config | {"name": "watched"})
+    APILogHandler().flush()
+    with get_client(sync_client=True) as client:
+        (run,) = client.read_flow_runs(flow_run_filter=FlowRunFilter(name={"any_": ["watched"]}))
+        logs = "\n".join(log.message for log in client.read_logs(LogFilter(flow_run_id={"any_": [run.id]})))
+        bars = client.read_artifacts(
+            artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}, type={"any_": ["progress"]})
+        )
+    assert re.search(r"plugin c1: +67% 2/3 .*step.*loss=\d", logs)
+    assert re.search(r"plugin c1: loss \d.* examples a second", logs)
+    assert {bar.description: bar.data for bar in bars}["lora funnel L1 plugin c1"] == 100
 
 
 def test_an_open_sql_shell_blocks_neither_a_query_nor_a_run(workspace, config):

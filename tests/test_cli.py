@@ -12,6 +12,7 @@ from prefect.flows import load_flow_from_entrypoint
 from tiny import write_jsonl
 
 from router_core import InputError, Router
+from router_core.settings import Settings
 from storage.workspace import Workspace
 
 COMMAND = Path(sys.executable).with_name("funnel-router")
@@ -100,8 +101,12 @@ def test_sql_makes_no_workspace(cli, tmp_path):
     assert not (tmp_path / "typo").exists()
 
 
-def test_the_deployment_names_a_flow_with_typed_parameters():
-    (deployment,) = yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]
-    parameters = load_flow_from_entrypoint(deployment["entrypoint"]).parameters
-    assert list(parameters.properties) == ["config", "workspace", "until"]
-    assert "BackboneConfig" in parameters.definitions
+def test_each_deployment_names_a_flow_whose_typed_parameters_it_fits():
+    flows = {}
+    for deployment in yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]:
+        flow = load_flow_from_entrypoint(deployment["entrypoint"])
+        flows[flow.name] = flow.parameters
+        assert isinstance(flow.validate_parameters(deployment["parameters"])["config"], Settings)
+    assert list(flows) == ["study", "train", "latency", "synthesize"]
+    assert list(flows["study"].properties) == ["config", "workspace", "until"]
+    assert "BackboneConfig" in flows["study"].definitions

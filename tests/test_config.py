@@ -31,6 +31,8 @@ def config_file(tmp_path, tiny):
         ("layers=[3]", "no block for a plugin adapter"),
         ("sources.0.columns.answer=gold", "calls.jsonl: no column 'gold'"),
         ("sources.0.path=gone.jsonl", "gone.jsonl: cannot be read"),
+        ("sources.0.path=memory://me:secret@host/a.jsonl", "^(?!.*secret).*no password"),
+        ("compute.ray_address=auto", "compute.ray_address"),
         ("sources.0.path=nowhere://a.jsonl", "cannot be read"),
         ("partition.k=[3,500]", r"partition.k is 500, but .* only \d+ different questions"),
         ("backbone.model=./no/such/folder", "'./no/such/folder' is no local folder"),

@@ -146,6 +146,7 @@ def test_a_key_is_sent_but_never_kept_or_shown(ask, tmp_path, monkeypatch, caplo
     [
         {"key_variable": "sk-secret"},
         {"api_key": "sk-secret"},
+        {"arguments": ["--hf-token=sk-secret"]},
         {"url": "http://me:sk-secret@127.0.0.1/v1"},
         {"url": "http://127.0.0.1/v1?key=sk-secret"},
     ],

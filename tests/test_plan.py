@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 import yaml
-from studies import small_config, written
+from studies import small_config, stages_built, written
 from tiny import reference_model
 from transformers import AutoTokenizer
 
@@ -60,15 +60,19 @@ def test_a_plan_foretells_what_a_run_builds_and_its_size(cli, tiny, tmp_path, pr
             stages = json.loads(cli("plan", tmp_path / "c.yaml", *flags))["stages"][:-1]
         before = written(workspace)
         study(load_config(tmp_path / "c.yaml", settings), str(workspace))
-        built = Counter(name.split("/")[0] for name, _ in written(workspace) - before)
+        built = stages_built(workspace, before)
+        del built["shards"]  # the plan counts a layer's states as one
         assert {row["stage"]: row["to build"] for row in stages if row["to build"]} == built
         return {row["stage"]: row for row in stages}
 
     stages = check("experts.rank=512", "funnel.width=256")
     for stage in ("states", "funnel", "adapter"):
-        size = sum(path.stat().st_size for path in workspace.glob(f"artifacts/{stage}/*/*"))
+        size = sum(
+            path.stat().st_size
+            for path in workspace.glob(f"artifacts/{stage.replace('states', 'shards')}/*/*")
+        )
         assert stages[stage]["disk GB"] * 1e9 == pytest.approx(size, rel=0.1, abs=6e5)
-    shutil.rmtree(workspace / "artifacts/states")
+    shutil.rmtree(workspace / "artifacts/shards")
     assert check("experts.rank=512", "funnel.width=256", "partition.k=2")["funnel"]["cached"] == 1
 
 

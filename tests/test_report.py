@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import sync_playwright
 from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
 from studies import rows, small_config, values
 from tiny import write_jsonl
 
@@ -83,6 +84,8 @@ def test_a_run_ends_with_a_report_that_has_every_part_and_opens_with_findings(wo
         "SELECT layer, purity FROM partition_purity WHERE run = 'after' AND split = 'test' AND "
         "representation = 'funnel' ORDER BY purity DESC, layer LIMIT 1",
     )
+    topics = Counter(values(workspace, "SELECT topic FROM samples WHERE run = 'after' AND split = 'test'"))
+    assert f"Without any clustering it is {max(topics.values()) / topics.total():.2f}." in text
     findings = text[: text.index("<nav>")]
     for words in (
         f"funnel L{layer} {purity:.2f}",
@@ -169,7 +172,8 @@ def test_parts_that_a_run_lacks_are_left_out(tiny, tmp_path, prefect_api):
 
 def test_the_main_tables_are_prefect_artifacts(workspace):
     with get_client(sync_client=True) as client:
-        found = {artifact.key: artifact.data for artifact in client.read_artifacts()}
+        runs = FlowRunFilter(name={"any_": ["after"]})
+        found = {artifact.key: artifact.data for artifact in client.read_artifacts(flow_run_filter=runs)}
     assert "routed funnel" in found["funnel-router-scores"]
     assert {"funnel-router-partitions", "funnel-router-latency"} <= found.keys()
 

@@ -12,6 +12,7 @@ from router_core.pooling.fixed import attention_pool, average_pool
 from router_core.pooling.tokens import TokenBatch, TokenStates
 from storage.artifacts import Artifact
 from storage.shards import Shards, write_shard
+from storage.tables import write_table
 from storage.workspace import Workspace
 
 SAMPLES = [
@@ -134,10 +135,15 @@ def test_shards_return_every_pair_bit_for_bit(tmp_path, dtype):
 
     pairs = [(text(i), text(i + 1000)) for i in range(60)]
     artifact = Artifact(Workspace.create(str(tmp_path)), "states", "key")
+    index = [
+        {"key": str(start), "split": "train", "start": start, "stop": start + 10}
+        for start in range(0, 60, 10)
+    ]
     with artifact.draft({}) as out:
-        for number in range(6):
-            part = pairs[10 * number : 10 * number + 10]
-            write_shard(out, "train", number, list("abcdefghij"), *zip(*part, strict=True))
+        write_table(out, "shard_index", index)
+    for shard in index:
+        with Artifact(artifact.workspace, "shards", shard["key"]).draft({}) as out:
+            write_shard(out, list("abcdefghij"), *zip(*pairs[shard["start"] : shard["stop"]], strict=True))
 
     shards = Shards(artifact)
     read = list(shards.pairs("train", random.Random(0)))

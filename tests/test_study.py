@@ -177,7 +177,7 @@ def test_artifacts_hold_no_pickle_and_shards_are_bounded(workspace):
     }
     results = [json.loads(path.read_text()) for path in (workspace / "prefect").iterdir()]
     assert {result["metadata"]["serializer"]["type"] for result in results} == {"json"}
-    shards = list(workspace.glob("artifacts/states/*/*.parquet"))
+    shards = list(workspace.glob("artifacts/shards/*/*.parquet"))
     assert len(shards) > 12
     assert max(shard.stat().st_size for shard in shards) < 0.12e6
     assert sum(pq.read_metadata(shard).num_rows for shard in shards) == 2 * 208

@@ -1,5 +1,6 @@
-"""Commands that run a flow, or say what one would do."""
+"""Commands that run a flow, say what one would do, or clear up after it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -138,6 +139,26 @@ def plan(
             )
     for reason in found.unknown:
         print(f"? {reason}")
+
+
+def gc(
+    workspace: opt.WorkspacePath = "workspace",
+    states: Annotated[bool, Option("--states", help="All hidden states too.")] = False,
+    delete: Annotated[bool, Option("--delete", help="Remove it. Without this, only show it.")] = False,
+) -> None:
+    """Show, or remove, what no run's latest execution needs."""
+    from storage.garbage import collect
+    from storage.workspace import Workspace
+
+    sizes = defaultdict(list)
+    found = collect(Workspace.open(workspace), states, delete)
+    for garbage in found:
+        sizes[garbage.kind].append(garbage.size)
+    rows = [(kind, len(own), round(sum(own) / 1e6, 1)) for kind, own in sizes.items()]
+    if rows:
+        print_table(["kind", "items", "MB"], rows)
+    total = f"{sum(garbage.size for garbage in found) / 1e6:,.1f} MB"
+    print(f"Freed {total}." if delete else f"--delete would free {total}.")
 
 
 def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None:

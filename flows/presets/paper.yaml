@@ -1,7 +1,7 @@
 # The paper's whole experiment; see docs/paper.md. It needs GPUs, vLLM, and the two files that
 # `funnel-router synthesize` writes, in the current folder.
 name: paper
-backbone: {model: meta-llama/Llama-3.1-8B-Instruct, span: all, max_answer_tokens: 1024}
+backbone: {model: meta-llama/Llama-3.1-8B-Instruct, dtype: bfloat16, span: all, max_answer_tokens: 1024}
 sources:
   - {reader: benchhub_ko, limit: 10000}
   - {reader: orca_qa, limit: 10000}
@@ -12,7 +12,7 @@ sources:
   - {path: manuals.jsonl, limit: 10000}
 layers: [2, 7, 11, 15, 23, 27]
 funnel: {recipe: paper, width: 4096, epochs: 3, temperature: 0.25, ema: 0.95}
-encoder: {model: Qwen/Qwen3-Embedding-8B, batch_size: 16}
+encoder: {model: Qwen/Qwen3-Embedding-8B, dtype: bfloat16, batch_size: 16}
 partition: {k: [8], reducer: umap, dimensions: 256}
 experts:
   regimes: [all_layers, plugin]

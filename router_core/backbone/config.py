@@ -25,7 +25,7 @@ class ModelConfig(Settings):
 class BackboneConfig(ModelConfig):
     """The `backbone` section."""
 
-    operational = ModelConfig.operational | {"batch_tokens", "shard_mb"}
+    operational = ModelConfig.operational | {"batch_tokens", "shard_mb", "shards_a_task"}
 
     span: Literal["user", "all"] = "user"
     """The tokens to pool: the last user turn, or the whole templated prompt."""
@@ -35,5 +35,7 @@ class BackboneConfig(ModelConfig):
     """The longest answer that is learned or generated."""
     batch_tokens: PositiveInt = 4096
     """Tokens in one forward pass while reading hidden states."""
+    shards_a_task: PositiveInt = 64
+    """How many shards a worker writes for one loading of the model."""
     shard_mb: float = Field(default=128, gt=0)
     """The size of one file of hidden states."""

@@ -17,7 +17,7 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompter, Template
 from router_core.backbone.resolve import choose_device, hub_revision
-from router_core.errors import InputError
+from router_core.errors import InputError, Unavailable
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def load_backbone(config: BackboneConfig, template: Template | None = None) -> B
             output_loading_info=True,
         )
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot load the weights of {config.model!r}: {error}") from None
+        raise Unavailable(f"Cannot load the weights of {config.model!r}: {error}") from None
     # transformers fills what is missing with random numbers. An encoder's pooler is never run.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise InputError(f"The checkpoint of {config.model!r} lacks weights, such as {missing[0]}.")

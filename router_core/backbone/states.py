@@ -31,10 +31,13 @@ def read_states(
     prompts: Sequence[Prompt],
     layers: Sequence[int],
     advance: Callable[[int], object] = lambda done: None,
+    batch_tokens: int | None = None,
 ) -> dict[int, list[TokenStates]]:
     """By layer, the states of each prompt's span, on the CPU. `advance` hears of each finished batch."""
     found: dict[int, dict[int, TokenStates]] = {layer: {} for layer in layers}
-    for batch in batches_by_length([len(prompt.ids) for prompt in prompts], backbone.config.batch_tokens):
+    for batch in batches_by_length(
+        [len(prompt.ids) for prompt in prompts], batch_tokens or backbone.config.batch_tokens
+    ):
         packing = backbone.pack([prompts[index].ids for index in batch])
         slots = packing.slots.cpu()
         for layer, reading in _run(backbone, packing, layers).items():

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from router_core.data.choices import Marked, Reading, right_options
 from router_core.data.columns import FIELDS, JOINABLE, match_columns
@@ -20,6 +20,7 @@ from router_core.data.readers import READERS, Origin, Reader, ReaderName
 from router_core.data.sample import Format, Sample
 from router_core.errors import InputError, suggest
 from router_core.settings import Settings, Several
+from router_core.urls import check_location
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +32,13 @@ class SourceConfig(Settings):
         {"path", "revision"}
     )  # results depend on the file's content, not on where it lies
 
-    path: str | None = None
+    path: Annotated[str, AfterValidator(check_location)] | None = None
     """A .jsonl, .json, .csv, .tsv or .parquet file, or a folder or zip archive of them."""
     reader: ReaderName | None = None
     """The public data set whose layout the files have. Without a `path` it comes from the Hub."""
     revision: str | None = None
     """Of the data set on the Hub."""
-    name: str = Field(default="", min_length=1)
+    name: str = ""
     """The `source` column in SQL. Default: the reader's name, or the file's."""
     limit: PositiveInt | None = None
     """Take a seeded sample of at most this many rows."""
@@ -62,7 +63,7 @@ class SourceConfig(Settings):
     @classmethod
     def _name_after_file(cls, values: Any) -> Any:
         if isinstance(values, dict) and isinstance(named := values.get("reader") or values.get("path"), str):
-            return {"name": PurePath(named).stem, **values}
+            return {**values, "name": values.get("name") or PurePath(named).stem}  # a form sends ""
         return values
 
     @field_validator("columns")

@@ -1,11 +1,12 @@
 """Where a model answers, and how hard it may be pressed."""
 
 import re
+from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from router_core.settings import Settings
-from router_core.urls import check_url
+from router_core.urls import check_flags, check_url
 
 
 class EndpointConfig(Settings):
@@ -32,7 +33,7 @@ class EndpointConfig(Settings):
     model: str = Field(default="google/gemma-3-27b-it", min_length=1)
     revision: str | None = None
     """Of a launched model. Behind a `url` it is any label, to tell one set of weights from the next."""
-    arguments: list[str] = Field(default_factory=list)
+    arguments: Annotated[list[str], AfterValidator(check_flags)] = Field(default_factory=list)
     """More flags for the launched `vllm serve`."""
     key_variable: str = "FUNNEL_ROUTER_ENDPOINT_KEY"
     """The environment variable that holds the key. The key itself is never a setting."""

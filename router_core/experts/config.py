@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from router_core.pooling.config import Representation
 from router_core.settings import Settings, Several
@@ -17,7 +17,7 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "
 class LoraSettings(Settings):
     """The part of `experts` that shapes one adapter."""
 
-    operational = frozenset({"gradient_checkpointing"})
+    operational = frozenset({"gradient_checkpointing", "checkpoint_seconds"})
 
     rank: PositiveInt = 16
     """LoRA's r."""
@@ -31,6 +31,8 @@ class LoraSettings(Settings):
     """Examples in a step."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time."""
+    checkpoint_seconds: NonNegativeFloat = 300
+    """The most training that a kill may cost."""
 
 
 class ExpertsConfig(LoraSettings):

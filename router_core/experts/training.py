@@ -1,5 +1,6 @@
 """Train one LoRA expert (section 5.2, A.4)."""
 
+import logging
 import math
 import random
 import time
@@ -7,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
@@ -17,11 +19,15 @@ from torch.nn import functional as F
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
+from router_core.checkpoints import Checkpoints, Slot
 from router_core.data.sample import Sample, StudySample
 from router_core.errors import InputError
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
+from router_core.memory import Shrinking
 from router_core.progress import progress
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,24 +74,41 @@ def even_out_sources(samples: Sequence[StudySample]) -> list[StudySample]:
     return [sample for rows in repeated for sample in islice(rows, max(sizes.values()))]
 
 
-def training_steps(
-    backbone: Backbone, batches: Iterator[list[Example]], settings: LoraSettings, steps: int
-) -> Iterator[float]:
-    """Train the adapter that is on the backbone, and yield each step's loss."""
+def new_optimizer(backbone: Backbone, settings: LoraSettings) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in backbone.model.parameters() if parameter.requires_grad]
-    # The defaults of transformers' Trainer: no weight decay, linear decay to zero, clipping at 1.
-    optimizer = torch.optim.AdamW(parameters, lr=settings.learning_rate, weight_decay=0, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
-    backbone.model.train()
-    for batch in islice(batches, steps):
-        with backbone.packed(), _checkpointing(backbone, settings.gradient_checkpointing):
-            loss = reply_losses(backbone, batch).mean()
-            loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        schedule.step()
+    return torch.optim.AdamW(parameters, lr=settings.learning_rate, weight_decay=0, fused=True)
+
+
+def training_steps(
+    backbone: Backbone,
+    batches: Iterator[list[Example]],
+    settings: LoraSettings,
+    steps: int,
+    optimizer: torch.optim.Optimizer | None = None,
+    done: int = 0,
+) -> Iterator[float]:
+    """Train the adapter that is on the backbone, and yield the loss of each step after the first `done`."""
+    optimizer = optimizer or new_optimizer(backbone, settings)
+    (group,), micro_batch = optimizer.param_groups, Shrinking(settings.batch_size, "examples")
+
+    def backward(batch: list[Example], size: int) -> float:
         optimizer.zero_grad()
-        yield loss.item()
+        tokens, total = sum(len(example.reply) for example in batch), 0.0
+        with backbone.packed(), _checkpointing(backbone, settings.gradient_checkpointing):
+            for part in in_batches(batch, size):
+                loss = reply_losses(backbone, part).sum() / tokens
+                loss.backward()
+                total += loss.item()
+        return total
+
+    backbone.model.train()
+    # The defaults of transformers' Trainer: no weight decay, linear decay to zero, clipping at 1.
+    for step, batch in islice(enumerate(batches), done, steps):
+        loss = micro_batch.run(partial(backward, batch))
+        torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
+        group["lr"] = settings.learning_rate * (1 - step / steps)
+        optimizer.step()
+        yield loss
 
 
 @torch.no_grad()
@@ -106,20 +129,34 @@ def train_adapter(
     seed: int,
     folder: Path,
     label: str = "lora",
+    slot: Slot | None = None,
 ) -> Losses:
     """Train an adapter on the blocks from `first_block` up, and save it as a PEFT folder."""
     torch.manual_seed(seed)
     batches = in_batches(repeat_shuffled(to_examples(backbone, train), seed), settings.batch_size)
-    losses: list[float] = []
-    with new_adapter(backbone, settings, first_block) as adapter, progress(label, steps, "step") as bar:
-        for loss in training_steps(backbone, batches, settings, steps):
-            if not math.isfinite(loss):
-                raise InputError(f"{label} diverged at step {len(losses) + 1}. Lower experts.learning_rate.")
-            losses.append(loss)
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            bar.update()
-        held_out = to_examples(backbone, validation)
-        validation_loss = mean_loss(backbone, held_out, settings.batch_size) if held_out else None
+    with new_adapter(backbone, settings, first_block) as adapter:
+        optimizer = new_optimizer(backbone, settings)
+        checkpoints = Checkpoints(
+            slot, settings.checkpoint_seconds, optimizer.param_groups[0]["params"], optimizer
+        )
+        losses: list[float] = (checkpoints.restore() or {"losses": []})["losses"]
+        done, started = len(losses), time.perf_counter()
+        if done:
+            logger.info("%s: going on after step %d", label, done)
+        with progress(label, steps, "step", done) as bar:
+            for loss in training_steps(backbone, batches, settings, steps, optimizer, done):
+                if not math.isfinite(loss):
+                    raise InputError(
+                        f"{label} diverged at step {len(losses) + 1}. Lower experts.learning_rate."
+                    )
+                losses.append(loss)
+                checkpoints.save_if_due({"losses": losses})
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                bar.update()
+        pace = (steps - done) * settings.batch_size / (time.perf_counter() - started)
+        logger.info("%s: loss %.3f, %.1f examples a second", label, losses[-1], pace)
+        held_out = partial(mean_loss, backbone, to_examples(backbone, validation))
+        validation_loss = Shrinking(settings.batch_size, "examples").run(held_out) if validation else None
         adapter.save_pretrained(str(folder), save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     return Losses(fmean(losses[-math.ceil(steps / 10) :]), validation_loss)

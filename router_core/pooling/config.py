@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from router_core.backbone.config import ModelConfig
 from router_core.settings import Settings
@@ -12,6 +12,8 @@ Representation = Literal["average", "attention", "funnel", "encoder"]
 
 class FunnelConfig(Settings):
     """The `funnel` section."""
+
+    operational = frozenset({"checkpoint_seconds"})
 
     recipe: Literal["paper"] = "paper"
     """How the Funnel is trained."""
@@ -27,6 +29,8 @@ class FunnelConfig(Settings):
     """Tau of the InfoNCE loss."""
     ema: float = Field(default=0.95, ge=0, le=1)
     """Beta: how much of itself the teacher keeps at each step."""
+    checkpoint_seconds: NonNegativeFloat = 300
+    """The most training that a kill may cost."""
 
 
 class EncoderConfig(ModelConfig):

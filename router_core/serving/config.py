@@ -1,10 +1,11 @@
 """Settings of vLLM and of the latency flow."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt
 
 from router_core.settings import Settings, Several
+from router_core.urls import check_flags
 
 
 class VllmConfig(Settings):
@@ -12,7 +13,7 @@ class VllmConfig(Settings):
 
     executable: str = "vllm"
     """vLLM often lives in an environment of its own."""
-    arguments: list[str] = Field(default_factory=list)
+    arguments: Annotated[list[str], AfterValidator(check_flags)] = Field(default_factory=list)
     """More flags for `vllm serve`, such as --gpu-memory-utilization=0.8."""
 
 

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import shutil
-import signal
 import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -67,6 +66,12 @@ async def vllm_server(
                 stderr=output,
                 start_new_session=True,
             )
+        # It ends vLLM's workers too, which hold the accelerator's memory, even if this process is killed.
+        reaper = subprocess.Popen(
+            ["sh", "-c", f"read _; kill -s KILL -- -{process.pid} 2> /dev/null"],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
         try:
             async with VllmClient("http://vllm", socket=socket) as client:
                 while not await client.healthy():
@@ -81,8 +86,7 @@ async def vllm_server(
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # its workers hold the accelerator's memory
+            reaper.communicate()
             process.wait()
 
 

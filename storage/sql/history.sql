@@ -4,7 +4,20 @@ CREATE SCHEMA history;
 CREATE VIEW stored.uses AS
 SELECT r.run, a.* FROM stored.runs r JOIN stored.run_artifacts a USING (run_id);
 
-CREATE VIEW history.runs AS FROM stored.runs;
+CREATE VIEW history.runs AS SELECT * EXCLUDE (packages), (config ->> '$.seed')::BIGINT AS seed FROM stored.runs;
+
+CREATE VIEW history.tasks AS
+SELECT run, flow, t.* FROM stored.runs JOIN stored.tasks t USING (run_id);
+
+CREATE VIEW history.packages AS
+SELECT run, run_id, flow, entry.key AS package, entry.value ->> '$' AS version
+FROM stored.runs, json_each(packages) entry;
+
+-- A section whose model the run did not use has no resolved revision, and is left out.
+CREATE VIEW history.models AS
+SELECT run, run_id, flow, entry.key AS role, entry.value ->> 'model' AS model, entry.value ->> 'revision' AS revision
+FROM stored.runs, json_each(config) entry
+WHERE coalesce(entry.value ->> 'revision', entry.value ->> 'url') NOT NULL;
 
 CREATE VIEW history.tags AS
 SELECT run, run_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.tags t USING (key);

@@ -7,6 +7,15 @@ CREATE VIEW main.runs AS FROM stored.latest WHERE flow = 'study';
 CREATE VIEW main.latency AS
 SELECT * EXCLUDE (run_id) FROM history.latency SEMI JOIN stored.latest USING (run_id);
 
+CREATE VIEW main.tasks AS
+SELECT * EXCLUDE (run_id) FROM history.tasks SEMI JOIN stored.latest USING (run_id);
+
+CREATE VIEW main.packages AS
+SELECT * EXCLUDE (run_id) FROM history.packages SEMI JOIN stored.latest USING (run_id);
+
+CREATE VIEW main.models AS
+SELECT * EXCLUDE (run_id) FROM history.models SEMI JOIN stored.latest USING (run_id);
+
 CREATE VIEW main.samples AS
 SELECT * EXCLUDE (run_id) FROM history.samples SEMI JOIN main.runs USING (run_id);
 

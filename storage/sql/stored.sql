@@ -3,7 +3,12 @@ CREATE SCHEMA stored;
 
 CREATE TABLE stored.runs (
     run VARCHAR, run_id VARCHAR, flow VARCHAR, started TIMESTAMP, ended TIMESTAMP, state VARCHAR,
-    error VARCHAR, config JSON
+    error VARCHAR, config JSON, packages JSON
+);
+
+CREATE TABLE stored.tasks (
+    run_id VARCHAR, stage VARCHAR, task VARCHAR, state VARCHAR, host VARCHAR, seconds DOUBLE,
+    peak_memory_mb DOUBLE, peak_gpu_mb DOUBLE, error VARCHAR
 );
 
 -- What an artifact is to one execution.
