@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -48,29 +49,28 @@ def started(*arguments):
 
 @pytest.fixture(scope="module")
 def undisturbed(config, tmp_path_factory, prefect_api):
-    """Its tables, and the seconds from its first record to its end."""
-    workspace = tmp_path_factory.mktemp("undisturbed")
-    process = started(config, workspace, prefect_api)
-    until(lambda: (workspace / "runs").exists())
-    began = time.monotonic()
-    process.join()
-    assert process.exitcode == 0
-    return tables(workspace), time.monotonic() - began
+    """Its tables, and the number of events in its record: about one a task."""
+    run(config, workspace := tmp_path_factory.mktemp("undisturbed"), prefect_api)
+    return tables(workspace), events(workspace)
+
+
+def events(workspace):
+    return len(list(workspace.glob("runs/*/*.json")))
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_a_kill_at_any_moment_loses_nothing(config, undisturbed, tmp_path, prefect_api, seed):
-    expected, seconds = undisturbed
+    (expected, total), draw = undisturbed, random.Random(seed)
+    # One kill in each part of a run, however fast the machine is.
+    after = 1 + int((total - 1) * (seed + draw.random()) / KILLS)
     process = started(config, tmp_path, prefect_api)
-    until(lambda: (tmp_path / "runs").exists())
-    time.sleep(0.85 * seconds * (seed + random.Random(seed).random()) / KILLS)  # one in each part of a run
+    until(lambda: events(tmp_path) >= after)
+    time.sleep(0.4 * draw.random())
     process.kill()
     process.join()
+    assert process.exitcode == -signal.SIGKILL
     finished = written(tmp_path)
-    print(
-        f"killed ({process.exitcode}) with {len(finished)} artifacts, "
-        f"{len(list(tmp_path.glob('checkpoints/*')))} checkpoints"
-    )
+    print(f"killed with {len(finished)} artifacts, {len(list(tmp_path.glob('checkpoints/*')))} checkpoints")
     run(config, tmp_path, prefect_api)
     assert tables(tmp_path) == expected
     assert finished <= written(tmp_path)
