@@ -1,5 +1,7 @@
 """The `funnel-router` command. Results go to stdout, and progress to stderr."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -27,6 +29,7 @@ for command in (
 
 def main() -> None:
     set_up_logging()
+    atexit.register(gc.freeze)  # a last collection through torch and transformers takes seconds
     for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding)

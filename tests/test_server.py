@@ -256,6 +256,7 @@ def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_th
 def test_a_reply_is_decoded_while_a_prompt_is_being_encoded(tiny):
     prompter = backbone_of(tiny("llama")).prompter
     tokens = prompter.plain("hello")
+    prompter.text([])
     with ThreadPoolExecutor(1) as thread, prompter._lock:
         assert thread.submit(prompter.text, tokens).result(30) == "hello"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -66,7 +66,6 @@ class Prompter:
             ) from None
         self._config = config
         self._lock = threading.Lock()  # each call sets the tokenizer's mode for control tokens
-        self._decoding: Any = deepcopy(self.tokenizer)  # replies stream on while a long prompt is encoded
         plain = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
         self.template: Template = template or self.tokenizer.chat_template or plain
         self.tokenizer.chat_template = self.template
@@ -85,6 +84,12 @@ class Prompter:
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
         self.end_of_turn = self._find_end_of_turn()
         self.stops = list(dict.fromkeys([self.end_of_turn, *architecture.eos_ids]))
+
+    @cached_property
+    def _decoding(self) -> Any:
+        """A copy that needs no lock, so that replies stream on while a long prompt is encoded."""
+        with self._lock:
+            return deepcopy(self.tokenizer)
 
     def question(self, sample: Sample) -> Prompt:
         return self.chat(sample.history, sample.user_turn, sample.tools)

@@ -40,6 +40,7 @@ class ChatCompletions:
         self._service, self._metrics, self._max_requests = service, metrics, max_requests
         self._slots = asyncio.Semaphore(max_requests)
         self._reader = ThreadPoolExecutor(1)  # tokenizing a long prompt must not stall the streams
+        service.prompter.text([])  # its first call is slow
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import vl_convert
@@ -40,7 +41,7 @@ def write_report(results: RunResults, workspace: Workspace) -> str:
         verdict=list(verdict(results, run["seed"])),
         parts=parts,
         specs=specs,
-        vega=_vega() if specs else "",
+        vega=_vega(workspace) if specs else "",
     )
     with workspace.scratch() as folder:
         (folder / REPORT).write_text(page, encoding="utf-8")
@@ -67,6 +68,16 @@ def _parts(results: RunResults) -> list[Figure | Table]:
     return [part for section in _SECTIONS for part in section(results)]
 
 
+def _vega(workspace: Workspace) -> str:
+    """Bundling it takes seconds, so the workspace keeps it."""
+    name = f"vega/{version('vl-convert-python')}.json"
+    try:
+        return workspace.read_json(name)
+    except (FileNotFoundError, ValueError):
+        workspace.write_json(name, _bundle())
+        return _bundle()
+
+
 @cache
-def _vega() -> str:
+def _bundle() -> str:
     return vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub misses the default
