@@ -1,9 +1,11 @@
 """Commands that run a flow, say what one would do, or clear up after it."""
 
+import gc as collector
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -38,6 +40,7 @@ def study(
     """Cluster the data, train an expert a cluster, and score the experts against baselines."""
     settings = load_config(config, overrides or [])
 
+    _import_flows()
     from flows.preflight import plan_study
 
     with _orchestrated(workspace, lambda: plan_study(settings, until)):
@@ -162,6 +165,7 @@ def gc(
 
 
 def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None:
+    _import_flows()
     from flows.preflight import check_training, plan_study
 
     check_training(config, out, workspace)
@@ -169,6 +173,16 @@ def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None
         from flows.train import train as flow
 
         flow(config, out, workspace, examples)
+
+
+def _import_flows() -> None:
+    """The libraries make millions of lasting objects, and the collector would walk them over and over."""
+    collector.disable()
+    try:
+        import_module("flows.train")
+    finally:
+        collector.freeze()
+        collector.enable()
 
 
 @contextmanager
