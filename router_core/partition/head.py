@@ -90,6 +90,7 @@ class RoutingHead:
         distances = _distance(_TORCH, held_out, general_centre, whitening).sort().values
         rank = math.ceil((len(distances) + 1) * (1 - false_alarms))
         threshold = distances[rank - 1] if rank <= len(distances) else torch.tensor(torch.inf)
+        threshold = threshold * 1.001  # or rounding would decide for the very prompt that set it
 
         votes = F.one_hot(clusters).float()
         return cls(
