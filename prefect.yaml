@@ -8,7 +8,6 @@ definitions:
     sources:
       - {path: flows/presets/demo.jsonl}
     representations: [funnel]
-    funnel: {epochs: 12, batch_size: 32}
     partition: {k: [4]}
     experts: {baselines: [base], steps: 20, learning_rate: 2.0e-3}
   pool: &pool

@@ -1,15 +1,15 @@
-# The real-data study of docs/benchmarks.md. Name the data with --set sources.0.path=FILE.
+# The study of docs/benchmarks.md on function calls. Name the data with --set sources.0.path=FILE.
 name: calls
-backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_answer_tokens: 48}
+seeds: [0, 1, 2]
+# An answer opens with its endpoint, which is all that is scored.
+backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_answer_tokens: 16}
 sources:
   - {name: calls, path: calls.jsonl}
-representations: [average, attention, funnel, encoder]
+representations: [average, funnel, encoder]
 layers: [14]
-funnel: {recipe: paper, width: 128}
 partition: {k: [8]}
 experts:
-  representations: [funnel]
-  baselines: [base, majority]
-  regimes: [plugin]
-  steps: 30
+  representations: [funnel, average]
+  baselines: [multi_task_equal_compute, majority]
+  steps: 20
   learning_rate: 2.0e-3

@@ -42,7 +42,7 @@ def measure(folder: Path, rows: int) -> dict[str, tuple[float, float | None]]:
         "backbone": {"model": "model", "shard_mb": 8},  # so that the smaller size fills several shards too
         "sources": [{"path": "data.jsonl"}],
         "representations": ["funnel"],
-        "funnel": {"width": 32, "epochs": 1},
+        "funnel": {"recipe": "paper", "width": 32, "epochs": 1},
         "partition": {"dimensions": 16},
     }
     (folder / "study.yaml").write_text(json.dumps(config))

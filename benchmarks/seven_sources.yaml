@@ -11,7 +11,7 @@ sources:
   - {reader: massive, path: sources/massive, limit: 50}
   - {reader: delucionqa, path: sources/delucionqa, limit: 50}
 layers: [14, 23]
-funnel: {epochs: 6, batch_size: 32}
+funnel: {recipe: paper, epochs: 6, batch_size: 32}
 partition: {k: [4]}
 experts:
   representations: [funnel]

@@ -1,44 +1,64 @@
 """The cells of a study's grid: a representation at a layer, in K clusters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product
 
 from flows.execution import Execution
 from flows.preflight import Plan
+from router_core.pooling.config import Representation
+from tasks.encoded import EncodedVectors
 from tasks.funnel import TrainedFunnel
 from tasks.head import Head
 from tasks.partition import Partition, Reduced
 from tasks.states import States
-from tasks.vectors import EncodedVectors, PooledVectors, Vectors
+from tasks.targets import BackboneTargets, EncoderTargets, Targets
+from tasks.vectors import PooledVectors, Vectors
 
 
 def plan_cells(plan: Plan) -> list[Head]:
     """Each cell as its last step: vectors, then L2 and UMAP, K-means, and the head compiled from that."""
+    false_alarms = plan.config.routing.false_alarms
+    return [Head.of(p, false_alarms) for p in plan_partitions(plan) if not p.reduced.sweep]
+
+
+def plan_partitions(plan: Plan) -> Iterator[Partition]:
+    """The cells' partitions, then those of every other seed and reducer."""
     config = plan.config
-    return [
-        Head.of(
-            Partition(Reduced(vectors, config.partition.reduction(), config.seed), k),
-            config.routing.false_alarms,
-        )
-        for vectors in _representations(plan)
-        for k in plan.ks
-    ]
+    for number, (seed, reduction) in enumerate(product(plan.seeds, config.partition.reductions())):
+        for representation in config.representations:
+            for layer in plan.layers[:1] if representation == "encoder" else plan.layers:
+                reduced = Reduced(
+                    plan_vectors(plan, representation, layer, seed), reduction, seed, number > 0
+                )
+                yield from (Partition(reduced, k) for k in plan.ks)
 
 
-def build_cells(run: Execution, cells: list[Head]) -> None:
-    vectors = [cell.vectors for cell in cells]
+def plan_vectors(plan: Plan, representation: Representation, layer: int, seed: int) -> Vectors:
+    config = plan.config
+    if representation == "encoder":
+        return EncodedVectors(plan.samples, config.encoder)
+    states = States(plan.samples, config.backbone, layer)
+    if representation != "funnel":
+        return PooledVectors(states, representation)
+    targets = None if config.funnel.recipe == "paper" else plan_targets(plan, layer)
+    seed = seed if config.funnel.seed is None else config.funnel.seed
+    return PooledVectors(states, representation, TrainedFunnel(states, config.funnel, seed, targets))
+
+
+def plan_targets(plan: Plan, layer: int) -> Targets:
+    config = plan.config
+    if config.funnel.recipe == "encoder_free":
+        return BackboneTargets(States(plan.samples, config.backbone, layer))
+    return EncoderTargets(EncodedVectors(plan.samples, config.encoder))
+
+
+def build_vectors(run: Execution, vectors: Sequence[Vectors]) -> None:
     run.stage((v, {}) for v in vectors if isinstance(v, EncodedVectors))  # a bad encoder fails early
-    funnels = {v.funnel.key: v.funnel for v in vectors if isinstance(v, PooledVectors) and v.funnel}
-    run.stage((funnel, {"layer": funnel.states.layer}) for funnel in funnels.values())
-    run.stage((step, cell.partition.columns) for cell in cells for step in (cell.partition, cell))
+    funnels = {v.funnel.key: v.funnel for v in vectors if v.funnel}
+    run.stage((f, {"layer": f.states.layer, "seed": f.seed}) for f in funnels.values())
 
 
-def _representations(plan: Plan) -> Iterator[Vectors]:
-    config = plan.config
-    for representation in config.representations:
-        if representation == "encoder":
-            yield EncodedVectors(plan.samples, config.encoder)
-            continue
-        for layer in plan.layers:
-            states = States(plan.samples, config.backbone, layer)
-            funnel = TrainedFunnel(states, config.funnel, config.seed) if representation == "funnel" else None
-            yield PooledVectors(states, representation, funnel)
+def build_cells(run: Execution, cells: Sequence[Head], sweep: Sequence[Partition] = ()) -> None:
+    partitions = [*(cell.partition for cell in cells), *sweep]
+    build_vectors(run, [partition.vectors for partition in partitions])
+    run.stage([*((p, p.columns) for p in partitions), *((cell, cell.partition.columns) for cell in cells)])

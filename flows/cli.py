@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from flows.commands import bundles, looking, running
+from flows.commands import bundles, looking, making, running
 from flows.commands.console import set_up_logging
 from router_core.errors import InputError, TasksFailed
 from router_core.serving.job import EngineError
@@ -19,8 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(running.demo, looking.inspect, running.train),
-    *(bundles.route, bundles.evaluate, bundles.serve),
+    *(making.demo, looking.inspect, making.train),
+    *(bundles.route, bundles.evaluate, bundles.serve, making.add_expert, making.adopt),
     *(running.plan, running.study, looking.report, looking.sql, bundles.export),
     *(running.latency, running.synthesize, looking.agreement, running.gc),
 ):

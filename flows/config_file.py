@@ -37,9 +37,10 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         values = _yaml(path.read_bytes())
         if not isinstance(values, dict):
             raise InputError("a config is a mapping, with at least `backbone` and `sources`.")
-        _anchor_paths(
-            values, Path.cwd() if path == presets["paper"] else path.parent
-        )  # its data is the user's
+        if "layer" in values and "layers" not in values:
+            values["layers"] = values.pop("layer")
+        # The paper's data is the user's own.
+        _anchor_paths(values, Path.cwd() if path == presets["paper"] else path.parent)
         return StudyConfig.parse(with_overrides({"name": path.stem, **values}, overrides))
     except InputError as error:
         raise InputError(f"{os.fspath(config)}: {error}") from None
@@ -83,7 +84,7 @@ def _override(values: dict[str, Any], override: str) -> None:
     if not (dotted and equals):
         raise InputError(f"--set {override} must look like dotted.key=value.")
     section: Any = values
-    *parents, last = dotted.split(".")
+    *parents, last = ["layers"] if dotted == "layer" else dotted.split(".")
     for part in parents:
         place = _place(section, part, dotted)
         section = section.setdefault(place, {}) if isinstance(section, dict) else section[place]

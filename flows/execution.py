@@ -14,6 +14,7 @@ from storage.runs import RunRecord
 from storage.warehouse import publish
 from storage.workspace import Workspace
 from tasks.cache import Builder
+from tasks.choices import Choice
 from tasks.config import ComputeConfig
 from tasks.step import Step, with_inputs
 from tasks.watching import forward_logs
@@ -31,6 +32,18 @@ class Execution:
         self._unrecorded: list[tuple[Step, dict[str, Any]]] = []
         self._tasks: list[dict[str, Any]] = []
         self._published, self._changed = time.monotonic(), False
+
+    def expect(self, goals: Iterable[Step], config: Settings | None = None) -> None:
+        """Keep these steps and their inputs from `gc`, and record a config that has been settled further."""
+        needs = [f"{step.stage}/{key}" for key, step in with_inputs(goals).items()]
+        self.record.expect(needs, config.model_dump(mode="json") if config else None)
+
+    def decide(self, choice: Choice) -> str:
+        self.expect([choice])
+        self.stage([(choice, {})])
+        chosen = choice.load(self.workspace)
+        logger.info("Chose %s %s: %s.", chosen["setting"], chosen["value"], chosen["reason"])
+        return chosen["value"]
 
     def stage(self, results: Iterable[tuple[Step, dict[str, Any]]], keep_going: bool = False) -> None:
         """Build these steps, and show each in SQL under the given columns.
@@ -68,18 +81,15 @@ class Execution:
 
 @contextmanager
 def execute(
-    flow: str, name: str, config: Settings, location: str, goals: Iterable[Step], compute: ComputeConfig
+    flow: str, name: str, config: Settings, location: str, compute: ComputeConfig
 ) -> Iterator[Execution]:
     """However the block ends, the record says so, and database and report hold every finished stage."""
     forward_logs()
     workspace = Workspace.create(location)
-    record, needs = (
-        RunRecord.new(workspace),
-        [f"{step.stage}/{key}" for key, step in with_inputs(goals).items()],
-    )
+    record = RunRecord.new(workspace)
     with naming_a_full_disk(workspace), lock(workspace, record.run_id):
         with lock(workspace, "start"):
-            record.start(flow, name, config.model_dump(mode="json"), needs)
+            record.start(flow, name, config.model_dump(mode="json"))
         try:
             with Workers(compute) as workers:
                 yield (execution := Execution(workspace, record, workers))

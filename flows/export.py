@@ -47,6 +47,7 @@ def export(
     partition_id = adapters[0]["partition_id"]
     cell = next(e for e in entries if e["stage"] == "head" and e["partition_id"] == partition_id)
     head = artifact("head", key=cell["key"])
+    # The cell's Funnel is the first of its layer; those of a sweep's seeds follow.
     funnel = artifact("funnel", layer=cell["layer"]) if cell["representation"] == "funnel" else None
     router = RouterParts(config.backbone, config.encoder, cell["representation"], cell["layer"], head, funnel)
 

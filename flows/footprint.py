@@ -20,7 +20,8 @@ from tasks.partition import Reduced
 from tasks.samples import Samples
 from tasks.states import States
 from tasks.step import Step
-from tasks.vectors import EncodedVectors, PooledVectors, Vectors
+from tasks.targets import Targets
+from tasks.vectors import Vectors
 
 _TOKENIZED = 1000  # rows, which are in a seeded order
 _FLOAT = 4
@@ -39,7 +40,7 @@ class Footprint:
         """None where the data or the model is out of reach."""
         if isinstance(step, Adapter | TrainedFunnel):
             return self._weights(step, self._model) if self._model else None
-        if not isinstance(step, Samples | States | Vectors | Reduced | Head):
+        if not isinstance(step, Samples | States | Targets | Vectors | Reduced | Head):
             return 0
         if not (self._settled and self._model):
             return None
@@ -63,17 +64,16 @@ class Footprint:
         if isinstance(step, TrainedFunnel):
             with torch.device("meta"):
                 return sum(p.numel() for p in Funnel(model.width, step.config.width).parameters()) * _FLOAT
-        if step.first_block and not self._plan.config.layers:
+        if step.first_block and not (self._settled or self._plan.config.layers):
             return None
         a_block = step.settings.rank * sum(model.linear_layers.get(name, 0) for name in PROJECTIONS)
         return (model.depth - step.first_block) * a_block * _FLOAT
 
-    def _width(self, vectors: Vectors) -> int:
+    def _width(self, vectors: Vectors | Targets) -> int:
+        """An encoder's own is not in every encoder's config, and is seldom above the backbone's."""
         assert self._model is not None
-        if isinstance(vectors, EncodedVectors):
-            return self._model.width  # its own is not in every encoder's config, and is seldom larger
-        assert isinstance(vectors, PooledVectors)
-        return vectors.funnel.config.width if vectors.funnel else self._model.width
+        funnel = vectors.funnel if isinstance(vectors, Vectors) else None
+        return funnel.config.width if funnel else self._model.width
 
     @cached_property
     def _tokens_a_row(self) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from flows.auto import choose_settings
 from flows.config import StudyConfig, Until
 from flows.footprint import Footprint
 from flows.graph import Graph
@@ -14,20 +15,23 @@ from flows.systems import System
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import resolve_model
 from router_core.errors import Unavailable
-from router_core.partition.config import DEFAULT_K
 from router_core.serving.vllm_process import find_vllm
 from storage.workspace import Workspace
+from tasks.choices import Choice
 from tasks.samples import Samples
 from tasks.step import Step, with_inputs
 
 _UNKNOWN = "unknown"
+_TYPICAL_DEPTH, _TYPICAL_ROWS = 32, 10_000  # they shape a sketch, whose sizes are not shown
 _ORDER = (
     "samples",
     "tags",
     "states",
+    "targets",
     "funnel",
     "vectors",
     "reduced",
+    "choice",
     "partition",
     "head",
     "points",
@@ -45,7 +49,7 @@ class Forecast:
     stages: list[dict[str, Any]]
     adapters: list[dict[str, Any]]
     unknown: list[str]
-    """What is out of reach, and would stop the study."""
+    """What is out of reach and would stop the study, and what only the run can choose."""
 
 
 def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Forecast:
@@ -57,8 +61,18 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
     if uses_vllm(config, until):
         unknown += _fault(partial(find_vllm, config.vllm))
 
+    choices: list[Choice] = []
+
+    def decide(choice: Choice) -> str | None:
+        choices.append(choice)
+        if choice.artifact(space).is_intact():
+            return choice.load(space)["value"]
+        unknown.append(f"The run chooses its {choice.setting}. These counts assume the middle candidate.")
+        return None
+
+    plan = choose_settings(plan, decide)
     graph = Graph.of(plan, until)
-    steps = with_inputs(graph.goals)
+    steps = with_inputs([*choices, *graph.goals])
     # Keys hash the data and the models. Without them nothing is known about a workspace that holds anything.
     to_build = _to_build(steps, space) if settled or not space.names_in("artifacts") else None
     footprint = Footprint(plan, settled)
@@ -128,23 +142,15 @@ def _sketch(config: StudyConfig, until: Until | None) -> Plan:
     )
     categories = config.tagger.names() if config.tagger.enabled else None
     judged = until is None and config.judge.available
+    layers = config.layers_of(_TYPICAL_DEPTH)
     return Plan(
-        config,
-        samples,
-        config.layers or [0],
-        config.partition.k or [DEFAULT_K],
-        config.experts.steps or 1,
-        categories,
-        judged,
+        config, samples, layers, config.partition.ks(_TYPICAL_ROWS), _TYPICAL_ROWS, categories, judged
     )
 
 
 def _out_of_reach(config: StudyConfig, until: Until | None) -> list[str]:
     endpoints = [config.tagger] if until else [config.tagger, config.judge]
-    models: list[ModelConfig] = [
-        config.backbone,
-        *([config.encoder] if "encoder" in config.representations else []),
-    ]
+    models: list[ModelConfig] = [config.backbone, *([config.encoder] if config.needs_encoder else [])]
     models += [ModelConfig(model=e.model, revision=e.revision) for e in endpoints if e.launched]
     checks: list[Callable[[], object]] = [source.digest for source in config.sources]
     checks += [partial(resolve_model, model) for model in dict.fromkeys(models)]

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from flows.cells import plan_cells
+from flows.cells import plan_cells, plan_partitions
 from flows.config import Until
 from flows.labels import plan_tags
 from flows.preflight import Plan
 from flows.systems import System, baseline_systems, routed_systems
 from tasks.head import Head
-from tasks.partition import Points
+from tasks.partition import Partition, Points
 from tasks.step import Step
 
 
@@ -17,14 +17,15 @@ from tasks.step import Step
 class Graph:
     tags: list[Step]
     cells: list[Head]
+    sweep: list[Partition]
     systems: list[System]
 
     @classmethod
     def of(cls, plan: Plan, until: Until | None) -> Self:
         cells = plan_cells(plan)
-        return cls(
-            plan_tags(plan), cells, [] if until else [*routed_systems(plan, cells), *baseline_systems(plan)]
-        )
+        sweep = [partition for partition in plan_partitions(plan) if partition.reduced.sweep]
+        systems = [] if until else [*routed_systems(plan, cells), *baseline_systems(plan)]
+        return cls(plan_tags(plan), cells, sweep, systems)
 
     @property
     def maps(self) -> list[tuple[Step, dict[str, Any]]]:
@@ -33,4 +34,5 @@ class Graph:
     @property
     def goals(self) -> list[Step]:
         """The steps that every other one is an input of."""
-        return [*self.tags, *self.cells, *(step for step, _ in self.maps), *(s.scores for s in self.systems)]
+        maps, scores = (step for step, _ in self.maps), (system.scores for system in self.systems)
+        return [*self.tags, *self.cells, *self.sweep, *maps, *scores]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from flows.preflight import Plan
 from storage.workspace import Workspace
 from tasks.asking import AskingStep
+from tasks.encoded import EncodedVectors
 from tasks.step import Step
 from tasks.tags import AskedTags, NearestTags
-from tasks.vectors import EncodedVectors
 
 
 def plan_tags(plan: Plan) -> list[Step]:

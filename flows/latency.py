@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from prefect import flow
 
+from flows.auto import choose_settings
 from flows.cells import build_cells, plan_cells
 from flows.config import StudyConfig
 from flows.execution import execute
@@ -15,11 +16,13 @@ from tasks.latency import Latency
 def latency(config: StudyConfig, workspace: str = "workspace") -> str:
     """Time the first layer and K of a study; no expert is trained. Returns the execution's `run_id`."""
     plan = plan_latency(config)
-    config, cells = plan.config, plan_cells(replace(plan, layers=plan.layers[:1], ks=plan.ks[:1]))
-    pooled = [cell for cell in cells if cell.vectors.layer is not None]
-    encoder = next((cell for cell in cells if cell.vectors.layer is None), None)
 
-    with execute("latency", config.name, config, workspace, cells, config.compute) as run:
+    with execute("latency", config.name, plan.config, workspace, plan.config.compute) as run:
+        plan = choose_settings(plan, run.decide)
+        config, cells = plan.config, plan_cells(replace(plan, layers=plan.layers[:1], ks=plan.ks[:1]))
+        pooled = [cell for cell in cells if cell.vectors.layer is not None]
+        encoder = next((cell for cell in cells if cell.vectors.layer is None), None)
+        run.expect(cells, config)
         run.stage([(plan.samples, {})])
         build_cells(run, cells)
         for cell in pooled:

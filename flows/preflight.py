@@ -3,9 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 
@@ -20,7 +20,8 @@ from router_core.errors import InputError
 from router_core.evaluation.judge import is_judged
 from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.experts.config import PROJECTIONS
-from router_core.partition.config import DEFAULT_K, default_k
+from router_core.partition.choosing import MIN_VALIDATION_ROWS
+from router_core.partition.config import DEFAULT_K, PartitionConfig
 from router_core.partition.reduce import MIN_TRAIN_ROWS
 from router_core.serving.packaging import check_destination
 from router_core.serving.vllm_process import find_vllm
@@ -35,16 +36,38 @@ Endpoint = TypeVar("Endpoint", bound=EndpointConfig)
 
 @dataclass(frozen=True)
 class Plan:
-    """A study that can run. Its config leaves nothing to a default that depends on data or model."""
+    """A study that can run. Its config leaves nothing to a default that depends on data or model.
+
+    While the config says `auto`, `layers` or `ks` holds the candidates.
+    """
 
     config: StudyConfig
     samples: Samples
     layers: list[int]
     ks: list[int]
-    steps: int
+    train_rows: int
     categories: list[str] | None
     """To tag with, if any row needs a topic."""
     judged: bool
+
+    @property
+    def seeds(self) -> list[int]:
+        return self.config.seeds or [self.config.seed]
+
+    @property
+    def steps(self) -> int:
+        return self.config.experts.steps or self.config.experts.default_steps(self.train_rows, min(self.ks))
+
+    def at_layer(self, *layers: int) -> Self:
+        return replace(self, layers=[*layers], config=self.config.model_copy(update={"layers": [*layers]}))
+
+    def at_k(self, *ks: int) -> Self:
+        config, plan = self.config, replace(self, ks=[*ks])
+        sections = {
+            "partition": config.partition.model_copy(update={"k": plan.ks}),
+            "experts": config.experts.model_copy(update={"steps": plan.steps}),
+        }
+        return replace(plan, config=config.model_copy(update=sections))
 
 
 def plan_study(config: StudyConfig, until: Until | None) -> Plan:
@@ -65,7 +88,7 @@ def settle(config: StudyConfig, until: Until | None) -> Plan:
     """The plan, whether or not this machine could run it."""
     samples = Samples.of(config.sources, config.seed)
     sizes = Counter(row.split for row in samples.rows)
-    ks = config.partition.k or [default_k(sizes["train"])]
+    ks = config.partition.ks(sizes["train"])
     _check_data(config, samples.rows, max(ks), until)
 
     backbone = resolve_model(config.backbone)
@@ -76,16 +99,15 @@ def settle(config: StudyConfig, until: Until | None) -> Plan:
         and config.judge.available
         and any(is_judged(r) for r in samples.rows if r.split == "test")
     )
-    encoded = "encoder" in config.representations or (categories and not config.tagger.available)
+    encoded = config.needs_encoder or (categories and not config.tagger.available)
     encoder = resolve_model(config.encoder) if encoded else config.encoder
     architecture = read_architecture(backbone)
-    layers = config.layers or [(architecture.depth - 1) // 2]
+    layers = config.layers_of(architecture.depth)
     _check_model(config, architecture, max(layers), until)
     prompter = Prompter(backbone, architecture)
     for row in {tuple(turn["role"] for turn in row.history): row for row in samples.rows}.values():
         prompter.question(row)  # each shape of chat once: a template may reject some
 
-    steps = config.experts.steps or config.experts.default_steps(sizes["train"], min(ks))
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
     if config.partition.k is None and ks != [DEFAULT_K]:
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
@@ -94,13 +116,14 @@ def settle(config: StudyConfig, until: Until | None) -> Plan:
         "compute": config.compute.model_copy(update={"workers": config.compute.workers or devices or 1}),
         "backbone": backbone.model_copy(update={"max_tokens": prompter.max_tokens}),
         "encoder": encoder,
-        "layers": layers,
-        "partition": config.partition.model_copy(update={"k": ks}),
-        "experts": config.experts.model_copy(update={"steps": steps, "representations": config.routed}),
+        "funnel": config.funnel.settled(sizes["train"]),
+        "experts": config.experts.model_copy(update={"representations": config.routed}),
         "tagger": pin_endpoint(config.tagger) if categories else config.tagger,
         "judge": pin_endpoint(config.judge) if judged else config.judge,
     }
-    return Plan(config.model_copy(update=settled), samples, layers, ks, steps, categories, judged)
+    plan = Plan(config.model_copy(update=settled), samples, layers, ks, sizes["train"], categories, judged)
+    plan = plan if config.layers == "auto" else plan.at_layer(*layers)
+    return plan if config.partition.k == "auto" else plan.at_k(*ks)
 
 
 def pin_endpoint(endpoint: Endpoint) -> Endpoint:
@@ -126,12 +149,24 @@ def plan_latency(config: StudyConfig) -> Plan:
     return plan
 
 
+def plan_without_clusters(config: StudyConfig) -> Plan:
+    """For experts that do not come from a partition. Nothing is tagged or compared with baselines."""
+    if isinstance(config.layers, list) and len(config.layers) > 1:
+        raise InputError(f"One bundle needs one value in layers, not {config.layers}.")
+    sections = {
+        "partition": PartitionConfig(k=[1]),
+        "tagger": TaggerConfig(enabled=False),
+        "experts": config.experts.model_copy(update={"baselines": []}),
+    }
+    return plan_study(config.model_copy(update=sections), None)
+
+
 def check_training(config: StudyConfig, out: str, workspace: str) -> None:
     """That the study has exactly one cell with experts, and that its bundle has a place to go."""
     axes: dict[str, Sequence[object]] = {
         "experts.representations": config.routed,
-        "layers": config.layers or [None],
-        "partition.k": config.partition.k or [None],
+        "layers": config.layers if isinstance(config.layers, list) else [None],
+        "partition.k": config.partition.k if isinstance(config.partition.k, list) else [None],
         "experts.regimes": config.experts.regimes,
     }
     for key, values in axes.items():
@@ -139,6 +174,10 @@ def check_training(config: StudyConfig, out: str, workspace: str) -> None:
             raise InputError(
                 f"One bundle needs one value in {key}, not {values}. Compare several with `study`."
             )
+    check_out(out, workspace)
+
+
+def check_out(out: str, workspace: str) -> None:
     check_destination(Path(out))
     if "://" not in workspace and Path(workspace).resolve().is_relative_to(Path(out).resolve()):
         raise InputError(f"--out {out} would hold the workspace {workspace}. Keep the two apart.")
@@ -149,7 +188,7 @@ def _check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until:
         raise InputError(f"sources: {OVERALL!r} names the scores over all sources. Choose another `name`.")
     train = [row for row in rows if row.split == "train"]
     distinct = len({row.user_turn for row in train})
-    if config.partition.k and k > distinct:
+    if isinstance(config.partition.k, list) and k > distinct:
         raise InputError(
             f"partition.k is {k}, but the training split has only {distinct} different questions "
             f"(of {len(rows)} rows). Lower K or add data."
@@ -158,6 +197,12 @@ def _check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until:
         raise InputError(
             f"The training split has {distinct} different questions (of {len(rows)} rows); "
             f"clustering needs at least {MIN_TRAIN_ROWS}."
+        )
+    held_out = sum(row.split == "validation" for row in rows)
+    if "auto" in (config.layers, config.partition.k) and held_out < MIN_VALIDATION_ROWS:
+        raise InputError(
+            f"`auto` chooses on the validation split, which has {held_out} rows and needs "
+            f"{MIN_VALIDATION_ROWS}. Add data, or give layers and partition.k as numbers."
         )
     if until is not None:
         return

@@ -2,6 +2,7 @@
 
 from prefect import flow
 
+from flows.auto import choose_settings
 from flows.cells import build_cells
 from flows.config import StudyConfig, Until
 from flows.execution import execute
@@ -15,13 +16,15 @@ from tasks.adapters import announce_training
 def study(config: StudyConfig, workspace: str = "workspace", until: Until | None = None) -> str:
     """Run a study, reusing whatever the workspace already holds. Returns the execution's `run_id`."""
     plan = plan_study(config, until)
-    graph, compute = Graph.of(plan, until), plan.config.compute
-    adapters = [entry for system in graph.systems for entry in system.adapters()]
 
-    with execute("study", config.name, plan.config, workspace, graph.goals, compute) as run:
+    with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
+        plan = choose_settings(plan, run.decide)  # layers: auto, partition.k: auto
+        graph = Graph.of(plan, until)
+        adapters = [entry for system in graph.systems for entry in system.adapters()]
+        run.expect(graph.goals, plan.config)
         check_judge([system.scores.verdicts for system in graph.systems], run.workspace)
         run.stage((step, {}) for step in (plan.samples, *graph.tags))  # samples, topics
-        build_cells(run, graph.cells)  # hidden states, vectors, partitions
+        build_cells(run, graph.cells, graph.sweep)  # hidden states, Funnels, vectors, partitions
         run.stage(graph.maps)
         announce_training(run.builder.outdated(a for a, _ in adapters), run.workspace, run.builder.workers)
         run.stage(adapters, keep_going=True)  # a LoRA a cluster, and the baselines'

@@ -21,7 +21,8 @@ __all__ = ["SynthesisConfig", "synthesize"]
 def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") -> dict[str, int]:
     """Write `out`. Returns the number of rows `kept`, and of rejects by reason."""
     step = plan_synthesis(config, out, workspace)
-    with execute("synthesize", Path(out).stem, step.config, workspace, [step], ComputeConfig()) as run:
+    with execute("synthesize", Path(out).stem, step.config, workspace, ComputeConfig()) as run:
+        run.expect([step])
         run.stage([(step, {})])
         with step.artifact(run.workspace).open(ROWS) as file:
             content = file.read()

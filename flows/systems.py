@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flows.preflight import Plan
+from router_core.data.sample import Split
 from router_core.experts.config import Baseline, Regime
-from tasks.adapters import Adapter
+from tasks.adapters import Adapter, GivenAdapter
 from tasks.answers import Answers, ByExpert, MajorityAnswers, VllmAnswers
 from tasks.domain import Domain, ServedDomain
 from tasks.head import Head
@@ -14,7 +15,7 @@ from tasks.scores import Scores
 from tasks.verdicts import Verdicts
 
 # By expert: the questions that it gets, and its adapter.
-Experts = Mapping[str, tuple[Domain | ServedDomain, Adapter | None]]
+Experts = Mapping[str, tuple[Domain | ServedDomain, Adapter | GivenAdapter | None]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class System:
 
     def adapters(self) -> Iterator[tuple[Adapter, dict[str, Any]]]:
         for expert, answers in self.scores.answers.items():
-            if answers.adapter:
+            if isinstance(answers.adapter, Adapter):
                 yield answers.adapter, {**self.columns, "expert": expert}
 
 
@@ -72,7 +73,7 @@ def routed_systems(plan: Plan, cells: Sequence[Head]) -> Iterator[System]:
                     else _multi_task(plan, routing.fallback, partition.k, place)
                 )
                 experts[routing.fallback] = far, fallback
-            yield _system(plan, {"system": "routed", **partition.columns, **vars(place)}, name, experts)
+            yield system_of(plan, {"system": "routed", **partition.columns, **vars(place)}, name, experts)
 
 
 def baseline_systems(plan: Plan) -> Iterator[System]:
@@ -80,7 +81,7 @@ def baseline_systems(plan: Plan) -> Iterator[System]:
     for baseline in plan.config.experts.baselines:
         columns = {"system": baseline}
         if baseline == "base":
-            yield _system(plan, columns, baseline, {baseline: (everything, None)})
+            yield system_of(plan, columns, baseline, {baseline: (everything, None)})
         elif baseline == "majority":
             yield _scored(plan, columns, baseline, {baseline: MajorityAnswers(samples)})
         else:
@@ -92,7 +93,7 @@ def baseline_systems(plan: Plan) -> Iterator[System]:
                         if baseline == "by_source"
                         else {baseline: (everything, _multi_task(plan, baseline, k, place))}
                     )
-                    yield _system(plan, {**columns, "k": k, **vars(place)}, name, experts)
+                    yield system_of(plan, {**columns, "k": k, **vars(place)}, name, experts)
 
 
 def _places(plan: Plan, own_layer: int | None) -> Iterator[_Place]:
@@ -133,19 +134,25 @@ def _by_source(plan: Plan, place: _Place, name: str) -> Experts:
     }
 
 
-def _system(plan: Plan, columns: dict[str, Any], name: str, experts: Experts) -> System:
+def system_of(
+    plan: Plan, columns: dict[str, Any], name: str, experts: Experts, split: Split = "test"
+) -> System:
     config = plan.config
     answers: ByExpert = {}
     for expert, (domain, adapter) in experts.items():
-        common = domain, config.backbone, adapter, config.experts.generation_batch_size
+        common = domain, config.backbone, adapter, config.experts.generation_batch_size, split
         vllm = config.experts.engine == "vllm"
         answers[expert] = VllmAnswers(*common, system=name, vllm=config.vllm) if vllm else Answers(*common)
-    return _scored(plan, columns, name, answers)
+    return _scored(plan, columns, name, answers, split)
 
 
-def _scored(plan: Plan, columns: dict[str, Any], name: str, answers: ByExpert) -> System:
+def _scored(
+    plan: Plan, columns: dict[str, Any], name: str, answers: ByExpert, split: Split = "test"
+) -> System:
     config = plan.config
-    verdicts = Verdicts(plan.samples, answers, config.seed, name, endpoint=config.judge, vllm=config.vllm)
+    verdicts = Verdicts(
+        plan.samples, answers, config.seed, name, split, endpoint=config.judge, vllm=config.vllm
+    )
     return System(
-        columns, Scores(plan.samples, answers, verdicts if plan.judged else None, config.seed, name)
+        columns, Scores(plan.samples, answers, verdicts if plan.judged else None, config.seed, name, split)
     )

@@ -1,9 +1,17 @@
 """The base of every config section."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from router_core.errors import InputError, suggest
 
@@ -15,6 +23,8 @@ Several = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
     AfterValidator(lambda values: list(dict.fromkeys(values))),
 ]
+SeveralOrAuto = Literal["auto"] | Annotated[Several[T], Field(min_length=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class Settings(BaseModel):
@@ -37,7 +47,10 @@ class Settings(BaseModel):
         except ValidationError as error:
             faults = []
             for fault in error.errors():
-                key, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+                if "literal['auto']" in fault["loc"]:
+                    continue  # the list's own fault says more
+                key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("function-"))
+                message = fault["msg"].removeprefix("Value error, ")
                 if fault["type"] not in ("value_error", "missing"):
                     message += f", not {fault['input']!r}"
                 faults.append(f"{key}: {message}" if key else message)

@@ -39,10 +39,13 @@ class RunRecord:
     def new(cls, workspace: Workspace) -> Self:
         return cls(workspace, f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}")
 
-    def start(self, flow: str, name: str, config: dict[str, Any], needs: Sequence[str]) -> None:
-        """`needs` has every artifact that it will use, as `stage/key`, which keeps them from `gc`."""
+    def start(self, flow: str, name: str, config: dict[str, Any]) -> None:
         about = {"run": name, "flow": flow, "started": datetime.now(UTC).isoformat(), "state": "running"}
-        self._add(about | {"config": config, "packages": _packages(), "needs": needs})
+        self._add(about | {"config": config, "packages": _packages()})
+
+    def expect(self, needs: Sequence[str], config: dict[str, Any] | None) -> None:
+        """`needs` has artifacts that it will use, as `stage/key`, which keeps them from `gc`."""
+        self._add({"needs": needs} | ({"config": config} if config else {}))
 
     @classmethod
     def read_all(cls, workspace: Workspace) -> Iterator[Recorded]:

@@ -19,8 +19,7 @@ import torch
 
 from router_core.backbone.batching import in_batches
 from router_core.data.sample import Split
-from router_core.pooling.funnel_training import Pair
-from router_core.pooling.tokens import TokenStates
+from router_core.pooling.tokens import Pair, TokenStates
 from storage.artifacts import Artifact
 from storage.tables import read_table
 
@@ -79,7 +78,9 @@ class Shards:
         for window in in_batches(keys, _SHUFFLE_WINDOW):
             pairs: list[Pair] = []
             for table in map(self._table, window):
-                pairs += zip(_texts(table, "question"), _texts(table, "answer"), strict=True)
+                pairs += map(
+                    Pair, table["sample_id"].to_pylist(), _texts(table, "question"), _texts(table, "answer")
+                )
             if shuffle:
                 shuffle.shuffle(pairs)
             yield from pairs

@@ -29,6 +29,7 @@ _SCHEMAS = {
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
     "assignments": _schema("sample_id", "cluster"),
     "routes": _schema("sample_id", "cluster", "confidence distance", "fallback"),
+    "choices": _schema("setting value reason", "", "score", "chosen"),
     "points": _schema("sample_id", "", "x y"),
     "tags": _schema("sample_id topic tagger failure detail"),
     "verdicts": _schema("sample_id failure reason", "", "score"),

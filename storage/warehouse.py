@@ -26,6 +26,8 @@ DATABASE = "results.duckdb"
 SUMMARIES = {
     "clusters": "What each cluster holds (shares of 10% or more)",
     "partitions": "Do the clusters follow topic or language? (test split)",
+    "choices": "What the run chose (validation split)",
+    "sensitivity": "Over K, reducers and seeds (test split)",
     "scores": "Scores (test split)",
     "latency": "Latency",
 }
@@ -40,7 +42,7 @@ def publish(workspace: Workspace) -> None:
     # Of two runs that publish at once, the one that read the records last must also install last.
     with lock(workspace, "publish"), workspace.scratch() as folder:
         with duckdb.connect(folder / DATABASE) as database:
-            for script in ("stored", "history", "latest", "ari", "purity"):
+            for script in ("stored", "history", "latest", "ari", "purity", "sensitivity"):
                 database.execute(read_sql(script))
             database.begin()
             _load_runs(database, workspace)

@@ -4,12 +4,16 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 from prefect import task
 
+from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import shared_backbone
+from router_core.errors import InputError
 from router_core.experts.config import LoraSettings
+from router_core.experts.given import GivenLora
 from router_core.experts.training import even_out_sources, seconds_a_step, train_adapter
 from storage.tables import write_table
 from storage.workspace import Workspace
@@ -42,6 +46,10 @@ class Adapter(Step):
     def label(self) -> str:
         return f"lora {self.name}"
 
+    @property
+    def rank(self) -> int:
+        return self.settings.rank
+
     def build(self, workspace: Workspace, out: Path) -> None:
         rows = self.domain.load(workspace)
         train, validation = ([row for row in rows if row.split == split] for split in ("train", "validation"))
@@ -63,6 +71,38 @@ class Adapter(Step):
             "adapters",
             [{"first_block": self.first_block, "steps": self.steps, **sizes, **asdict(losses)}],
         )
+
+
+@dataclass(frozen=True)
+class GivenAdapter(Step):
+    """A copy of an adapter that was trained elsewhere."""
+
+    stage = "given"
+    version = 1
+
+    digest: str
+    place: str = field(compare=False)
+    backbone: BackboneConfig = field(compare=False)
+    name: str = field(compare=False)
+    rank: int = field(compare=False)
+    first_block: int = field(compare=False)
+
+    @classmethod
+    def of(cls, place: str, name: str, backbone: BackboneConfig) -> Self:
+        lora = GivenLora.read(place, read_architecture(backbone))
+        if lora.base_model and Path(lora.base_model).name != Path(backbone.model).name:
+            logger.warning("The adapter %s names %s as its base model.", name, lora.base_model)
+        return cls(lora.digest, place, backbone, name, lora.rank, lora.layers[0])
+
+    @property
+    def label(self) -> str:
+        return f"copy {self.name}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        lora = GivenLora.read(self.place, read_architecture(self.backbone))
+        if lora.digest != self.digest:
+            raise InputError(f"The adapter {self.place!r} changed during the run. Run it again.")
+        lora.save(out, self.backbone.model)
 
 
 def announce_training(adapters: Sequence[Adapter], workspace: Workspace, workers: Workers) -> None:

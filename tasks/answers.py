@@ -1,4 +1,4 @@
-"""A domain's test questions to answers."""
+"""A domain's questions to answers."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
-from router_core.data.sample import StudySample
+from router_core.data.sample import Split, StudySample
 from router_core.evaluation.scoring import majority_answer
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.generation import generate
@@ -19,10 +19,10 @@ from router_core.memory import Shrinking
 from router_core.serving.config import VllmConfig
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
-from tasks.adapters import Adapter
+from tasks.adapters import Adapter, GivenAdapter
 from tasks.domain import Domain, ServedDomain
 from tasks.samples import Samples
-from tasks.step import Step
+from tasks.step import Joint, Step
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,14 @@ class Answers(Step):
 
     domain: Domain | ServedDomain
     backbone: BackboneConfig
-    adapter: Adapter | None
+    adapter: Adapter | GivenAdapter | None
     batch_size: int = field(compare=False)
+    split: Split = "test"
 
     @property
     def label(self) -> str:
-        return f"answers {self.adapter.name if self.adapter else 'base'}"
+        name = self.adapter.name if self.adapter else "base"
+        return f"answers {name}" if self.split == "test" else f"answers {name} {self.split}"
 
     def build(self, workspace: Workspace, out: Path) -> None:
         samples, backbone = self.questions(workspace), shared_backbone(self.backbone)
@@ -51,14 +53,14 @@ class Answers(Step):
             _write(out, samples, Shrinking(self.batch_size, "prompts").run(answer))
 
     def questions(self, workspace: Workspace) -> list[StudySample]:
-        return [sample for sample in self.domain.load(workspace) if sample.split == "test"]
+        return [sample for sample in self.domain.load(workspace) if sample.split == self.split]
 
     def adapter_folder(self, workspace: Workspace) -> AbstractContextManager[Path | None]:
         return self.adapter.artifact(workspace).on_disk() if self.adapter else nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True)
-class VllmAnswers(Answers):
+class VllmAnswers(Joint, Answers):
     """All experts of one system answer together, on one server."""
 
     engine: str = "vllm"
@@ -69,14 +71,11 @@ class VllmAnswers(Answers):
     def batch(self) -> str:
         return self.system
 
-    def build(self, workspace: Workspace, out: Path) -> None:
-        self.build_together(workspace, [(self, out)])
-
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
         release_backbone()
         first = outs[0][0]
-        rank = max(step.adapter.settings.rank if step.adapter else 0 for step, _ in outs)
+        rank = max(step.adapter.rank if step.adapter else 0 for step, _ in outs)
         with ExitStack() as stack:
             work = [
                 (stack.enter_context(step.adapter_folder(workspace)), step.questions(workspace))
@@ -112,7 +111,7 @@ ByExpert = dict[str, Answers | MajorityAnswers]
 
 
 def load_answers(answers: ByExpert, workspace: Workspace) -> dict[str, dict[str, Any]]:
-    """A system's expert and answer for each test question."""
+    """A system's expert and answer for each question."""
     return {
         row["sample_id"]: {"expert": expert, **row}
         for expert, step in answers.items()

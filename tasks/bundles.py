@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from router_core.backbone.config import BackboneConfig
 from router_core.pooling.config import EncoderConfig, Representation
-from router_core.serving.bundle import HEAD, Manifest, Routing
+from router_core.serving.bundle import FUNNEL, HEAD, REFERENCE, Manifest, Routing
 from router_core.serving.identity import pin
 from router_core.serving.packaging import ExpertFolder, write_bundle
 from storage.artifacts import Artifact
 from tasks.funnel import WEIGHTS
+from tasks.vectors import Vectors
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class RouterParts:
     head: Artifact
     funnel: Artifact | None
 
+    @classmethod
+    def of(cls, backbone: BackboneConfig, encoder: EncoderConfig, vectors: Vectors, head: Artifact) -> Self:
+        funnel = vectors.funnel.artifact(head.workspace) if vectors.funnel else None
+        return cls(backbone, encoder, vectors.representation, vectors.layer, head, funnel)
+
     def write(
         self, out: Path, experts: Sequence[ExpertFolder], clusters: list[str], fallback: str
     ) -> Manifest:
@@ -37,6 +44,8 @@ class RouterParts:
             fallback=fallback,
         )
         with ExitStack() as stack:
-            head = stack.enter_context(self.head.on_disk()) / HEAD
-            funnel = stack.enter_context(self.funnel.on_disk()) / WEIGHTS if self.funnel else None
-            return write_bundle(out, self.backbone, routing, head, funnel, experts)
+            head = stack.enter_context(self.head.on_disk())
+            files = {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
+            if self.funnel:
+                files[FUNNEL] = stack.enter_context(self.funnel.on_disk()) / WEIGHTS
+            return write_bundle(out, self.backbone, routing, files, experts)

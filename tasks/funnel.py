@@ -13,6 +13,7 @@ from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.states import States
 from tasks.step import Step
+from tasks.targets import Targets
 
 WEIGHTS = "student.safetensors"
 
@@ -27,15 +28,19 @@ class TrainedFunnel(Step):
     states: States
     config: FunnelConfig
     seed: int
+    targets: Targets | None
 
     @property
     def label(self) -> str:
-        return f"funnel L{self.states.layer}"
+        return f"funnel L{self.states.layer}" + (
+            f" seed {self.seed}" if self.seed != self.states.samples.seed else ""
+        )
 
     def build(self, workspace: Workspace, out: Path) -> None:
         device = choose_device(self.states.backbone.device)
+        targets = self.targets.load(workspace) if self.targets else None
         student, curves = train_funnel(
-            self.states.load(workspace), self.config, self.seed, device, self.checkpoint(workspace)
+            self.states.load(workspace), targets, self.config, self.seed, device, self.checkpoint(workspace)
         )
         save_file(student.cpu().state_dict(), out / WEIGHTS)
         write_table(out, "funnel_curves", map(asdict, curves))

@@ -2,83 +2,92 @@
 
 import logging
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import functional as F
 
-from router_core.partition.head import RoutingHead
-from router_core.serving.bundle import HEAD
+from router_core.partition.gates import FALLBACK, Reference
+from router_core.partition.head import Choices, RoutingHead
+from router_core.serving.bundle import HEAD, REFERENCE
 from storage.tables import read_table, read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.partition import Partition
 from tasks.samples import Samples
 from tasks.step import Step
-from tasks.vectors import PooledVectors, Vectors
+from tasks.vectors import Vectors, general_vectors
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Head(Step):
-    stage = "head"
-    version = 1
+class VotingHead(Step):
+    """A head, and the route that it gives each sample. Subclasses say who votes for what."""
 
-    partition: Partition
+    stage = "head"
+    version = 2
+
     vectors: Vectors
     general: Vectors
     false_alarms: float
 
-    @classmethod
-    def of(cls, partition: Partition, false_alarms: float) -> "Head":
-        vectors = partition.vectors
-        general = PooledVectors(vectors.states, "average") if isinstance(vectors, PooledVectors) else vectors
-        return cls(partition, vectors, general, false_alarms)
+    @abstractmethod
+    def votes(self, workspace: Workspace) -> tuple[list[str], Tensor]:
+        """Training samples, and each one's vote for each expert."""
 
     @property
     def samples(self) -> Samples:
         return self.vectors.samples
 
-    @property
-    def label(self) -> str:
-        return f"head {self.vectors.name} k{self.partition.k}"
-
     def build(self, workspace: Workspace, out: Path) -> None:
-        rows, clusters = self.samples.load(workspace), self.partition.load(workspace)
-        ids = [row.sample_id for row in rows]
-        vectors, general = (
-            torch.from_numpy(read_vectors(v.artifact(workspace), ids)) for v in (self.vectors, self.general)
+        rows, (voters, votes) = self.samples.load(workspace), self.votes(workspace)
+        ids, splits = [row.sample_id for row in rows], [row.split for row in rows]
+        voting, vectors, general = (
+            torch.from_numpy(read_vectors(step.artifact(workspace), names))
+            for step, names in ((self.vectors, voters), (self.vectors, ids), (self.general, ids))
         )
-        train, validation = (
-            torch.tensor([row.split == split for row in rows]) for split in ("train", "validation")
-        )
-        own = torch.tensor([clusters[sample_id] for sample_id in ids])
-
-        head = RoutingHead.fit(
-            vectors[train], own[train], general[train], general[validation], self.false_alarms
-        )
+        train, validation = (general[[s == split for s in splits]] for split in ("train", "validation"))
+        head = RoutingHead.fit(voting, votes, train, validation, self.false_alarms)
         if self.false_alarms and math.isinf(head.threshold):
             logger.info(
                 "%s: %d validation rows are too few to calibrate a fallback, so it is off",
                 self.label,
-                validation.sum(),
+                len(validation),
             )
-        save_file(head.tensors(), out / HEAD)
+        batches = [vars(head(*batch)) for batch in zip(vectors.split(256), general.split(256), strict=True)]
+        found = Choices(**{name: torch.cat([batch[name] for batch in batches]) for name in batches[0]})
+        reference = Reference.of(head.whiten(general), splits, found.cluster.masked_fill(found.far, FALLBACK))
 
-        choices = [head(*batch) for batch in zip(vectors.split(256), general.split(256), strict=True)]
-        columns = {
-            name: torch.cat([getattr(c, name) for c in choices]).tolist()
-            for name in ("cluster", "confidence", "distance", "far")
-        }
+        save_file(head.tensors(), out / HEAD)
+        save_file(vars(reference), out / REFERENCE)
         names = ("sample_id", "cluster", "confidence", "distance", "fallback")
-        write_table(
-            out,
-            "routes",
-            (dict(zip(names, row, strict=True)) for row in zip(ids, *columns.values(), strict=True)),
-        )
+        routes = zip(ids, *(column.tolist() for column in vars(found).values()), strict=True)
+        write_table(out, "routes", (dict(zip(names, route, strict=True)) for route in routes))
 
     def load(self, workspace: Workspace) -> dict[str, int | None]:
         """Each sample's cluster as served; None for the fallback."""
         routes = read_table(self.artifact(workspace), "routes")
         return {row["sample_id"]: None if row["fallback"] else row["cluster"] for row in routes}
+
+
+@dataclass(frozen=True)
+class Head(VotingHead):
+    """Each training sample votes for its cluster."""
+
+    partition: Partition
+
+    @classmethod
+    def of(cls, partition: Partition, false_alarms: float) -> "Head":
+        return cls(partition.vectors, general_vectors(partition.vectors), false_alarms, partition)
+
+    @property
+    def label(self) -> str:
+        return f"head {self.vectors.name} k{self.partition.k}"
+
+    def votes(self, workspace: Workspace) -> tuple[list[str], Tensor]:
+        ids, clusters = self.samples.ids(workspace, "train"), self.partition.load(workspace)
+        return ids, F.one_hot(torch.tensor([clusters[name] for name in ids]), self.partition.k).float()

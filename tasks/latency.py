@@ -28,7 +28,6 @@ from tasks.bundles import RouterParts
 from tasks.head import Head
 from tasks.partition import CENTROIDS
 from tasks.step import Step
-from tasks.vectors import PooledVectors
 
 
 @dataclass(frozen=True)
@@ -110,20 +109,7 @@ class Latency(Step):
         return rows
 
     def _bundle(self, head: Head, workspace: Workspace, folder: Path) -> Bundle:
-        vectors = head.vectors
-        funnel = (
-            vectors.funnel.artifact(workspace)
-            if isinstance(vectors, PooledVectors) and vectors.funnel
-            else None
-        )
-        router = RouterParts(
-            self.backbone,
-            self.encoder,
-            vectors.representation,
-            vectors.layer,
-            head.artifact(workspace),
-            funnel,
-        )
+        router = RouterParts.of(self.backbone, self.encoder, head.vectors, head.artifact(workspace))
         ids = [f"c{cluster}" for cluster in range(head.partition.k)]
         # The timed prompts are far from any data; falling back to the base model would spare them an adapter.
         router.write(

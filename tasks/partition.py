@@ -1,6 +1,6 @@
 """Vectors to clusters. The reduction is a step of its own, so that another K reuses it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,16 @@ class Reduced(Step):
     vectors: Vectors
     config: ReducerConfig
     seed: int
+    sweep: bool = field(default=False, compare=False)
+    """Whether it is made only to see how much the seed or the reducer matters."""
+
+    @property
+    def variant(self) -> str:
+        return f" {self.config.reducer} seed {self.seed}" if self.sweep else ""
 
     @property
     def label(self) -> str:
-        return f"reduce {self.vectors.name}"
+        return f"reduce {self.vectors.name}{self.variant}"
 
     def build(self, workspace: Workspace, out: Path) -> None:
         ids, train = _ids_and_train(self.vectors.samples, workspace)
@@ -54,7 +60,7 @@ class Partition(Step):
 
     @property
     def label(self) -> str:
-        return f"partition {self.vectors.name} k{self.k}"
+        return f"partition {self.vectors.name} k{self.k}{self.reduced.variant}"
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -66,6 +72,7 @@ class Partition(Step):
             "k": self.k,
             "seed": self.reduced.seed,
             "reducer": self.reduced.config.reducer,
+            "sweep": self.reduced.sweep,
         }
 
     def build(self, workspace: Workspace, out: Path) -> None:
@@ -97,9 +104,8 @@ class Points(Step):
         return f"map {self.reduced.vectors.name}"
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        ids = _ids_and_train(self.reduced.vectors.samples, workspace)[0][
-            :_ON_A_MAP
-        ]  # they are in a seeded order
+        rows = self.reduced.vectors.samples.load(workspace)
+        ids = [row.sample_id for row in rows[:_ON_A_MAP]]  # they are in a seeded order
         plane = to_plane(read_vectors(self.reduced.artifact(workspace), ids), self.reduced.seed).tolist()
         write_table(
             out, "points", ({"sample_id": i, "x": x, "y": y} for i, (x, y) in zip(ids, plane, strict=True))

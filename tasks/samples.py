@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from router_core.data.languages import with_languages
-from router_core.data.sample import StudySample
+from router_core.data.sample import Split, StudySample
 from router_core.data.source import SourceConfig
 from router_core.data.splits import draw_samples
 from storage.tables import read_samples, write_samples
@@ -44,3 +44,6 @@ class Samples(Step):
 
     def load(self, workspace: Workspace) -> list[StudySample]:
         return read_samples(self.artifact(workspace))
+
+    def ids(self, workspace: Workspace, split: Split) -> list[str]:
+        return [row.sample_id for row in self.load(workspace) if row.split == split]

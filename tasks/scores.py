@@ -1,11 +1,13 @@
 """One system's answers to scores."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from router_core.data.sample import Split, StudySample
 from router_core.evaluation.bootstrap import bootstrap_mean
 from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scoring import score_answer
@@ -29,6 +31,7 @@ class Scores(Step):
     verdicts: Verdicts | None
     seed: int
     name: str = field(compare=False)
+    split: Split = "test"
 
     @property
     def label(self) -> str:
@@ -38,29 +41,37 @@ class Scores(Step):
         given = load_answers(self.answers, workspace)
         for verdict in read_table(self.verdicts.artifact(workspace), "verdicts") if self.verdicts else ():
             given[verdict["sample_id"]] |= {**verdict, "scorer": JUDGE}
-        groups: dict[tuple[str, str], list[tuple[float | None, str]]] = defaultdict(list)
-        for sample in self.samples.load(workspace):
-            if sample.split == "test":
-                row = given[sample.sample_id]
-                if "scorer" not in row:
-                    row["scorer"], row["score"] = score_answer(sample, row["answer"])
-                for source in (sample.source, OVERALL):
-                    groups[source, row["scorer"]].append((row["score"], sample.unit))
-        exact = [
-            scored for (source, scorer), scored in groups.items() if source == OVERALL and scorer != "chrf"
-        ]
-        if len(exact) > 1:  # the paper's average, over all that is either right or wrong
-            groups[OVERALL, "accuracy"] = list(chain(*exact))
-        write_table(out, "answers", given.values())
-        write_table(
-            out,
-            "scores",
-            ({"source": s, "scorer": scorer, **self._mean(scored)} for (s, scorer), scored in groups.items()),
-        )
+        samples = [sample for sample in self.samples.load(workspace) if sample.split == self.split]
+        for sample in samples:
+            if "scorer" not in (row := given[sample.sample_id]):
+                row["scorer"], row["score"] = score_answer(sample, row["answer"])
+        write_scores(out, samples, given, self.seed)
 
-    def _mean(self, scored: list[tuple[float | None, str]]) -> dict[str, Any]:
-        """A failed verdict is neither right nor wrong."""
-        known = [(score, unit) for score, unit in scored if score is not None]
-        scores, units = [score for score, _ in known], [unit for _, unit in known]
-        estimate = asdict(bootstrap_mean(scores, units, self.seed)) if known else {"n": 0}
-        return estimate | {"failed": len(scored) - len(known)}
+    def load(self, workspace: Workspace) -> dict[str, dict[str, Any]]:
+        """Each question's scored answer."""
+        return {row["sample_id"]: row for row in read_table(self.artifact(workspace), "answers")}
+
+
+def write_scores(
+    out: Path, samples: Sequence[StudySample], scored: dict[str, dict[str, Any]], seed: int
+) -> None:
+    """The scored answers, and their means by source and scorer."""
+    groups: dict[tuple[str, str], list[tuple[float | None, str]]] = defaultdict(list)
+    for sample in samples:
+        row = scored[sample.sample_id]
+        for source in (sample.source, OVERALL):
+            groups[source, row["scorer"]].append((row["score"], sample.unit))
+    exact = [own for (source, scorer), own in groups.items() if source == OVERALL and scorer != "chrf"]
+    if len(exact) > 1:  # the paper's average, over all that is either right or wrong
+        groups[OVERALL, "accuracy"] = list(chain(*exact))
+    means = ({"source": s, "scorer": scorer, **_mean(own, seed)} for (s, scorer), own in groups.items())
+    write_table(out, "answers", scored.values())
+    write_table(out, "scores", means)
+
+
+def _mean(scored: list[tuple[float | None, str]], seed: int) -> dict[str, Any]:
+    """A failed verdict is neither right nor wrong."""
+    known = [(score, unit) for score, unit in scored if score is not None]
+    scores, units = [score for score, _ in known], [unit for _, unit in known]
+    estimate = asdict(bootstrap_mean(scores, units, seed)) if known else {"n": 0}
+    return estimate | {"failed": len(scored) - len(known)}

@@ -24,7 +24,7 @@ from storage.shards import STAGE, Shards, write_shard
 from storage.tables import to_samples, write_table
 from storage.workspace import Workspace
 from tasks.samples import Samples
-from tasks.step import Step
+from tasks.step import Joint, Step
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _IGNORED = frozenset({"max_answer_tokens"})  # planning has already made room fo
 
 
 @dataclass(frozen=True)
-class States(Step):
+class States(Joint):
     """Its artifact is the index."""
 
     stage = "states"
@@ -51,9 +51,6 @@ class States(Step):
     @property
     def batch(self) -> str:
         return replace(self, layer=0).key
-
-    def build(self, workspace: Workspace, out: Path) -> None:
-        self.build_together(workspace, [(self, out)])
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
@@ -106,7 +103,7 @@ class States(Step):
 
 
 @dataclass(frozen=True)
-class Shard(Step):
+class Shard(Joint):
     stage = STAGE
     version = 1
     ignores = _IGNORED
@@ -141,9 +138,6 @@ class Shard(Step):
     @property
     def errand(self) -> str:
         return f"{States(self.samples, self.backbone, 0).key} {self.number // self.backbone.shards_a_task}"
-
-    def build(self, workspace: Workspace, out: Path) -> None:
-        self.build_together(workspace, [(self, out)])
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:

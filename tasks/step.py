@@ -120,6 +120,13 @@ class Step(ABC):
         return Artifact(workspace, self.stage, self.key)
 
 
+class Joint(Step):
+    """A step that overrides `build_together` in place of `build`."""
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        self.build_together(workspace, [(self, out)])
+
+
 def with_inputs(goals: Iterable[Step]) -> dict[str, Step]:
     """By key, inputs first."""
     steps: dict[str, Step] = {}

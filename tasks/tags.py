@@ -9,9 +9,9 @@ from router_core.pooling.encoder import encode, load_encoder
 from storage.tables import read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.asking import AskingStep, write_failures
+from tasks.encoded import EncodedVectors
 from tasks.samples import Samples
 from tasks.step import Step
-from tasks.vectors import EncodedVectors
 
 
 @dataclass(frozen=True)

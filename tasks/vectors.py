@@ -2,21 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 
 from router_core.backbone.batching import batches_by_length
 from router_core.backbone.resolve import choose_device
 from router_core.data.sample import SPLITS
-from router_core.pooling.config import EncoderConfig, Representation
-from router_core.pooling.encoder import encode, load_encoder
+from router_core.pooling.config import Representation
 from router_core.pooling.fixed import FIXED_POOLERS
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.tokens import TokenBatch
 from router_core.progress import progress
 from storage.tables import write_vectors
 from storage.workspace import Workspace
+from tasks.encoded import EncodedVectors
 from tasks.funnel import TrainedFunnel
 from tasks.samples import Samples
 from tasks.states import States
@@ -67,23 +66,9 @@ class PooledVectors(Step):
         write_vectors(out, sample_ids, torch.cat(vectors).numpy())
 
 
-@dataclass(frozen=True)
-class EncodedVectors(Step):
-    stage = "vectors"
-    version = 1
-    representation: ClassVar[Representation] = "encoder"
-    name = "encoder"
-    label = "vectors encoder"
-    layer = None
-    weight = "gpu"
-
-    samples: Samples
-    encoder: EncoderConfig
-
-    def build(self, workspace: Workspace, out: Path) -> None:
-        samples = self.samples.load(workspace)
-        vectors = encode(load_encoder(self.encoder), [s.user_turn for s in samples], self.encoder.batch_size)
-        write_vectors(out, [sample.sample_id for sample in samples], vectors)
-
-
 Vectors = PooledVectors | EncodedVectors
+
+
+def general_vectors(vectors: Vectors) -> Vectors:
+    """What a routing head reads beside `vectors`, to notice what it has not seen."""
+    return PooledVectors(vectors.states, "average") if isinstance(vectors, PooledVectors) else vectors

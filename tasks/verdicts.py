@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Self
 
+from router_core.data.sample import Split
 from router_core.endpoint.requests import Request, count_failures
 from router_core.evaluation.judge import is_judged, judge_request
 from storage.tables import write_table
@@ -13,10 +14,11 @@ from storage.workspace import Workspace
 from tasks.answers import ByExpert, load_answers
 from tasks.asking import AskingStep, write_failures
 from tasks.samples import Samples
+from tasks.step import Joint
 
 
 @dataclass(frozen=True)
-class Verdicts(AskingStep):
+class Verdicts(Joint, AskingStep):
     stage = "verdicts"
     version = 1
     role = "judge"
@@ -25,6 +27,7 @@ class Verdicts(AskingStep):
     answers: ByExpert
     seed: int
     name: str = field(compare=False)
+    split: Split = "test"
 
     @property
     def label(self) -> str:
@@ -33,15 +36,12 @@ class Verdicts(AskingStep):
     @property
     def batch(self) -> str:
         """All systems together: a judge is started once, and the same answer is judged once."""
-        return self.stage
-
-    def build(self, workspace: Workspace, out: Path) -> None:
-        self.build_together(workspace, [(self, out)])
+        return f"{self.stage} {self.split}"
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
         first = outs[0][0]
-        samples = [s for s in first.samples.load(workspace) if s.split == "test" and is_judged(s)]
+        samples = [s for s in first.samples.load(workspace) if s.split == first.split and is_judged(s)]
         requests: list[Request] = []
         for step, _ in outs:
             given = load_answers(step.answers, workspace)

@@ -22,7 +22,7 @@ def test_every_setting_and_command_is_documented():
     for section, field in StudyConfig.model_fields.items():
         nested = isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
         names += [f"{section}.{name}" for name in field.annotation.model_fields] if nested else [section]
-    names += [command.callback.__name__ for command in app.registered_commands]
+    names += [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
     asking = [name.partition(".")[2] for name in names if name.startswith(("judge.", "tagger."))]
     names = [name for name in names if not name.startswith(("judge.", "tagger."))]
     assert [name for name in names if not re.search(f"`{name}[` ]", page("configuration"))] == []

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from router_core.pooling.alignment import alignment, follow, info_nce
 from router_core.pooling.config import FunnelConfig
+from router_core.pooling.distillation import Scale
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel, FunnelBlock
-from router_core.pooling.funnel_training import alignment, follow, info_nce, train_funnel
-from router_core.pooling.tokens import TokenBatch, TokenStates
+from router_core.pooling.funnel_training import train_funnel
+from router_core.pooling.tokens import Pair, TokenBatch, TokenStates
 
 
 @pytest.fixture(autouse=True)
@@ -114,15 +116,15 @@ def test_training_trades_the_questions_language_for_the_answers_topic():
     axes = torch.eye(12)
     topics, languages = torch.arange(320) % 2, torch.arange(320) // 2 % 2
     pairs = [
-        (text(8, 2 * axes[topic] + 4 * axes[2 + language]), text(8, 4 * axes[topic]))
+        Pair("", text(8, 2 * axes[topic] + 4 * axes[2 + language]), text(8, 4 * axes[topic]))
         for topic, language in zip(topics, languages, strict=True)
     ]
     data = Held({"train": pairs[:256], "validation": pairs[256:]})
 
     def train(learning_rate):
-        config = FunnelConfig(width=16, batch_size=16, epochs=4, learning_rate=learning_rate)
-        student, curves = train_funnel(data, config, 0, torch.device("cpu"))
-        vectors = FoldedFunnel(student)(TokenBatch.of([question for question, _ in pairs[256:]]))
+        config = FunnelConfig(recipe="paper", width=16, batch_size=16, epochs=4, learning_rate=learning_rate)
+        student, curves = train_funnel(data, None, config, 0, torch.device("cpu"))
+        vectors = FoldedFunnel(student)(TokenBatch.of([pair.question for pair in pairs[256:]]))
         gaps = [
             (vectors[label[256:] == 0] - vectors[label[256:] == 1]).mean(0).norm()
             for label in (topics, languages)
@@ -136,3 +138,37 @@ def test_training_trades_the_questions_language_for_the_answers_topic():
     ]
     assert curves[-1].loss < curves[1].loss
     assert train(3e-3)[1] == curves
+
+
+def test_a_distilled_funnel_reads_raw_states_with_a_huge_feature_and_points_at_unseen_targets(monkeypatch):
+    loud, targets = torch.tensor([1.0] * 11 + [1e4]), {str(n): torch.eye(3)[n % 3] for n in range(320)}
+    texts = [text(n % 9 + 4, 2 * torch.eye(12)[n % 3] + 5) for n in range(320)]
+    pairs = [Pair(str(n), TokenStates(t.states * loud, t.received), t) for n, t in enumerate(texts)]
+    data = Held({"train": pairs[:256], "validation": pairs[256:]})
+
+    def held_out_cosine():
+        config = FunnelConfig(width=16, batch_size=16, epochs=4, learning_rate=0.01)
+        student, curves = train_funnel(data, targets, config, 0, torch.device("cpu"))
+        vectors = FoldedFunnel(student)(TokenBatch.of([pair.question for pair in pairs[256:]]))
+        cosine = (torch.nn.functional.normalize(vectors)[range(64), torch.arange(256, 320) % 3]).mean().item()
+        assert cosine == pytest.approx(curves[-1].cosine, abs=1e-3)
+        return cosine
+
+    assert held_out_cosine() > 0.9
+    monkeypatch.setattr(Scale, "of", lambda pairs: Scale(torch.zeros(12), torch.ones(12)))
+    assert held_out_cosine() < 0.7
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "expected"),
+    [
+        ({"recipe": "paper"}, 100, (3, 3e-4)),
+        ({}, 50_000, (8, 1e-3)),
+        ({}, 768, (25, 1e-3)),
+        ({}, 10, (40, 1e-3)),
+        ({"epochs": 2, "learning_rate": 0.5}, 10, (2, 0.5)),
+    ],
+)
+def test_each_recipe_has_its_own_defaults(settings, rows, expected):
+    config = FunnelConfig(**settings).settled(rows)
+    assert (config.epochs, config.learning_rate) == expected

@@ -17,7 +17,13 @@ def general(rows):
 
 
 def fit(vectors, clusters, held_out=400, false_alarms=0.05):
-    return RoutingHead.fit(vectors, clusters, general(len(vectors)), general(held_out), false_alarms)
+    return RoutingHead.fit(
+        vectors,
+        torch.nn.functional.one_hot(clusters).float(),
+        general(len(vectors)),
+        general(held_out),
+        false_alarms,
+    )
 
 
 @pytest.mark.parametrize(("width", "offset"), [(16, 0), (400, 0), (16, 300)])
@@ -51,7 +57,9 @@ def test_without_enough_validation_rows_or_when_switched_off_nothing_is_far(held
 def test_one_prompt_gets_what_it_gets_in_a_batch():
     torch.manual_seed(0)
     vectors, general = torch.randn(260, 8), torch.randn(260, 12)
-    head = RoutingHead.fit(vectors[:150], torch.arange(150) % 3, general[:150], general[150:200], 0.3)
+    head = RoutingHead.fit(
+        vectors[:150], torch.eye(3)[torch.arange(150) % 3], general[:150], general[150:200], 0.3
+    )
     together = vars(head(vectors, general))
     alone = [vars(head(*pair)) for pair in zip(vectors.split(1), general.split(1), strict=True)]
     torch.testing.assert_close({name: torch.cat([row[name] for row in alone]) for name in together}, together)

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import pytest
@@ -18,7 +19,7 @@ from router_core.experts.config import LoraSettings
 from router_core.memory import Shrinking
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.funnel_training import train_funnel
-from router_core.pooling.tokens import TokenStates
+from router_core.pooling.tokens import Pair, TokenStates
 from storage.artifacts import Artifact
 from storage.checkpoints import CheckpointFile
 from storage.locks import lock
@@ -54,7 +55,7 @@ class Pairs:
         torch.manual_seed(1)
         texts = (TokenStates(torch.randn(n % 4 + 1, 6), torch.ones(n % 4 + 1)) for n in count())
         self.held = {
-            split: [(next(texts), next(texts)) for _ in range(n)]
+            split: [Pair(str(row), next(texts), next(texts)) for row in range(n)]
             for split, n in [("train", 21), ("validation", 9)]
         }
 
@@ -79,10 +80,15 @@ def adapter(tiny, tmp_path):
 
 
 @pytest.fixture
+def distilled(student):
+    return partial(student, targets={str(row): torch.eye(5)[row % 5] for row in range(21)})
+
+
+@pytest.fixture
 def student():
-    def train(slot=None):
-        config = FunnelConfig(width=8, batch_size=8, learning_rate=0.01, checkpoint_seconds=0)
-        trained, curves = train_funnel(Pairs(), config, 0, torch.device("cpu"), slot)
+    def train(slot=None, targets=None):
+        config = FunnelConfig(width=8, epochs=3, batch_size=8, learning_rate=0.01, checkpoint_seconds=0)
+        trained, curves = train_funnel(Pairs(), targets, config, 0, torch.device("cpu"), slot)
         return trained.state_dict(), [(epoch.loss, epoch.cosine) for epoch in curves]
 
     return train
@@ -97,6 +103,8 @@ def student():
         ("student", 4, 15),
         ("student", 7, 15),
         ("student", 15, 15),
+        ("distilled", 2, 15),
+        ("distilled", 9, 15),
     ],
 )
 def test_a_killed_loop_goes_on_to_the_very_same_end(request, loop, kill_at, steps):

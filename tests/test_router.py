@@ -87,7 +87,7 @@ def test_every_family_routes_in_its_prefill_among_experts_of_different_shapes(ti
         )
     texts = read_states(backbone, [backbone.prompter.question(sample) for sample in samples], [0])[0]
     vectors = attention_pool(TokenBatch.of(texts))
-    head = RoutingHead.fit(vectors, torch.arange(6) % 2, vectors, vectors, 0)
+    head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], vectors, vectors, 0)
     save_file(head.tensors(), tmp_path / "head")
     routing = Routing(
         representation="attention",

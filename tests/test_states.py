@@ -147,8 +147,8 @@ def test_shards_return_every_pair_bit_for_bit(tmp_path, dtype):
 
     shards = Shards(artifact)
     read = list(shards.pairs("train", random.Random(0)))
-    order = [int(question.received[0]) for question, _ in read]
+    order = [int(pair.question.received[0]) for pair in read]
     assert (shards.count("train"), shards.count("test"), shards.width) == (60, 0, 6)
     assert order != sorted(order) == list(range(60))
     for number, pair in zip(order, read, strict=True):
-        assert all(torch.equal(a.states, b.states) for a, b in zip(pair, pairs[number], strict=True))
+        assert all(torch.equal(a.states, b.states) for a, b in zip(pair[1:], pairs[number], strict=True))

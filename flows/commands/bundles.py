@@ -1,13 +1,14 @@
-"""Commands that make or use a bundle. None of them starts Prefect."""
+"""Commands that export or use a bundle. None of them starts Prefect."""
 
 import sys
 from dataclasses import asdict
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from flows.commands import options as opt
 from flows.commands.output import PRINTERS, json_text
+from flows.commands.reading import reads_data
 from router_core import InputError, read_samples
 from router_core.experts.config import Regime
 from router_core.pooling.config import Representation
@@ -58,6 +59,7 @@ def route(
         raise InputError(f"A prompt is not UTF-8 text ({error}).") from None
 
 
+@reads_data
 def evaluate(
     bundle: opt.BundlePath,
     file: opt.DataFile,
@@ -69,15 +71,10 @@ def evaluate(
     model: opt.BaseCopy = None,
     device: opt.Device = "auto",
     dtype: opt.Dtype = "auto",
-    column: opt.Columns = None,
-    answer_as: opt.AnswerAs = None,
-    encoding: opt.Encoding = None,
-    delimiter: opt.Delimiter = None,
-    quoted: opt.Quoted = None,
-    reader: opt.Reader = None,
+    **reading: Any,
 ) -> None:
     """Score a bundle on every row of a file."""
-    samples = read_samples(file, **opt.source_options(column, answer_as, encoding, delimiter, quoted, reader))
+    samples = read_samples(file, **reading)
 
     from router_core import Router
     from router_core.evaluation import on_new_data

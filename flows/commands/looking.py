@@ -10,22 +10,18 @@ from typer import Argument, Option
 
 from flows.commands import options as opt
 from flows.commands.output import PRINTERS, Rows, json_text, print_table
+from flows.commands.reading import reads_data
 from router_core import read_samples
 
 
+@reads_data
 def inspect(
     file: opt.DataFile,
     format: Literal["table", "jsonl"] = "table",
-    column: opt.Columns = None,
-    answer_as: opt.AnswerAs = None,
-    encoding: opt.Encoding = None,
-    delimiter: opt.Delimiter = None,
-    quoted: opt.Quoted = None,
-    reader: opt.Reader = None,
+    **reading: Any,
 ) -> None:
     """Print a file's samples as a study reads them."""
-    options = opt.source_options(column, answer_as, encoding, delimiter, quoted, reader)
-    samples = [asdict(sample) for sample in read_samples(file, **options)]
+    samples = [asdict(sample) for sample in read_samples(file, **reading)]
     if format == "jsonl":
         for sample in samples:
             print(json_text({field: value for field, value in sample.items() if value}))

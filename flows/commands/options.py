@@ -1,17 +1,16 @@
 """Options that several commands share."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from flows.config import Until
-from router_core.data.choices import Reading
-from router_core.data.readers import ReaderName
-from router_core.errors import InputError
 
 Config = Annotated[str, Argument(help="A YAML file, or a preset's name.")]
 BundlePath = Annotated[str, Argument(metavar="BUNDLE", help="A bundle's folder.")]
 DataFile = Annotated[str, Argument(help="A .jsonl, .json, .csv, .tsv or .parquet file, or a folder of them.")]
+DataFiles = Annotated[list[str], Argument(help="Data files; each is a source.")]
+BaseModel = Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a local folder.")]
 
 WorkspacePath = Annotated[str, Option(metavar="DIR", help="The folder or URL for artifacts and results.")]
 Overrides = Annotated[
@@ -28,39 +27,3 @@ BaseCopy = Annotated[
 ]
 Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Dtype = Literal["auto", "float32", "bfloat16"]
-
-Columns = Annotated[
-    list[str] | None,
-    Option(metavar="FIELD=NAME", help="The file's column for a field; repeat it to join columns."),
-]
-Reader = Annotated[ReaderName | None, Option(help="The public data set whose layout it has.")]
-AnswerAs = Annotated[Reading | None, Option(help="How multiple-choice answers name their option.")]
-Encoding = Annotated[str | None, Option(help="Of a text file that is not UTF-8.")]
-Delimiter = Annotated[str | None, Option(help="Of a CSV file.")]
-Quoted = Annotated[bool | None, Option(help="Whether double quotes enclose cells.")]
-
-
-def source_options(
-    column: list[str] | None,
-    answer_as: str | None,
-    encoding: str | None,
-    delimiter: str | None,
-    quoted: bool | None,
-    reader: str | None,
-) -> dict[str, Any]:
-    """The reading flags as a source's config keys."""
-    columns: dict[str, list[str]] = {}
-    for mapping in column or ():
-        field, equals, name = mapping.partition("=")
-        if not equals:
-            raise InputError(f"--column {mapping} must look like question=Prompt.")
-        columns.setdefault(field, []).extend([name] if name else [])
-    options = {
-        "columns": columns,
-        "answer_as": answer_as,
-        "encoding": encoding,
-        "delimiter": delimiter,
-        "quoted": quoted,
-        "reader": reader,
-    }
-    return {name: value for name, value in options.items() if value is not None}

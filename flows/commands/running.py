@@ -1,34 +1,17 @@
 """Commands that run a flow, say what one would do, or clear up after it."""
 
-import gc as collector
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
-from importlib import import_module
-from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from flows.commands import options as opt
-from flows.commands.console import quiet_prefect, warnings_only
-from flows.commands.looking import fetch
+from flows.commands.console import warnings_only
+from flows.commands.orchestration import import_flows, orchestrated, summarise
 from flows.commands.output import json_text, print_table
-from flows.config import StudyConfig
-from flows.config_file import load_config, train_config, with_overrides
+from flows.config_file import load_config, with_overrides
 from router_core.synthesis.config import Kind, SynthesisConfig
-
-
-def demo(
-    workspace: opt.WorkspacePath = "workspace",
-    out: Annotated[str | None, Option(metavar="BUNDLE", help="Default: `bundle` in the workspace.")] = None,
-    overrides: opt.Overrides = None,
-) -> None:
-    """Run a small study on built-in, model-written data. Needs no key, server or GPU."""
-    config = load_config("demo", overrides or [])
-    _train(config, out or ("bundle" if "://" in workspace else str(Path(workspace) / "bundle")), workspace, 0)
-    _summarise(config, workspace, "clusters", "partitions", "scores")
 
 
 def study(
@@ -40,43 +23,14 @@ def study(
     """Cluster the data, train an expert a cluster, and score the experts against baselines."""
     settings = load_config(config, overrides or [])
 
-    _import_flows()
+    import_flows()
     from flows.preflight import plan_study
 
-    with _orchestrated(workspace, lambda: plan_study(settings, until)):
+    with orchestrated(workspace, lambda: plan_study(settings, until)):
         from flows.study import study as flow
 
         flow(settings, workspace, until)
-    _summarise(settings, workspace, "partitions", "scores")
-
-
-def train(
-    files: Annotated[list[str], Argument(help="Data files; each is a source.")],
-    model: Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a local folder.")],
-    out: opt.Out,
-    workspace: opt.WorkspacePath = "workspace",
-    overrides: opt.Overrides = None,
-    examples: opt.Examples = 0,
-    column: opt.Columns = None,
-    answer_as: opt.AnswerAs = None,
-    encoding: opt.Encoding = None,
-    delimiter: opt.Delimiter = None,
-    quoted: opt.Quoted = None,
-    reader: opt.Reader = None,
-) -> None:
-    """From data files to a bundle, with a verdict on whether routing beats one adapter."""
-    reading = opt.source_options(column, answer_as, encoding, delimiter, quoted, reader)
-    name = f"train-{Path(out).resolve().name}"
-    config = train_config(files, model, overrides or [], name=name, **reading)
-    _train(config, out, workspace, examples)
-
-    from storage.report.verdict import verdict
-    from storage.warehouse import RunResults, connect
-    from storage.workspace import Workspace
-
-    _summarise(config, workspace, "scores")
-    with connect(Workspace.open(workspace)) as database:
-        print(*verdict(RunResults(database, config.name), config.seed), sep="\n")
+    summarise(settings, workspace, "choices", "partitions", "sensitivity", "scores")
 
 
 def latency(
@@ -87,11 +41,11 @@ def latency(
 
     from flows.preflight import plan_latency
 
-    with _orchestrated(workspace, lambda: plan_latency(settings)):
+    with orchestrated(workspace, lambda: plan_latency(settings)):
         from flows.latency import latency as flow
 
         flow(settings, workspace)
-    _summarise(settings, workspace, "latency")
+    summarise(settings, workspace, "latency")
 
 
 def synthesize(
@@ -113,7 +67,7 @@ def synthesize(
     from flows.synthesize import plan_synthesis
     from flows.synthesize import synthesize as flow
 
-    with _orchestrated(workspace, lambda: plan_synthesis(config, out, workspace)):
+    with orchestrated(workspace, lambda: plan_synthesis(config, out, workspace)):
         counts = flow(config, out, workspace)
     print_table(["outcome", "count"], list(counts.items()), out)
 
@@ -162,49 +116,3 @@ def gc(
         print_table(["kind", "items", "MB"], rows)
     total = f"{sum(garbage.size for garbage in found) / 1e6:,.1f} MB"
     print(f"Freed {total}." if delete else f"--delete would free {total}.")
-
-
-def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None:
-    _import_flows()
-    from flows.preflight import check_training, plan_study
-
-    check_training(config, out, workspace)
-    with _orchestrated(workspace, lambda: plan_study(config, None)):
-        from flows.train import train as flow
-
-        flow(config, out, workspace, examples)
-
-
-def _import_flows() -> None:
-    """The libraries make millions of lasting objects, and the collector would walk them over and over."""
-    collector.disable()
-    try:
-        import_module("flows.train")
-    finally:
-        collector.freeze()
-        collector.enable()
-
-
-@contextmanager
-def _orchestrated(workspace: str, check: Callable[[], object]) -> Iterator[None]:
-    """A flow checks its input itself; checking here too names a fault before a server has started."""
-    from storage.workspace import Workspace
-
-    Workspace.at(workspace)
-    with warnings_only():
-        check()
-
-    from flows.server import prefect_server
-
-    quiet_prefect()
-    with prefect_server():
-        yield
-
-
-def _summarise(config: StudyConfig, workspace: str, *names: str) -> None:
-    from storage.warehouse import SUMMARIES, read_sql
-
-    for name in names:
-        columns, rows = fetch(workspace, read_sql(f"summary_{name}"), [config.name])
-        if rows:
-            print_table(columns, rows, SUMMARIES[name])

@@ -5,8 +5,6 @@ sources:
   - {name: demo, path: demo.jsonl}
 representations: [average, funnel]
 layers: [14]
-# Three epochs of so little data would be only 36 steps.
-funnel: {epochs: 12, batch_size: 32}
 partition: {k: [4]}
 routing: {method: head}
 experts:

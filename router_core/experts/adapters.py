@@ -1,7 +1,7 @@
 """Put a LoRA on the shared backbone, and always take it off again."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,26 @@ from router_core.backbone.resolve import hub_revision
 from router_core.experts.config import PROJECTIONS, LoraSettings
 
 
+def targeting(blocks: str, projections: Iterable[str], layers: Iterable[int]) -> dict[str, Any]:
+    """The keys of a `LoraConfig` that say where it sits."""
+    return {
+        "target_modules": list(projections),
+        "layers_to_transform": list(layers),
+        "exclude_modules": rf"(?!{re.escape(blocks)}\.).*",  # a vision tower's blocks bear the same names
+    }
+
+
 @contextmanager
 def new_adapter(backbone: Backbone, settings: LoraSettings, first_block: int) -> Iterator[PeftModel]:
     """A trainable adapter on the blocks from `first_block` up."""
-    blocks = backbone.architecture.blocks
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
-        target_modules=list(PROJECTIONS),
-        layers_to_transform=list(range(first_block, backbone.architecture.depth)),
-        # A vision tower's blocks bear the same names.
-        exclude_modules=rf"(?!{re.escape(blocks)}\.).*",
+        **targeting(
+            backbone.architecture.blocks, PROJECTIONS, range(first_block, backbone.architecture.depth)
+        ),
     )
     with _removing(
         backbone, get_peft_model(backbone.model, config, revision=hub_revision(backbone.config))

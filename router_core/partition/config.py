@@ -4,34 +4,47 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from router_core.settings import Settings, Several
+from router_core.settings import Settings, Several, SeveralOrAuto
 
-DEFAULT_K = 8
+DEFAULT_K, LARGEST_AUTO_K = 8, 16
+Reducer = Literal["umap", "none"]
 
 
-class ReducerConfig(Settings):
-    """The part of `partition` that all values of K share."""
-
-    reducer: Literal["umap", "none"] = "umap"
-    """`none` clusters the L2-normalised vectors themselves."""
+class _UmapSettings(Settings):
     dimensions: int = Field(default=256, ge=2)
     """Of UMAP's output; lowered on small data."""
     neighbors: int = Field(default=15, ge=2)
     """Of UMAP's graph; lowered on small data."""
 
 
-class PartitionConfig(ReducerConfig):
+class ReducerConfig(_UmapSettings):
+    """One reduction, which all values of K share."""
+
+    reducer: Reducer = "umap"
+
+
+class PartitionConfig(_UmapSettings):
     """The `partition` section."""
 
-    k: Several[PositiveInt] | None = Field(default=None, min_length=1)
-    """Numbers of clusters. Default: 8, lowered until a cluster has about 25 training rows."""
+    reducer: Several[Reducer] = Field(default=["umap"], min_length=1)
+    """`none` clusters the L2-normalised vectors themselves. The first gets experts; a second is a sweep."""
+    k: SeveralOrAuto[PositiveInt] | None = None
+    """Numbers of clusters, or `auto`. Default: 8, lowered until an average cluster has `min_rows`."""
+    min_rows: PositiveInt = 25
+    """The fewest training rows that are worth an expert."""
 
-    def reduction(self) -> ReducerConfig:
-        return ReducerConfig(**self.model_dump(exclude={"k"}))
+    def reductions(self) -> list[ReducerConfig]:
+        return [
+            ReducerConfig(reducer=name, dimensions=self.dimensions, neighbors=self.neighbors)
+            for name in self.reducer
+        ]
 
-
-def default_k(train_rows: int) -> int:
-    return max(2, min(DEFAULT_K, train_rows // 25))
+    def ks(self, train_rows: int) -> list[int]:
+        """With `auto`, the candidates."""
+        most = train_rows // self.min_rows
+        if self.k == "auto":
+            return list(range(1, max(1, min(LARGEST_AUTO_K, most)) + 1))
+        return self.k or [max(2, min(DEFAULT_K, most))]
 
 
 class RoutingConfig(Settings):
@@ -43,3 +56,5 @@ class RoutingConfig(Settings):
     """What answers a prompt that is far from the training data."""
     false_alarms: float = Field(default=0.03, ge=0, lt=1)
     """The share of ordinary prompts that may count as far. 0 switches the fallback off."""
+    max_moved: float = Field(default=0.03, ge=0, le=1)
+    """The share of a bundle's validation prompts that an added expert may take over."""

@@ -53,7 +53,7 @@ class RoutingHead:
     axes: Tensor  # [d, p]
     points: Tensor  # [n, p]: the training prompts
     squares: Tensor  # [n]: their squared lengths
-    votes: Tensor  # [n, K]: their clusters, one-hot
+    votes: Tensor  # [n, K]: their clusters, one-hot; or how much each expert gains on them
     general_centre: Tensor  # [g]
     whitening: Tensor  # [g, g]
     threshold: Tensor  # []
@@ -68,12 +68,16 @@ class RoutingHead:
     def _arrays(self) -> SimpleNamespace:
         return SimpleNamespace(**{name: tensor.numpy() for name, tensor in self.tensors().items()})
 
+    def whiten(self, general: Tensor) -> Tensor:
+        """The space in which a prompt's length is its distance from the training prompts."""
+        return (_unit(general) - self.general_centre) @ self.whitening
+
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name).contiguous() for field in fields(self)}
 
     @classmethod
     def fit(
-        cls, vectors: Tensor, clusters: Tensor, general: Tensor, held_out: Tensor, false_alarms: float
+        cls, vectors: Tensor, votes: Tensor, general: Tensor, held_out: Tensor, false_alarms: float
     ) -> Self:
         """From the training prompts. `held_out` has the general vectors of the validation split."""
         centre, _, directions = _principal_axes(vectors)
@@ -85,17 +89,17 @@ class RoutingHead:
         floor = 0.1 * general.shape[1] / len(general) * variances.mean() + 1e-12
         whitening = directions / (variances + floor).sqrt()
 
-        # The conformal quantile: a new in-distribution prompt exceeds it with probability `false_alarms` or
-        # less. Too few validation rows support no such claim, and then nothing counts as far.
-        distances = _distance(_TORCH, held_out, general_centre, whitening).sort().values
-        rank = math.ceil((len(distances) + 1) * (1 - false_alarms))
-        threshold = distances[rank - 1] if rank <= len(distances) else torch.tensor(torch.inf)
-        threshold = threshold * 1.001  # or rounding would decide for the very prompt that set it
-
-        votes = F.one_hot(clusters).float()
+        threshold = conformal_limit(_distance(_TORCH, held_out, general_centre, whitening), false_alarms)
         return cls(
             centre, axes, points, points.square().sum(dim=1), votes, general_centre, whitening, threshold
         )
+
+
+def conformal_limit(held_out: Tensor, share: float) -> Tensor:
+    """What a new value exceeds with probability `share` or less; infinite if too few support such a claim."""
+    rank = math.ceil((len(held_out) + 1) * (1 - share))
+    limit = held_out.sort().values[rank - 1] if rank <= len(held_out) else torch.tensor(torch.inf)
+    return limit * 1.001  # or rounding would decide for the very prompt that set it
 
 
 def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,9 +27,9 @@ def load_encoder(config: EncoderConfig) -> Any:
 
 def encode(model: Any, texts: Sequence[str], batch_size: int) -> np.ndarray:
     """One vector a text, pooled as the model's own configuration says."""
-    parts = []
-    with progress("encoder", len(texts), "text") as bar:
-        for chunk in in_batches(texts, 16 * batch_size):  # each call sorts its texts by length
+    parts, distinct = [], {text: row for row, text in enumerate(sorted(dict.fromkeys(texts), key=len))}
+    with progress("encoder", len(distinct), "text") as bar:
+        for chunk in in_batches(distinct, 4 * batch_size):
             parts.append(model.encode(chunk, batch_size=batch_size, show_progress_bar=False))
             bar.update(len(chunk))
-    return np.concatenate(parts).astype(np.float32)
+    return np.concatenate(parts).astype(np.float32)[[distinct[text] for text in texts]]

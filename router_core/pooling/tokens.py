@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,12 @@ class TokenStates:
 
     states: Tensor  # [T, d]
     received: Tensor  # [T]: the attention on each token, averaged over heads and the prompt's queries
+
+
+class Pair(NamedTuple):
+    sample_id: str
+    question: TokenStates
+    answer: TokenStates
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from router_core.settings import Settings
 
 FORMAT_VERSION = 1
 MANIFEST, HEAD, FUNNEL = "bundle.json", "head.safetensors", "funnel.safetensors"
+GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 AUTO, BASE = "auto", "base"
 
@@ -45,6 +46,8 @@ class Routing(Settings):
     """The id of each cluster's expert."""
     fallback: str
     """An expert's id, or `base`."""
+    added: list[str] = Field(default_factory=list)
+    """The id of each gate's expert."""
 
 
 class Expert(Settings):
@@ -66,6 +69,7 @@ class Manifest(Settings):
 
     def file_names(self) -> list[str]:
         names = [HEAD, FUNNEL] if self.routing.representation == "funnel" else [HEAD]
+        names += [GATES] * bool(self.routing.added) + [REFERENCE] * (REFERENCE in self.files)
         return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
 
     @model_validator(mode="after")
@@ -74,7 +78,7 @@ class Manifest(Settings):
         if repeated := [label for label in labels if labels.count(label) > 1]:
             raise ValueError(f"the id or name {repeated[0]!r} is reserved, or used twice")
         known = {BASE, *(expert.id for expert in self.experts)}
-        if unknown := {*self.routing.clusters, self.routing.fallback} - known:
+        if unknown := {*self.routing.clusters, *self.routing.added, self.routing.fallback} - known:
             raise ValueError(f"routing names the expert {min(unknown)!r}, which experts lacks")
         if (self.routing.representation == "encoder") != (self.routing.layer is None) or (
             self.routing.layer is None and self.routing.encoder is None

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
@@ -20,9 +21,8 @@ from router_core.serving.bundle import (
     AUTO,
     BASE,
     FORMAT_VERSION,
-    FUNNEL,
-    HEAD,
     MANIFEST,
+    Bundle,
     Expert,
     Manifest,
     Prompting,
@@ -70,31 +70,47 @@ def write_bundle(
     out: Path,
     backbone: BackboneConfig,
     routing: Routing,
-    head: Path,
-    funnel: Path | None,
+    files: dict[str, Path],
     experts: Sequence[ExpertFolder],
+) -> Manifest:
+    """`files` has the router's own, by their name in the bundle."""
+    prompting = Prompting(
+        template=Prompter(backbone, read_architecture(backbone)).template,
+        **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens"}),
+    )
+    return _install(out, files, [], experts, base=pin(backbone), prompting=prompting, routing=routing)
+
+
+def write_extended(out: Path, bundle: Bundle, files: dict[str, Path], expert: ExpertFolder) -> Manifest:
+    """The bundle with one more expert, and with `files` in place of its own."""
+    old = bundle.manifest
+    bundle.check()
+    kept = {name: bundle.folder / name for name in old.file_names()}
+    routing = old.routing.model_copy(update={"added": [*old.routing.added, expert.id]})
+    return _install(
+        out, kept | files, old.experts, [expert], base=old.base, prompting=old.prompting, routing=routing
+    )
+
+
+def _install(
+    out: Path, files: dict[str, Path], kept: list[Expert], experts: Sequence[ExpertFolder], **sections: Any
 ) -> Manifest:
     """Assemble the bundle beside `out` and move it in."""
     check_destination(out)
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    sources = {HEAD: head} | ({FUNNEL: funnel} if funnel else {})
-    sources |= {f"experts/{e.id}/{name}": e.adapter / name for e in experts for name in ADAPTER_FILES}
-    names = _names((expert.title for expert in experts), {AUTO, BASE, *(expert.id for expert in experts)})
+    files = files | {f"experts/{e.id}/{name}": e.adapter / name for e in experts for name in ADAPTER_FILES}
+    taken = {AUTO, BASE, *(e.id for e in experts), *(label for e in kept for label in (e.id, e.name))}
+    names = _names((expert.title for expert in experts), taken)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
-        base=pin(backbone),
-        prompting=Prompting(
-            template=Prompter(backbone, read_architecture(backbone)).template,
-            **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens"}),
-        ),
-        routing=routing,
-        experts=[_describe(expert, name) for expert, name in zip(experts, names, strict=True)],
-        files={name: file_digest(path) for name, path in sources.items()},
+        experts=[*kept, *(_describe(expert, name) for expert, name in zip(experts, names, strict=True))],
+        files={name: file_digest(path) for name, path in files.items()},
+        **sections,
     )
     with TemporaryDirectory(dir=out.parent, prefix=".bundle-") as scratch:
         draft = Path(scratch) / "new"
-        for name, path in sources.items():
+        for name, path in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, draft / name)
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")

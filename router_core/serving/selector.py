@@ -6,12 +6,13 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 
+from router_core.partition.gates import Gates
 from router_core.partition.head import RoutingHead
 from router_core.pooling.fixed import FIXED_POOLERS, Pooler, average_pool
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel
 from router_core.pooling.tokens import TokenBatch, TokenStates
-from router_core.serving.bundle import FUNNEL, HEAD, Bundle
+from router_core.serving.bundle import FUNNEL, GATES, HEAD, Bundle
 from router_core.serving.job import Route
 
 
@@ -26,6 +27,10 @@ class Selector:
         self.head = RoutingHead(**tensors(HEAD))
         if self.head.votes.shape[1] != len(self._routing.clusters):
             raise bundle.damaged(f"routing.clusters must name the head's {self.head.votes.shape[1]} clusters")
+        self._gates = Gates(**tensors(GATES)) if self._routing.added else None
+        if self._gates and len(self._gates.biases) != len(self._routing.added):
+            raise bundle.damaged(f"routing.added must name its {len(self._gates.biases)} gates")
+        self._experts = [*self._routing.clusters, *self._routing.added]
         self.pool: Pooler = FIXED_POOLERS.get(self._routing.representation, average_pool)
         if self._routing.representation == "funnel":
             self.pool = FoldedFunnel(Funnel.from_weights(tensors(FUNNEL)))
@@ -40,11 +45,14 @@ class Selector:
         return self.from_states([TokenStates(states[span], received[span])])[0]
 
     def from_vectors(self, vectors: Tensor, general: Tensor) -> list[Route]:
-        choices = self.head(vectors.to(self._device), general.to(self._device))
+        general = general.to(self._device)
+        choices = self.head(vectors.to(self._device), general)
+        if self._gates:
+            choices = self._gates(choices, self.head.whiten(general), len(self._routing.clusters))
         routes = []
         for cluster, confidence, far in zip(
             choices.cluster.tolist(), choices.confidence.tolist(), choices.far.tolist(), strict=True
         ):
-            expert_id = self._routing.fallback if far else self._routing.clusters[cluster]
+            expert_id = self._routing.fallback if far else self._experts[cluster]
             routes.append(Route(self._names[expert_id], expert_id, confidence, far))
         return routes

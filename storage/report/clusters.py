@@ -134,8 +134,8 @@ def funnel_curves(results: RunResults) -> Iterator[Figure]:
         yield Figure(
             "funnel-training",
             "Funnel training",
-            "The cosine between a question's vector and its answer's, and the contrastive loss. "
-            "Validation is dashed.",
+            "The loss, and the cosine between a question's vector and its target, which in the paper's "
+            "recipe is its answer's vector. Validation is dashed.",
             lines.facet("measure:N").resolve_scale(y="independent"),
             rows,
         )

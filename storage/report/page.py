@@ -15,6 +15,7 @@ from storage.report.findings import data_tables, general_findings
 from storage.report.flow import source_flow
 from storage.report.parts import Figure, Table
 from storage.report.sample_map import sample_map
+from storage.report.sensitivity import choices, sensitivity
 from storage.report.timing import latency
 from storage.report.verdict import verdict
 from storage.warehouse import RunResults
@@ -23,7 +24,10 @@ from storage.workspace import Workspace
 REPORT = "report.html"
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # Each yields nothing where the run has no data for it.
-_SECTIONS = (ari_by_layer, purity, source_flow, accuracy, latency, funnel_curves, sample_map, data_tables)
+_SECTIONS = (
+    *(ari_by_layer, purity, source_flow, choices, sensitivity),
+    *(accuracy, latency, funnel_curves, sample_map, data_tables),
+)
 
 
 def write_report(results: RunResults, workspace: Workspace) -> str:

@@ -15,6 +15,9 @@ _RIVALS = {
     "multi_task": "one adapter at one expert's compute",
     "by_source": "one adapter a source",
     "majority": "the commonest answer",
+    "best_single": "the best single adapter",
+    "nearest_centroid": "nearest-centroid routing",
+    "oracle": "the oracle",
 }
 _FEWEST_UNITS = 10  # below this a bootstrap interval means little
 
@@ -32,10 +35,20 @@ def verdict(results: RunResults, seed: int) -> Iterator[str]:
         subject = "Routing" if len(systems) == 1 else f"Routing ({best['regime']})"
         pairs = defaultdict(list)
         for row in results.rows("paired_answers", best["partition_id"], best["regime"], best["layer"]):
-            other_blocks = "" if row["regime"] in (None, best["regime"]) else f" ({row['regime']})"
-            pairs[row["scorer"], _RIVALS[row["system"]] + other_blocks].append(row)
+            if row["system"] in _RIVALS:
+                other_blocks = "" if row["regime"] in (None, best["regime"]) else f" ({row['regime']})"
+                pairs[row["scorer"], _RIVALS[row["system"]] + other_blocks].append(row)
         for (scorer, rival), rows in pairs.items():
             yield _sentence(subject, rival, MEASURES[scorer], rows, seed)
+            if rival == _RIVALS["oracle"] and (single := pairs.get((scorer, _RIVALS["best_single"]))):
+                yield from _gap_closed(single, rows)
+
+
+def _gap_closed(single: list[dict[str, Any]], oracle: list[dict[str, Any]]) -> Iterator[str]:
+    floor, ceiling = (fmean(row["rival"] for row in rows) for rows in (single, oracle))
+    if ceiling > floor:
+        share = (fmean(row["routed"] for row in single) - floor) / (ceiling - floor)
+        yield f"It closes {share:.0%} of the gap between the best single adapter and the oracle."
 
 
 def _sentence(subject: str, name: str, measure: str, rows: list[dict[str, Any]], seed: int) -> str:

@@ -1,13 +1,7 @@
--- The adjusted Rand index of each partition against each label, over the rows that have that label.
-CREATE VIEW main.ari AS
-WITH labels AS (
-    UNPIVOT (SELECT run, sample_id, split, source, language, format, topic FROM main.samples)
-    ON source, language, format, topic INTO NAME against VALUE label
-),
-cells AS (
-    SELECT run, partition_id, split, against, cluster, label, count(*) AS n
-    FROM main.assignments JOIN labels USING (run, sample_id)
-    GROUP BY ALL
+-- The adjusted Rand index of `cluster` against `label`, for each run, partition_id, split and `against`.
+CREATE MACRO stored.adjusted_rand(labelled) AS TABLE
+WITH cells AS (
+    SELECT run, partition_id, split, against, cluster, label, count(*) AS n FROM query_table(labelled) GROUP BY ALL
 ),
 margins AS (
     SELECT *,
@@ -25,9 +19,19 @@ pairs AS (
     FROM margins
     GROUP BY ALL
 )
-SELECT p.*, split, against,
+SELECT run, partition_id, split, against,
        CASE WHEN same_both = same_cluster AND same_both = same_label THEN 1.0
             ELSE (same_both - same_cluster * same_label / total)
                  / ((same_cluster + same_label) / 2 - same_cluster * same_label / total)
        END AS ari
-FROM main.partitions p JOIN pairs USING (run, partition_id);
+FROM pairs;
+
+-- Each partition against each label, over the rows that have that label.
+CREATE VIEW main.ari AS
+WITH labels AS (
+    UNPIVOT (SELECT run, sample_id, split, source, language, format, topic FROM main.samples)
+    ON source, language, format, topic INTO NAME against VALUE label
+),
+labelled AS (FROM main.assignments JOIN labels USING (run, sample_id))
+SELECT p.* EXCLUDE (sweep), split, against, ari, sweep
+FROM main.partitions p JOIN stored.adjusted_rand(labelled) USING (run, partition_id);

@@ -2,7 +2,8 @@
 CREATE SCHEMA history;
 
 CREATE VIEW stored.uses AS
-SELECT r.run, a.* FROM stored.runs r JOIN stored.run_artifacts a USING (run_id);
+SELECT r.run, a.* REPLACE (coalesce(sweep, false) AS sweep)
+FROM stored.runs r JOIN stored.run_artifacts a USING (run_id);
 
 CREATE VIEW history.runs AS SELECT * EXCLUDE (packages), (config ->> '$.seed')::BIGINT AS seed FROM stored.runs;
 
@@ -28,22 +29,25 @@ SELECT u.run, run_id, t.* EXCLUDE (key) REPLACE (coalesce(t.topic, tags.topic) A
 FROM stored.uses u JOIN stored.samples t USING (key) LEFT JOIN history.tags USING (run_id, sample_id);
 
 CREATE VIEW history.funnel_curves AS
-SELECT run, run_id, layer, t.* EXCLUDE (key) FROM stored.uses JOIN stored.funnel_curves t USING (key);
+SELECT run, run_id, layer, t.* EXCLUDE (key), seed FROM stored.uses JOIN stored.funnel_curves t USING (key);
+
+CREATE VIEW history.choices AS
+SELECT run, run_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.choices t USING (key);
 
 CREATE VIEW history.partitions AS
-SELECT run, run_id, partition_id, representation, layer, k, seed, reducer
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, sweep
 FROM stored.uses WHERE stage = 'partition';
 
 CREATE VIEW history.assignments AS
-SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key), sweep
 FROM stored.uses JOIN stored.assignments t USING (key);
 
 CREATE VIEW history.routes AS
-SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key), sweep
 FROM stored.uses JOIN stored.routes t USING (key);
 
 CREATE VIEW history.points AS
-SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key)
+SELECT run, run_id, partition_id, representation, layer, k, seed, reducer, t.* EXCLUDE (key), sweep
 FROM stored.uses JOIN stored.points t USING (key);
 
 CREATE VIEW history.latency AS

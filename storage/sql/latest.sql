@@ -28,6 +28,9 @@ SELECT * EXCLUDE (run_id) FROM history.points SEMI JOIN main.runs USING (run_id)
 CREATE VIEW main.funnel_curves AS
 SELECT * EXCLUDE (run_id) FROM history.funnel_curves SEMI JOIN main.runs USING (run_id);
 
+CREATE VIEW main.choices AS
+SELECT * EXCLUDE (run_id) FROM history.choices SEMI JOIN main.runs USING (run_id);
+
 CREATE VIEW main.partitions AS
 SELECT * EXCLUDE (run_id) FROM history.partitions SEMI JOIN main.runs USING (run_id);
 

@@ -14,12 +14,12 @@ clusters AS (
     FROM members
     GROUP BY ALL
 )
-SELECT p.*, split, cluster, size, topic, purity, languages
+SELECT p.* EXCLUDE (sweep), split, cluster, size, topic, purity, languages, sweep
 FROM main.partitions p JOIN clusters USING (run, partition_id);
 
 -- A partition's purity: the mean over its clusters, weighted by size.
 CREATE VIEW main.partition_purity AS
 SELECT run, partition_id, representation, layer, k, seed, reducer, split,
-       sum(size)::BIGINT AS size, weighted_avg(purity, size) AS purity
+       sum(size)::BIGINT AS size, weighted_avg(purity, size) AS purity, sweep
 FROM main.purity
 GROUP BY ALL;

@@ -15,5 +15,5 @@ varied AS (
 SELECT partition_id, p.representation, p.layer, p.k, split, size, purity, against, ari,
        (SELECT max(n) / sum(n) FROM topics) AS floor
 FROM partition_purity p JOIN shown USING (split) JOIN ari USING (run, partition_id, split) JOIN varied USING (against)
-WHERE run = $1 AND labels > 1
+WHERE run = $1 AND NOT p.sweep AND labels > 1
 ORDER BY p.k, p.layer, p.representation, against;

@@ -14,7 +14,7 @@ CREATE TABLE stored.tasks (
 -- What an artifact is to one execution.
 CREATE TABLE stored.run_artifacts (
     run_id VARCHAR, stage VARCHAR, key VARCHAR, system VARCHAR, partition_id VARCHAR, representation VARCHAR,
-    layer INTEGER, k INTEGER, seed BIGINT, reducer VARCHAR, regime VARCHAR, expert VARCHAR
+    layer INTEGER, k INTEGER, seed BIGINT, reducer VARCHAR, sweep BOOLEAN, regime VARCHAR, expert VARCHAR
 );
 
 CREATE TABLE stored.samples (
@@ -25,6 +25,10 @@ CREATE TABLE stored.samples (
 
 CREATE TABLE stored.tags (
     key VARCHAR, sample_id VARCHAR, topic VARCHAR, tagger VARCHAR, failure VARCHAR, detail VARCHAR
+);
+
+CREATE TABLE stored.choices (
+    key VARCHAR, setting VARCHAR, value VARCHAR, score DOUBLE, chosen BOOLEAN, reason VARCHAR
 );
 
 CREATE TABLE stored.points (key VARCHAR, sample_id VARCHAR, x DOUBLE, y DOUBLE);

@@ -2,7 +2,7 @@
 WITH members AS (
     SELECT representation, layer, k, cluster, topic, language
     FROM assignments JOIN samples USING (run, sample_id)
-    WHERE run = $1
+    WHERE run = $1 AND NOT sweep
 ),
 shares AS (
     SELECT representation, layer, k, cluster, kind, label, count(*) AS n,

@@ -1,0 +1,80 @@
+"""The paper's recipe: align the student's questions with an EMA teacher's answers (section 3.3)."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from router_core.pooling.config import FunnelConfig
+from router_core.pooling.funnel import Funnel
+from router_core.pooling.tokens import Pair, TokenBatch
+
+
+class Alignment:
+    def __init__(self, student: Funnel, config: FunnelConfig, device: torch.device) -> None:
+        self._student, self._config, self._device = student, config, device
+        self._teacher = copy.deepcopy(student).requires_grad_(False)
+        self.weights: list[Tensor] = list(self._teacher.parameters())
+
+    def measure(self, batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
+        questions = TokenBatch.of([pair.question for pair in batch], self._device)
+        answers = TokenBatch.of([pair.answer for pair in batch], self._device)
+        loss, cosine = alignment(
+            self._student, self._teacher, questions, answers, self._config.temperature, at_once
+        )
+        if training:
+            loss.backward()
+        return loss.item(), cosine.item()
+
+    def pace(self, done: float) -> float:
+        return 1.0
+
+    def after_step(self) -> None:
+        follow(self._teacher, self._student, self._config.ema)
+
+    def finish(self) -> None:
+        """The student is ready as it is."""
+
+
+def info_nce(questions: Tensor, answers: Tensor, temperature: float) -> Tensor:
+    """Eq. 4 on [B, width] vectors: each question against all answers of the batch."""
+    logits = F.normalize(questions, dim=1) @ F.normalize(answers, dim=1).T / temperature
+    return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+
+
+def alignment(
+    student: Funnel,
+    teacher: Funnel,
+    questions: TokenBatch,
+    answers: TokenBatch,
+    temperature: float,
+    at_once: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The loss, averaged over the three blocks, and the final vectors' question/answer cosine."""
+    asked = _mean_slots(student, questions, at_once)
+    with torch.no_grad():
+        answered = _mean_slots(teacher, answers, at_once)
+    losses = [info_nce(q, a, temperature) for q, a in zip(asked, answered, strict=True)]
+    return torch.stack(losses).mean(), F.cosine_similarity(asked[-1].detach(), answered[-1]).mean()
+
+
+def _mean_slots(funnel: Funnel, tokens: TokenBatch, at_once: int | None) -> list[Tensor]:
+    """The loss needs the whole batch for its negatives, so parts of it are recomputed, not accumulated."""
+
+    def run(states: Tensor, real: Tensor) -> list[Tensor]:
+        return [latents.mean(dim=1) for latents in funnel(states, real)]
+
+    if at_once is None or at_once >= len(tokens.states):
+        return run(tokens.states, tokens.real)
+    parts = zip(tokens.states.split(at_once), tokens.real.split(at_once), strict=True)
+    outputs = [checkpoint(run, *part, use_reentrant=False) for part in parts]
+    return [torch.cat(block) for block in zip(*outputs, strict=True)]
+
+
+@torch.no_grad()
+def follow(teacher: Funnel, student: Funnel, ema: float) -> None:
+    """The teacher's only update: teacher = ema x teacher + (1 - ema) x student."""
+    for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+        slow.lerp_(fast, 1 - ema)

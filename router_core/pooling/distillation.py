@@ -1,0 +1,84 @@
+"""The default recipe: from its question alone, the Funnel learns to point at a pair's target."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from router_core.backbone.batching import in_batches
+from router_core.pooling.funnel import Funnel
+from router_core.pooling.tokens import Pair, TokenBatch
+
+_MEASURED = 2000  # pairs that give each feature's scale
+_PART = 16  # questions of similar length that are padded together
+_WARM_UP = 0.1
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A few of a backbone's features are many times larger than the rest, and would drown them."""
+
+    mean: Tensor  # [d]
+    deviation: Tensor  # [d]
+
+    @classmethod
+    def of(cls, pairs: Iterable[Pair]) -> Self:
+        moments, tokens = torch.zeros((), dtype=torch.float64), 0
+        for pair in islice(pairs, _MEASURED):
+            states = pair.question.states.double()
+            moments, tokens = (
+                moments + torch.stack([states, states.square()]).sum(dim=1),
+                tokens + len(states),
+            )
+        mean, square = moments / tokens
+        deviation = (square - mean.square()).clamp(min=0).sqrt()
+        return cls(mean.float(), (deviation + 1e-3 * deviation.median() + 1e-8).float())
+
+
+class Distillation:
+    def __init__(
+        self,
+        student: Funnel,
+        targets: Mapping[str, Tensor],
+        scale: Scale,
+        dropout: float,
+        device: torch.device,
+    ) -> None:
+        self._student, self._targets, self._dropout, self._device = student, targets, dropout, device
+        self._mean, self._deviation = scale.mean.to(device), scale.deviation.to(device)
+        self.weights: list[Tensor] = []
+
+    def measure(self, batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
+        cosine = 0.0
+        for part in in_batches(sorted(batch, key=lambda p: len(p.question.states)), min(at_once, _PART)):
+            tokens = TokenBatch.of([pair.question for pair in part], self._device)
+            states = (tokens.states - self._mean) / self._deviation
+            if training and self._dropout:
+                states = states * (torch.rand_like(states) >= self._dropout) / (1 - self._dropout)
+            vectors = self._student(states, tokens.real)[-1][:, 0]
+            targets = torch.stack([self._targets[pair.sample_id] for pair in part]).to(self._device)
+            # A negative pad cuts: a narrow Funnel gets the targets' leading components.
+            targets = F.pad(targets, (0, vectors.shape[1] - targets.shape[1]))
+            share = F.cosine_similarity(vectors, targets).sum() / len(batch)
+            if training:
+                (-share).backward()
+            cosine += share.item()
+        return 1 - cosine, cosine
+
+    def pace(self, done: float) -> float:
+        return min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+
+    def after_step(self) -> None:
+        """The targets are fixed."""
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Move the scale into the first projections, so that the Funnel reads raw states like any other."""
+        for name in ("blocks.0.key", "blocks.0.value"):
+            weight, bias = (self._student.get_parameter(f"{name}.{part}") for part in ("weight", "bias"))
+            weight /= self._deviation
+            bias -= weight @ self._mean

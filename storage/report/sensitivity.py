@@ -1,0 +1,48 @@
+"""What a run chose for itself, and how much K, the reducer and the seed matter."""
+
+from collections.abc import Iterator
+
+import altair as alt
+
+from storage.report.parts import DATA, Figure, Table, by_method, cell_name, several
+from storage.warehouse import RunResults
+
+
+def choices(results: RunResults) -> Iterator[Table]:
+    if rows := results.rows("summary_choices"):
+        caption = (
+            "On the validation split, without topic labels. A layer's score is how well its neighbours agree "
+            "in content, a K's is its silhouette, and a representation's is that of the answers it routes to."
+        )
+        yield Table("choices", "What the run chose", caption, rows)
+
+
+def sensitivity(results: RunResults) -> Iterator[Figure | Table]:
+    if not (settings := results.rows("summary_sensitivity")):
+        return
+    stability = "Stability is the ARI between two seeds' clusters: 1 if the seed changes nothing."
+    rows = [
+        row | {"line": cell_name(row), "measure": measure, "value": row[measure]}
+        for row in settings
+        for measure in ("topic purity", "stability")
+        if row[measure] is not None
+    ]
+    if several(rows, "k"):
+        lines = (
+            alt.Chart(DATA, width=360, height=200)
+            .mark_line(point=True)
+            .encode(
+                x=alt.X("k:O", title="K", axis={"labelAngle": 0}),
+                y=alt.Y("value:Q", title=None),
+                color=by_method("representation", rows),
+                strokeDash=alt.StrokeDash("reducer:N", sort="descending"),
+                detail="line:N",
+                tooltip=["line:N", "k:O", "reducer:N", "value:Q"],
+            )
+        )
+        caption = f"Means over the seeds, on the test split. Purity rises with K by itself. {stability}"
+        yield Figure("sensitivity", "Sensitivity to K", caption, lines.facet("measure:N"), rows)
+    caption = (
+        f"Purity is the mean over the seeds, with the lowest and highest, on the test split. {stability}"
+    )
+    yield Table("sensitivity-table", "K, reducers and seeds", caption, settings)

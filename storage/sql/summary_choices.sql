@@ -1,0 +1,5 @@
+-- What a run chose for itself, among the other candidates.
+SELECT setting, value, round(score, 3) AS score, if(chosen, 'yes', '') AS chosen, reason
+FROM choices
+WHERE run = $1
+ORDER BY setting = 'k', setting, try_cast(value AS INTEGER), value;
