@@ -31,12 +31,12 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
     plan, given = plan_adoption(config, adapters, out, workspace)
 
     with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
+        run.stage(plan.data(replies=False))
         plan = choose_layer(plan, run.decide)
         train, test = _feedback(plan, given, "train"), _feedback(plan, given, "test")
         heads = _heads(plan, train)
         run.expect([*heads.values(), *test.values()], plan.config)
         check_judge([scores.verdicts for scores in train.values()], run.workspace)
-        run.stage([(plan.samples, {})])
         build_vectors(run, [head.vectors for head in heads.values()])
 
         name = next(iter(heads))

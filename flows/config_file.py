@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from flows.config import StudyConfig
+from router_core.data.locations import name_of, on_hub
 from router_core.errors import InputError
 
 PRESETS = Path(__file__).parent / "presets"
@@ -50,7 +51,7 @@ def train_config(
     files: Sequence[str], model: str, overrides: Sequence[str] = (), *, name: str = "train", **reading: Any
 ) -> StudyConfig:
     """The one-cell study of `funnel-router train`. `reading` has source keys for all files."""
-    stems = [Path(file).stem.replace(":", "-") for file in files]
+    stems = [name_of(file) for file in files]
     names = [stem if stems.count(stem) == 1 else f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
     values = {
         "name": name,
@@ -104,7 +105,10 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     sources = values.get("sources")
     for source in sources if isinstance(sources, list) else ():
         if isinstance(source, dict) and isinstance(path := source.get("path"), str) and "://" not in path:
-            source["path"] = str((folder / Path(path).expanduser()).absolute())
+            hosted = on_hub(path, folder)
+            source["path"] = (
+                f"hf://datasets/{path}" if hosted else str((folder / Path(path).expanduser()).absolute())
+            )
     tagger = values.get("tagger")
     if isinstance(tagger, dict) and isinstance(taxonomy := tagger.get("taxonomy"), str):
         tagger["taxonomy"] = str((folder / Path(taxonomy).expanduser()).absolute())

@@ -46,7 +46,7 @@ def add_expert(
     with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
         run.expect([general, system.scores])
         check_judge([system.scores.verdicts], run.workspace)
-        run.stage([(plan.samples, {}), (general, {})])
+        run.stage([*plan.data(replies=adapter is None), (general, {})])
         announce_training(
             run.builder.outdated(a for a, _ in system.adapters()), run.workspace, run.builder.workers
         )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -25,8 +25,10 @@ from router_core.partition.config import DEFAULT_K, PartitionConfig
 from router_core.partition.reduce import MIN_TRAIN_ROWS
 from router_core.serving.packaging import check_destination
 from router_core.serving.vllm_process import find_vllm
+from tasks.omissions import Omissions
 from tasks.samples import Samples
 from tasks.scores import OVERALL
+from tasks.step import Step
 from tasks.workers import check_compute
 
 logger = logging.getLogger(__name__)
@@ -57,6 +59,10 @@ class Plan:
     @property
     def steps(self) -> int:
         return self.config.experts.steps or self.config.experts.default_steps(self.train_rows, min(self.ks))
+
+    def data(self, replies: bool = True) -> list[tuple[Step, dict[str, Any]]]:
+        """The first stage of every run."""
+        return [(self.samples, {}), (Omissions.of(self.samples, self.config.backbone, replies), {})]
 
     def at_layer(self, *layers: int) -> Self:
         return replace(self, layers=[*layers], config=self.config.model_copy(update={"layers": [*layers]}))

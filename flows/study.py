@@ -18,12 +18,13 @@ def study(config: StudyConfig, workspace: str = "workspace", until: Until | None
     plan = plan_study(config, until)
 
     with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
+        run.stage(plan.data(replies=until is None))  # samples, and the rows that are skipped or cut
         plan = choose_settings(plan, run.decide)  # layers: auto, partition.k: auto
         graph = Graph.of(plan, until)
         adapters = [entry for system in graph.systems for entry in system.adapters()]
         run.expect(graph.goals, plan.config)
         check_judge([system.scores.verdicts for system in graph.systems], run.workspace)
-        run.stage((step, {}) for step in (plan.samples, *graph.tags))  # samples, topics
+        run.stage((step, {}) for step in graph.tags)  # topics
         build_cells(run, graph.cells, graph.sweep)  # hidden states, Funnels, vectors, partitions
         run.stage(graph.maps)
         announce_training(run.builder.outdated(a for a, _ in adapters), run.workspace, run.builder.workers)

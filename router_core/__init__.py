@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from router_core.data.loading import read_samples
     from router_core.data.sample import Sample
-    from router_core.data.source import read_samples
     from router_core.errors import InputError
     from router_core.serving.job import Route
     from router_core.serving.router import Reply, Router
@@ -21,7 +21,7 @@ _HOMES = {
     "Route": "serving.job",
     "Router": "serving.router",
     "Sample": "data.sample",
-    "read_samples": "data.source",
+    "read_samples": "data.loading",
 }
 
 

@@ -1,7 +1,9 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see, and the sentences that many of them share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -21,3 +23,30 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = list(known)
     close = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+
+
+def install(extra: str) -> str:
+    return f"Install it with: pip install 'funnel-router[{extra}]'"
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    for module in modules:
+        if not find_spec(module):
+            raise InputError(f"{purpose} needs {module}. {install(extra)}")
+
+
+def unreachable(error: Exception) -> str:
+    """Why a file system did not open."""
+    return (
+        f"S3 needs s3fs. {install('s3')}"
+        if isinstance(error, ImportError) and "s3fs" in str(error)
+        else str(error)
+    )
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{place}: {error}" if place else str(error)) from None

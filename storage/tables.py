@@ -25,6 +25,7 @@ _SCHEMAS = {
         "sample_id source split unit language format topic question answer id group history tools metadata",
         flag="language_detected",
     ).append(pa.field("choices", pa.list_(pa.string()))),
+    "omissions": _schema("source file place kind reason sample_id"),
     "shard_index": _schema("key split", "start stop bytes"),
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
     "assignments": _schema("sample_id", "cluster"),

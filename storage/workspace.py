@@ -11,7 +11,7 @@ from typing import Any, Self
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from router_core.errors import InputError
+from router_core.errors import InputError, unreachable
 from router_core.urls import check_location
 
 FORMAT_VERSION = 1
@@ -32,8 +32,7 @@ class Workspace:
             workspace = cls(filesystem, root.rstrip("/"))
             marked = workspace.exists(_MARKER)
         except Exception as error:  # each file system has its own, as for missing credentials
-            remedy = " Install it with: pip install '.[s3]'" if "s3fs" in str(error) else ""
-            raise InputError(f"Cannot open the workspace {location!r}: {error}{remedy}") from None
+            raise InputError(f"Cannot open the workspace {location!r}: {unreachable(error)}") from None
         if workspace.fs.isfile(workspace.root):
             raise InputError(f"The workspace {location!r} is a file. Name a folder.")
         if marked:

@@ -111,18 +111,15 @@ def announce_training(adapters: Sequence[Adapter], workspace: Workspace, workers
         return
 
     @task(persist_result=False, retries=workers.config.retries)
-    def estimate() -> tuple[int, float]:
+    def estimate() -> float:
         use_own_device()
         backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
         train = [sample for sample in samples if sample.split == "train"]
-        cut = sum(backbone.prompter.reply(s)[-1] != backbone.prompter.end_of_turn for s in train)
         depths = {adapter.first_block for adapter in adapters}
         pace = {depth: seconds_a_step(backbone, train, adapters[0].settings, depth) for depth in depths}
-        return cut, sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
+        return sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
 
-    cut, minutes = workers.submit(estimate, "gpu")()
-    if cut:
-        logger.warning("%d training answers are cut short (backbone.max_answer_tokens).", cut)
+    minutes = workers.submit(estimate, "gpu")()
     time = f"{minutes / 60:.1f} h" if minutes > 90 else f"{max(1, round(minutes))} min"
     time += " on one device" if workers.elsewhere else ""
     steps = sum(adapter.steps for adapter in adapters)

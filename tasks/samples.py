@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from router_core.data.languages import with_languages
+from router_core.data.loading import Loaded, load_source
 from router_core.data.sample import Split, StudySample
 from router_core.data.source import SourceConfig
 from router_core.data.splits import draw_samples
@@ -30,14 +31,18 @@ class Samples(Step):
         return cls({s.name: s for s in sources}, {s.name: s.digest() for s in sources}, seed)
 
     @cached_property
+    def loaded(self) -> dict[str, Loaded]:
+        return {name: load_source(source) for name, source in self.sources.items()}
+
+    @cached_property
     def rows(self) -> list[StudySample]:
         """Read from the source files; a study is checked against them before anything is built."""
         limits = {name: source.limit for name, source in self.sources.items()}
-        return draw_samples({name: source.read() for name, source in self.sources.items()}, limits, self.seed)
+        return draw_samples({name: loaded.samples for name, loaded in self.loaded.items()}, limits, self.seed)
 
     def __getstate__(self) -> dict[str, object]:
         """A worker gets the recipe, and reads the rows from the workspace."""
-        return {name: value for name, value in vars(self).items() if name != "rows"}
+        return {name: value for name, value in vars(self).items() if name not in ("loaded", "rows")}
 
     def build(self, workspace: Workspace, out: Path) -> None:
         write_samples(out, with_languages(self.rows))

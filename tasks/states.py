@@ -1,6 +1,5 @@
 """Samples to token states. An index cuts a layer into shards; a shard of all layers takes one pass."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -25,8 +24,6 @@ from storage.tables import to_samples, write_table
 from storage.workspace import Workspace
 from tasks.samples import Samples
 from tasks.step import Joint, Step
-
-logger = logging.getLogger(__name__)
 
 _IGNORED = frozenset({"max_answer_tokens"})  # planning has already made room for it in max_tokens
 
@@ -64,8 +61,7 @@ class States(Joint):
         architecture = read_architecture(self.backbone)
         prompter, splits = Prompter(self.backbone, architecture), _splits(self.samples, workspace)
         a_token = architecture.width * getattr(torch, self.backbone.dtype).itemsize
-        cut_prompts = cut_answers = 0
-        with progress("tokens", total := sum(map(len, splits.values())), "row") as bar:
+        with progress("tokens", sum(map(len, splits.values())), "row") as bar:
             for split, table in splits.items():
                 start = filled = 0
                 rows = (sample for batch in table.to_batches(1000) for sample in to_samples(batch))
@@ -76,19 +72,9 @@ class States(Joint):
                         yield split, start, row, filled
                         start, filled = row, 0
                     filled += size
-                    cut_prompts, cut_answers = (
-                        cut_prompts + question.truncated,
-                        cut_answers + answer.truncated,
-                    )
                     bar.update()
                 if filled:
                     yield split, start, len(table), filled
-        if cut_prompts or cut_answers:
-            logger.warning(
-                "Of %d samples, %d prompts and %d answers were cut to the %d tokens that the backbone reads "
-                "(backbone.max_tokens).",
-                *(total, cut_prompts, cut_answers, prompter.max_tokens),
-            )
 
     def parts(self, workspace: Workspace) -> list[Step]:
         return [

@@ -4,22 +4,21 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from prefect import Task
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
-from router_core.errors import InputError
+from router_core.errors import InputError, require
 from tasks.config import ComputeConfig
 from tasks.devices import share_out, start_worker
 from tasks.step import Weight
 
 
 def check_compute(config: ComputeConfig) -> None:
-    if config.ray_address and not find_spec("prefect_ray"):
-        raise InputError("compute.ray_address needs Ray. Install it with: pip install '.[ray]'")
+    if config.ray_address:
+        require("ray", "compute.ray_address", "prefect_ray")
 
 
 def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float]) -> dict[str, float]:

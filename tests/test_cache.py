@@ -94,7 +94,7 @@ def test_prefect_shows_a_reused_task_as_cached(workspace, config):
     [
         ("partition", {"k": [2]}, {"partition": 1, "head": 1, "adapter": 2, "answers": 2, "scores": 1}),
         ("experts", {"steps": 1}, EXPERTS),
-        ("backbone", {"max_answer_tokens": 3}, EXPERTS),
+        ("backbone", {"max_answer_tokens": 3}, {"omissions": 1, **EXPERTS}),
         ("funnel", {"epochs": 1}, {"funnel": 1, **PARTITION, **EXPERTS}),
     ],
 )

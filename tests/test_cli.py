@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -28,6 +29,7 @@ def sql(cli, tmp_path):
 def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
     settings = [f"backbone.model={tiny('llama')}", "layers=1", "sources.0.limit=150", "funnel.epochs=1"]
     settings += ["backbone.max_answer_tokens=64", "experts.steps=1", "partition.dimensions=8"]
+    settings += [f"encoder.model={tiny('xlm_roberta')}"]
     done = subprocess.run(
         [COMMAND, "demo", *(part for setting in settings for part in ("--set", setting))],
         cwd=tmp_path,
@@ -110,3 +112,20 @@ def test_each_deployment_names_a_flow_whose_typed_parameters_it_fits():
     assert list(flows) == ["study", "train", "latency", "synthesize"]
     assert list(flows["study"].properties) == ["config", "workspace", "until"]
     assert "BackboneConfig" in flows["study"].definitions
+
+
+def test_a_missing_extra_is_named_with_its_install_command(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("router_core.errors.find_spec", lambda module: None)
+    monkeypatch.setattr("fsspec.url_to_fs", Mock(side_effect=ImportError("Install s3fs to access S3")))
+    for extra, command in [
+        ("serve", ["serve", tmp_path]),
+        ("ray", ["study", "demo", "--workspace", "memory://w", "--set", "compute.ray_address=127.0.0.1:1"]),
+        ("s3", ["sql", "FROM runs", "--workspace", "s3://bucket"]),
+        ("s3", ["inspect", "s3://bucket/a.csv"]),
+    ]:
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(InputError, match=rf"pip install 'funnel-router\[{extra}\]'"),
+        ):
+            patch.setattr(Workspace, "at", Mock() if extra == "ray" else Workspace.at)
+            cli(*command)

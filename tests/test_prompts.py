@@ -92,13 +92,18 @@ def test_a_model_without_a_template_gets_a_plain_one(tmp_path):
     assert prompter.tokenizer.decode(ids) == "<s>user:\nhi\nassistant:\nyo</s>"
 
 
-def test_a_template_that_rejects_a_chat_is_quoted(tmp_path):
+@pytest.mark.parametrize("treatment", ["{{ raise_exception('No system role') }}", ""])
+def test_a_system_turn_that_the_template_rejects_or_drops_opens_the_user_turn(tmp_path, treatment):
     template = (
-        "{{ raise_exception('No system role') if messages[0].role == 'system' }}{{ messages[-1].content }}"
+        f"{{% for m in messages %}}{{% if m.role == 'system' %}}{treatment}{{% else %}}"
+        "{{ raise_exception('No tools') if m.role == 'tool' }}[{{ m.content }}]{% endif %}{% endfor %}"
     )
     prompter = prompter_of(save_model("llama", tmp_path, template))
-    with pytest.raises(InputError, match="system, user: No system role"):
-        prompter.question(Sample("q", "a", history=[{"role": "system", "content": "x"}]))
+    prompt = prompter.question(Sample("Why", "a", history=[{"role": "system", "content": "Be kind."}]))
+    assert prompter.tokenizer.decode(prompt.ids) == "[Be kind.\n\nWhy]"
+    assert prompter.tokenizer.decode(prompt.ids[prompt.span]) == "Why"
+    with pytest.raises(InputError, match=r"tool, user: No tools\. Change such chats"):
+        prompter.question(Sample("q", "a", history=[{"role": "tool", "content": "x"}]))
 
 
 def test_real_xlm_r_reads_its_usual_tokens():

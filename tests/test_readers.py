@@ -3,6 +3,7 @@
 import csv
 import json
 import logging
+import re
 import zipfile
 
 import pyarrow as pa
@@ -10,7 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from tiny import write_jsonl
 
+from flows.config_file import train_config
 from router_core import InputError, read_samples
+from router_core.data.loading import load_source
 from router_core.data.source import SourceConfig
 from router_core.data.splits import draw_samples
 
@@ -148,7 +151,7 @@ def test_a_few_unusable_rows_and_a_short_source_are_told(tmp_path, caplog):
     )
     with caplog.at_level(logging.INFO):
         draw_samples({"orca": read_samples(path, reader="orca_qa")}, {"orca": 100}, 0)
-    assert "1 of 21 rows are unusable, such as a.jsonl, line 21" in caplog.text
+    assert "a.jsonl: 1 row skipped (line 21)" in caplog.text
     assert "orca has 20 rows, fewer than its limit of 100" in caplog.text
 
 
@@ -159,8 +162,8 @@ def test_a_folder_is_read_file_by_file(tmp_path):
     write_jsonl(tmp_path / "b[1]/.hidden/c.jsonl", [{"other": 1}])
     write_jsonl(tmp_path / "b[1]/b.jsonl", [{"question": "q2", "answer": "a"}])
     assert [sample.question for sample in read_samples(tmp_path / "b[1]")] == ["q1", "q2"]
-    write_jsonl(tmp_path / "b[1]/b.jsonl", [{"question": "", "answer": "a"}])
-    with pytest.raises(InputError, match=r"b\[1\]: b.jsonl: line 1: the question is empty"):
+    write_jsonl(tmp_path / "b[1]/b.jsonl", [{"question": "q", "answer": "a", "split": "x"}])
+    with pytest.raises(InputError, match=r"b\[1\]: b.jsonl: line 1: the split 'x'"):
         read_samples(tmp_path / "b[1]")
 
 
@@ -183,23 +186,69 @@ def hub(tmp_path, monkeypatch):
 def test_a_source_without_a_path_takes_its_own_split_from_the_hub(hub):
     source = SourceConfig.parse({"reader": "orca_qa"})
     with pytest.raises(InputError, match=r"orca-agentinstruct-1M-v1: .*did not serve.*`path`"):
-        source.read()
+        load_source(source)
     (folder := hub("microsoft/orca-agentinstruct-1M-v1") / "data").mkdir()
     pq.write_table(pa.Table.from_pylist([orca_row("code")]), folder / "code_-00000-of-00001.parquet")
     with pytest.raises(InputError, match="has no file"):
-        source.read()
+        load_source(source)
     for part in "01":
         pq.write_table(
             pa.Table.from_pylist([orca_row(part)]), folder / f"open_domain_qa-0000{part}-of-00002.parquet"
         )
-    assert (source.name, [sample.question for sample in source.read()]) == ("orca_qa", ["0", "1"])
+    assert (source.name, [sample.question for sample in load_source(source).samples]) == (
+        "orca_qa",
+        ["0", "1"],
+    )
+
+
+def test_a_hub_id_or_a_pattern_is_a_source(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := hub("org/set"))
+    (folder / "data").mkdir()
+    (folder / "dataset_infos.json").write_text("{}")
+    for split in ("test", "train"):
+        write_jsonl(folder / f"data/{split}.jsonl", [{"prompt": split, "completion": "a"}])
+    for path, name, questions in [
+        ("org/set", "set", ["test", "train"]),
+        ("hf://datasets/org/set/data/train*", "data", ["train"]),
+        ("data/te*.jsonl", "data", ["test"]),
+        ("data/train.jsonl", "train", ["train"]),
+    ]:
+        (source,) = train_config([path], "model").sources
+        assert (source.name, [s.question for s in load_source(source).samples]) == (name, questions)
+        assert [sample.question for sample in read_samples(path)] == questions
+    for path, message in [
+        ("org/typo", "nothing local"),
+        ("dta/a.csv", "cannot be read"),
+        ("*.csv", "no .*file"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_samples(path)
+
+
+def test_every_real_file_reads_unaided_or_with_the_reader_that_its_error_names(real_data):
+    asked = set()
+    for folder in [*GOLD, "gsm8k", "massive"]:
+        paths = sorted((real_data / "sources" / folder).rglob(GOLD.get(folder, ["*.jsonl"])[0]))
+        for path in paths[:1] if folder == "massive" else paths:
+            try:
+                samples = read_samples(path)
+            except InputError as error:
+                asked.add(reader := re.search(r"--reader (\w+)", str(error))[1])
+                samples = read_samples(path, reader=reader)
+            if folder in GOLD:
+                assert [s.answer.strip() for s in samples] == [a.strip() for a in GOLD[folder][3](path)]
+                turns = [s.user_turn.split() for s in read_samples(path, reader=folder)]
+                assert [s.user_turn.split() for s in samples] == turns
+            else:
+                assert [s.question for s in samples] == [r.get("utt") or r["question"] for r in lines(path)]
+    assert asked == {"dolly", "delucionqa", "massive"}
 
 
 def test_cmmlu_reads_the_test_folder_of_its_archive(hub):
     with zipfile.ZipFile(hub("haonan-li/cmmlu") / "cmmlu_v1_0_1.zip", "w") as archive:
         for split in ("dev", "test"):
             archive.writestr(f"{split}/law.csv", f",Question,A,B,C,D,Answer\n0,{split},B,007,C,D,B\n")
-    (sample,) = SourceConfig.parse({"reader": "cmmlu"}).read()
+    (sample,) = load_source(SourceConfig.parse({"reader": "cmmlu"})).samples
     assert (sample.question, sample.answer, sample.metadata) == ("test", "007", {"subject": "law"})
 
 

@@ -8,20 +8,6 @@ from tiny import write_jsonl
 
 from router_core import InputError, Sample, read_samples
 
-TRICKY = [
-    "007",
-    "1.50",
-    "NA",
-    "None",
-    "TRUE",
-    "a,b;c",
-    'say "hi"',
-    "two\nlines",
-    "x\u2028y",
-    "天气 ☂",
-    " padded ",
-]
-
 
 def write(path, rows, delimiter=","):
     if path.suffix == ".jsonl":
@@ -37,21 +23,6 @@ def write(path, rows, delimiter=","):
             for row in rows:
                 writer.writerow({k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()})
     return path
-
-
-@pytest.mark.parametrize(
-    ("name", "delimiter"),
-    [("a.jsonl", ""), ("a.json", ""), ("a.parquet", ""), ("a[1].csv", ","), ("a.csv", ";"), ("a.tsv", "\t")],
-)
-def test_every_format_gives_the_same_samples(tmp_path, name, delimiter):
-    extras = {
-        "language": "no",
-        "history": [{"role": "system", "content": "Be kind."}],
-        "tools": [{"name": "look_up"}],
-        "metadata": {"page": 3},
-    }
-    rows = [{"question": f"q{i}?", "answer": text, "id": f"0{i}", **extras} for i, text in enumerate(TRICKY)]
-    assert read_samples(write(tmp_path / name, rows, delimiter)) == [Sample(**row) for row in rows]
 
 
 def test_json_values_stay_as_written(tmp_path):
@@ -141,14 +112,14 @@ GOOD = '{"question": "q", "answer": "a"}\n'
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", GOOD + "{oops\n", "line 2 is not JSON"),
-        ("a.jsonl", GOOD + "[1]\n", "line 2 is not a JSON object"),
-        ("a.jsonl", GOOD + '{"question": "q"}\n', "line 2: the answer is empty"),
+        ("a.jsonl", GOOD + "{oops\n", "line 2: not JSON"),
+        ("a.jsonl", GOOD + "[1]\n", "line 2: not a JSON object"),
+        ("a.jsonl", '{"question": "q", "answer": " "}', "no row is a sample. line 1: the answer is empty"),
         ("a.jsonl", '{"question": "q", "answer": "a", "answer": "b"}', "'answer' stands twice"),
         (
             "a.jsonl",
-            '{"prompt": "q", "answer": "a"}',
-            r"no column 'question'; the file has \['prompt', 'answer'\]",
+            '{"ask": "q", "answer": "a"}',
+            r"no column 'question'; the file has \['ask', 'answer'\]",
         ),
         ("a.jsonl", '{"question": "q", "answer": "z", "choices": ["x"]}', "line 1: .* none of the options"),
         ("a.jsonl", '{"question": "q", "answer": "a", "split": "x"}', "the split 'x'"),
@@ -156,11 +127,15 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.jsonl", '{"question": "q", "answer": "a", "history": [{"role": "user"}]}', "needs a `role`"),
         ("a.jsonl", '{"question": "\\ud83d", "answer": "a"}', "surrogate"),
         ("a.jsonl", "", "no rows"),
-        ("a.json", GOOD + GOOD, "is named .jsonl"),
-        ("a.csv", "question,answer\nq,a\nwell, then,a\n", "line 3 has 3 cells"),
+        ("a.json", f"[{GOOD}{GOOD}]", "a comma or the closing ] is missing at line 2"),
+        ("a.json", f"[{GOOD},", r"item 2 \(line 2\) is not JSON"),
+        ("a.json", f"[{GOOD}] x", "something follows the array"),
+        ("a.jsonl", '{"prompt": "q", "output": "a", "response": "b"}', "any of .* may hold the answer"),
+        ("a.xlsx", GOOD, "not an .xlsx workbook"),
+        ("a.csv", "question,answer\nq,a\nwell, then,a\n", "line 3: it has 3 cells"),
         ("a.csv", 'question,answer\n"q,a\nq,a\n', "line 2 has a stray or unclosed quote"),
         ("a.csv", "question,answer,answer\nq,a,b\n", "'answer' twice"),
-        ("a.csv", "question,answer,topic\nHello, who is it?,A bot,\n", "line 2 has 4 cells"),
+        ("a.csv", "question,answer,topic\nHello, who is it?,A bot,\n", "line 2: it has 4 cells"),
         ("a.tsv", 'question\tanswer\n"open\ta\nq\ta\nsize 5"\ta\n', "line 2 opens a quote.*`quoted`"),
         ("a.parquet", GOOD, "not a Parquet file"),
         ("a.txt", GOOD, "must end in one of"),

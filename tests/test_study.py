@@ -181,3 +181,21 @@ def test_artifacts_hold_no_pickle_and_shards_are_bounded(workspace):
     assert len(shards) > 12
     assert max(shard.stat().st_size for shard in shards) < 0.12e6
     assert sum(pq.read_metadata(shard).num_rows for shard in shards) == 2 * 208
+
+
+def test_each_answer_that_is_cut_is_listed_with_its_file_and_line(workspace, tiny):
+    prompter, lines = (
+        backbone_of(tiny("llama")).prompter,
+        (workspace.parent / "calls.jsonl").read_text().splitlines(),
+    )
+    long = {
+        f"line {n}": row["answer"]
+        for n, row in enumerate(map(json.loads, lines), 1)
+        if len(prompter.plain(row["answer"])) >= 4
+    }
+    listed = values(
+        workspace,
+        "SELECT place, answer FROM omissions JOIN samples USING (run, sample_id) "
+        "WHERE file = 'calls.jsonl' AND kind = 'truncated' AND reason LIKE '%max_answer_tokens%'",
+    )
+    assert dict(listed) == long and 0 < len(long) <= len(rows(workspace, "FROM omissions")) < 208

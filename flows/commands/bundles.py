@@ -10,6 +10,7 @@ from flows.commands import options as opt
 from flows.commands.output import PRINTERS, json_text
 from flows.commands.reading import reads_data
 from router_core import InputError, read_samples
+from router_core.errors import require
 from router_core.experts.config import Regime
 from router_core.pooling.config import Representation
 from router_core.serving.bundle import Bundle
@@ -106,6 +107,7 @@ def serve(
     """Serve a bundle behind an OpenAI-compatible URL. FUNNEL_ROUTER_API_KEY, if set, is its key."""
     if upstream is not None and engine is not None:
         raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
+    require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client")
     opened = Bundle.open(bundle)
 
     from router_core.serving.engines import EngineOptions

@@ -8,8 +8,8 @@ from flows.config import Until
 
 Config = Annotated[str, Argument(help="A YAML file, or a preset's name.")]
 BundlePath = Annotated[str, Argument(metavar="BUNDLE", help="A bundle's folder.")]
-DataFile = Annotated[str, Argument(help="A .jsonl, .json, .csv, .tsv or .parquet file, or a folder of them.")]
-DataFiles = Annotated[list[str], Argument(help="Data files; each is a source.")]
+DataFile = Annotated[str, Argument(help="A data file, a folder or pattern of them, or a Hub id.")]
+DataFiles = Annotated[list[str], Argument(help="Data files, folders, patterns or Hub ids; each is a source.")]
 BaseModel = Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a local folder.")]
 
 WorkspacePath = Annotated[str, Option(metavar="DIR", help="The folder or URL for artifacts and results.")]

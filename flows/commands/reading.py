@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, signature
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -18,6 +18,9 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "encoding": (str, None, "Of a text file that is not UTF-8."),
     "delimiter": (str, None, "Of a CSV file."),
     "quoted": (bool, None, "Whether double quotes enclose cells."),
+    "sheet": (str, None, "The one sheet of a workbook to read."),
+    "turns": (Literal["last", "all"], None, "Which of a chat's exchanges are samples. Default: the last."),
+    "max_bad_rows": (float, "SHARE", "Skip malformed rows, up to this share of all."),
     "reader": (ReaderName, None, "The public data set whose layout it has."),
 }
 

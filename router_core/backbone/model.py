@@ -34,7 +34,8 @@ class Backbone:
     def pack(self, sequences: Sequence[list[int]]) -> Packing:
         if self.architecture.causal:
             return Packing.tree(sequences, self.model.device)
-        return Packing.padded(sequences, self.prompter.tokenizer.pad_token_id, self.model.device)
+        # Padding is masked, so any token will do.
+        return Packing.padded(sequences, self.prompter.tokenizer.pad_token_id or 0, self.model.device)
 
     @contextmanager
     def packed(self) -> Iterator[None]:

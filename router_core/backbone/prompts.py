@@ -83,6 +83,11 @@ class Prompter:
         reserved = [*sorted(self._control, key=len, reverse=True), _SLOT, _SHIELD]
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
         self.end_of_turn = self._find_end_of_turn()
+        if architecture.causal and self.end_of_turn is None:
+            raise InputError(
+                f"{config.model!r} has no token that ends a reply. "
+                "Name one as eos_token in its tokenizer_config.json."
+            )
         self.stops = list(dict.fromkeys([self.end_of_turn, *architecture.eos_ids]))
 
     @cached_property
@@ -141,7 +146,8 @@ class Prompter:
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(
-                f"The chat template of {self._config.model!r} rejects a chat of {roles}: {error}"
+                f"The chat template of {self._config.model!r} rejects a chat of {roles}: {error}. "
+                "Change such chats, or use a model whose template takes them."
             ) from None
 
     def _encode(
@@ -149,8 +155,11 @@ class Prompter:
     ) -> tuple[list[int], range]:
         """The ids of a templated chat that ends with `text`, and the positions of `text` among them."""
         earlier, tools = self._shield(history), self._shield(tools)
-        rendered = self._render([*earlier, {"role": "user", "content": self._shield(text)}], tools)
-        head, _, tail = self._render([*earlier, {"role": "user", "content": _SLOT}], tools).rpartition(_SLOT)
+        rendered, framed = (
+            self._render(self._fit_roles([*earlier, {"role": "user", "content": content}]), tools)
+            for content in (self._shield(text), _SLOT)
+        )
+        head, _, tail = framed.rpartition(_SLOT)
 
         ids: list[int] = []
         turn: list[int] = []
@@ -173,6 +182,30 @@ class Prompter:
             start += length
         # A tokenizer may drop a whole text, such as a lone zero-width space; something must be pooled.
         return ids, range(turn[0], turn[-1] + 1) if turn else range(len(ids))
+
+    def _fit_roles(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Where a template rejects or drops a system turn, its text opens the next user turn instead."""
+        if all(message["role"] != "system" for message in messages) or self._takes_system:
+            return messages
+        fitted, waiting = [], []
+        for message in messages:
+            if message["role"] == "system":
+                waiting.append(message["content"])
+            elif message["role"] == "user":
+                fitted.append(message | {"content": "\n\n".join([*waiting, message["content"]])})
+                waiting = []
+            else:
+                fitted.append(message)
+        return fitted
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        try:
+            return _SLOT in self._render(
+                [{"role": "system", "content": _SLOT}, {"role": "user", "content": "?"}], []
+            )
+        except InputError:
+            return False
 
     def _shield(self, value: Any) -> Any:
         """Hide control tokens in users' text, so that they are later encoded as the text that they are."""

@@ -1,5 +1,6 @@
 """Which option a multiple-choice file means by its answers."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -25,9 +26,12 @@ class Marked:
         if reading == "label":
             by_label = dict(zip(LETTERS, texts, strict=False))
             by_label |= {label.upper(): text for label, text in self.options.items()}
+            if spelled := re.fullmatch(r"\(?(\w)[.):] (.+)", self.answer.strip(), re.DOTALL):  # "B. Paris"
+                named = by_label.get(spelled[1].upper())
+                return named if named and named.strip() == spelled[2].strip() else None
             return by_label.get(self.answer.strip().strip("().").upper())
         by_number = {str(number): text for number, text in enumerate(texts, int(reading == "index1"))}
-        return by_number.get(self.answer.strip())
+        return by_number.get(self.answer.strip().removesuffix(".0"))  # as pandas writes a column with gaps
 
 
 def right_options(questions: list[Marked], reading: Reading | None) -> list[str]:
@@ -45,13 +49,14 @@ def right_options(questions: list[Marked], reading: Reading | None) -> list[str]
         odd = questions[found[best].index(None)]
         raise InputError(
             f"{odd.where}: the answer {odd.answer!r}, read as {best}, names none of the options "
-            f"{list(odd.options.values())}. All rows must give it in one way: as text, letter or number."
+            f"{list(odd.options.values())}. All rows must give it in one way: as text, letter or number. "
+            "If these are no options, pass --column choices= or set `columns: {choices: null}`."
         )
     for row, question in enumerate(questions):
         if len({texts[row] for texts in fitting.values()}) > 1:
             meanings = " or ".join(f"{texts[row]!r} ({name})" for name, texts in fitting.items())
             raise InputError(
                 f"{question.where}: the answer {question.answer!r} may mean {meanings}. "
-                f"Set `answer_as` to {' or '.join(fitting)}."
+                f"Set `answer_as` (--answer-as) to {' or '.join(fitting)}."
             )
     return next(iter(fitting.values()))

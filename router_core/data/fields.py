@@ -2,10 +2,14 @@
 
 import json
 import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from router_core.data.calls import endpoints, is_call
+from router_core.data.chats import Exchange, Turn, exchanges, read_turn
 from router_core.data.choices import Marked
+from router_core.data.json_files import decoded
+from router_core.data.rows import NoSample
 from router_core.data.sample import LETTERS, SPLITS, Format, Sample, Split
 from router_core.errors import InputError
 
@@ -16,8 +20,19 @@ _SPLIT_NAMES |= {"dev": "validation", "val": "validation", "valid": "validation"
 Cells = dict[str, dict[str, Any]]
 
 
-def parse_row(where: str, cells: Cells, defaults: dict[str, str | None]) -> tuple[Sample, Marked | None]:
-    """The sample in a row and, for multiple choice, its answer still to be matched with an option."""
+@dataclass(frozen=True)
+class Parsed:
+    sample: Sample
+    marked: Marked | None
+    """For multiple choice, the answer that is still to be matched with an option."""
+    cut: str | None
+    """What of the row's end the sample lacks."""
+
+
+def parse_row(
+    where: str, cells: Cells, defaults: dict[str, str | None], every_turn: bool = False
+) -> list[Parsed]:
+    """The sample in a row; with `every_turn`, one for each of a chat's exchanges."""
 
     def value(field: str) -> Any:
         return next(iter(cells.get(field, {}).values()), None)
@@ -25,34 +40,63 @@ def parse_row(where: str, cells: Cells, defaults: dict[str, str | None]) -> tupl
     def label(field: str) -> str | None:
         return _text(value(field)).strip() or defaults.get(field)
 
-    question = "\n\n".join(text for text in map(_text, cells["question"].values()) if text.strip())
-    answer = _text(value("answer"))
-    for field, text in (("question", question), ("answer", answer)):
-        if not text.strip():
-            raise InputError(f"the {field} is empty. Fill it in or remove the row.")
-    if any(isinstance(part, list | dict) for part in cells["question"].values()):
-        raise InputError("the question must be text. Earlier turns of a chat belong in `history`.")
-
+    system = [{"role": "system", "content": _text(value("system"))}] if label("system") else []
+    earlier, turns = system + _turns("history", value("history")), _chat(cells)
+    found = [_plain_exchange(cells, earlier)] if turns is None else list(exchanges(earlier + turns))
+    if not found:
+        raise NoSample("no user turn has an assistant's reply.")
+    unused = len(earlier + turns) - found[-1].end if turns else 0
+    found = found if every_turn else found[-1:]
     options = _options(cells.get("choices", {}))
-    sample = Sample(
-        question=question,
-        answer=answer,
-        format=_format(label("format"), answer, options),
+    shared = Sample(
+        question="",
+        answer="",
         id=label("id"),
         choices=list(options.values()),
-        history=_history(value("history")),
         tools=_objects("tools", value("tools")),
         language=label("language"),
         topic=label("topic"),
-        group=label("group"),
+        group=label("group") or (f"chat {found[0].question}" if len(found) > 1 else None),
         split=_split(label("split")),
         metadata=_nested("metadata", value("metadata"), dict),
     )
-    try:
-        _json(vars(sample)).encode()
-    except UnicodeEncodeError:
-        raise InputError("the text holds half of a surrogate pair, such as a cut emoji. Remove it.") from None
-    return sample, Marked(where, options, answer) if sample.format == "mcq" else None
+    parsed = []
+    for one in found:
+        format = _format(label("format") or ("call" if one.is_call else None), one.answer, options)
+        sample = replace(shared, question=one.question, answer=one.answer, history=one.history, format=format)
+        try:
+            _json(vars(sample)).encode()
+        except UnicodeEncodeError:
+            raise InputError(
+                "the text holds half of a surrogate pair, such as a cut emoji. Remove it."
+            ) from None
+        cut = (
+            "the turns after its last reply to a user are not used." if unused and one is found[-1] else None
+        )
+        parsed.append(Parsed(sample, Marked(where, options, one.answer) if format == "mcq" else None, cut))
+    return parsed
+
+
+def _chat(cells: Cells) -> list[Turn] | None:
+    """A row's turns, if it is a chat: in one column, or cut into a prompt and a completion."""
+    if "messages" in cells:
+        return _turns("messages", *cells["messages"].values())
+    (asked, *more), (answer,) = cells["question"].values(), cells["answer"].values()
+    if more or not (isinstance(asked, list) and asked and isinstance(asked[0], dict)):
+        return None
+    reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": _text(answer)}]
+    return _turns("the question", asked + reply)
+
+
+def _plain_exchange(cells: Cells, history: list[Turn]) -> Exchange:
+    if any(isinstance(part, list | dict) for part in cells["question"].values()):
+        raise InputError("the question must be text, or a list of chat turns.")
+    question = "\n\n".join(text for text in map(_text, cells["question"].values()) if text.strip())
+    answer = _text(*cells["answer"].values())
+    for field, text in (("question", question), ("answer", answer)):
+        if not text.strip():
+            raise NoSample(f"the {field} is empty.")
+    return Exchange(history, question, answer, is_call=False, end=0)
 
 
 def _json(value: Any) -> str:
@@ -67,21 +111,17 @@ def _text(value: Any) -> str:
     return _json(value) if isinstance(value, bool | list | dict) else str(value)
 
 
-def _decoded(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
 def _nested(field: str, value: Any, *kinds: type) -> Any:
     """A list or an object, which a flat file holds as JSON text."""
-    text = _text(value)
-    decoded = _decoded(text) if text.strip() else kinds[0]()
-    if not isinstance(decoded, kinds):
+    found = decoded(value) if _text(value).strip() not in ("", "null") else kinds[0]()
+    if not isinstance(found, kinds):
         expected = " or ".join("an array" if kind is list else "an object" for kind in kinds)
-        raise InputError(f"{field} must be {expected} in JSON, not {text[:80]!r}.")
-    return decoded
+        raise InputError(f"{field} must be {expected} in JSON, not {_text(value)[:80]!r}. {_ignoring(field)}")
+    return found
+
+
+def _ignoring(field: str) -> str:
+    return f"To ignore the column, pass --column {field}= or set `columns: {{{field}: null}}`."
 
 
 def _objects(field: str, value: Any) -> list[dict[str, Any]]:
@@ -91,22 +131,23 @@ def _objects(field: str, value: Any) -> list[dict[str, Any]]:
     return items
 
 
-def _history(value: Any) -> list[dict[str, Any]]:
-    turns = _objects("history", value)
-    for turn in turns:
-        if turn.get("tool_calls") and turn.get("content") is None:
-            turn["content"] = ""
-        if not isinstance(turn.get("role"), str) or not isinstance(turn.get("content"), str):
-            raise InputError("each turn of history needs a `role` and a `content`, both text.")
-    return turns
+def _turns(field: str, value: Any) -> list[Turn]:
+    """Alpaca's histories are pairs of a question and its answer."""
+    turns = []
+    for item in _nested(field, value, list):
+        pair = isinstance(item, list) and len(item) == 2
+        turns += (
+            [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+            if pair
+            else [item]
+        )
+    return [turn for turn in map(read_turn, turns) if turn["role"] != "system" or turn["content"].strip()]
 
 
 def _options(columns: dict[str, Any]) -> dict[str, str]:
     found: Any = columns
     if len(columns) == 1:
-        (found,) = columns.values()
-        if not isinstance(found, list | dict):
-            found = _nested("choices", found, list, dict)
+        found = _by_label(_nested("choices", next(iter(columns.values())), list, dict))
     if len(found) > len(LETTERS):
         raise InputError(f"{len(found)} choices are more than the {len(LETTERS)} letters that name them.")
     labelled = found if isinstance(found, dict) else dict(zip(LETTERS, found, strict=False))
@@ -119,32 +160,36 @@ def _options(columns: dict[str, Any]) -> dict[str, str]:
     return options
 
 
+def _by_label(choices: Any) -> Any:
+    """Options that bear their labels, as in ARC: two lists side by side, or an object each."""
+    match choices:
+        case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
+            return dict(zip(map(str, labels), texts, strict=True))
+        case [{"label": _, "text": _}, *_] if all(isinstance(option, dict) for option in choices):
+            return {str(option.get("label")): option.get("text") for option in choices}
+    return choices
+
+
 def _format(stated: str | None, answer: str, options: dict[str, str]) -> Format:
     match stated and stated.lower():
         case None if options:
             return "mcq"
         case None:
-            return "call" if is_call(_decoded(answer)) else "qa"
+            return "call" if is_call(decoded(answer)) else "qa"
         case "qa":
             return "qa"
         case "mcq" if options:
             return "mcq"
         case "mcq":
             raise InputError("the format is mcq, but there are no choices.")
-        case "call" if endpoints(_decoded(answer)):
+        case "call" if endpoints(decoded(answer)):
             return "call"
         case "call":
             raise InputError("the format is call, but the answer is not a JSON call with a `name`.")
-    raise InputError(
-        f"the format {stated!r} is none of qa, mcq, call. "
-        "To ignore the column, set `columns: {format: null}`."
-    )
+    raise InputError(f"the format {stated!r} is none of qa, mcq, call. {_ignoring('format')}")
 
 
 def _split(stated: str | None) -> Split | None:
     if stated is not None and stated.lower() not in _SPLIT_NAMES:
-        raise InputError(
-            f"the split {stated!r} is none of {', '.join(SPLITS)}. "
-            "To ignore the column, set `columns: {split: null}`."
-        )
+        raise InputError(f"the split {stated!r} is none of {', '.join(SPLITS)}. {_ignoring('split')}")
     return _SPLIT_NAMES[stated.lower()] if stated else None

@@ -1,16 +1,24 @@
-"""The data files behind a path: one file, a folder, a zip archive, or a data set on the Hugging Face Hub."""
+"""The data files behind a path: a file, a folder, a pattern, a zip archive, or a data set on the Hub."""
 
 import io
+import re
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from glob import has_magic
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
+from typing import IO
 from zipfile import BadZipFile
 
 import fsspec
 
-from router_core.errors import InputError, Unavailable
+from router_core.errors import InputError, Unavailable, unreachable
+
+# Hidden files, Excel's lock files, and what describes a data set on the Hub.
+_NOT_DATA = re.compile(r"(^|/)(\.|~\$|dataset_(infos?|dict)\.json$)")
 
 
 @dataclass(frozen=True)
@@ -24,33 +32,65 @@ class DataFile:
     def path(self) -> PurePosixPath:
         return PurePosixPath(self.location)
 
-    def read(self) -> bytes:
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
         try:
-            return self.filesystem.cat_file(self.location)
+            with self.filesystem.open(self.location) as file:
+                yield file
         except OSError as error:
             raise Unavailable(f"cannot be read ({error.strerror or 'not found'}).") from None
         except (BadZipFile, zlib.error) as error:
             raise InputError(f"the archive is damaged ({error}).") from None
 
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
 
 def find_files(path: str, suffixes: Sequence[str]) -> list[DataFile]:
-    """The file at a local path or fsspec URL, or a folder's files of these kinds. No name is a pattern."""
+    """At a local path or fsspec URL. A name is a pattern only if nothing bears it."""
     try:
         filesystem, root = fsspec.url_to_fs(path)
     except (ImportError, ValueError) as error:
-        raise InputError(f"cannot be read ({error}).") from None
-    if root.lower().endswith(".zip") and not filesystem.isdir(root):
+        raise InputError(f"cannot be read: {unreachable(error)}") from None
+    if has_magic(root) and not filesystem.exists(root):
+        found, root = filter(filesystem.isfile, filesystem.glob(root)), str(_before_pattern(root))
+    elif filesystem.isdir(root):
+        found = filesystem.find(root)
+    elif root.lower().endswith(".zip"):
         filesystem, root = _archive(DataFile(filesystem, root, "")), ""
-    elif not filesystem.isdir(root):
+        found = filesystem.find(root)
+    else:
         return [DataFile(filesystem, root, "")]
     files = [
-        DataFile(filesystem, location, location.removeprefix(root).lstrip("/"))
-        for location in sorted(filesystem.find(root))
+        DataFile(filesystem, location, location.removeprefix(root).lstrip("/")) for location in sorted(found)
     ]
-    wanted = [f for f in files if f.path.suffix.lower() in suffixes and not fnmatch(f"/{f.within}", "*/.*")]
+    wanted = [
+        file for file in files if file.path.suffix.lower() in suffixes and not _NOT_DATA.search(file.within)
+    ]
     if not wanted:
-        raise InputError(f"it holds no {', '.join(suffixes)} file.")
+        raise Unavailable(f"there is no {', '.join(suffixes)} file there.")
     return wanted
+
+
+def name_of(path: str) -> str:
+    """A file's stem; of a pattern, the last folder before it."""
+    whole = re.search(r"[*?]", path) is None
+    return (PurePosixPath(path) if whole else _before_pattern(path)).stem.replace(":", "-") or "data"
+
+
+def _before_pattern(path: str) -> PurePosixPath:
+    return PurePosixPath(*takewhile(lambda part: not has_magic(part), PurePosixPath(path).parts))
+
+
+def on_hub(path: str, folder: Path = Path()) -> tuple[str, str] | None:
+    """Data set and pattern of `hf://datasets/OWNER/NAME/PATTERN`, or of OWNER/NAME if no OWNER is here."""
+    if url := re.fullmatch(r"hf://datasets/([^/]+/[^/]+)/?(.*)", path):
+        return url[1], url[2] or "*"
+    bare = re.fullmatch(
+        r"(\w[\w.-]*)/[\w.-]+(?<!\.csv|\.tsv|\.zip)(?<!json|xlsx)(?<!jsonl)(?<!parquet)", path
+    )
+    return (path, "*") if bare and not (folder / bare[1]).exists() else None
 
 
 def _archive(file: DataFile) -> fsspec.AbstractFileSystem:
@@ -60,18 +100,30 @@ def _archive(file: DataFile) -> fsspec.AbstractFileSystem:
         raise InputError("not a zip archive.") from None
 
 
-def download(repository: str, pattern: str, revision: str | None) -> list[str]:
-    """The local paths of what `pattern` matches in a Hub data set. Once fetched, this works offline."""
+def download(repository: str, pattern: str, revision: str | None, suffixes: Sequence[str]) -> list[DataFile]:
+    """What `pattern` matches in a Hub data set. Once fetched, this works offline."""
     from huggingface_hub import snapshot_download
 
     remedy = "or download its files yourself and name them with `path`."
+    patterns = [f"*{suffix}" for suffix in suffixes] if pattern == "*" else [pattern, f"{pattern}/*"]
     try:
-        folder = snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=pattern)
+        folder = snapshot_download(
+            repository, repo_type="dataset", revision=revision, allow_patterns=patterns
+        )
     except (OSError, ValueError) as error:
         raise Unavailable(
-            f"the Hugging Face Hub did not serve it ({type(error).__name__}). Check the network, {remedy}"
+            f"it is nothing local, and the Hugging Face Hub did not serve it ({type(error).__name__}). Check "
+            f"the name, the network and HF_TOKEN, {remedy}"
         ) from None
-    found = [str(path) for path in sorted(Path(folder).rglob(pattern)) if path.is_file()]
-    if not found:
+    # The cache may hold more of the data set than was asked for, and its files are links.
+    names = sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+    files = [
+        replace(file, within=f"{name}/{file.within}".rstrip("/"))
+        for name in names
+        if name.lower().endswith((*suffixes, ".zip")) and not _NOT_DATA.search(name)
+        if any(fnmatch(name, wanted) for wanted in patterns)
+        for file in find_files(f"{folder}/{name}", suffixes)
+    ]
+    if not files:
         raise Unavailable(f"it has no file {pattern}. Name another `revision`, {remedy}")
-    return found
+    return files

@@ -1,12 +1,13 @@
 """Public data sets by name: the paper's five (A.3), and stand-ins. Each turns its rows into plain ones."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from router_core.data.chats import exchanges, read_turn
 from router_core.data.choices import Marked, Reading
+from router_core.data.json_files import decoded
 from router_core.data.sample import LETTERS, Format
 from router_core.errors import InputError
 
@@ -35,6 +36,8 @@ class Reader:
     """The data set's id, and the pattern of its files."""
     folder: str | None = None
     """Where a download has this folder, only that is read."""
+    selective: bool = False
+    """Whether its files have rows that look like samples, and must not be learned."""
 
 
 def _choice(question: Any, options: Any, answer: Any, *readings: Reading) -> Values:
@@ -71,16 +74,15 @@ def _benchhub(row: Values, origin: Origin) -> Values | None:
 
 
 def _orca(row: Values, origin: Origin) -> Values:
-    try:
-        messages = json.loads(row["messages"]) if isinstance(row["messages"], str) else row["messages"]
-        turns = [turn for turn in messages if turn["content"].strip()]  # most system turns are empty
-        asked = [turn["role"] for turn in turns].index("assistant") - 1
-        if asked >= 0 and turns[asked]["role"] == "user":
-            question, answer = turns[asked]["content"], turns[asked + 1]["content"]
-            return {"history": turns[:asked], "question": question, "answer": answer}
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise InputError("`messages` holds no user turn with an assistant's answer.")
+    messages = decoded(row["messages"])
+    turns = [
+        turn
+        for turn in map(read_turn, messages if isinstance(messages, list) else [])
+        if turn["content"].strip()
+    ]
+    if (first := next(exchanges(turns), None)) is None:
+        raise InputError("`messages` holds no user turn with an assistant's answer.")
+    return {"history": first.history, "question": first.question, "answer": first.answer}
 
 
 def _medqa(row: Values, origin: Origin) -> Values:
@@ -153,7 +155,11 @@ READERS: dict[ReaderName, Reader] = {
     ),
     "massive": Reader(_massive, ("id", "locale", "scenario", "intent", "utt", "annot_utt"), None, "call"),
     "delucionqa": Reader(
-        _delucionqa, ("Question", "Answer", "Label", "Answerable", "Does_not_answer"), "en", "qa"
+        _delucionqa,
+        ("Question", "Answer", "Label", "Answerable", "Does_not_answer"),
+        "en",
+        "qa",
+        selective=True,
     ),
     "click": Reader(_click, ("paragraph", "question", "choices", "answer"), "ko", "mcq"),
     "dolly": Reader(_dolly, ("text",), "en", "qa"),

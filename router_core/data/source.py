@@ -1,39 +1,29 @@
-"""A source of data, and how to read it as samples."""
+"""A source of data: where its files are, and how to read them."""
 
 import hashlib
-import logging
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import PurePath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
-from router_core.data.choices import Marked, Reading, right_options
-from router_core.data.columns import FIELDS, JOINABLE, match_columns
-from router_core.data.fields import parse_row
-from router_core.data.files import SUFFIXES, Row, read_rows
-from router_core.data.locations import DataFile, download, find_files
-from router_core.data.readers import READERS, Origin, Reader, ReaderName
-from router_core.data.sample import Format, Sample
-from router_core.errors import InputError, suggest
-from router_core.settings import Settings, Several
+from router_core.data.choices import Reading
+from router_core.data.columns import FIELDS, JOINABLE
+from router_core.data.files import SUFFIXES, Dialect
+from router_core.data.locations import DataFile, download, find_files, name_of, on_hub
+from router_core.data.readers import READERS, ReaderName
+from router_core.data.sample import Format
+from router_core.errors import blaming, suggest
+from router_core.settings import Several
 from router_core.urls import check_location
 
-logger = logging.getLogger(__name__)
 
-
-class SourceConfig(Settings):
+class SourceConfig(Dialect):
     """One entry of `sources`."""
 
-    operational = frozenset(
-        {"path", "revision"}
-    )  # results depend on the file's content, not on where it lies
+    # Results depend on the files' content, not on where they lie.
+    operational = frozenset({"path", "revision"})
 
     path: Annotated[str, AfterValidator(check_location)] | None = None
-    """A .jsonl, .json, .csv, .tsv or .parquet file, or a folder or zip archive of them."""
+    """A data file; a folder, pattern or zip archive of them; or a data set on the Hugging Face Hub."""
     reader: ReaderName | None = None
     """The public data set whose layout the files have. Without a `path` it comes from the Hub."""
     revision: str | None = None
@@ -52,18 +42,16 @@ class SourceConfig(Settings):
     """For rows without one. Default: inferred row by row."""
     answer_as: Reading | None = None
     """How multiple-choice answers name their option, where the file does not settle it."""
-    encoding: str = "utf-8-sig"
-    """Of a text file. The default is UTF-8, with or without a byte-order mark."""
-    delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
-    """Of a CSV file. Default: the comma, semicolon or tab of its header."""
-    quoted: bool | None = None
-    """Whether double quotes enclose cells. Default: yes, but a TSV file that leaves doubt is refused."""
+    turns: Literal["last", "all"] = "last"
+    """Which of a chat's exchanges are samples."""
+    max_bad_rows: float | None = Field(default=None, ge=0, le=1)
+    """The share of rows that may be malformed, and are then skipped. Default: 0; for a reader, 0.1."""
 
     @model_validator(mode="before")
     @classmethod
     def _name_after_file(cls, values: Any) -> Any:
         if isinstance(values, dict) and isinstance(named := values.get("reader") or values.get("path"), str):
-            return {**values, "name": values.get("name") or PurePath(named).stem}  # a form sends ""
+            return {**values, "name": values.get("name") or name_of(named)}  # a form sends ""
         return values
 
     @field_validator("columns")
@@ -78,20 +66,11 @@ class SourceConfig(Settings):
                 raise ValueError(f"{field} takes one column, not {names}")
         return columns
 
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, encoding: str) -> str:
-        try:
-            "a".encode(encoding)
-        except LookupError:
-            raise ValueError(f"unknown text encoding {encoding!r}") from None
-        return encoding
-
     @model_validator(mode="after")
     def _check_place(self) -> Self:
         if self.path is None and not (self.reader and READERS[self.reader].hub):
-            on_hub = ", ".join(name for name, reader in READERS.items() if reader.hub)
-            raise ValueError(f"a source needs a `path`, or a `reader` that loads from the Hub: {on_hub}")
+            hosted = ", ".join(name for name, reader in READERS.items() if reader.hub)
+            raise ValueError(f"a source needs a `path`, or a `reader` that loads from the Hub: {hosted}")
         if self.reader and self.columns:
             raise ValueError("a `reader` knows its own columns. Leave out `columns`, or `reader`")
         return self
@@ -103,113 +82,25 @@ class SourceConfig(Settings):
 
     @property
     def _hub(self) -> tuple[str, str] | None:
-        return READERS[self.reader].hub if self.reader and self.path is None else None
+        if self.path is not None:
+            return on_hub(self.path)
+        return READERS[self.reader].hub if self.reader else None
 
     def digest(self) -> str:
         """A hash of the files' content, and of their names where a reader may use them."""
         digest = hashlib.sha256()
-        with _blaming(self.place):
-            for file in self._files():
-                digest.update(hashlib.sha256(file.read()).digest())
+        with blaming(self.place):
+            for file in self.files():
+                with blaming(file.within), file.open() as content:
+                    digest.update(hashlib.file_digest(content, "sha256").digest())  # type: ignore[call-overload]
                 digest.update(file.path.stem.encode() if self.reader else b"")
         return digest.hexdigest()
 
-    def read(self) -> list[Sample]:
-        """Every row as a sample, in file order. `limit` applies later, when a study draws its rows."""
-        with _blaming(self.place):
-            tables = []
-            for file in self._files():
-                with _blaming(file.within):
-                    if not (rows := read_rows(file, self.encoding, self.delimiter, self.quoted)):
-                        raise InputError("the file has no rows.")
-                    tables.append((file, rows))
-            return self._by_reader(READERS[self.reader], tables) if self.reader else self._by_columns(tables)
-
-    def _files(self) -> list[DataFile]:
-        paths = download(*self._hub, self.revision) if self._hub else [str(self.path)]
-        files = [file for path in paths for file in find_files(path, SUFFIXES)]
+    def files(self) -> list[DataFile]:
+        files = (
+            download(*self._hub, self.revision, SUFFIXES)
+            if self._hub
+            else find_files(str(self.path), SUFFIXES)
+        )
         folder = READERS[self.reader].folder if self.reader else None
         return [file for file in files if file.path.parent.name == folder] or files
-
-    def _by_columns(self, tables: list[tuple[DataFile, list[Row]]]) -> list[Sample]:
-        defaults = {"language": self.language, "topic": self.topic, "format": self.format}
-        samples: list[Sample] = []
-        unused: dict[str, None] = {}
-        for file, rows in tables:
-            with _blaming(file.within):
-                found = _columns(rows)
-                columns = match_columns(found, self.columns)
-                marked: dict[int, Marked] = {}
-                for where, row in rows:
-                    cells = {
-                        field: {name: row.get(name) for name in names} for field, names in columns.items()
-                    }
-                    with _blaming(where):
-                        sample, question = parse_row(where, cells, defaults)
-                    if question:
-                        marked[len(samples)] = question
-                    samples.append(sample)
-                for index, text in zip(
-                    marked, right_options([*marked.values()], self.answer_as), strict=True
-                ):
-                    samples[index] = replace(samples[index], answer=text)
-            used = {name for names in columns.values() for name in names}
-            unused |= dict.fromkeys(column for column in found if column and column not in used)
-        if unused:
-            logger.info("%s: columns not used: %s", self.name, ", ".join(unused))
-        return samples
-
-    def _by_reader(self, reader: Reader, tables: list[tuple[DataFile, list[Row]]]) -> list[Sample]:
-        """Nobody can mend a published file, so a few unusable rows are counted and passed over."""
-        defaults = {
-            "language": self.language or reader.language,
-            "topic": self.topic,
-            "format": self.format or reader.format,
-        }
-        samples, faults, unwanted = [], [], 0
-        for file, rows in tables:
-            found = _columns(rows)
-            if missing := [name for name in reader.columns if name not in found]:
-                raise InputError(
-                    f"{self.reader} needs the columns {missing}, but {file.path.name} has {found}."
-                )
-            for where, row in rows:
-                try:
-                    values = reader.convert(
-                        dict.fromkeys(found) | row, Origin(file.path.stem, self.answer_as)
-                    )
-                    if values is None:
-                        unwanted += 1
-                    else:
-                        samples.append(parse_row(where, {f: {f: v} for f, v in values.items()}, defaults)[0])
-                except InputError as error:
-                    faults.append(f"{file.path.name}, {where}: {error}")
-        if unwanted:
-            logger.info("%s: %d rows are not of the kind that %s takes", self.name, unwanted, self.reader)
-        if faults:
-            message = f"{len(faults)} of {len(faults) + len(samples)} rows are unusable, such as {faults[0]}"
-            if 9 * len(faults) > len(samples):
-                raise InputError(message)
-            logger.warning("%s: %s They are left out.", self.name, message)
-        if not samples:
-            raise InputError(f"no row is of the kind that {self.reader} takes.")
-        return samples
-
-
-def _columns(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(column for _, row in rows for column in row))
-
-
-def read_samples(path: str | os.PathLike[str], **options: Any) -> list[Sample]:
-    """Read every row of a data file. `options` are a source's config keys, such as `columns`."""
-    if "limit" in options:
-        raise InputError("read_samples reads the whole file; `limit` applies to a study's sources.")
-    return SourceConfig.parse({"path": os.fspath(path), **options}).read()
-
-
-@contextmanager
-def _blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{place}: {error}" if place else str(error)) from None

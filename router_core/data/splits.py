@@ -27,9 +27,9 @@ def draw_samples(
 ) -> list[StudySample]:
     """Up to `limits[name]` rows of each source with their ids and splits, all in one seeded order."""
     rows = [
-        (source, f"{source}:{name}", sample)
+        (source, sample_id, sample)
         for source, samples in sources.items()
-        for name, sample in zip(_names(samples), samples, strict=True)
+        for sample_id, sample in zip(sample_ids(source, samples), samples, strict=True)
     ]
     units = units_of([sample for _, _, sample in rows])
 
@@ -70,7 +70,7 @@ def _split(seed: int, unit: str) -> Split:
     return "train" if share < 0.8 else "validation" if share < 0.9 else "test"
 
 
-def _names(samples: Sequence[Sample]) -> list[str]:
+def sample_ids(source: str, samples: Sequence[Sample]) -> list[str]:
     """A name for each row that is unique in its source: its own id where that is unique, else its content."""
     ids = Counter(sample.id for sample in samples)
     # Labels stay out of a row's name, so relabelling a file draws the same rows in the same order.
@@ -85,7 +85,7 @@ def _names(samples: Sequence[Sample]) -> list[str]:
         rows.sort(key=lambda row: _hash(vars(samples[row])))
         for repeat, row in enumerate(rows):
             names[row] = f"{name}~{repeat}" if repeat else name
-    return names
+    return [f"{source}:{name}" for name in names]
 
 
 def plain_form(question: str) -> str:

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
-from router_core.data.files import SUFFIXES, read_rows
+from router_core.data.columns import plain_name
+from router_core.data.files import SUFFIXES, Dialect, read_tables
 from router_core.data.locations import find_files
+from router_core.data.rows import NoSample
 from router_core.data.splits import plain_form
-from router_core.errors import InputError
+from router_core.errors import InputError, blaming
 from router_core.evaluation.bootstrap import bootstrap_mean
 
 
@@ -20,7 +23,7 @@ def tag_agreement(path: str, samples: Sequence[dict[str, Any]]) -> list[dict[str
     groups: dict[str, list[bool]] = defaultdict(list)
     left_out = {"(no tag)": 0, "(not in the run)": 0}
     for label in _labels(path):
-        sample = by_column["sample_id"].get(label.get("sample_id", "")) or by_column["question"].get(
+        sample = by_column["sample_id"].get(label.get("sampleid", "")) or by_column["question"].get(
             plain_form(label.get("question", ""))
         )
         if sample and sample["topic"]:
@@ -40,19 +43,22 @@ def tag_agreement(path: str, samples: Sequence[dict[str, Any]]) -> list[dict[str
 
 def _labels(path: str) -> list[dict[str, str]]:
     labels = []
-    try:
+    with blaming(path):
         for file in find_files(path, SUFFIXES):
-            for where, row in read_rows(file, "utf-8-sig", None, None):
+            tables = read_tables(file, Dialect(), lambda names: "topic" in map(plain_name, names))
+            for row in chain(*tables.values()):
+                if isinstance(row.fault, NoSample):
+                    continue
                 label = {
-                    name.strip().casefold(): str(value).strip()
-                    for name, value in row.items()
+                    plain_name(name): str(value).strip()
+                    for name, value in row.values.items()
                     if value is not None
                 }
-                if not (label.get("topic") and (label.get("sample_id") or label.get("question"))):
-                    raise InputError(
-                        f"{where} needs a `topic`, and a `sample_id` or `question`. It has {row}."
+                if not (label.get("topic") and (label.get("sampleid") or label.get("question"))):
+                    fault = (
+                        row.fault
+                        or f"it needs a `topic`, and a `sample_id` or `question`. It has {row.values}."
                     )
+                    raise InputError(f"{row.place}: {fault}")
                 labels.append(label)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     return labels

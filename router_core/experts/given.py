@@ -119,7 +119,7 @@ def _pairs(
         fits = down.shape[1] + len(up) == architecture.linear_layers.get(projection)
         if not fits or int(layer) >= architecture.depth or len(down) != up.shape[1]:
             raise InputError(f"was made for another model: its {name} does not fit this one.")
-        alpha = alphas.get(get_pattern_key(alphas, name), config["lora_alpha"])
+        alpha: Any = alphas.get(get_pattern_key(list(alphas), name), config["lora_alpha"])
         pairs[int(layer), module] = down, up * alpha / len(down) ** (0.5 if config.get("use_rslora") else 1)
     if not pairs:
         raise InputError("has no weights.")

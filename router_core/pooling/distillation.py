@@ -80,5 +80,5 @@ class Distillation:
         """Move the scale into the first projections, so that the Funnel reads raw states like any other."""
         for name in ("blocks.0.key", "blocks.0.value"):
             weight, bias = (self._student.get_parameter(f"{name}.{part}") for part in ("weight", "bias"))
-            weight /= self._deviation
-            bias -= weight @ self._mean
+            weight.div_(self._deviation)
+            bias.sub_(weight @ self._mean)

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import hub_revision
-from router_core.errors import InputError, Unavailable
+from router_core.errors import InputError, Unavailable, install
 from router_core.serving.config import VllmConfig
 from router_core.serving.job import EngineError
 from router_core.serving.vllm_client import VllmClient
@@ -25,8 +25,8 @@ def find_vllm(config: VllmConfig) -> str:
     found = shutil.which(str(Path(config.executable).expanduser()))
     if found is None:
         raise Unavailable(
-            f"There is no vLLM executable {config.executable!r}. Install vLLM, best in an environment of its "
-            "own, and name its `vllm` with --vllm-executable or the setting vllm.executable."
+            f"There is no vLLM executable {config.executable!r}. {install('vllm')}, or name the `vllm` of "
+            "another environment with --vllm-executable or the setting vllm.executable."
         )
     return found
 

@@ -80,6 +80,8 @@ def data_tables(results: RunResults) -> Iterator[Table]:
             "Topics come from the data, from a model (llm), or from the sentence encoder.",
             rows,
         )
+    if rows := results.rows("report_omissions"):
+        yield Table("omissions", "Skipped and truncated rows", "The view `omissions` lists each one.", rows)
     if rows := results.rows("report_failures"):
         yield Table(
             "failures",

@@ -20,6 +20,9 @@ SELECT run, run_id, flow, entry.key AS role, entry.value ->> 'model' AS model, e
 FROM stored.runs, json_each(config) entry
 WHERE coalesce(entry.value ->> 'revision', entry.value ->> 'url') NOT NULL;
 
+CREATE VIEW history.omissions AS
+SELECT run, run_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.omissions t USING (key);
+
 CREATE VIEW history.tags AS
 SELECT run, run_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.tags t USING (key);
 

@@ -19,6 +19,9 @@ SELECT * EXCLUDE (run_id) FROM history.models SEMI JOIN stored.latest USING (run
 CREATE VIEW main.samples AS
 SELECT * EXCLUDE (run_id) FROM history.samples SEMI JOIN main.runs USING (run_id);
 
+CREATE VIEW main.omissions AS
+SELECT * EXCLUDE (run_id) FROM history.omissions SEMI JOIN main.runs USING (run_id);
+
 CREATE VIEW main.tags AS
 SELECT * EXCLUDE (run_id) FROM history.tags SEMI JOIN main.runs USING (run_id);
 

@@ -23,6 +23,10 @@ CREATE TABLE stored.samples (
     metadata JSON, id VARCHAR, "group" VARCHAR, unit VARCHAR, language_detected BOOLEAN
 );
 
+CREATE TABLE stored.omissions (
+    key VARCHAR, source VARCHAR, file VARCHAR, place VARCHAR, kind VARCHAR, reason VARCHAR, sample_id VARCHAR
+);
+
 CREATE TABLE stored.tags (
     key VARCHAR, sample_id VARCHAR, topic VARCHAR, tagger VARCHAR, failure VARCHAR, detail VARCHAR
 );

@@ -1,0 +1,139 @@
+"""Rows from JSON Lines and JSON, read a piece at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import IO, Any, Self
+
+from router_core.data.rows import (
+    MAX_CHARACTERS,
+    TOO_DEEP,
+    TOO_LONG,
+    Row,
+    bounded_lines,
+    repeated,
+    within_limits,
+)
+from router_core.errors import InputError
+
+_SPACE = re.compile(r"\s*")
+
+
+class _Number(float):
+    """A JSON number that prints as it was written, so that an answer of 1.50 does not become 1.5."""
+
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number._text = text
+        return number
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError(f"the key {repeated(key for key, _ in pairs)!r} stands twice in one object")
+    return row
+
+
+_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_object)
+
+
+def decoded(value: Any) -> Any:
+    """The array or object that a flat file holds as JSON text; anything else as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        found = json.loads(value, parse_float=_Number)
+    except (ValueError, RecursionError):
+        return value
+    return within_limits(found, "a cell's JSON")
+
+
+def json_lines(text: IO[str]) -> Iterator[Row]:
+    for number, line in enumerate(bounded_lines(text), 1):
+        place = f"line {number}"
+        try:
+            if line.strip():
+                yield _row(place, _DECODER.decode(line.strip()))
+        except RecursionError:
+            raise InputError(f"{place} {TOO_DEEP}") from None
+        except InputError:
+            raise
+        except ValueError as error:
+            reason = getattr(error, "msg", error)
+            advice = "Write one object a line, or name a file with an array .json."
+            yield Row(place, fault=InputError(f"not JSON ({reason}). {advice}"))
+
+
+def json_items(text: IO[str]) -> Iterator[Row]:
+    """An array's items, or objects that simply follow each other, as many exports named .json have them."""
+    stream = _Stream(text)
+    array = stream.skip("[")
+    for number in count(1):
+        if stream.skip("]") if array else not stream.peek():
+            break
+        if array and number > 1 and not stream.skip(","):
+            raise InputError(f"not JSON: a comma or the closing ] is missing at line {stream.line}.")
+        place = f"item {number} (line {stream.line})"
+        yield _row(place, stream.value(place))
+    if stream.peek():
+        raise InputError(f"not JSON: something follows the array, at line {stream.line}.")
+
+
+def _row(place: str, value: Any) -> Row:
+    if not isinstance(value, dict):
+        return Row(place, fault=InputError("not a JSON object. Each sample is one object."))
+    return Row(place, within_limits(value, place))
+
+
+class _Stream:
+    """Always has a whole row's length ahead, unless the file ends sooner."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text, self._ahead, self._at, self._lines, self._ended = text, "", 0, 1, False
+
+    @property
+    def line(self) -> int:
+        self.peek()
+        return self._lines
+
+    def peek(self) -> str:
+        """The next character that is no space."""
+        while True:
+            space = _SPACE.match(self._ahead, self._at)
+            assert space is not None
+            self._advance(space.end())
+            if self._ended or len(self._ahead) - self._at > MAX_CHARACTERS:
+                return self._ahead[self._at : self._at + 1]
+            more = self._text.read(MAX_CHARACTERS)
+            self._ahead, self._at, self._ended = self._ahead[self._at :] + more, 0, not more
+
+    def skip(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._advance(self._at + found)
+        return found
+
+    def value(self, place: str) -> Any:
+        self.peek()
+        try:
+            value, end = _DECODER.raw_decode(self._ahead, self._at)
+        except RecursionError:
+            raise InputError(f"{place} {TOO_DEEP}") from None
+        except ValueError as error:
+            reason = getattr(error, "msg", str(error))
+            ran_out = (
+                reason.startswith("Unterminated") or getattr(error, "pos", 0) - self._at > MAX_CHARACTERS - 8
+            )
+            fault = TOO_LONG if ran_out and not self._ended else f"is not JSON ({reason})."
+            raise InputError(f"{place} {fault}") from None
+        self._advance(end)
+        return value
+
+    def _advance(self, to: int) -> None:
+        self._lines, self._at = self._lines + self._ahead.count("\n", self._at, to), to

@@ -1,0 +1,154 @@
+"""A source's rows as samples, with an account of every row that did not become one."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from router_core.data.choices import right_options
+from router_core.data.columns import MissingColumn, match_columns
+from router_core.data.fields import Cells, Parsed, parse_row
+from router_core.data.files import read_tables
+from router_core.data.omissions import Omission, announce
+from router_core.data.readers import READERS, Origin
+from router_core.data.rows import NoSample, Row
+from router_core.data.sample import Sample
+from router_core.data.source import SourceConfig
+from router_core.errors import InputError, blaming
+
+logger = logging.getLogger(__name__)
+
+_PUBLISHED_BAD_ROWS = 0.1  # nobody can mend a published file
+
+Layout = Callable[[dict[str, Any]], Cells]
+
+
+@dataclass
+class Loaded:
+    samples: list[Sample] = field(default_factory=list)
+    origins: list[tuple[str, str]] = field(default_factory=list)
+    """Each sample's file, and its place there."""
+    omissions: list[Omission] = field(default_factory=list)
+    faults: list[Omission] = field(default_factory=list)
+    """The omissions that are malformed rows."""
+
+
+def read_samples(path: str | os.PathLike[str], **options: Any) -> list[Sample]:
+    """Read every row of a data file. `options` are a source's config keys, such as `columns`."""
+    if "limit" in options:
+        raise InputError("read_samples reads the whole file; `limit` applies to a study's sources.")
+    loaded = load_source(SourceConfig.parse({"path": os.fspath(path), **options}))
+    announce(loaded.omissions)
+    return loaded.samples
+
+
+def load_source(source: SourceConfig) -> Loaded:
+    """In file order. `limit` applies later, when a study draws its rows."""
+    loaded, layouts = Loaded(), []
+    with blaming(source.place):
+        for file in source.files():
+            with blaming(file.within):
+                for sheet, rows in read_tables(file, source, partial(_is_header, source)).items():
+                    name = ", sheet ".join(filter(None, [file.within or file.path.name, sheet]))
+                    with blaming(sheet and f"sheet {sheet}"):
+                        found = list(dict.fromkeys(column for row in rows for column in row.values if column))
+                        layout, told = _layout(source, found, file.path.stem) if found else (dict, "")
+                        _add(loaded, source, name, rows, layout)
+                    layouts.append(told)
+        _check(loaded, source)
+    for told in filter(None, dict.fromkeys(layouts)):
+        logger.info("%s: %s", source.name, told)
+    return loaded
+
+
+def _is_header(source: SourceConfig, names: list[str]) -> bool:
+    try:
+        _layout(source, names, "")
+    except InputError as error:
+        return not isinstance(error, MissingColumn)
+    return True
+
+
+def _layout(source: SourceConfig, found: list[str], stem: str) -> tuple[Layout, str]:
+    """What takes a row's values to a sample's fields, and that in words."""
+    if source.reader:
+        return _published_layout(source, found, stem), ""
+    known = [
+        name for name, reader in READERS.items() if set(reader.columns) <= set(found) and not source.columns
+    ]
+    hint = f" It looks like {known[0]}: pass --reader {known[0]}, or set `reader`." if known else ""
+    if known and READERS[known[0]].selective:
+        raise InputError(f"some of its rows are marked as wrong answers.{hint}")
+    try:
+        columns = match_columns(found, source.columns)
+    except MissingColumn as error:
+        raise MissingColumn(f"{error}{hint}") from None
+    told = [f"{name} from {' + '.join(own)}" for name, own in columns.items() if own != [name]]
+    if unused := [column for column in found if not any(column in own for own in columns.values())]:
+        told.append(f"columns not used: {', '.join(unused)}")
+    return lambda row: {name: {c: row.get(c) for c in own} for name, own in columns.items()}, "; ".join(told)
+
+
+def _published_layout(source: SourceConfig, found: list[str], stem: str) -> Layout:
+    assert source.reader is not None
+    reader = READERS[source.reader]
+    if missing := [name for name in reader.columns if name not in found]:
+        raise MissingColumn(f"{source.reader} needs the columns {missing}, but the file has {found}.")
+
+    def layout(row: dict[str, Any]) -> Cells:
+        values = reader.convert(dict.fromkeys(found) | row, Origin(stem, source.answer_as))
+        if values is None:
+            raise NoSample(f"it is not of the kind that {source.reader} takes.")
+        return {name: {name: value} for name, value in values.items()}
+
+    return layout
+
+
+def _add(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], layout: Layout) -> None:
+    reader = READERS[source.reader] if source.reader else source
+    defaults = {
+        "language": source.language or reader.language,
+        "topic": source.topic,
+        "format": source.format or reader.format,
+    }
+    found: list[tuple[str, Parsed]] = []
+    for row in rows:
+        try:
+            if row.fault or not row.values:
+                raise row.fault or NoSample("it is empty.")
+            found += [
+                (row.place, p)
+                for p in parse_row(row.place, layout(row.values), defaults, source.turns == "all")
+            ]
+        except InputError as error:
+            loaded.omissions.append(Omission(name, row.place, "skipped", str(error)))
+            loaded.faults += [] if isinstance(error, NoSample) else loaded.omissions[-1:]
+
+    marked = [parsed.marked for _, parsed in found if parsed.marked]
+    answers = iter(right_options(marked, "text" if source.reader else source.answer_as))
+    for place, parsed in found:
+        loaded.samples.append(
+            replace(parsed.sample, answer=next(answers)) if parsed.marked else parsed.sample
+        )
+        loaded.origins.append((name, place))
+        loaded.omissions += [Omission(name, place, "truncated", parsed.cut)] if parsed.cut else []
+
+
+def _check(loaded: Loaded, source: SourceConfig) -> None:
+    def example(omission: Omission) -> str:
+        file = "" if source.place.endswith(omission.file) else f"{omission.file}: "
+        return f"{file}{omission.place}: {omission.reason}"
+
+    allowed = (
+        (_PUBLISHED_BAD_ROWS if source.reader else 0) if source.max_bad_rows is None else source.max_bad_rows
+    )
+    bad, rows = len(loaded.faults), len(loaded.faults) + len(loaded.samples)
+    if bad > allowed * rows:
+        advice = f" {bad} of {rows} rows are malformed; `max_bad_rows` (--max-bad-rows) is the share to skip."
+        raise InputError(example(loaded.faults[0]) + (advice if loaded.samples else ""))
+    if not loaded.samples:
+        raise InputError(
+            f"no row is a sample. {example(loaded.omissions[-1])}" if loaded.omissions else "it has no rows."
+        )

@@ -1,0 +1,33 @@
+"""Rows that are left out or cut short. None goes without a word."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+logger = logging.getLogger(__name__)
+
+_PLACES_SHOWN, _KINDS_SHOWN = 10, 20
+
+
+@dataclass(frozen=True)
+class Omission:
+    file: str
+    place: str
+    kind: Literal["skipped", "truncated"]
+    reason: str
+
+
+def announce(omissions: Iterable[Omission]) -> None:
+    """A warning for each file and reason."""
+    groups = defaultdict(list)
+    for omission in omissions:
+        groups[omission.file, omission.kind, omission.reason].append(omission.place)
+    for (file, kind, reason), places in list(groups.items())[:_KINDS_SHOWN]:
+        shown = ", ".join(places[:_PLACES_SHOWN]) + (", ..." if len(places) > _PLACES_SHOWN else "")
+        logger.warning(
+            "%s: %d %s %s (%s): %s", file, len(places), "rows" if places[1:] else "row", kind, shown, reason
+        )
+    if rest := sum(map(len, list(groups.values())[_KINDS_SHOWN:])):
+        logger.warning("And %d more rows, in other files or for other reasons.", rest)

@@ -1,0 +1,104 @@
+"""The layouts of fine-tuning data, with no mapping."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tiny import write_jsonl
+
+from router_core import InputError, Sample, read_samples
+from router_core.serving.chat import split_chat
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+SYSTEM, HI, HELLO = turn("system", "Be kind."), turn("user", "Hi"), turn("assistant", "Hello")
+ASK, SAY = turn("user", "Why?"), turn("assistant", "So.")
+PLAIN, LONG = Sample("Why?", "So."), Sample("Why?", "So.", history=[SYSTEM, HI, HELLO])
+COLOURS = Sample("Sky?", "blue", "mcq", choices=["red", "blue"])
+CALL = {"name": "weather", "arguments": {"city": "Köln"}}
+CALLED = Sample("Why?", json.dumps(CALL, ensure_ascii=False), "call", tools=[{"name": "weather"}])
+TOOL_CALL = {"id": "1", "type": "function", "function": CALL | {"arguments": json.dumps(CALL["arguments"])}}
+SPOKEN = {"system": "system", "user": "human", "assistant": "gpt"}
+SHAPES = [
+    ({"prompt": "Why?", "completion": "So."}, PLAIN),
+    ({"input": "Why?", "output": "So."}, PLAIN),
+    ({"instruction": "Why?", "input": "", "output": "So.", "text": "### Why? ### So."}, PLAIN),
+    ({"instruction": "Add.", "input": "1, 2", "output": "3"}, Sample("Add.\n\n1, 2", "3")),
+    ({"instruction": "Who?", "context": "Ada ran.", "response": "Ada"}, Sample("Ada ran.\n\nWho?", "Ada")),
+    ({"system": "Be kind.", "instruction": "Why?", "output": "So.", "history": [["Hi", "Hello"]]}, LONG),
+    ({"messages": [SYSTEM, HI, HELLO, ASK, SAY]}, LONG),
+    ({"messages": json.dumps([turn("user", [{"type": "text", "text": "Why?"}]), SAY])}, PLAIN),
+    ({"prompt": "Hi", "messages": [ASK, SAY, HI, HELLO | {"weight": 0}]}, PLAIN),
+    ({"prompt": [SYSTEM, HI, HELLO, ASK], "completion": [SAY]}, LONG),
+    (
+        {
+            "conversations": [
+                {"from": SPOKEN[t["role"]], "value": t["content"]} for t in (SYSTEM, HI, HELLO, ASK, SAY)
+            ]
+        },
+        LONG,
+    ),
+    ({"messages": [ASK, turn("assistant", None, tool_calls=[TOOL_CALL])], "tools": CALLED.tools}, CALLED),
+    (
+        {
+            "conversations": [
+                {"from": "human", "value": "Why?"},
+                {"from": "function_call", "value": json.dumps(CALL)},
+            ],
+            "tools": json.dumps(CALLED.tools),
+        },
+        CALLED,
+    ),
+    ({"question": "Sky?", "options": ["red", "blue"], "answer": "B"}, COLOURS),
+    ({"question": "Sky?", "options": {"A": "red", "B": "blue"}, "answer": "B. blue"}, COLOURS),
+    (
+        {"question": "Sky?", "choices": {"label": ["1", "2"], "text": ["red", "blue"]}, "answerKey": "2"},
+        COLOURS,
+    ),
+    ({"Question": "Sky?", "A": "red", "B": "blue", "C": "", "Answer": "b"}, COLOURS),
+    ({"Question": "Sky?", "Option 1": "red", "Option 2": "blue", "Correct Answer": "blue"}, COLOURS),
+    (
+        {"question": "Sky?", "choice_a": "red", "choice_b": "blue", "correct": "B", "solution": "Air."},
+        COLOURS,
+    ),
+]
+
+
+@pytest.mark.parametrize(("row", "expected"), SHAPES)
+def test_a_usual_shape_needs_no_mapping(tmp_path, row, expected):
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    assert read_samples(write_jsonl(tmp_path / "a.jsonl", [row])) == [expected]
+    assert read_samples(tmp_path / "a.parquet") == [expected]
+
+
+def test_a_chat_gives_its_last_exchange_or_all_and_says_what_is_unused(tmp_path, caplog):
+    calling = turn("assistant", None, tool_calls=[TOOL_CALL])
+    chat = [ASK, calling, turn("tool", "rain", tool_call_id="1"), SAY, HI, HELLO, turn("user", "Bye")]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}, {"messages": [SYSTEM, ASK]}])
+    (last,) = read_samples(path)
+    assert (last.question, last.answer, last.history[1]["tool_calls"][0]["function"]) == ("Hi", "Hello", CALL)
+    assert split_chat(chat[:5]) == (last.history, last.question)  # a server renders it as training did
+    assert "1 row truncated (line 1): the turns after" in caplog.text
+    assert "1 row skipped (line 2): no user turn has an assistant's reply" in caplog.text
+
+    first, second = read_samples(path, turns="all")
+    assert (first.answer, second.history) == (CALLED.answer, last.history)
+    assert first.group == second.group is not None
+
+
+def test_a_picture_in_a_chat_is_not_dropped_silently(tmp_path):
+    content = [{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "x"}}]
+    with pytest.raises(InputError, match=r"line 1: .*text parts"):
+        read_samples(write_jsonl(tmp_path / "a.jsonl", [{"messages": [turn("user", content), SAY]}]))
+
+
+def test_what_was_understood_is_said(tmp_path, caplog):
+    with caplog.at_level("INFO"):
+        read_samples(
+            write_jsonl(tmp_path / "a.jsonl", [{"instruction": "i", "input": "", "output": "o", "x": 1}])
+        )
+    assert "a: question from instruction + input; answer from output; columns not used: x" in caplog.text
