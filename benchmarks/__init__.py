@@ -1,1 +1,1 @@
-"""Speed ratios. Each script runs both sides in one process and checks that they agree."""
+"""The measurements of docs/benchmarks.md."""

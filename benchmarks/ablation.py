@@ -54,10 +54,8 @@ def main(location: str, config_file: str, *overrides: str) -> None:
         )
 
     for name, targets, changes in variants():
-        by_id, funnel = (
-            dict(zip(ids, torch.from_numpy(targets), strict=True)),
-            config.funnel.model_copy(update=changes),
-        )
+        by_id = dict(zip(ids, torch.from_numpy(targets), strict=True))
+        funnel = config.funnel.model_copy(update=changes)
         unscaled = patch.object(
             Scale, "of", return_value=Scale(torch.zeros(shards.width), torch.ones(shards.width))
         )
@@ -67,9 +65,8 @@ def main(location: str, config_file: str, *overrides: str) -> None:
             vectors = torch.cat([pool(TokenBatch.of([questions[name]])) for name in ids]).numpy()
             points = reduce_vectors(vectors, train, config.partition.reductions()[0], seed)
             clusters = cluster_points(points, train, plan.ks[0], seed)[1][~train]
-            purity = contingency_matrix(clusters, [row.topic for row in held_out]).max(axis=1).sum() / len(
-                held_out
-            )
+            counts = contingency_matrix(clusters, [row.topic for row in held_out])
+            purity = counts.max(axis=1).sum() / len(held_out)
             ari = adjusted_rand_score(clusters, [row.language for row in held_out])
             print(f"{name} | seed {seed} | purity {purity:.3f} | ARI language {ari:.3f}", flush=True)
 

@@ -8,7 +8,7 @@ from typing import get_args
 from prefect import flow
 
 from flows.auto import choose_layer
-from flows.cells import build_vectors, plan_vectors
+from flows.cells import build_samples, build_vectors, plan_vectors
 from flows.config import StudyConfig
 from flows.execution import execute
 from flows.labels import check_judge
@@ -31,7 +31,7 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
     plan, given = plan_adoption(config, adapters, out, workspace)
 
     with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
-        run.stage(plan.data(replies=False))
+        build_samples(run, plan, replies=False)
         plan = choose_layer(plan, run.decide)
         train, test = _feedback(plan, given, "train"), _feedback(plan, given, "test")
         heads = _heads(plan, train)

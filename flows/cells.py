@@ -5,6 +5,7 @@ from itertools import product
 
 from flows.execution import Execution
 from flows.preflight import Plan
+from router_core.data.omissions import announce
 from router_core.pooling.config import Representation
 from tasks.encoded import EncodedVectors
 from tasks.funnel import TrainedFunnel
@@ -50,6 +51,13 @@ def plan_targets(plan: Plan, layer: int) -> Targets:
     if config.funnel.recipe == "encoder_free":
         return BackboneTargets(States(plan.samples, config.backbone, layer))
     return EncoderTargets(EncodedVectors(plan.samples, config.encoder))
+
+
+def build_samples(run: Execution, plan: Plan, replies: bool) -> None:
+    """Warns of the rows that are skipped or cut. `replies` says whether experts learn the answers."""
+    omissions = plan.omissions(replies)
+    run.stage([(plan.samples, {}), (omissions, {})])
+    announce(omissions.load(run.workspace))
 
 
 def build_vectors(run: Execution, vectors: Sequence[Vectors]) -> None:

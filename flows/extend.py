@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from prefect import flow
 
-from flows.cells import plan_vectors
+from flows.cells import build_samples, plan_vectors
 from flows.config import StudyConfig
 from flows.execution import execute
 from flows.labels import check_judge
@@ -20,8 +20,9 @@ from router_core.serving.identity import base_config, encoder_config
 from router_core.serving.naming import cluster_title
 from router_core.serving.packaging import ExpertFolder
 from storage.tables import read_vectors
-from tasks.adapters import Adapter, GivenAdapter, announce_training
+from tasks.adapters import Adapter, GivenAdapter
 from tasks.domain import Domain
+from tasks.estimate import announce_training
 
 
 @flow(name="add-expert", flow_run_name="{config.name}", persist_result=False)
@@ -46,7 +47,8 @@ def add_expert(
     with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
         run.expect([general, system.scores])
         check_judge([system.scores.verdicts], run.workspace)
-        run.stage([*plan.data(replies=adapter is None), (general, {})])
+        build_samples(run, plan, replies=adapter is None)
+        run.stage([(general, {})])
         announce_training(
             run.builder.outdated(a for a, _ in system.adapters()), run.workspace, run.builder.workers
         )

@@ -12,7 +12,10 @@ from router_core.backbone.prompts import Prompter
 from router_core.backbone.resolve import resolve_model
 from router_core.errors import Unavailable
 from router_core.experts.config import PROJECTIONS
+from router_core.partition.gates import KEPT
+from router_core.partition.head import MAX_DIMENSIONS
 from router_core.pooling.funnel import Funnel
+from router_core.pooling.targets import DIMENSIONS
 from tasks.adapters import Adapter
 from tasks.funnel import TrainedFunnel
 from tasks.head import Head
@@ -55,9 +58,14 @@ class Footprint:
                 return len(rows) * step.config.dimensions * _FLOAT
             case Reduced():
                 return self.of(step.vectors)
+            case Targets():
+                return len(rows) * DIMENSIONS * _FLOAT
             case Head():
+                kept = min(len(rows), sum(KEPT.values())) * self._width(step.general) * _FLOAT / 2
                 width = self._width(step.vectors)
-                return ((len(rows) + width) * min(width, 256) + self._width(step.general) ** 2) * _FLOAT
+                return (
+                    (len(rows) + width) * min(width, MAX_DIMENSIONS) + self._width(step.general) ** 2
+                ) * _FLOAT + kept
         return len(rows) * self._width(step) * _FLOAT
 
     def _weights(self, step: Adapter | TrainedFunnel, model: Architecture) -> float | None:
@@ -69,17 +77,13 @@ class Footprint:
         a_block = step.settings.rank * sum(model.linear_layers.get(name, 0) for name in PROJECTIONS)
         return (model.depth - step.first_block) * a_block * _FLOAT
 
-    def _width(self, vectors: Vectors | Targets) -> int:
+    def _width(self, vectors: Vectors) -> int:
         """An encoder's own is not in every encoder's config, and is seldom above the backbone's."""
         assert self._model is not None
-        funnel = vectors.funnel if isinstance(vectors, Vectors) else None
-        return funnel.config.width if funnel else self._model.width
+        return vectors.funnel.config.width if vectors.funnel else self._model.width
 
     @cached_property
     def _tokens_a_row(self) -> float:
         assert self._model is not None
         prompter = Prompter(self._plan.config.backbone, self._model)
-        return fmean(
-            sum(len(prompt.ids[prompt.span]) for prompt in (prompter.question(row), prompter.answer(row)))
-            for row in self._plan.samples.rows[:_TOKENIZED]
-        )
+        return fmean(map(prompter.pooled_tokens, self._plan.samples.rows[:_TOKENIZED]))

@@ -25,6 +25,7 @@ _UNKNOWN = "unknown"
 _TYPICAL_DEPTH, _TYPICAL_ROWS = 32, 10_000  # they shape a sketch, whose sizes are not shown
 _ORDER = (
     "samples",
+    "omissions",
     "tags",
     "states",
     "targets",
@@ -72,7 +73,7 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
 
     plan = choose_settings(plan, decide)
     graph = Graph.of(plan, until)
-    steps = with_inputs([*choices, *graph.goals])
+    steps = with_inputs([*([plan.omissions(until is None)] if settled else []), *choices, *graph.goals])
     # Keys hash the data and the models. Without them nothing is known about a workspace that holds anything.
     to_build = _to_build(steps, space) if settled or not space.names_in("artifacts") else None
     footprint = Footprint(plan, settled)

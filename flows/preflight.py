@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import torch
 
@@ -28,7 +28,6 @@ from router_core.serving.vllm_process import find_vllm
 from tasks.omissions import Omissions
 from tasks.samples import Samples
 from tasks.scores import OVERALL
-from tasks.step import Step
 from tasks.workers import check_compute
 
 logger = logging.getLogger(__name__)
@@ -60,9 +59,8 @@ class Plan:
     def steps(self) -> int:
         return self.config.experts.steps or self.config.experts.default_steps(self.train_rows, min(self.ks))
 
-    def data(self, replies: bool = True) -> list[tuple[Step, dict[str, Any]]]:
-        """The first stage of every run."""
-        return [(self.samples, {}), (Omissions.of(self.samples, self.config.backbone, replies), {})]
+    def omissions(self, replies: bool) -> Omissions:
+        return Omissions.of(self.samples, self.config.backbone, replies)
 
     def at_layer(self, *layers: int) -> Self:
         return replace(self, layers=[*layers], config=self.config.model_copy(update={"layers": [*layers]}))

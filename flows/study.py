@@ -3,13 +3,13 @@
 from prefect import flow
 
 from flows.auto import choose_settings
-from flows.cells import build_cells
+from flows.cells import build_cells, build_samples
 from flows.config import StudyConfig, Until
 from flows.execution import execute
 from flows.graph import Graph
 from flows.labels import check_judge
 from flows.preflight import plan_study
-from tasks.adapters import announce_training
+from tasks.estimate import announce_training
 
 
 @flow(name="study", flow_run_name="{config.name}", persist_result=False)
@@ -18,7 +18,7 @@ def study(config: StudyConfig, workspace: str = "workspace", until: Until | None
     plan = plan_study(config, until)
 
     with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
-        run.stage(plan.data(replies=until is None))  # samples, and the rows that are skipped or cut
+        build_samples(run, plan, replies=until is None)
         plan = choose_settings(plan, run.decide)  # layers: auto, partition.k: auto
         graph = Graph.of(plan, until)
         adapters = [entry for system in graph.systems for entry in system.adapters()]

@@ -1,1 +1,1 @@
-"""One cached Prefect task a stage: load inputs, call the core, store the result. Internal."""
+"""Cached steps: load inputs, call the core, store the result. Internal."""

@@ -1,12 +1,9 @@
 """A domain to a LoRA adapter."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
-
-from prefect import task
 
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
@@ -14,13 +11,11 @@ from router_core.backbone.model import shared_backbone
 from router_core.errors import InputError
 from router_core.experts.config import LoraSettings
 from router_core.experts.given import GivenLora
-from router_core.experts.training import even_out_sources, seconds_a_step, train_adapter
+from router_core.experts.training import even_out_sources, train_adapter
 from storage.tables import write_table
 from storage.workspace import Workspace
-from tasks.devices import use_own_device
 from tasks.domain import Domain
 from tasks.step import Step
-from tasks.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -103,24 +98,3 @@ class GivenAdapter(Step):
         if lora.digest != self.digest:
             raise InputError(f"The adapter {self.place!r} changed during the run. Run it again.")
         lora.save(out, self.backbone.model)
-
-
-def announce_training(adapters: Sequence[Adapter], workspace: Workspace, workers: Workers) -> None:
-    """Say how long these adapters will take, from a few timed steps at each depth."""
-    if not adapters:
-        return
-
-    @task(persist_result=False, retries=workers.config.retries)
-    def estimate() -> float:
-        use_own_device()
-        backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
-        train = [sample for sample in samples if sample.split == "train"]
-        depths = {adapter.first_block for adapter in adapters}
-        pace = {depth: seconds_a_step(backbone, train, adapters[0].settings, depth) for depth in depths}
-        return sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
-
-    minutes = workers.submit(estimate, "gpu")()
-    time = f"{minutes / 60:.1f} h" if minutes > 90 else f"{max(1, round(minutes))} min"
-    time += " on one device" if workers.elsewhere else ""
-    steps = sum(adapter.steps for adapter in adapters)
-    logger.info("Training %d adapters, %d steps in all. Estimated time: %s.", len(adapters), steps, time)

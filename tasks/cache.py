@@ -49,9 +49,8 @@ class Builder:
 
         rebuilt = {step.key for step in outdated}
         current = [step for step in waiting if step.key not in rebuilt]
-        self._done.update(
-            step.key for step in current if step.size is not None
-        )  # too many to show one by one
+        # Shards are too many to show one by one.
+        self._done.update(step.key for step in current if step.size is not None)
         self._run([Job(self.workspace, [[step]], reuse=True) for step in current if step.size is None])
         outdated = self._possible(outdated)
         require_space(self.workspace, sum(step.size or 0 for step in outdated))

@@ -87,9 +87,8 @@ class Job:
     def _make(self, batch: Sequence[Step]) -> None:
         workspace = self.workspace
         with ExitStack() as locks:
-            for key in sorted(
-                step.key for step in batch
-            ):  # in one order, so that no two runs block each other
+            # In one order, so that no two runs block each other.
+            for key in sorted(step.key for step in batch):
                 locks.enter_context(lock(workspace, key))
             # Another run, or an earlier try, may have built it by now.
             steps = [step for step in batch if not step.is_current(workspace)]

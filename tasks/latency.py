@@ -126,7 +126,7 @@ def _nearest_centroid(head: Head, workspace: Workspace) -> Callable[[np.ndarray]
     reduced = head.partition.reduced
     if reduced.config.reducer != "umap":
         return None
-    train = [row.sample_id for row in head.samples.load(workspace) if row.split == "train"]
+    train = head.samples.ids(workspace, "train")
     _, transform = fit_reduction(
         read_vectors(head.vectors.artifact(workspace), train), reduced.config, reduced.seed
     )

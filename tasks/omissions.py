@@ -8,9 +8,9 @@ from typing import Any, Self
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.prompts import Prompter
-from router_core.data.omissions import Omission, announce
+from router_core.data.omissions import Omission
 from router_core.data.splits import sample_ids
-from storage.tables import write_table
+from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.samples import Samples
 from tasks.step import Step
@@ -36,9 +36,11 @@ class Omissions(Step):
         return cls(samples, list(files), backbone, replies)
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        found = list(self._find())
-        announce(omission for omission, _ in found)
-        write_table(out, "omissions", (vars(omission) | about for omission, about in found))
+        write_table(out, "omissions", (vars(omission) | about for omission, about in self._find()))
+
+    def load(self, workspace: Workspace) -> list[Omission]:
+        rows = read_table(self.artifact(workspace), "omissions")
+        return [Omission(row["file"], row["place"], row["kind"], row["reason"]) for row in rows]
 
     def _find(self) -> Iterator[tuple[Omission, dict[str, Any]]]:
         prompter = Prompter(self.backbone, read_architecture(self.backbone))

@@ -9,7 +9,8 @@ from safetensors.numpy import save_file
 
 from router_core.partition.clusters import cluster_points
 from router_core.partition.config import ReducerConfig
-from router_core.partition.reduce import reduce_vectors, to_plane
+from router_core.partition.plane import to_plane
+from router_core.partition.reduce import reduce_vectors
 from storage.tables import read_table, read_vectors, write_table, write_vectors
 from storage.workspace import Workspace
 from tasks.samples import Samples

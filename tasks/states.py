@@ -66,8 +66,7 @@ class States(Joint):
                 start = filled = 0
                 rows = (sample for batch in table.to_batches(1000) for sample in to_samples(batch))
                 for row, sample in enumerate(rows):
-                    question, answer = prompter.question(sample), prompter.answer(sample)
-                    size = (len(question.ids[question.span]) + len(answer.ids[answer.span])) * a_token
+                    size = prompter.pooled_tokens(sample) * a_token
                     if filled and filled + size > self.backbone.shard_mb * 1e6:
                         yield split, start, row, filled
                         start, filled = row, 0

@@ -18,6 +18,7 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 from tqdm import tqdm
 
+from router_core.loggers import PACKAGES
 from router_core.progress import WATCHER
 
 REPORT_SECONDS = 10.0
@@ -29,7 +30,7 @@ def forward_logs() -> None:
     handler = APILogHandler()
     handler.addFilter(lambda _: bool(TaskRunContext.get() or FlowRunContext.get()))
     handler.addFilter(lambda record: record.name != "router_core.progress")  # `shown_in_ui` sends the bars
-    for package in ("flows", "tasks", "storage", "router_core"):
+    for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)

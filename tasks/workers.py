@@ -25,8 +25,8 @@ def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float])
     gpus = float(cluster.get("GPU", 0) > 0) if config.ray_gpus is None else config.ray_gpus
     return {
         "num_gpus": gpus if needs == "gpu" else 0,
-        "max_retries": max(config.retries, 1),
-    }  # for a lost node
+        "max_retries": max(config.retries, 1),  # for a lost node
+    }
 
 
 class Workers(ExitStack):

@@ -17,7 +17,8 @@ def config_file(tmp_path, tiny):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("layer=3", "unknown key 'layer'. Did you mean 'layers'"),
+        ("partition.k=best", "partition.k.0: Input should be a valid integer"),
+        ("layerz=3", "unknown key 'layerz'. Did you mean 'layers'"),
         ("experts.step=3", "experts: unknown key 'step'. Did you mean 'steps'"),
         ("sources.0.columns.questoin=x", "sources.0.columns: .* Did you mean 'question'"),
         ("representations=[mean]", "representations.0: .*'average'.* not 'mean'"),

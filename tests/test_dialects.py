@@ -123,10 +123,11 @@ def test_a_workbook_gives_what_its_cells_show_from_every_sheet_of_samples(tmp_pa
         (0.1 + 0.2, "General", "0.3"),
     ]
     cells += [(0.25, "0%", "25%"), (-1234.5, "#,##0.00", "-1,234.50"), (12, "General", "12")]
+    cells += [(2.5, "0", "3"), (0.125, "0.00", "0.13")]
     cells += [(datetime.date(2024, 1, 2), "yyyy-mm-dd", "2024-01-02")]
     book = openpyxl.Workbook()
     book.active.append(["Read", "me"])
-    book.active.append(["first", "please"])
+    book.active.append(["x", "yes", "yes"])
     for name, (value, shape, _) in enumerate(cells):
         (sheet := book.create_sheet(f"s{name}")).append(["Question", "Answer"])
         sheet.append(["q", value])
@@ -135,8 +136,8 @@ def test_a_workbook_gives_what_its_cells_show_from_every_sheet_of_samples(tmp_pa
     assert [sample.answer for sample in read_samples(path)] == [shown for _, _, shown in cells]
     assert "a.xlsx, sheet Sheet: 1 row skipped (all rows)" in caplog.text
     assert read_samples(path, sheet="s1") == [Sample("q", "1.50")]
-    with pytest.raises(InputError, match="no sheet 's9'"):
-        read_samples(path, sheet="s9")
+    with pytest.raises(InputError, match="no sheet 't9'"):
+        read_samples(path, sheet="t9")
 
 
 def test_every_skipped_row_is_named_with_its_file_line_and_reason(tmp_path, caplog):
@@ -153,7 +154,7 @@ def test_every_skipped_row_is_named_with_its_file_line_and_reason(tmp_path, capl
         "a.csv: 2 rows skipped (line 5, line 8): the answer is empty.",
         "a.csv: 1 row skipped (line 6): it repeats the header.",
         "a.csv: 1 row skipped (line 7): the question is empty.",
-        "a.csv: 1 row skipped (line 9): it has 3 cells, but the header ha",
+        "a.csv: 1 row skipped (line 9): it has 3 cells, but the header na",
     ]
 
 
@@ -205,3 +206,35 @@ def test_limits_hold_in_every_format_and_lie_above_large_rows(tmp_path):
     assert [(s.question, s.answer) for s in read_samples(tmp_path / "a.json")] == [
         tuple(r.values()) for r in rows
     ]
+
+
+def test_an_unknown_header_is_quoted_and_no_sentence_is_taken_for_one(tmp_path):
+    rows = [
+        "Frage;Antwort",
+        "Farben?;Rot, Gelb, Blau",
+        "Teile?;errors, input, output",
+        "x, y, z;w",
+        *["a;b"] * 4,
+    ]
+    (path := tmp_path / "a.csv").write_text("\n".join(rows))
+    with pytest.raises(InputError, match=r"has \['Frage', 'Antwort'\].*--column question=NAME"):
+        read_samples(path)
+    assert len(read_samples(path, columns={"question": "Frage", "answer": "Antwort"})) == 7
+
+
+def test_a_closing_delimiter_is_harmless_but_a_stray_one_is_not(tmp_path):
+    (path := tmp_path / "a.csv").write_text("question,answer\nq,a,\nr,b,\n")
+    assert read_samples(path) == [Sample("q", "a"), Sample("r", "b")]
+    path.write_text("question,answer,\nWhat is 1,000 + 1?,1001\n")
+    with pytest.raises(InputError, match="line 2: it has 3 cells"):
+        read_samples(path)
+
+
+def test_parquet_times_and_short_floats_are_text(tmp_path):
+    columns = {
+        "question": ["q"],
+        "answer": pa.array([0.1], pa.float32()),
+        "id": pa.array([1], pa.timestamp("ns")),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert read_samples(tmp_path / "a.parquet") == [Sample("q", "0.1", id="1970-01-01 00:00:00.000000001")]

@@ -79,7 +79,7 @@ def test_the_loss_is_equation_4_worked_by_hand():
 def test_all_three_blocks_are_aligned_and_the_teacher_gets_no_gradient():
     student, teacher = lively(Funnel(12, 16)), lively(Funnel(12, 16))  # the teacher could take gradients
     questions, answers = (TokenBatch.of([text(4), text(6), text(2)]) for _ in range(2))
-    loss, _ = alignment(student, teacher, questions, answers, 0.25)
+    loss, _ = alignment(student, teacher, questions, answers, 0.25, at_once=3)
     loss.backward()
 
     blocks = zip(

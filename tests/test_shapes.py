@@ -25,6 +25,18 @@ TOOL_CALL = {"id": "1", "type": "function", "function": CALL | {"arguments": jso
 SPOKEN = {"system": "system", "user": "human", "assistant": "gpt"}
 SHAPES = [
     ({"prompt": "Why?", "completion": "So."}, PLAIN),
+    ({"prompt": "Add.", "input": "1, 2", "output": "3"}, Sample("Add.\n\n1, 2", "3")),
+    (
+        {"context": ["A.", "B."], "question": "Who?", "answers": {"text": ["A"]}},
+        Sample("A.\n\nB.\n\nWho?", "A"),
+    ),
+    ({"prompt": json.dumps([ASK]), "completion": json.dumps([SAY])}, PLAIN),
+    ({"prompt": "Why?", "completion": [SAY]}, PLAIN),
+    ({"context": "", "prompt": [ASK], "completion": SAY}, PLAIN),
+    ({"messages": [ASK], "answer": "So."}, PLAIN),
+    ({"question": "Sky?", "options": ["A. red", "B. blue"], "answer": "B. blue"}, COLOURS),
+    ({"question": "Sky?", "A)": "red", "B)": "blue", "answer": "B"}, COLOURS),
+    ({"question": "Sky?", "Answer 1": "red", "Answer 2": "blue", "Correct answer": "2"}, COLOURS),
     ({"input": "Why?", "output": "So."}, PLAIN),
     ({"instruction": "Why?", "input": "", "output": "So.", "text": "### Why? ### So."}, PLAIN),
     ({"instruction": "Add.", "input": "1, 2", "output": "3"}, Sample("Add.\n\n1, 2", "3")),
@@ -102,3 +114,18 @@ def test_what_was_understood_is_said(tmp_path, caplog):
             write_jsonl(tmp_path / "a.jsonl", [{"instruction": "i", "input": "", "output": "o", "x": 1}])
         )
     assert "a: question from instruction + input; answer from output; columns not used: x" in caplog.text
+
+
+def test_one_file_may_mix_shapes_or_wrap_its_rows(tmp_path):
+    rows = [row for row, expected in SHAPES if expected == PLAIN] + [{"Question": "Why?", "ANSWER": "So."}]
+    (tmp_path / "a.json").write_text(json.dumps({"version": 1, "data": rows}))
+    assert read_samples(write_jsonl(tmp_path / "a.jsonl", rows)) == [PLAIN] * len(rows)
+    assert read_samples(tmp_path / "a.json") == [PLAIN] * len(rows)
+
+
+@pytest.mark.parametrize("answer", ["E", "B"])
+def test_an_answer_that_names_no_option_is_a_malformed_row(tmp_path, answer):
+    rows = [{"question": "q", "choices": ["x", "", "z"], "answer": letter} for letter in ("A", answer, "C")]
+    with pytest.raises(InputError, match=r"line 2: .*names none.*max_bad_rows"):
+        read_samples(path := write_jsonl(tmp_path / "a.jsonl", rows))
+    assert [sample.answer for sample in read_samples(path, max_bad_rows=0.5)] == ["x", "z"]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from flows.commands import options as opt
-from flows.commands.output import PRINTERS, json_text
+from flows.commands.output import json_text, print_records
 from flows.commands.reading import reads_data
 from router_core import InputError, read_samples
 from router_core.errors import require
@@ -83,7 +83,7 @@ def evaluate(
 
     score = on_new_data.load_scorer(scorer) if scorer else score_answer
     rows = on_new_data.evaluate(Router.load(bundle, model=model, device=device, dtype=dtype), samples, score)
-    PRINTERS[format](list(rows[0]), [list(row.values()) for row in rows])
+    print_records(format, rows)
 
 
 def serve(

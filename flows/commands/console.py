@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from router_core.loggers import PACKAGES
+
 
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -21,7 +23,7 @@ def set_up_logging() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    for package in ("flows", "tasks", "storage", "router_core"):
+    for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_AboveBars()], False
         logger.setLevel(logging.INFO)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from flows.commands import options as opt
-from flows.commands.output import PRINTERS, Rows, json_text, print_table
+from flows.commands.output import PRINTERS, Rows, json_text, print_records, print_table
 from flows.commands.reading import reads_data
 from router_core import read_samples
 
@@ -70,7 +70,7 @@ def agreement(
 
     with connect(Workspace.open(workspace)) as database:
         rows = tag_agreement(labels, RunResults.of(database, run).rows("tagged_samples"))
-    PRINTERS[format](list(rows[0]), [list(row.values()) for row in rows])
+    print_records(format, rows)
 
 
 def fetch(workspace: str, text: str, parameters: Sequence[Any] = ()) -> tuple[list[str], Rows]:

@@ -70,7 +70,7 @@ def add_expert(
     bundle: opt.BundlePath,
     files: opt.DataFiles,
     out: opt.Out,
-    name: Annotated[str | None, Option(help="Default: its commonest topic, or the file's name.")] = None,
+    name: Annotated[str | None, Option(help="Default: its commonest topic or endpoint, or its file.")] = None,
     adapter: Annotated[
         str | None, Option(metavar="FOLDER", help="Take this PEFT adapter, and train none.")
     ] = None,

@@ -59,6 +59,10 @@ PRINTERS: dict[str, Callable[[Sequence[str], Rows], None]] = {
 }
 
 
+def print_records(format: str, records: Sequence[dict[str, Any]]) -> None:
+    PRINTERS[format](list(records[0]), [list(record.values()) for record in records])
+
+
 def json_text(value: Any) -> str:
     return json.dumps(_plain(value), ensure_ascii=False, default=str)
 

@@ -61,9 +61,8 @@ def read_architecture(config: BackboneConfig) -> Architecture:
             "Use a Llama-like model, or an encoder such as XLM-R."
         )
     try:
-        eos = GenerationConfig.from_pretrained(
-            config.model, revision=hub_revision(config) or "main"
-        ).eos_token_id
+        revision = hub_revision(config) or "main"
+        eos = GenerationConfig.from_pretrained(config.model, revision=revision).eos_token_id
     except OSError:
         eos = getattr(text, "eos_token_id", None)
     return Architecture(

@@ -117,8 +117,11 @@ class Prompter:
         return self._fit(*encoded(start), text, shortened=start > 0)
 
     def answer(self, sample: Sample) -> Prompt:
-        """What the Funnel's teacher reads: the answer alone, framed as the student's question is."""
+        """The answer alone, framed as a question is. The `paper` and `encoder_free` recipes read it."""
         return self.chat([], sample.answer, [])
+
+    def pooled_tokens(self, sample: Sample) -> int:
+        return sum(len(prompt.ids[prompt.span]) for prompt in (self.question(sample), self.answer(sample)))
 
     def text(self, reply: Sequence[int]) -> str:
         """What generated tokens say, up to the one that ends the reply."""

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal, get_args
 
 from router_core.data.sample import LETTERS
@@ -20,43 +21,55 @@ class Marked:
 
     def read(self, reading: Reading) -> str | None:
         """The text of the option that the answer names under this reading."""
+        text = self._find(reading)
+        return text if text and text.strip() else None
+
+    def _find(self, reading: Reading) -> str | None:
         texts = list(self.options.values())
         if reading == "text":
-            return next((text for text in texts if text.strip() == self.answer.strip()), None)
+            same = (text for text in texts if text.strip() == self.answer.strip())
+            lettered = zip(LETTERS, texts, strict=False)
+            spelled = (
+                text for letter, text in lettered if without_letter(self.answer, letter) == text.strip()
+            )
+            return next(chain(same, spelled), None)
         if reading == "label":
             by_label = dict(zip(LETTERS, texts, strict=False))
             by_label |= {label.upper(): text for label, text in self.options.items()}
-            if spelled := re.fullmatch(r"\(?(\w)[.):] (.+)", self.answer.strip(), re.DOTALL):  # "B. Paris"
-                named = by_label.get(spelled[1].upper())
-                return named if named and named.strip() == spelled[2].strip() else None
             return by_label.get(self.answer.strip().strip("().").upper())
         by_number = {str(number): text for number, text in enumerate(texts, int(reading == "index1"))}
         return by_number.get(self.answer.strip().removesuffix(".0"))  # as pandas writes a column with gaps
 
 
-def right_options(questions: list[Marked], reading: Reading | None) -> list[str]:
-    """The right option of each question, under the one reading that fits them all.
+def without_letter(text: str, letter: str) -> str | None:
+    """The rest of a text such as "B. Paris" or "(B) Paris"."""
+    found = re.fullmatch(rf"\(?{re.escape(letter)}[.):] +(.+)", text.strip(), re.DOTALL)
+    return found and found[1]
+
+
+def right_options(questions: list[Marked], reading: Reading | None) -> list[str | InputError]:
+    """Each question's right option, or its fault, under the one reading that fits the most of them.
 
     A single row cannot settle it: "A" is a letter or a blood group, and "1" is an index or a number.
     """
     readings = [reading] if reading else get_args(Reading)
     found = {name: [question.read(name) for question in questions] for name in readings}
-    fitting = {
-        name: [t for t in texts if t is not None] for name, texts in found.items() if None not in texts
-    }
-    if not fitting:
-        best = min(found, key=lambda name: found[name].count(None))
-        odd = questions[found[best].index(None)]
-        raise InputError(
-            f"{odd.where}: the answer {odd.answer!r}, read as {best}, names none of the options "
-            f"{list(odd.options.values())}. All rows must give it in one way: as text, letter or number. "
-            "If these are no options, pass --column choices= or set `columns: {choices: null}`."
-        )
+    misses = min(texts.count(None) for texts in found.values())
+    fitting = {name: texts for name, texts in found.items() if texts.count(None) == misses}
     for row, question in enumerate(questions):
-        if len({texts[row] for texts in fitting.values()}) > 1:
+        if len({texts[row] for texts in fitting.values()} - {None}) > 1:
             meanings = " or ".join(f"{texts[row]!r} ({name})" for name, texts in fitting.items())
             raise InputError(
                 f"{question.where}: the answer {question.answer!r} may mean {meanings}. "
                 f"Set `answer_as` (--answer-as) to {' or '.join(fitting)}."
             )
-    return next(iter(fitting.values()))
+    best, texts = next(iter(fitting.items()))
+    return [text or _names_nothing(question, best) for question, text in zip(questions, texts, strict=True)]
+
+
+def _names_nothing(question: Marked, reading: Reading) -> InputError:
+    return InputError(
+        f"the answer {question.answer!r}, read as {reading}, names none of the options "
+        f"{list(question.options.values())}. All rows must give it in one way: as text, letter or number. "
+        "If these are no options, pass --column choices= or set `columns: {choices: null}`."
+    )

@@ -23,13 +23,21 @@ _OTHER_NAMES = {
     "system": ("system prompt",),
     "tools": ("functions",),
 }
-_OPTION_KEYS = ("answer key", "answer idx", "answer index", "correct", "correct option", "label")
+_OPTION_KEYS = (
+    "answer key",
+    "answer idx",
+    "answer index",
+    "correct",
+    "correct option",
+    "correct answer",
+    "label",
+)
 _PASSAGES = ("context", "passage", "paragraph")
 _OPTION_SERIES = [
     [f"{prefix}{mark}" for mark in marks]
     for prefixes, marks in (
         (("", "op", "option", "choice", "answer"), ascii_lowercase),
-        (("option", "choice"), range(1, 27)),
+        (("option", "choice", "answer"), range(1, 27)),
         (("option", "choice"), range(26)),
     )
     for prefix in prefixes
@@ -38,7 +46,7 @@ _OPTION_SERIES = [
 
 def plain_name(column: str) -> str:
     """Without letter case, spaces or separators."""
-    return re.sub(r"[\s_\-\u200b\ufeff]", "", unicodedata.normalize("NFKC", column)).casefold()
+    return re.sub(r"[\s_\-().:\u200b\ufeff]", "", unicodedata.normalize("NFKC", column)).casefold()
 
 
 def match_columns(found: Sequence[str], mapping: Mapping[str, list[str] | None]) -> dict[str, list[str]]:
@@ -55,8 +63,9 @@ def match_columns(found: Sequence[str], mapping: Mapping[str, list[str] | None])
     matched = {field: names for field, names in (guessed | matched).items() if names}
 
     stated = {"question", "answer"} <= {*mapping, *map(plain_name, free)}
-    if "messages" in matched and ("messages" in mapping or not stated):
-        return matched
+    if "messages" in matched and ("messages" in mapping or not (stated or "question" in mapping)):
+        reply = matched.get("answer") or _named(["answer"], free)  # to a chat that ends with the user
+        return matched | ({"answer": reply} if reply else {})
     matched.pop("messages", None)
     matched["question"] = matched.get("question") or _question(free)
     matched["answer"] = matched.get("answer") or _answer(free, "choices" in matched)
@@ -76,10 +85,8 @@ def _guess(field: str, found: Sequence[str]) -> list[str]:
 
 
 def _question(found: Sequence[str]) -> list[str]:
-    """With the passage that it is about, and an instruction with its input."""
-    asked = _guess("question", found)
-    if not asked or plain_name(asked[0]) == "instruction":
-        asked += _named(["input"], found)
+    """With the passage that it is about, and with its input."""
+    asked = _guess("question", found) + _named(["input"], found)
     return asked and _named(_PASSAGES, found) + asked
 
 

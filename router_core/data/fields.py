@@ -7,7 +7,8 @@ from typing import Any
 
 from router_core.data.calls import endpoints, is_call
 from router_core.data.chats import Exchange, Turn, exchanges, read_turn
-from router_core.data.choices import Marked
+from router_core.data.choices import Marked, without_letter
+from router_core.data.columns import plain_name
 from router_core.data.json_files import decoded
 from router_core.data.rows import NoSample
 from router_core.data.sample import LETTERS, SPLITS, Format, Sample, Split
@@ -15,6 +16,8 @@ from router_core.errors import InputError
 
 _SPLIT_NAMES: dict[str, Split] = {split: split for split in SPLITS}
 _SPLIT_NAMES |= {"dev": "validation", "val": "validation", "valid": "validation"}
+
+_TURN_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 
 # A row's values: by field, then by the columns that fill it.
 Cells = dict[str, dict[str, Any]]
@@ -79,20 +82,47 @@ def parse_row(
 
 def _chat(cells: Cells) -> list[Turn] | None:
     """A row's turns, if it is a chat: in one column, or cut into a prompt and a completion."""
+    answer = next(iter(cells.get("answer", {}).values()), None)
+    reply = _as_turns("the answer", answer)
     if "messages" in cells:
-        return _turns("messages", *cells["messages"].values())
-    (asked, *more), (answer,) = cells["question"].values(), cells["answer"].values()
-    if more or not (isinstance(asked, list) and asked and isinstance(asked[0], dict)):
+        asked = _turns("messages", *cells["messages"].values())
+        if not asked or asked[-1]["role"] != "user":
+            return asked
+    else:
+        parts = [part for part in cells["question"].values() if _text(part).strip()]
+        asked = _as_turns("the question", parts[0]) if len(parts) == 1 else []
+    if not (asked or reply):
         return None
-    reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": _text(answer)}]
-    return _turns("the question", asked + reply)
+    asked = asked or [{"role": "user", "content": _question(cells)}]
+    return asked + (reply or [{"role": "assistant", "content": _text(answer)}])
+
+
+def _as_turns(field: str, value: Any) -> list[Turn]:
+    """Nothing, unless the value is a turn or a list of them."""
+    items = found if isinstance(found := decoded(value), list) else [found]
+    spoken = all(isinstance(item, dict) and any(keys <= item.keys() for keys in _TURN_KEYS) for item in items)
+    return _turns(field, items) if spoken else []
+
+
+def _question(cells: Cells) -> str:
+    texts: list[str] = []
+    for column, value in cells["question"].items():
+        passages = value if isinstance(value, list) else [value]
+        if any(isinstance(passage, list | dict) for passage in passages):
+            raise InputError(
+                f"{column!r} is neither text nor a chat. "
+                "Name the question's columns with --column question=NAME."
+            )
+        texts += map(_text, passages)
+    return "\n\n".join(text for text in texts if text.strip())
 
 
 def _plain_exchange(cells: Cells, history: list[Turn]) -> Exchange:
-    if any(isinstance(part, list | dict) for part in cells["question"].values()):
-        raise InputError("the question must be text, or a list of chat turns.")
-    question = "\n\n".join(text for text in map(_text, cells["question"].values()) if text.strip())
-    answer = _text(*cells["answer"].values())
+    ((column, value),) = cells["answer"].items()
+    if plain_name(column) == "answers":  # all that count as right, as in SQuAD
+        value = value.get("text", value) if isinstance(value, dict) else value
+        value = next(iter(value), None) if isinstance(value, list) else value
+    question, answer = _question(cells), _text(value)
     for field, text in (("question", question), ("answer", answer)):
         if not text.strip():
             raise NoSample(f"the {field} is empty.")
@@ -157,7 +187,9 @@ def _options(columns: dict[str, Any]) -> dict[str, str]:
     # Only the last options may be unused: dropping an earlier one would shift letters and numbers.
     while options and not options[next(reversed(options))].strip():
         options.popitem()
-    return options
+    # Options that all open with their own letter would get it twice in the prompt.
+    lettered = [without_letter(text, letter) for letter, text in zip(LETTERS, options.values(), strict=False)]
+    return options if None in lettered else dict(zip(options, map(str, lettered), strict=True))
 
 
 def _by_label(choices: Any) -> Any:

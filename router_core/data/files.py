@@ -5,7 +5,7 @@ import io
 from pydantic import Field, field_validator
 
 from router_core.data.csv_files import csv_rows
-from router_core.data.json_files import json_items, json_lines
+from router_core.data.json_files import json_items, json_lines, unwrapped
 from router_core.data.locations import DataFile
 from router_core.data.parquet_files import parquet_rows
 from router_core.data.rows import IsHeader, Row
@@ -52,7 +52,11 @@ def read_tables(source: DataFile, dialect: Dialect, is_header: IsHeader) -> dict
         try:
             if suffix in (".csv", ".tsv"):
                 return {"": list(csv_rows(text, is_header, dialect.delimiter, dialect.quoted))}
-            return {"": list(json_items(text) if suffix == ".json" else json_lines(text))}
+            return {
+                "": unwrapped(list(json_items(text)), is_header)
+                if suffix == ".json"
+                else list(json_lines(text))
+            }
         except UnicodeError as error:
             raise InputError(
                 f"not {dialect.encoding.removesuffix('-sig')} text ({getattr(error, 'reason', error)}). "

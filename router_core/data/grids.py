@@ -1,6 +1,7 @@
 """Rows from a grid of cells, whose header need not be its first line."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import mode
 
 from router_core.data.rows import IsHeader, NoSample, Row, repeated, within_limits
 from router_core.errors import InputError
@@ -8,11 +9,16 @@ from router_core.errors import InputError
 HEADER_SEARCH = 50  # lines
 
 
-def find_header(candidates: Sequence[list[str]], is_header: IsHeader) -> int:
-    """The first that names the wanted columns. Failing that the fullest, for an error to quote."""
-    names = [[cell.strip() for cell in cells if cell.strip()] for cells in candidates]
-    fullest = max(range(len(names)), key=lambda index: len(names[index]))
-    return next((index for index, own in enumerate(names) if is_header(own)), fullest)
+def find_header(lines: Sequence[list[str]], is_header: IsHeader) -> int | None:
+    """The first line that names the wanted columns."""
+    names = ([cell.strip() for cell in cells if cell.strip()] for cells in lines)
+    return next((index for index, own in enumerate(names) if is_header(own)), None)
+
+
+def likely_header(lines: Sequence[list[str]]) -> int:
+    """For an error to quote: the first line that is as full as most."""
+    filled = [sum(bool(cell.strip()) for cell in cells) for cells in lines]
+    return filled.index(mode([count for count in filled if count > 1] or [max(filled)]))
 
 
 def titles(lines: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
@@ -27,15 +33,16 @@ def grid_rows(lines: Iterator[tuple[str, list[str]]]) -> Iterator[Row]:
     header = [cell.strip() for cell in cells]
     if twice := repeated(filter(None, header)):
         raise InputError(f"{place} names the column {twice!r} twice.")
-    for place, cells in lines:
-        stripped = [cell.strip() for cell in within_limits(cells, place)]
-        if not any(stripped):
-            continue
-        if stripped == header:
+    named = max((index + 1 for index, name in enumerate(header) if name), default=0)
+    rows = [(place, cells) for place, cells in lines if any(map(str.strip, within_limits(cells, place)))]
+    # One more, empty cell on every row is a closing delimiter. On only some, a stray one has shifted them.
+    closed = len(rows) > 1 and all(len(cells) == len(header) + 1 for _, cells in rows)
+    for place, cells in rows:
+        if [cell.strip() for cell in cells] == header:
             yield Row(place, fault=NoSample("it repeats the header."))
-        elif len(cells) > len(header):
-            count = f"it has {len(cells)} cells, but the header has {len(header)}: {header}."
-            advice = "Quote text that contains the delimiter, or set `delimiter`."
+        elif len(cells) > len(header) + closed or any(map(str.strip, cells[named:])):
+            count = f"it has {len(cells)} cells, but the header names {named}: {header[:named]}."
+            advice = "Name each column, and quote text that contains the delimiter."
             yield Row(place, fault=InputError(f"{count} {advice}"))
         else:
             yield Row(place, dict.fromkeys(header) | dict(zip(header, cells, strict=False)))

@@ -10,6 +10,7 @@ from router_core.data.rows import (
     MAX_CHARACTERS,
     TOO_DEEP,
     TOO_LONG,
+    IsHeader,
     Row,
     bounded_lines,
     repeated,
@@ -84,6 +85,21 @@ def json_items(text: IO[str]) -> Iterator[Row]:
         yield _row(place, stream.value(place))
     if stream.peek():
         raise InputError(f"not JSON: something follows the array, at line {stream.line}.")
+
+
+def unwrapped(rows: list[Row], is_header: IsHeader) -> list[Row]:
+    """The items of a file such as {"version": 1, "data": [...]}."""
+    wrapper = rows[0].values if len(rows) == 1 and not is_header([*rows[0].values]) else {}
+    arrays = [
+        value
+        for value in wrapper.values()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    return (
+        [_row(f"item {number}", item) for number, item in enumerate(arrays[0], 1)]
+        if len(arrays) == 1
+        else rows
+    )
 
 
 def _row(place: str, value: Any) -> Row:

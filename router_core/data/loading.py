@@ -34,6 +34,11 @@ class Loaded:
     faults: list[Omission] = field(default_factory=list)
     """The omissions that are malformed rows."""
 
+    def skip(self, file: str, place: str, error: InputError) -> None:
+        self.omissions.append(Omission(file, place, "skipped", str(error)))
+        if not isinstance(error, NoSample):
+            self.faults.append(self.omissions[-1])
+
 
 def read_samples(path: str | os.PathLike[str], **options: Any) -> list[Sample]:
     """Read every row of a data file. `options` are a source's config keys, such as `columns`."""
@@ -53,10 +58,7 @@ def load_source(source: SourceConfig) -> Loaded:
                 for sheet, rows in read_tables(file, source, partial(_is_header, source)).items():
                     name = ", sheet ".join(filter(None, [file.within or file.path.name, sheet]))
                     with blaming(sheet and f"sheet {sheet}"):
-                        found = list(dict.fromkeys(column for row in rows for column in row.values if column))
-                        layout, told = _layout(source, found, file.path.stem) if found else (dict, "")
-                        _add(loaded, source, name, rows, layout)
-                    layouts.append(told)
+                        layouts += _add(loaded, source, name, rows, file.path.stem)
         _check(loaded, source)
     for told in filter(None, dict.fromkeys(layouts)):
         logger.info("%s: %s", source.name, told)
@@ -106,34 +108,46 @@ def _published_layout(source: SourceConfig, found: list[str], stem: str) -> Layo
     return layout
 
 
-def _add(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], layout: Layout) -> None:
+def _layouts(source: SourceConfig, rows: list[Row], stem: str) -> dict[tuple[str, ...], tuple[Layout, str]]:
+    """By a row's keys, as a JSON file may mix shapes. An incomplete row is read like a whole one."""
+    shapes = dict.fromkeys(tuple(row.values) for row in rows if row.values)
+    whole = (
+        [] if source.reader or source.columns else [keys for keys in shapes if _is_header(source, [*keys])]
+    )
+    usual = whole[0] if whole else dict.fromkeys(key for keys in shapes for key in keys)
+    return {keys: _layout(source, [*filter(None, keys if keys in whole else usual)], stem) for keys in shapes}
+
+
+def _add(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], stem: str) -> list[str]:
+    """Returns what was understood, in words."""
     reader = READERS[source.reader] if source.reader else source
     defaults = {
         "language": source.language or reader.language,
         "topic": source.topic,
         "format": source.format or reader.format,
     }
+    layouts, every_turn = _layouts(source, rows, stem), source.turns == "all"
     found: list[tuple[str, Parsed]] = []
     for row in rows:
         try:
             if row.fault or not row.values:
                 raise row.fault or NoSample("it is empty.")
-            found += [
-                (row.place, p)
-                for p in parse_row(row.place, layout(row.values), defaults, source.turns == "all")
-            ]
+            cells = layouts[tuple(row.values)][0](row.values)
+            found += [(row.place, parsed) for parsed in parse_row(row.place, cells, defaults, every_turn)]
         except InputError as error:
-            loaded.omissions.append(Omission(name, row.place, "skipped", str(error)))
-            loaded.faults += [] if isinstance(error, NoSample) else loaded.omissions[-1:]
+            loaded.skip(name, row.place, error)
 
     marked = [parsed.marked for _, parsed in found if parsed.marked]
     answers = iter(right_options(marked, "text" if source.reader else source.answer_as))
     for place, parsed in found:
-        loaded.samples.append(
-            replace(parsed.sample, answer=next(answers)) if parsed.marked else parsed.sample
-        )
+        answer = next(answers) if parsed.marked else parsed.sample.answer
+        if isinstance(answer, InputError):
+            loaded.skip(name, place, answer)
+            continue
+        loaded.samples.append(replace(parsed.sample, answer=answer))
         loaded.origins.append((name, place))
         loaded.omissions += [Omission(name, place, "truncated", parsed.cut)] if parsed.cut else []
+    return [told for _, told in layouts.values()]
 
 
 def _check(loaded: Loaded, source: SourceConfig) -> None:

@@ -1,6 +1,7 @@
 """The data files behind a path: a file, a folder, a pattern, a zip archive, or a data set on the Hub."""
 
 import io
+import logging
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,9 @@ import fsspec
 
 from router_core.errors import InputError, Unavailable, unreachable
 
+logger = logging.getLogger(__name__)
+
+_UNREAD = (".xls", ".xlsm", ".ods", ".gz", ".bz2", ".zst", ".arrow")
 # Hidden files, Excel's lock files, and what describes a data set on the Hub.
 _NOT_DATA = re.compile(r"(^|/)(\.|~\$|dataset_(infos?|dict)\.json$)")
 
@@ -68,6 +72,12 @@ def find_files(path: str, suffixes: Sequence[str]) -> list[DataFile]:
     wanted = [
         file for file in files if file.path.suffix.lower() in suffixes and not _NOT_DATA.search(file.within)
     ]
+    if others := [
+        f.within for f in files if f.path.suffix.lower() in _UNREAD and not _NOT_DATA.search(f.within)
+    ]:
+        logger.warning(
+            "%s: %d files are of a kind that is not read, such as %s", path, len(others), others[0]
+        )
     if not wanted:
         raise Unavailable(f"there is no {', '.join(suffixes)} file there.")
     return wanted

@@ -16,12 +16,24 @@ def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
         for group in map(table.metadata.row_group, range(table.num_row_groups)):
             if group.total_byte_size > 4 * MAX_CHARACTERS * max(group.num_rows, 1):  # before unpacking it
                 raise InputError(f"a row {TOO_LONG}")
-        rows = (row for batch in table.iter_batches(16) for row in batch.to_pylist(maps_as_pydicts="strict"))
+        # Python has no nanoseconds, and would print a float32 of 0.1 with 17 digits.
+        schema = pa.schema(
+            column.with_type(pa.string())
+            if pa.types.is_timestamp(column.type)
+            or pa.types.is_date(column.type)
+            or column.type == pa.float32()
+            else column
+            for column in table.schema_arrow
+        )
+        batches = (batch.cast(schema) for batch in table.iter_batches(16))
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
         for number, row in enumerate(rows, 1):
             within_limits(row, place := f"row {number}")
             yield Row(place, {column: _without_nulls(value) for column, value in row.items()})
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"not a Parquet file ({error})") from None
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(f"not a Parquet file that can be read ({error})") from None
 
 
 def _without_nulls(value: Any) -> Any:

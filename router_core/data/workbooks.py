@@ -2,15 +2,14 @@
 
 import re
 import warnings
-from collections.abc import Iterator
 from datetime import datetime, time
-from itertools import chain, islice
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import IO, Any
 from zipfile import ZipFile
 
-from router_core.data.grids import HEADER_SEARCH, find_header, grid_rows, titles
+from router_core.data.grids import HEADER_SEARCH, find_header, grid_rows, likely_header, titles
 from router_core.data.rows import IsHeader, NoSample, Row
-from router_core.errors import InputError, suggest
+from router_core.errors import InputError, blaming, suggest
 
 MAX_UNPACKED = 500_000_000  # bytes; a workbook's texts are held in memory at once
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
@@ -29,38 +28,41 @@ def workbook_sheets(file: IO[bytes], is_header: IsHeader, only: str | None) -> d
             sheets = {
                 sheet.title: sheet for sheet in load_workbook(file, read_only=True, data_only=True).worksheets
             }
-            if only is None:
-                return _with_data(
-                    {name: list(_rows(sheet, is_header)) for name, sheet in sheets.items()}, is_header
-                )
-            if only not in sheets:
+            if only is not None and only not in sheets:
                 raise InputError(f"it has no sheet {only!r}. {suggest(only, sheets)}")
-            return {only: list(_rows(sheets[only], is_header))}
+            return _tables({only: sheets[only]} if only else sheets, is_header, hidden_too=bool(only))
     except InputError:
         raise
     except Exception as error:  # the archive, the XML parser and openpyxl each have their own
         raise InputError(f"not an .xlsx workbook ({error}). Save it as one, without a password.") from None
 
 
-def _with_data(sheets: dict[str, list[Row]], is_header: IsHeader) -> dict[str, list[Row]]:
+def _tables(sheets: dict[str, Any], is_header: IsHeader, hidden_too: bool) -> dict[str, list[Row]]:
     """Beside a sheet of samples, one of notes is skipped."""
-    data = {
-        name
-        for name, rows in sheets.items()
-        if any(is_header(list(row.values)) for row in rows[:HEADER_SEARCH])
+    grids = {name: grid for name, sheet in sheets.items() if any(map(any, grid := _grid(sheet)))}
+    shown = {
+        name: grid for name, grid in grids.items() if hidden_too or sheets[name].sheet_state == "visible"
     }
-    notes = [Row("all rows", fault=NoSample("the sheet has no header with the wanted columns."))]
-    return {name: rows if name in data or not data else notes for name, rows in sheets.items() if rows}
+    found = {name: find_header(grid[:HEADER_SEARCH], is_header) for name, grid in shown.items()}
+    starts = {name: start for name, start in found.items() if start is not None}
+    starts = starts or {name: likely_header(grid) for name, grid in list(shown.items())[:1]}
+
+    skipped = NoSample("the sheet is hidden, or has no header with the wanted columns.")
+    tables = {name: [Row("all rows", fault=skipped)] for name in grids}
+    for name, start in starts.items():
+        lines = [(f"row {number}", cells) for number, cells in enumerate(grids[name], 1)]
+        width = max((index + 1 for index, cell in enumerate(lines[start][1]) if cell), default=0)
+        with blaming(f"sheet {name}"):
+            tables[name] = [
+                *titles(lines[:start]),
+                *grid_rows((p, cells[:width]) for p, cells in lines[start:]),
+            ]
+    return tables
 
 
-def _rows(sheet: Any, is_header: IsHeader) -> Iterator[Row]:
+def _grid(sheet: Any) -> list[list[str]]:
     sheet.reset_dimensions()  # many programs write wrong ones
-    lines = ((f"row {number}", [*map(_shown, cells)]) for number, cells in enumerate(sheet.iter_rows(), 1))
-    if top := list(islice(lines, HEADER_SEARCH)):
-        start = find_header([cells for _, cells in top], is_header)
-        yield from titles(top[:start])
-        width = len(top[start][1])
-        yield from grid_rows((place, cells[:width]) for place, cells in chain(top[start:], lines))
+    return [[*map(_shown, cells)] for cells in sheet.iter_rows()]
 
 
 def _shown(cell: Any) -> str:
@@ -74,7 +76,9 @@ def _shown(cell: Any) -> str:
         case int() | float() if form := _PLAIN_NUMBER.fullmatch(cell.number_format):
             thousands, digits, decimals, percent = form.groups("")
             width = len(digits) + (len(decimals) + 1 if decimals else 0) + len(percent) + (value < 0)
-            return f"{value:0{width}{',' if thousands else ''}.{len(decimals)}{percent or 'f'}}"
+            with localcontext(rounding=ROUND_HALF_UP):
+                shape = f"0{width}{',' if thousands else ''}.{len(decimals)}{percent or 'f'}"
+                return format(Decimal(f"{value:.15g}"), shape)
         case float():
             return f"{value:.15g}"  # the digits that Excel keeps
         case datetime() if value.time() == time():

@@ -198,11 +198,8 @@ class Endpoint:
 def _read(body: str, schema: dict[str, Any]) -> Outcome:
     try:
         choice = json.loads(body)["choices"][0]
-        finish, text, refusal = (
-            choice.get("finish_reason"),
-            choice["message"].get("content"),
-            choice["message"].get("refusal"),
-        )
+        finish, message = choice.get("finish_reason"), choice["message"]
+        text, refusal = message.get("content"), message.get("refusal")
     except (ValueError, LookupError, TypeError, AttributeError):
         return Outcome(None, "unanswered", f"The reply is no chat completion: {body!r}")
     if refusal or finish == "content_filter":

@@ -1,1 +1,1 @@
-"""Scores and their intervals."""
+"""Scores, their intervals, the judge and topic tags."""

@@ -16,16 +16,12 @@ from router_core.evaluation.bootstrap import bootstrap_mean
 
 def tag_agreement(path: str, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """A row for each tagger, and one each for labels whose sample has no tag or is not in the run."""
-    by_column = {
-        "sample_id": {sample["sample_id"]: sample for sample in samples},
-        "question": {plain_form(sample["question"]): sample for sample in samples},
-    }
+    by_id = {sample["sample_id"]: sample for sample in samples}
+    by_question = {plain_form(sample["question"]): sample for sample in samples}
     groups: dict[str, list[bool]] = defaultdict(list)
     left_out = {"(no tag)": 0, "(not in the run)": 0}
     for label in _labels(path):
-        sample = by_column["sample_id"].get(label.get("sampleid", "")) or by_column["question"].get(
-            plain_form(label.get("question", ""))
-        )
+        sample = by_id.get(label.get("sampleid")) or by_question.get(plain_form(label.get("question", "")))
         if sample and sample["topic"]:
             groups[sample["tagger"]].append(plain_form(sample["topic"]) == plain_form(label["topic"]))
         else:

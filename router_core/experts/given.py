@@ -3,7 +3,6 @@
 That shape has one rank, its scale inside the weights, and the same projections in each of its blocks.
 """
 
-import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from router_core.backbone.architecture import Architecture
 from router_core.errors import InputError, Unavailable
 from router_core.experts.adapters import targeting
 from router_core.experts.config import PROJECTIONS
-from router_core.serving.bundle import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, file_digest
+from router_core.serving.bundle import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, adapter_digest
 
 _NOT_PLAIN = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config")
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and the like change the model too
@@ -62,8 +61,7 @@ class GivenLora:
             ) from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
             raise InputError(f"The adapter {place!r} is damaged ({error!r}).") from None
-        digest = hashlib.sha256("".join(file_digest(folder / name) for name in ADAPTER_FILES).encode())
-        return cls(architecture.blocks, pairs, config.get("base_model_name_or_path"), digest.hexdigest())
+        return cls(architecture.blocks, pairs, config.get("base_model_name_or_path"), adapter_digest(folder))
 
     def save(self, out: Path, base_model: str) -> None:
         shapes = {module: pair for (_, module), pair in self.pairs.items()}

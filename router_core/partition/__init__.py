@@ -1,1 +1,1 @@
-"""L2, UMAP and K-means: from vectors to clusters."""
+"""From vectors to clusters, and the head that routes to them."""

@@ -14,7 +14,7 @@ from router_core.data.sample import SPLITS, Split
 from router_core.partition.head import Choices, conformal_limit
 
 FALLBACK = -1
-_KEPT = {"train": 2000, "validation": 500, "test": 500}
+KEPT = {"train": 2000, "validation": 500, "test": 500}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Reference:
     def of(cls, whitened: Tensor, splits: list[Split], route: Tensor) -> Self:
         """Keeps the first rows of each split, so they must come in a random order."""
         split = torch.tensor([SPLITS.index(name) for name in splits])
-        kept = torch.cat([(split == SPLITS.index(name)).nonzero()[:most, 0] for name, most in _KEPT.items()])
+        kept = torch.cat([(split == SPLITS.index(name)).nonzero()[:most, 0] for name, most in KEPT.items()])
         return cls(whitened[kept].half(), split[kept], route[kept])
 
     def rows(self, split: Split) -> Tensor:
@@ -78,5 +78,8 @@ class Gates:
         held_out = old.vectors("validation") if old.rows("validation").any() else others
         limit = (held_out @ weights.T + bias).quantile(1 - max_moved, interpolation="higher")
         centre = own.mean(dim=0, keepdim=True)
-        radius = conformal_limit((new.vectors("validation") - centre).norm(dim=1), false_alarms)
+        # The whitening never saw the new training prompts, so they calibrate the radius as well as any.
+        distances = (torch.cat([own, new.vectors("validation")]) - centre).norm(dim=1)
+        radius = conformal_limit(distances, false_alarms)
+        radius = radius.clamp(max=1.001 * distances.max()) if false_alarms else radius
         return cls(weights, bias - (limit + 1e-3).clamp(min=0), centre, radius[None])

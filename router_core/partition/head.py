@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _VOTERS = 15
-_MAX_DIMENSIONS = 256
+MAX_DIMENSIONS = 256
 
 # The few operations that torch and NumPy spell differently. `einsum` starts no threads to fight the model's.
 _TORCH = SimpleNamespace(
@@ -81,7 +81,7 @@ class RoutingHead:
     ) -> Self:
         """From the training prompts. `held_out` has the general vectors of the validation split."""
         centre, _, directions = _principal_axes(vectors)
-        axes = directions[:, -_MAX_DIMENSIONS:]
+        axes = directions[:, -MAX_DIMENSIONS:]
         points = (F.normalize(vectors, dim=1) - centre) @ axes
 
         # Mahalanobis distance. The fewer rows a dimension, the less a small variance is believed.

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
 from router_core.partition.config import ReducerConfig
@@ -25,13 +24,6 @@ def reduce_vectors(vectors: np.ndarray, train: np.ndarray, config: ReducerConfig
     if not train.all():
         points[~train] = transform(vectors[~train])
     return points
-
-
-def to_plane(points: np.ndarray, seed: int) -> np.ndarray:
-    """Two coordinates a row, to look at. t-SNE keeps neighbours together; its distances mean nothing."""
-    if not np.ptp(points, axis=0).any():
-        return np.zeros((len(points), 2))
-    return TSNE(perplexity=min(30, len(points) // 3), max_iter=400, random_state=seed).fit_transform(points)
 
 
 def fit_reduction(

@@ -50,7 +50,7 @@ def alignment(
     questions: TokenBatch,
     answers: TokenBatch,
     temperature: float,
-    at_once: int | None = None,
+    at_once: int,
 ) -> tuple[Tensor, Tensor]:
     """The loss, averaged over the three blocks, and the final vectors' question/answer cosine."""
     asked = _mean_slots(student, questions, at_once)
@@ -60,13 +60,13 @@ def alignment(
     return torch.stack(losses).mean(), F.cosine_similarity(asked[-1].detach(), answered[-1]).mean()
 
 
-def _mean_slots(funnel: Funnel, tokens: TokenBatch, at_once: int | None) -> list[Tensor]:
+def _mean_slots(funnel: Funnel, tokens: TokenBatch, at_once: int) -> list[Tensor]:
     """The loss needs the whole batch for its negatives, so parts of it are recomputed, not accumulated."""
 
     def run(states: Tensor, real: Tensor) -> list[Tensor]:
         return [latents.mean(dim=1) for latents in funnel(states, real)]
 
-    if at_once is None or at_once >= len(tokens.states):
+    if at_once >= len(tokens.states):
         return run(tokens.states, tokens.real)
     parts = zip(tokens.states.split(at_once), tokens.real.split(at_once), strict=True)
     outputs = [checkpoint(run, *part, use_reentrant=False) for part in parts]

@@ -30,10 +30,8 @@ class Scale:
         moments, tokens = torch.zeros((), dtype=torch.float64), 0
         for pair in islice(pairs, _MEASURED):
             states = pair.question.states.double()
-            moments, tokens = (
-                moments + torch.stack([states, states.square()]).sum(dim=1),
-                tokens + len(states),
-            )
+            moments = moments + torch.stack([states, states.square()]).sum(dim=1)
+            tokens += len(states)
         mean, square = moments / tokens
         deviation = (square - mean.square()).clamp(min=0).sqrt()
         return cls(mean.float(), (deviation + 1e-3 * deviation.median() + 1e-8).float())

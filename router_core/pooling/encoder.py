@@ -1,4 +1,4 @@
-"""The external baseline: a sentence encoder beside the backbone."""
+"""A sentence encoder: the distilled Funnel's teacher, and the external baseline."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from router_core.progress import progress
 
 
 def load_encoder(config: EncoderConfig) -> Any:
-    from sentence_transformers import SentenceTransformer  # takes seconds, and most runs never need it
+    from sentence_transformers import SentenceTransformer  # takes seconds, and serving seldom needs it
 
     device = str(choose_device(config.device))
     try:

@@ -163,3 +163,7 @@ def read_manifest(folder: Path) -> Manifest:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def adapter_digest(folder: Path) -> str:
+    return hashlib.sha256("".join(file_digest(folder / name) for name in ADAPTER_FILES).encode()).hexdigest()

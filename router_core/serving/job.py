@@ -18,7 +18,7 @@ class Route:
     """The expert's name, or `base`."""
     expert_id: str
     confidence: float
-    """The nearest cluster's share of the routing vote; 1 for a forced expert."""
+    """The winner's share of the routing vote, or a gate's probability; 1 for a forced expert."""
     fallback: bool
     """Whether the prompt is far from the training data. `expert` is then the bundle's fallback."""
 

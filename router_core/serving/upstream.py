@@ -34,9 +34,8 @@ class UpstreamEngine:
             base = next((model for model in models.values() if not model.get("parent")), {})
             ours = {self._core.bundle.manifest.base.model, self._core.backbone.config.model}
             theirs = {base.get("id") or "", base.get("root") or ""}
-            if not {PurePosixPath(name).name for name in ours} & {
-                PurePosixPath(name).name for name in theirs
-            }:
+            names = [{PurePosixPath(name).name for name in side} for side in (ours, theirs)]
+            if names[0].isdisjoint(names[1]):
                 raise EngineError(f"It serves {base.get('id')!r}, which is not the bundle's base model.")
             self._names[BASE] = base["id"]
             self.context = min(self.context, base.get("max_model_len") or self.context)

@@ -1,6 +1,5 @@
 """vLLM's HTTP API. Prompts go as token ids, so the template and the control tokens stay ours."""
 
-import hashlib
 import json
 from collections.abc import AsyncGenerator
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from router_core.serving.bundle import ADAPTER_FILES, file_digest
+from router_core.serving.bundle import adapter_digest
 from router_core.serving.job import EngineError, Finish, Job
 
 
@@ -18,8 +17,7 @@ class UnknownModel(EngineError):
 
 def adapter_name(expert_id: str, folder: Path) -> str:
     """vLLM caches by name, so a retrained adapter must get a new one."""
-    content = "".join(file_digest(folder / name) for name in ADAPTER_FILES)
-    return f"{expert_id}-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
+    return f"{expert_id}-{adapter_digest(folder)[:16]}"
 
 
 def lora_flags(rank: int, adapters: int) -> list[str]:

@@ -90,10 +90,8 @@ class RoutedWorker(Worker):
 
     def _route(self, block: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
         order = self.model_runner.input_batch.req_ids if self._scheduled else []
-        requests, lengths = (
-            [self._requests[name] for name in order],
-            [self._scheduled[name] for name in order],
-        )
+        requests = [self._requests[name] for name in order]
+        lengths = [self._scheduled[name] for name in order]
         start = 0
         for request, length in zip(requests, lengths, strict=True):
             rows = slice(start, start := start + length)

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from router_core.endpoint.config import EndpointConfig
 from router_core.serving.config import VllmConfig
-from router_core.settings import Settings
+from router_core.settings import Seed, Settings
 
 Kind = Literal["calls", "manual"]
 
@@ -23,7 +23,7 @@ class SynthesisConfig(Settings):
     """Questions to ask for, on each section of a manual."""
     pdf: Literal["text", "vision"] = "text"
     """Extract a PDF page's text, or have the model read its picture, as in the paper."""
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: Seed = 0
     endpoint: EndpointConfig
     vllm: VllmConfig = VllmConfig()
 

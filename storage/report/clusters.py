@@ -44,8 +44,7 @@ def ari_by_layer(results: RunResults) -> Iterator[Figure]:
         "ari",
         "ARI by layer",
         "1 means that the clusters are that label, and 0 that they ignore it. On the "
-        f"{rows[0]['split']} split. "
-        "The external encoder has no layer and is dashed.",
+        f"{rows[0]['split']} split. The external encoder has no layer and is dashed.",
         alt.layer(*marks, data=DATA).properties(width=200, height=190).facet("panel:N", columns=4),
         rows,
     )
@@ -78,9 +77,8 @@ def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict
     labels = commonest(totals)
     counts: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
     for row in mix:
-        counts[row["partition_id"], row["cluster"]][row["label"] if row["label"] in labels else OTHER] += row[
-            "n"
-        ]
+        label = row["label"] if row["label"] in labels else OTHER
+        counts[row["partition_id"], row["cluster"]][label] += row["n"]
     rows = [
         {
             "partition": names[c["partition_id"]],
@@ -116,26 +114,3 @@ def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict
         ),
         rows,
     )
-
-
-def funnel_curves(results: RunResults) -> Iterator[Figure]:
-    if rows := results.rows("report_curves"):
-        lines = (
-            alt.Chart(DATA, width=360, height=200)
-            .mark_line(point=True)
-            .encode(
-                x=alt.X("epoch:Q", axis={"tickMinStep": 1, "format": "d"}, scale={"zero": False}),
-                y=alt.Y("value:Q", title=None, scale={"zero": False}),
-                color="layer:N",
-                strokeDash=alt.StrokeDash("split:N", legend=None),
-                tooltip=["layer:N", "split:N", "epoch:Q", alt.Tooltip("value:Q", format=".3f")],
-            )
-        )
-        yield Figure(
-            "funnel-training",
-            "Funnel training",
-            "The loss, and the cosine between a question's vector and its target, which in the paper's "
-            "recipe is its answer's vector. Validation is dashed.",
-            lines.facet("measure:N").resolve_scale(y="independent"),
-            rows,
-        )

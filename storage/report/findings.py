@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from storage.report.parts import Row, Table, cell_name, several
+from storage.report.parts import Row, cell_name, several
 from storage.warehouse import RunResults
 
 
@@ -70,22 +70,3 @@ def _latency(timings: list[Row], model: str) -> Iterator[str]:
             f"{r['method']} {r['x no routing']:.2f}x" for r in prefills if r["tokens"] == tokens
         )
         yield f"Time to the first token of {model} at {tokens} tokens, against a fixed adapter: {ratios}."
-
-
-def data_tables(results: RunResults) -> Iterator[Table]:
-    if rows := results.rows("report_sources"):
-        yield Table(
-            "sources",
-            "Sources",
-            "Topics come from the data, from a model (llm), or from the sentence encoder.",
-            rows,
-        )
-    if rows := results.rows("report_omissions"):
-        yield Table("omissions", "Skipped and truncated rows", "The view `omissions` lists each one.", rows)
-    if rows := results.rows("report_failures"):
-        yield Table(
-            "failures",
-            "Failed requests",
-            "A rerun asks again for the rejected and the unanswered; for the others, set retry_failed.",
-            rows,
-        )

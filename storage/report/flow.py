@@ -86,13 +86,10 @@ def lay_out(moves: list[Row], sources: list[str], layers: list[int]) -> list[Row
 
     left: dict[str, float] = {}
     for x, layer in enumerate(layers):
-        ribbons = {
-            (move["source"] if x == 0 else f"c{move['before']}", f"c{move['cluster']}", move["source"]): move[
-                "n"
-            ]
-            for move in moves
-            if move["layer"] == layer
-        }
+        ribbons = {}
+        for move in (move for move in moves if move["layer"] == layer):
+            before = f"c{move['before']}" if x else move["source"]
+            ribbons[before, f"c{move['cluster']}", move["source"]] = move["n"]
         left = left or stack(
             0, {name: sum(n for key, n in ribbons.items() if key[0] == name) for name in sources}
         )

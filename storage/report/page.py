@@ -10,12 +10,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from router_core.errors import InputError
 from storage.report.accuracy import accuracy
-from storage.report.clusters import ari_by_layer, funnel_curves, purity
-from storage.report.findings import data_tables, general_findings
+from storage.report.clusters import ari_by_layer, purity
+from storage.report.curves import funnel_curves
+from storage.report.findings import general_findings
 from storage.report.flow import source_flow
 from storage.report.parts import Figure, Table
 from storage.report.sample_map import sample_map
 from storage.report.sensitivity import choices, sensitivity
+from storage.report.sources import data_tables
 from storage.report.timing import latency
 from storage.report.verdict import verdict
 from storage.warehouse import RunResults

@@ -29,8 +29,8 @@ def verdict(results: RunResults, seed: int) -> Iterator[str]:
         if best["among"] > 1:
             yield (
                 f"The best of {best['among']} routed systems in the {best['regime']} regime is "
-                f"{cell_name(best)} "
-                f"with K = {best['k']}. It was picked on the test questions, which flatters it."
+                f"{cell_name(best)} with K = {best['k']}. "
+                "It was picked on the test questions, which flatters it."
             )
         subject = "Routing" if len(systems) == 1 else f"Routing ({best['regime']})"
         pairs = defaultdict(list)

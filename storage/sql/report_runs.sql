@@ -1,6 +1,6 @@
 -- The records of the study and of the latency flow, the study first.
 SELECT run, run_id, flow, state, error, strftime(started, '%Y-%m-%d %H:%M UTC') AS started,
-       config ->> '$.backbone.model' AS model, config ->> '$.judge.model' AS judge, (config ->> '$.seed')::BIGINT AS seed
+       config ->> '$.backbone.model' AS model, config ->> '$.judge.model' AS judge, seed
 FROM stored.latest
 WHERE run = $1 AND flow IN ('study', 'latency')
 ORDER BY flow != 'study';

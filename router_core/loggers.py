@@ -1,0 +1,3 @@
+"""Whose log messages are the product's own."""
+
+PACKAGES = ("flows", "tasks", "storage", "router_core")

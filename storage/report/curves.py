@@ -1,0 +1,34 @@
+"""How each Funnel's training went."""
+
+from collections.abc import Iterator
+
+import altair as alt
+
+from storage.report.parts import (
+    DATA,
+    Figure,
+)
+from storage.warehouse import RunResults
+
+
+def funnel_curves(results: RunResults) -> Iterator[Figure]:
+    if rows := results.rows("report_curves"):
+        lines = (
+            alt.Chart(DATA, width=360, height=200)
+            .mark_line(point=True)
+            .encode(
+                x=alt.X("epoch:Q", axis={"tickMinStep": 1, "format": "d"}, scale={"zero": False}),
+                y=alt.Y("value:Q", title=None, scale={"zero": False}),
+                color="layer:N",
+                strokeDash=alt.StrokeDash("split:N", legend=None),
+                tooltip=["layer:N", "split:N", "epoch:Q", alt.Tooltip("value:Q", format=".3f")],
+            )
+        )
+        yield Figure(
+            "funnel-training",
+            "Funnel training",
+            "The loss, and the cosine between a question's vector and its target, which in the paper's "
+            "recipe is its answer's vector. Validation is dashed.",
+            lines.facet("measure:N").resolve_scale(y="independent"),
+            rows,
+        )

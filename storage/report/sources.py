@@ -1,0 +1,25 @@
+"""The data that a run read, and what it left out."""
+
+from collections.abc import Iterator
+
+from storage.report.parts import Table
+from storage.warehouse import RunResults
+
+
+def data_tables(results: RunResults) -> Iterator[Table]:
+    if rows := results.rows("report_sources"):
+        yield Table(
+            "sources",
+            "Sources",
+            "Topics come from the data, from a model (llm), or from the sentence encoder.",
+            rows,
+        )
+    if rows := results.rows("report_omissions"):
+        yield Table("omissions", "Skipped and truncated rows", "The view `omissions` lists each one.", rows)
+    if rows := results.rows("report_failures"):
+        yield Table(
+            "failures",
+            "Failed requests",
+            "A rerun asks again for the rejected and the unanswered; for the others, set retry_failed.",
+            rows,
+        )
