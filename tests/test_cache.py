@@ -40,6 +40,7 @@ EXPERTS = {"adapter": 3, "answers": 3, "scores": 1}
 PARTITION = {"vectors": 1, "reduced": 1, "points": 1, "partition": 1, "head": 1}
 # A head also reads the average vectors.
 FROM_STATES = {"states": 1, "shards": 1, "funnel": 1, **PARTITION, "vectors": 2}
+OMISSIONS = {"omissions": 1}  # a run that trains no expert cuts no answer, so its list is another
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def test_new_layers_are_read_in_one_pass_and_the_old_one_is_kept(workspace, conf
     asked, read = set(), tasks.states.read_states
     monkeypatch.setattr(tasks.states, "read_states", lambda *a: asked.add(tuple(a[2])) or read(*a))
     found = rebuilt(workspace, config | {"layers": [0, 1, 2]}, "partition")
-    assert found == {stage: 2 * count for stage, count in FROM_STATES.items()} | {"shards": 1}
+    assert found == {stage: 2 * count for stage, count in FROM_STATES.items()} | {"shards": 1, **OMISSIONS}
     assert asked == {(0, 2)}
     assert values(workspace, "FROM scores") == []
 
@@ -115,7 +116,7 @@ def test_new_layers_are_read_in_one_pass_and_the_old_one_is_kept(workspace, conf
 def test_a_file_edited_in_place_reruns_its_dependants(workspace, config, tmp_path):
     path = tmp_path / "quiz.jsonl"
     path.write_text(path.read_text().replace("What is 2 + 1?", "What is 1 + 2?"))
-    assert rebuilt(workspace, config, "partition") == {"samples": 1, **FROM_STATES}
+    assert rebuilt(workspace, config, "partition") == {"samples": 1, **OMISSIONS, **FROM_STATES}
     assert len(rows(workspace, "FROM samples WHERE question = 'What is 1 + 2?'")) == 1
 
 
@@ -123,7 +124,7 @@ def test_a_local_model_is_known_by_its_content(workspace, config, tmp_path):
     config["backbone"]["model"] = str(shutil.copytree(config["backbone"]["model"], tmp_path / "model"))
     assert rebuilt(workspace, config) == {}
     save_model("qwen3", tmp_path / "model")
-    assert rebuilt(workspace, config, "partition") == FROM_STATES
+    assert rebuilt(workspace, config, "partition") == OMISSIONS | FROM_STATES
 
 
 @pytest.mark.parametrize("damage", ["delete", "flip a bit", "cut the manifest"])
@@ -150,7 +151,7 @@ def test_hidden_states_may_be_evicted_and_come_back_only_when_needed(workspace, 
     shutil.rmtree(workspace / "artifacts/shards")
     assert rebuilt(workspace, config) == {}
     config["representations"] = ["funnel", "attention"]
-    assert rebuilt(workspace, config, "partition") == {"shards": 1, **PARTITION}
+    assert rebuilt(workspace, config, "partition") == {"shards": 1, **OMISSIONS, **PARTITION}
 
 
 def test_adapters_do_not_outlive_a_partition_that_came_out_differently(workspace, config, monkeypatch):
@@ -223,7 +224,7 @@ def test_too_little_space_stops_a_dump_before_it_starts(workspace, config, monke
     before = written(workspace)
     with pytest.raises(InputError, match=r"hidden states need 0\.00\d+ GB more.*1e-05 GB free.*gc"):
         rebuilt(workspace, config | {"layers": [0]}, "partition")
-    assert stages_built(workspace, before) == {"states": 1}
+    assert stages_built(workspace, before) == {"states": 1, **OMISSIONS}
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

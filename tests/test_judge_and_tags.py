@@ -13,7 +13,7 @@ import pytest
 import yaml
 from serving import COMMAND
 from stub import Raw, completion, endpoint
-from studies import rows, small_config, values, written
+from studies import rows, small_config, stages_built, values, written
 from tiny import write_jsonl
 
 from flows.config import StudyConfig
@@ -157,12 +157,12 @@ def test_a_rerun_fills_in_the_verdicts_that_never_came(workspace, tiny, tmp_path
     assert {number(request.data["input"]) for request in seen} == {5}
 
 
-def test_a_judge_that_is_not_there_stops_the_study_before_any_work(tiny, tmp_path, prefect_api):
+def test_a_judge_that_is_not_there_stops_the_study_once_the_data_is_read(tiny, tmp_path, prefect_api):
     with endpoint(model) as (url, _):
         config = StudyConfig.parse(config_for(tmp_path, tiny, url))
     with pytest.raises(EngineError, match="The judge does not answer"):
         study(config, str(tmp_path / "workspace"))
-    assert not written(tmp_path / "workspace")
+    assert stages_built(tmp_path / "workspace", set()) == {"samples": 1, "omissions": 1}
 
 
 def test_a_kill_in_mid_judging_repeats_no_saved_request(workspace, tiny, tmp_path, prefect_api):
@@ -239,7 +239,7 @@ def test_agreement_with_a_label_file(cli, first, tmp_path):
         ("(not in the run)", 1, None),
     ]
     (tmp_path / "labels.csv").write_text("sample_id,label\nquiz:2,Law\n")
-    with pytest.raises(InputError, match="line 2 needs a `topic`"):
+    with pytest.raises(InputError, match="line 2: it needs a `topic`"):
         cli("agreement", tmp_path / "labels.csv", "--workspace", first[0])
 
 

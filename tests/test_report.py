@@ -34,7 +34,7 @@ FIGURES = {
     "funnel-training",
     "map",
 }
-TABLES = {"purity-table", "scores-all_layers", "scores-plugin", "sources"}
+TABLES = {"purity-table", "scores-all_layers", "scores-plugin", "sources", "omissions"}
 
 
 @pytest.fixture(scope="module")

@@ -97,7 +97,8 @@ def test_every_family_routes_in_its_prefill_among_experts_of_different_shapes(ti
         clusters=["c0", "c1"],
         fallback="base",
     )
-    manifest = write_bundle(tmp_path / "out", backbone.config, routing, tmp_path / "head", None, experts)
+    files = {"head.safetensors": tmp_path / "head"}
+    manifest = write_bundle(tmp_path / "out", backbone.config, routing, files, experts)
     assert [(e.name, e.rank, e.layers) for e in manifest.experts] == [("x", 4, [3]), ("x-2", 12, [1, 2, 3])]
 
     replies = Router.load(tmp_path / "out").generate(samples, max_new_tokens=8)

@@ -20,7 +20,7 @@ from router_core.partition.choosing import choose_k, choose_layer, neighbour_agr
 from storage.garbage import collect
 from storage.workspace import Workspace
 
-ROWS = [row | {"group": None, "split": None} for row in DEMO_ROWS[::3]]
+ROWS = [row | {"group": None} for row in DEMO_ROWS[::3]]
 AUTO = {"layers": "auto", "partition": {"k": "auto", "reducer": "none", "min_rows": 40}}
 
 
@@ -29,7 +29,7 @@ def config(tmp_path, tiny, prefect_api):
     return small_config(
         tmp_path,
         tiny("llama"),
-        sources=[{"path": str(write_jsonl(tmp_path / "calls.jsonl", ROWS))}],
+        sources=[{"path": str(write_jsonl(tmp_path / "rows.jsonl", ROWS))}],
         funnel={"width": 8, "epochs": 2},
         encoder={"model": tiny("xlm_roberta")},
     )
@@ -48,7 +48,7 @@ def test_shuffling_the_topics_changes_no_assignment_and_no_choice(config, tmp_pa
         config["encoder"] = {"model": str(tmp_path / "absent")}
     run(config, tmp_path / "true")
     topics = random.Random(0).sample([row["topic"] for row in ROWS], 320)
-    write_jsonl(tmp_path / "calls.jsonl", [r | {"topic": t} for r, t in zip(ROWS, topics, strict=True)])
+    write_jsonl(tmp_path / "rows.jsonl", [r | {"topic": t} for r, t in zip(ROWS, topics, strict=True)])
     run(config, tmp_path / "shuffled")
 
     def same(sql):
@@ -91,9 +91,12 @@ def test_a_sweep_reuses_what_lies_before_it_and_measures_stability(config, tmp_p
     assert len({(tmp_path / name / "bundle.json").read_text() for name in ("alone", "swept")}) == 1
 
     pinned = config | {"funnel": config["funnel"] | {"seed": 0}}
-    assert run(pinned, shutil.copytree(workspace, tmp_path / "pinned")) == {"reduced": 2, "partition": 2}
+    assert run(pinned, shutil.copytree(workspace, tmp_path / "pinned"), None) == {
+        "reduced": 2,
+        "partition": 2,
+    }
     config["partition"]["k"] = [3, 5]
-    assert run(config, workspace) == {"partition": 6, "head": 2}
+    assert run(config, workspace) == {"omissions": 1, "partition": 6, "head": 2}
 
     members = rows(workspace, "FROM assignments JOIN samples USING (run, sample_id) ORDER BY sample_id")
     found = rows(workspace, "FROM sensitivity")
