@@ -12,4 +12,3 @@ experts:
   representations: [funnel, average]
   baselines: [multi_task_equal_compute, majority]
   steps: 20
-  learning_rate: 2.0e-3

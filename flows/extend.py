@@ -89,7 +89,5 @@ def plan_addition(
     if adapter:
         return plan, GivenAdapter.of(adapter, "added", backbone)
     first_block = min(min(expert.layers) for expert in manifest.experts)
-    lora = Adapter(
-        Domain(plan.samples), backbone, config.experts.lora(), first_block, plan.steps, config.seed, "added"
-    )
+    lora = Adapter(Domain(plan.samples), backbone, plan.lora, first_block, plan.steps, config.seed, "added")
     return plan, lora

@@ -19,7 +19,7 @@ from router_core.endpoint.config import EndpointConfig
 from router_core.errors import InputError
 from router_core.evaluation.judge import is_judged
 from router_core.evaluation.taxonomy import TaggerConfig
-from router_core.experts.config import PROJECTIONS
+from router_core.experts.config import PROJECTIONS, LoraSettings
 from router_core.partition.choosing import MIN_VALIDATION_ROWS
 from router_core.partition.config import DEFAULT_K, PartitionConfig
 from router_core.partition.reduce import MIN_TRAIN_ROWS
@@ -59,6 +59,11 @@ class Plan:
     def steps(self) -> int:
         return self.config.experts.steps or self.config.experts.default_steps(self.train_rows, min(self.ks))
 
+    @property
+    def lora(self) -> LoraSettings:
+        """Of all adapters: a baseline with more steps would be handicapped by a lower rate."""
+        return self.config.experts.lora(self.steps)
+
     def omissions(self, replies: bool) -> Omissions:
         return Omissions.of(self.samples, self.config.backbone, replies)
 
@@ -69,7 +74,9 @@ class Plan:
         config, plan = self.config, replace(self, ks=[*ks])
         sections = {
             "partition": config.partition.model_copy(update={"k": plan.ks}),
-            "experts": config.experts.model_copy(update={"steps": plan.steps}),
+            "experts": config.experts.model_copy(
+                update={"steps": plan.steps, "learning_rate": plan.lora.learning_rate}
+            ),
         }
         return replace(plan, config=config.model_copy(update=sections))
 

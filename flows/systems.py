@@ -111,9 +111,7 @@ def _name(plan: Plan, kind: str, k: int | None, place: _Place) -> str:
 
 def _adapter(plan: Plan, domain: Domain, place: _Place, steps: int, name: str) -> Adapter:
     config = plan.config
-    return Adapter(
-        domain, config.backbone, config.experts.lora(), place.first_block, steps, config.seed, name
-    )
+    return Adapter(domain, config.backbone, plan.lora, place.first_block, steps, config.seed, name)
 
 
 def _multi_task(plan: Plan, baseline: Baseline, k: int | None, place: _Place) -> Adapter:

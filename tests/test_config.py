@@ -5,6 +5,7 @@ from studies import small_config
 from flows.config_file import load_config
 from flows.preflight import plan_study
 from router_core import InputError
+from router_core.experts.config import ExpertsConfig
 
 
 @pytest.fixture
@@ -91,8 +92,10 @@ def test_defaults_follow_the_model_and_the_data(config_file):
     )
     train = sum(row.split == "train" for row in plan.samples.rows)
     assert (plan.layers, plan.ks) == ([1], [6])
-    assert plan.steps * 8 == pytest.approx(2 * train / 6, abs=8)
-    assert plan.config.experts.default_steps(10**6, 8) == 2000
+    assert 2 * train / 6 / 8 < plan.steps == 20 and plan.config.experts.learning_rate == 2e-3
+    assert [ExpertsConfig().default_steps(rows, 8) for rows in (3200, 10**6)] == [100, 2000]
+    assert [ExpertsConfig().lora(steps).learning_rate for steps in (1, 100, 2000)] == [2e-3, 4e-4, 2e-4]
+    assert ExpertsConfig(learning_rate=1e-5).lora(20).learning_rate == 1e-5
 
 
 def test_the_demo_preset_plans_on_varied_grouped_data():

@@ -11,4 +11,3 @@ experts:
   representations: [funnel]
   baselines: [base]
   steps: 20
-  learning_rate: 2.0e-3

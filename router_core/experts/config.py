@@ -14,9 +14,7 @@ Baseline = Literal["base", "by_source", "multi_task", "multi_task_equal_compute"
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "gate_proj")
 
 
-class LoraSettings(Settings):
-    """The part of `experts` that shapes one adapter."""
-
+class _SharedSettings(Settings):
     operational = frozenset({"gradient_checkpointing", "checkpoint_seconds"})
 
     rank: PositiveInt = 16
@@ -25,8 +23,6 @@ class LoraSettings(Settings):
     """LoRA's alpha."""
     dropout: float = Field(default=0.05, ge=0, lt=1)
     """On the adapter's input."""
-    learning_rate: PositiveFloat = 2e-4
-    """Of AdamW, at its peak."""
     batch_size: PositiveInt = 8
     """Examples in a step."""
     gradient_checkpointing: bool = False
@@ -35,7 +31,13 @@ class LoraSettings(Settings):
     """The most training that a kill may cost."""
 
 
-class ExpertsConfig(LoraSettings):
+class LoraSettings(_SharedSettings):
+    """The part of `experts` that shapes one adapter."""
+
+    learning_rate: PositiveFloat = 2e-4
+
+
+class ExpertsConfig(_SharedSettings):
     """The `experts` section."""
 
     representations: Several[Representation] | None = None
@@ -51,14 +53,18 @@ class ExpertsConfig(LoraSettings):
     multi_task_draws: Literal["rows", "sources"] = "rows"
     """What the multi-task adapters draw from uniformly."""
     steps: PositiveInt | None = None
-    """Optimiser steps of every adapter. Default: two passes over an average cluster, at most 2,000."""
+    """Optimiser steps of every adapter. Default: two passes over an average cluster, from 20 to 2,000."""
+    learning_rate: PositiveFloat | None = None
+    """Of AdamW, at its peak. Default: 0.04 / steps, from 2e-4 to 2e-3."""
     engine: Literal["transformers", "vllm"] = "transformers"
     """What answers the test questions."""
     generation_batch_size: PositiveInt = 32
     """Prompts that transformers answers at once."""
 
-    def lora(self) -> LoraSettings:
-        return LoraSettings(**self.model_dump(include=set(LoraSettings.model_fields)))
+    def lora(self, steps: int) -> LoraSettings:
+        """At the paper's rate, a run of a few dozen steps does not even learn the answers' format."""
+        rate = self.learning_rate or min(2e-3, max(2e-4, 0.04 / steps))
+        return LoraSettings(**self.model_dump(include=set(_SharedSettings.model_fields)), learning_rate=rate)
 
     def default_steps(self, train_rows: int, k: int) -> int:
-        return min(2000, math.ceil(2 * train_rows / k / self.batch_size))
+        return min(2000, max(20, math.ceil(2 * train_rows / k / self.batch_size)))
