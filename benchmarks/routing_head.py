@@ -9,8 +9,8 @@ from statistics import median
 import torch
 
 from benchmarks.timing import describe, timed
-from router_core.partition.head import RoutingHead
-from router_core.pooling.fixed import FIXED_POOLERS, Pooler, average_pool
+from router_core.partition.head import General, RoutingHead
+from router_core.pooling.fixed import FIXED_POOLERS, Pooler
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel
 from router_core.pooling.tokens import TokenBatch, TokenStates
@@ -28,11 +28,12 @@ def random_head(width: int) -> RoutingHead:
         points.square().sum(dim=1),
         votes,
     )
-    return RoutingHead(*choosing, torch.zeros(WIDTH), torch.randn(WIDTH, WIDTH), torch.tensor(1.0))
+    noticing = torch.zeros(WIDTH), torch.randn(WIDTH, WIDTH), torch.ones(2), torch.tensor(1.0)
+    return RoutingHead(*choosing, *noticing)
 
 
 def route(pool: Pooler, head: RoutingHead, tokens: TokenBatch) -> int:
-    return int(head(pool(tokens), average_pool(tokens)).cluster)
+    return int(head(pool(tokens), General.average(tokens)).cluster)
 
 
 @torch.no_grad()

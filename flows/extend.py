@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from prefect import flow
 
 from flows.cells import build_samples, plan_vectors
@@ -19,10 +18,10 @@ from router_core.serving.extending import Addition, extend_bundle, free_id, read
 from router_core.serving.identity import base_config, encoder_config
 from router_core.serving.naming import cluster_title
 from router_core.serving.packaging import ExpertFolder
-from storage.tables import read_vectors
 from tasks.adapters import Adapter, GivenAdapter
 from tasks.domain import Domain
 from tasks.estimate import announce_training
+from tasks.vectors import read_general
 
 
 @flow(name="add-expert", flow_run_name="{config.name}", persist_result=False)
@@ -55,9 +54,7 @@ def add_expert(
         run.stage([*system.adapters(), (system.scores, system.columns)])
 
         rows = plan.samples.load(run.workspace)
-        vectors = torch.from_numpy(
-            read_vectors(general.artifact(run.workspace), [row.sample_id for row in rows])
-        )
+        vectors = read_general(general, run.workspace, [row.sample_id for row in rows])
         with lora.artifact(run.workspace).on_disk() as folder:
             added = ExpertFolder(expert, name or cluster_title(rows, {}), folder)
             return extend_bundle(

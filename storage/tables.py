@@ -28,6 +28,7 @@ _SCHEMAS = {
     "omissions": _schema("source file place kind reason sample_id"),
     "shard_index": _schema("key split", "start stop bytes"),
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
+    "lengths": _schema("sample_id", "tokens"),
     "assignments": _schema("sample_id", "cluster"),
     "routes": _schema("sample_id", "cluster", "confidence distance", "fallback"),
     "choices": _schema("setting value reason", "", "score", "chosen"),

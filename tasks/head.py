@@ -19,7 +19,7 @@ from storage.workspace import Workspace
 from tasks.partition import Partition
 from tasks.samples import Samples
 from tasks.step import Step
-from tasks.vectors import Vectors, general_vectors
+from tasks.vectors import Vectors, general_vectors, read_general
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class VotingHead(Step):
     """A head, and the route that it gives each sample. Subclasses say who votes for what."""
 
     stage = "head"
-    version = 2
+    version = 3
 
     vectors: Vectors
     general: Vectors
@@ -46,19 +46,19 @@ class VotingHead(Step):
     def build(self, workspace: Workspace, out: Path) -> None:
         rows, (voters, votes) = self.samples.load(workspace), self.votes(workspace)
         ids, splits = [row.sample_id for row in rows], [row.split for row in rows]
-        voting, vectors, general = (
-            torch.from_numpy(read_vectors(step.artifact(workspace), names))
-            for step, names in ((self.vectors, voters), (self.vectors, ids), (self.general, ids))
+        voting, vectors = (
+            torch.from_numpy(read_vectors(self.vectors.artifact(workspace), names)) for names in (voters, ids)
         )
+        general = read_general(self.general, workspace, ids)
         train, validation = (general[[s == split for s in splits]] for split in ("train", "validation"))
         head = RoutingHead.fit(voting, votes, train, validation, self.false_alarms)
         if self.false_alarms and math.isinf(head.threshold):
             logger.info(
                 "%s: %d validation rows are too few to calibrate a fallback, so it is off",
                 self.label,
-                len(validation),
+                splits.count("validation"),
             )
-        batches = [vars(head(*batch)) for batch in zip(vectors.split(256), general.split(256), strict=True)]
+        batches = [vars(head(vectors[i : i + 256], general[i : i + 256])) for i in range(0, len(ids), 256)]
         found = Choices(**{name: torch.cat([batch[name] for batch in batches]) for name in batches[0]})
         reference = Reference.of(head.whiten(general), splits, found.cluster.masked_fill(found.far, FALLBACK))
 

@@ -3,7 +3,7 @@ import torch
 from sklearn.neighbors import KNeighborsClassifier
 from torch.nn.functional import normalize
 
-from router_core.partition.head import RoutingHead
+from router_core.partition.head import General, RoutingHead
 
 
 @pytest.fixture(autouse=True)
@@ -11,9 +11,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-def general(rows):
+def general(rows, step=0):
     """States that vary in 8 of their 24 directions."""
-    return 3 + torch.randn(rows, 24) * torch.tensor([1.0] * 8 + [0.02] * 16)
+    return General.whole(3 + step + torch.randn(rows, 24) * torch.tensor([1.0] * 8 + [0.02] * 16))
+
+
+def averages(tokens, step=0):
+    """Means of noisy token states around each prompt's own point."""
+    own, noise = torch.randn(2, len(tokens), 24)
+    return General(30 + step + 0.3 * own + 2 * noise / tokens[:, None] ** 0.5, tokens.float())
 
 
 def fit(vectors, clusters, held_out=400, false_alarms=0.05):
@@ -44,23 +50,54 @@ def test_a_new_prompt_gets_scikit_learns_distance_weighted_vote():
 def test_the_fallback_keeps_its_false_alarm_rate_and_notices_a_small_step_in_a_new_direction():
     head, vectors = fit(torch.randn(500, 4), torch.randint(2, (500,)), held_out=2000), torch.randn(4000, 4)
     assert head(vectors, general(4000)).far.float().mean() == pytest.approx(0.05, abs=0.015)
-    assert head(vectors, general(4000) + 0.5 * torch.eye(24)[-1]).far.float().mean() > 0.95
-    assert head(vectors, general(4000) + 0.5 * torch.eye(24)[0]).far.float().mean() < 0.15
+    assert head(vectors, general(4000, 0.5 * torch.eye(24)[-1])).far.float().mean() > 0.95
+    assert head(vectors, general(4000, 0.5 * torch.eye(24)[0])).far.float().mean() < 0.15
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_short_prompts_are_no_more_often_far_than_long_ones_only_if_tokens_are_counted(counted):
+    def prompts(low, high, step=0):
+        found = averages(torch.randint(low, high, (3000,)), step)
+        return found if counted else General.whole(found.vectors)
+
+    vectors = torch.randn(3000, 4)
+    head = RoutingHead.fit(vectors, torch.ones(3000, 1), prompts(2, 40), prompts(2, 40), 0.05)
+    short, long, foreign = (
+        head(vectors, general).far.float().mean()
+        for general in (prompts(2, 4), prompts(30, 40), prompts(30, 40, 3 * torch.eye(24)[0]))
+    )
+    if counted:
+        assert (short, long) == pytest.approx((0.05, 0.05), abs=0.025)
+        assert foreign > 0.9
+    else:
+        assert short > 0.5 > 0.1 > foreign
+
+
+@pytest.mark.parametrize("growth", [-2, 2])
+def test_any_length_has_a_distance_whatever_the_validation_lengths_suggest(growth):
+    tokens = torch.randint(5, 10, (400,)).float()
+    known = General(30 + torch.randn(400, 24) * tokens[:, None] ** growth / 5**growth, tokens)
+    head = RoutingHead.fit(torch.randn(400, 4), torch.ones(400, 1), known, known, 0.05)
+    same = General(known.vectors[:1].expand(3, -1), torch.tensor([1.0, 7.0, 1e6]))
+    short, usual, long = head(torch.randn(3, 4), same).distance
+    assert 0 < short <= usual <= long < 4 * usual
 
 
 @pytest.mark.parametrize(("held_out", "false_alarms"), [(0, 0.05), (10, 0.05), (400, 0)])
 def test_without_enough_validation_rows_or_when_switched_off_nothing_is_far(held_out, false_alarms):
     head = fit(torch.randn(50, 4), torch.randint(2, (50,)), held_out, false_alarms)
-    assert not head(torch.randn(9, 4), torch.randn(9, 24)).far.any()
+    assert not head(torch.randn(9, 4), General.whole(torch.randn(9, 24))).far.any()
 
 
 def test_one_prompt_gets_what_it_gets_in_a_batch():
     torch.manual_seed(0)
-    vectors, general = torch.randn(260, 8), torch.randn(260, 12)
+    vectors, tokens = torch.randn(260, 8), torch.randint(1, 9, (260,)).float()
+    general = General(1 + torch.randn(260, 12) / tokens[:, None] ** 0.5, tokens)
     head = RoutingHead.fit(
         vectors[:150], torch.eye(3)[torch.arange(150) % 3], general[:150], general[150:200], 0.3
     )
     together = vars(head(vectors, general))
-    alone = [vars(head(*pair)) for pair in zip(vectors.split(1), general.split(1), strict=True)]
+    alone = [vars(head(vectors[row : row + 1], general[row : row + 1])) for row in range(260)]
     torch.testing.assert_close({name: torch.cat([row[name] for row in alone]) for name in together}, together)
     assert together["far"].any()
+    assert head.spread.all()

@@ -15,7 +15,7 @@ from router_core import InputError, Router, Sample
 from router_core.backbone.states import read_states
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import train_adapter
-from router_core.partition.head import RoutingHead
+from router_core.partition.head import General, RoutingHead
 from router_core.pooling.fixed import attention_pool
 from router_core.pooling.tokens import TokenBatch
 from router_core.serving.bundle import Routing
@@ -87,7 +87,8 @@ def test_every_family_routes_in_its_prefill_among_experts_of_different_shapes(ti
         )
     texts = read_states(backbone, [backbone.prompter.question(sample) for sample in samples], [0])[0]
     vectors = attention_pool(TokenBatch.of(texts))
-    head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], vectors, vectors, 0)
+    general = General.average(TokenBatch.of(texts))
+    head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], general, general, 0)
     save_file(head.tensors(), tmp_path / "head")
     routing = Routing(
         representation="attention",

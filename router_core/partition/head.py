@@ -5,7 +5,7 @@ batch. What it preserves is each point's neighbours, so the head asks the neighb
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Self
@@ -15,7 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from router_core.pooling.fixed import average_pool
+from router_core.pooling.tokens import TokenBatch
+
 _VOTERS = 15
+_LASTING = 0.1  # the least share of the mean squared distance that no length averages away
 MAX_DIMENSIONS = 256
 
 # The few operations that torch and NumPy spell differently. `einsum` starts no threads to fight the model's.
@@ -27,6 +31,26 @@ _TORCH = SimpleNamespace(
 _NUMPY = SimpleNamespace(
     product=partial(np.einsum, "ij,jk->ik"), amax=np.amax, smallest=lambda x, k: x.argpartition(k - 1)[:, :k]
 )
+
+
+@dataclass(frozen=True)
+class General:
+    """For each of B prompts, a vector that no training has narrowed to some topics."""
+
+    vectors: Tensor  # [B, g]
+    tokens: Tensor  # [B]: how many states each one averages
+
+    @classmethod
+    def whole(cls, vectors: Tensor) -> Self:
+        """Vectors that are no average of ours, such as an encoder's."""
+        return cls(vectors, vectors.new_ones(len(vectors)))
+
+    @classmethod
+    def average(cls, batch: TokenBatch) -> Self:
+        return cls(average_pool(batch), batch.real.sum(dim=1).float())
+
+    def __getitem__(self, rows: slice | list[bool]) -> Self:
+        return type(self)(self.vectors[rows], self.tokens[rows])
 
 
 @dataclass(frozen=True)
@@ -56,28 +80,30 @@ class RoutingHead:
     votes: Tensor  # [n, K]: their clusters, one-hot; or how much each expert gains on them
     general_centre: Tensor  # [g]
     whitening: Tensor  # [g, g]
+    spread: Tensor  # [2]: a and b of `_spread`
     threshold: Tensor  # []
 
-    def __call__(self, vectors: Tensor, general: Tensor) -> Choices:
+    def __call__(self, vectors: Tensor, general: General) -> Choices:
+        inputs = vectors, general.vectors, general.tokens
         if len(vectors) == 1 and vectors.is_cpu:  # most of the time would go into torch's cost of a call
-            found = _choose(_NUMPY, self._arrays, vectors.numpy(force=True), general.numpy(force=True))
+            found = _choose(_NUMPY, self._arrays, *(tensor.numpy(force=True) for tensor in inputs))
             return Choices(*map(torch.from_numpy, found))
-        return Choices(*_choose(_TORCH, self, vectors, general))
+        return Choices(*_choose(_TORCH, self, *inputs))
 
     @cached_property
     def _arrays(self) -> SimpleNamespace:
         return SimpleNamespace(**{name: tensor.numpy() for name, tensor in self.tensors().items()})
 
-    def whiten(self, general: Tensor) -> Tensor:
+    def whiten(self, general: General) -> Tensor:
         """The space in which a prompt's length is its distance from the training prompts."""
-        return (_unit(general) - self.general_centre) @ self.whitening
+        return _whiten(_TORCH, self, general.vectors, general.tokens)
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name).contiguous() for field in fields(self)}
 
     @classmethod
     def fit(
-        cls, vectors: Tensor, votes: Tensor, general: Tensor, held_out: Tensor, false_alarms: float
+        cls, vectors: Tensor, votes: Tensor, general: General, held_out: General, false_alarms: float
     ) -> Self:
         """From the training prompts. `held_out` has the general vectors of the validation split."""
         centre, _, directions = _principal_axes(vectors)
@@ -85,14 +111,14 @@ class RoutingHead:
         points = (F.normalize(vectors, dim=1) - centre) @ axes
 
         # Mahalanobis distance. The fewer rows a dimension, the less a small variance is believed.
-        general_centre, variances, directions = _principal_axes(general)
-        floor = 0.1 * general.shape[1] / len(general) * variances.mean() + 1e-12
+        general_centre, variances, directions = _principal_axes(general.vectors)
+        floor = 0.1 * len(variances) / len(general.vectors) * variances.mean() + 1e-12
         whitening = directions / (variances + floor).sqrt()
 
-        threshold = conformal_limit(_distance(_TORCH, held_out, general_centre, whitening), false_alarms)
-        return cls(
-            centre, axes, points, points.square().sum(dim=1), votes, general_centre, whitening, threshold
-        )
+        choosing = centre, axes, points, points.square().sum(dim=1), votes
+        head = cls(*choosing, general_centre, whitening, torch.tensor([1.0, 0.0]), torch.tensor(torch.inf))
+        head = replace(head, spread=_spread(head.whiten(held_out).square().sum(dim=1), held_out.tokens))
+        return replace(head, threshold=conformal_limit(head.whiten(held_out).norm(dim=1), false_alarms))
 
 
 def conformal_limit(held_out: Tensor, share: float) -> Tensor:
@@ -102,6 +128,22 @@ def conformal_limit(held_out: Tensor, share: float) -> Tensor:
     return limit * 1.001  # or rounding would decide for the very prompt that set it
 
 
+def _spread(squares: Tensor, tokens: Tensor) -> Tensor:
+    """a and b, such that a prompt of n tokens lies at `a + b / n` times the mean squared distance.
+
+    A mean of few states strays further than one of many. Without this every false alarm would hit a short
+    prompt, and the threshold would be too wide for a long foreign one.
+    """
+    if len(tokens.unique()) < 2 or not squares.any():
+        return torch.tensor([1.0, 0.0])
+    inverse = 1 / tokens
+    covariances = torch.cov(torch.stack([inverse, squares / squares.mean()]))
+    b = (covariances[0, 1] / covariances[0, 0]).clamp(min=0)
+    # With a = 0, any prompt would be far once it is long enough.
+    b = b.clamp(max=(1 - _LASTING) / inverse.mean())
+    return torch.stack([1 - b * inverse.mean(), b])
+
+
 def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Of the normalised vectors: the mean, the variances in rising order, and their directions."""
     unit = F.normalize(vectors, dim=1).double()
@@ -109,14 +151,14 @@ def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return unit.mean(dim=0).float(), variances.clamp(min=0).float(), directions.float()
 
 
-def _choose(ops: SimpleNamespace, head: Any, vectors: Any, general: Any) -> tuple[Any, ...]:
+def _choose(ops: SimpleNamespace, head: Any, vectors: Any, general: Any, tokens: Any) -> tuple[Any, ...]:
     points = ops.product(_unit(vectors) - head.centre, head.axes)
     ranking = head.squares - 2 * ops.product(points, head.points.T)
     voters = ops.smallest(ranking, min(_VOTERS, len(head.points)))
     # The ranking's expanded form cancels badly near zero, where a training prompt must outvote the rest.
     weights = 1 / (((head.points[voters] - points[:, None]) ** 2).sum(2) + 1e-12)
     tally = (weights[:, :, None] * head.votes[voters]).sum(1)
-    distance = _distance(ops, general, head.general_centre, head.whitening)
+    distance = (_whiten(ops, head, general, tokens) ** 2).sum(1) ** 0.5
     return tally.argmax(1), ops.amax(tally, 1) / tally.sum(1), distance, distance > head.threshold
 
 
@@ -124,5 +166,6 @@ def _unit(vectors: Any) -> Any:
     return vectors / ((vectors * vectors).sum(1)[:, None] + 1e-24) ** 0.5
 
 
-def _distance(ops: SimpleNamespace, general: Any, centre: Any, whitening: Any) -> Any:
-    return (ops.product(_unit(general) - centre, whitening) ** 2).sum(1) ** 0.5
+def _whiten(ops: SimpleNamespace, head: Any, general: Any, tokens: Any) -> Any:
+    expected = head.spread[0] + head.spread[1] / tokens[:, None]
+    return ops.product(_unit(general) - head.general_centre, head.whitening) / expected**0.5

@@ -8,13 +8,12 @@ from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load, save_file
-from torch import Tensor
 
 from router_core.data.sample import Split
 from router_core.errors import InputError
 from router_core.partition.config import RoutingConfig
 from router_core.partition.gates import FALLBACK, Gates, Reference
-from router_core.partition.head import RoutingHead
+from router_core.partition.head import General, RoutingHead
 from router_core.serving.bundle import GATES, HEAD, REFERENCE, Bundle
 from router_core.serving.packaging import ExpertFolder, write_extended
 
@@ -50,7 +49,7 @@ def extend_bundle(
     bundle: Bundle,
     out: Path,
     expert: ExpertFolder,
-    general: Tensor,
+    general: General,
     splits: list[Split],
     config: RoutingConfig,
 ) -> Addition:
@@ -58,7 +57,7 @@ def extend_bundle(
     routing, old = bundle.manifest.routing, read_reference(bundle)
     experts = dict(enumerate([*routing.clusters, *routing.added]))
     whitened = RoutingHead(**load(bundle.read(HEAD))).whiten(general)
-    new = Reference.of(whitened, splits, torch.full([len(general)], len(experts)))
+    new = Reference.of(whitened, splits, torch.full([len(splits)], len(experts)))
     gate = Gates.fit(old, new, config.max_moved, config.false_alarms)
     moved, reached = (gate.claims(rows.whitened.float())[0][:, 0] for rows in (old, new))
 

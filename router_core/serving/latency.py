@@ -13,7 +13,7 @@ import torch
 from router_core.backbone.prompts import Prompt, Prompter
 from router_core.backbone.states import read_states
 from router_core.clock import now
-from router_core.pooling.fixed import average_pool
+from router_core.partition.head import General
 from router_core.pooling.tokens import TokenBatch
 from router_core.serving.engines import Service
 from router_core.serving.job import Job, Route
@@ -56,11 +56,12 @@ def parts(
     pool: Callable[[], torch.Tensor]
     if layer is None:
         pool = partial(core.encode, [prompt.text])
-        vector = general = pool().to(device)
+        vector = pool().to(device)
+        general = General.whole(vector)
     else:
         tokens = TokenBatch.of(read_states(core.backbone, [prompt], [layer])[layer], device)
         pool = partial(core.selector.pool, tokens)
-        vector, general = pool(), average_pool(tokens)
+        vector, general = pool(), General.average(tokens)
     work: Work = {"pooling": pool, "head": partial(core.selector.head, vector, general)}
     if nearest_centroid:
         work["umap_centroid"] = partial(nearest_centroid, vector.cpu().numpy())

@@ -41,8 +41,7 @@ class LoadedBundle:
         layer = self.bundle.manifest.routing.layer
         with self._lock:
             if layer is None:
-                vectors = self.encode([prompt.text for prompt in prompts])
-                return self.selector.from_vectors(vectors, vectors)
+                return self.selector.from_encoder(self.encode([prompt.text for prompt in prompts]))
             return [
                 self.selector.from_states([text])[0]
                 for text in read_states(self.backbone, prompts, [layer])[layer]

@@ -7,7 +7,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from router_core.partition.gates import Gates
-from router_core.partition.head import RoutingHead
+from router_core.partition.head import General, RoutingHead
 from router_core.pooling.fixed import FIXED_POOLERS, Pooler, average_pool
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel
@@ -37,16 +37,19 @@ class Selector:
 
     def from_states(self, texts: Sequence[TokenStates]) -> list[Route]:
         tokens = TokenBatch.of(texts, self._device)
-        return self.from_vectors(self.pool(tokens), average_pool(tokens))
+        return self._route(self.pool(tokens), General.average(tokens))
 
     def from_prefill(self, states: Tensor, weights: Tensor | None, span: slice) -> Route:
         """From one prompt's states [T, d] and, if `needs_attention`, its attention [1, heads, T, T]."""
         received = states.new_zeros(len(states)) if weights is None else weights[0].mean(dim=(0, 1))
         return self.from_states([TokenStates(states[span], received[span])])[0]
 
-    def from_vectors(self, vectors: Tensor, general: Tensor) -> list[Route]:
-        general = general.to(self._device)
-        choices = self.head(vectors.to(self._device), general)
+    def from_encoder(self, vectors: Tensor) -> list[Route]:
+        vectors = vectors.to(self._device)
+        return self._route(vectors, General.whole(vectors))
+
+    def _route(self, vectors: Tensor, general: General) -> list[Route]:
+        choices = self.head(vectors, general)
         if self._gates:
             choices = self._gates(choices, self.head.whiten(general), len(self._routing.clusters))
         routes = []
