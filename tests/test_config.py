@@ -87,9 +87,8 @@ def test_paths_count_from_the_file_and_overrides_from_the_shell(tmp_path, monkey
 
 
 def test_defaults_follow_the_model_and_the_data(config_file):
-    plan = plan_study(
-        load_config(config_file, ["layers=null", "partition.k=null", "experts.steps=null"]), None
-    )
+    unset = ["layers=null", "partition.k=null", "experts.steps=null", "experts.learning_rate=null"]
+    plan = plan_study(load_config(config_file, unset), None)
     train = sum(row.split == "train" for row in plan.samples.rows)
     assert (plan.layers, plan.ks) == ([1], [6])
     assert 2 * train / 6 / 8 < plan.steps == 20 and plan.config.experts.learning_rate == 2e-3
