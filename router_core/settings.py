@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     ValidationError,
     model_validator,
 )
@@ -17,11 +18,21 @@ from router_core.errors import InputError, suggest
 
 T = TypeVar("T")
 
+
+class _OrOne:
+    """Prefect holds a deployment's parameters to the JSON schema, so that must allow a single value too."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        several = handler(schema)
+        return {"anyOf": [several, several["items"]]}
+
+
 # A list without repeats, for which a single value may stand: `layers: 14` is `layers: [14]`.
 Several = Annotated[
     list[T],
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
     AfterValidator(lambda values: list(dict.fromkeys(values))),
+    _OrOne(),
 ]
 SeveralOrAuto = Literal["auto"] | Annotated[Several[T], Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

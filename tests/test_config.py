@@ -1,9 +1,11 @@
 import pytest
 import yaml
+from prefect.utilities.schema_tools import validate
 from studies import small_config
 
 from flows.config_file import load_config
 from flows.preflight import plan_study
+from flows.study import study
 from router_core import InputError
 from router_core.experts.config import ExpertsConfig
 
@@ -84,6 +86,16 @@ def test_paths_count_from_the_file_and_overrides_from_the_shell(tmp_path, monkey
     ]
     assert config.backbone.model == str(tmp_path / "configs/model")
     assert (config.name, config.partition.k, config.experts.learning_rate) == ("mine", [4], 0.002)
+
+
+def test_a_deployment_takes_one_value_for_a_list_as_a_config_file_does(config_file):
+    def faults(**values):
+        config = yaml.safe_load(config_file.read_text()) | values
+        return validate({"config": config}, study.parameters.model_dump_for_openapi())
+
+    assert not faults(seeds=1, layers=2, representations="funnel", partition={"k": 3, "reducer": "none"})
+    assert not faults(seeds=[1], layers="auto", representations=["funnel"], partition={"k": [3, 4]})
+    assert all(faults(representations=wrong) for wrong in ("fennel", ["fennel"], []))
 
 
 def test_defaults_follow_the_model_and_the_data(config_file):
