@@ -13,6 +13,7 @@ import httpx
 
 POOL = "gpu"
 _PREFECT = [sys.executable, "-m", "prefect"]
+_GRACE_SECONDS = 20
 
 
 def main() -> None:
@@ -58,6 +59,14 @@ def _running(*command: str) -> Iterator[subprocess.Popen[bytes]]:
             yield process
         finally:
             process.terminate()
+            try:
+                process.wait(_GRACE_SECONDS)
+            except (
+                subprocess.TimeoutExpired,
+                KeyboardInterrupt,
+            ):  # a worker that is busy can miss its signal
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from services import BIN, family, free_port, kill, ray_cluster, running, s3_server, until
 from studies import small_config, tables, values, written
 
+from flows import pool as pool_command
 from flows.config import StudyConfig
 from flows.study import study
 
@@ -165,16 +166,30 @@ def test_a_scheduled_run_completes_on_a_worker_and_the_next_computes_nothing(con
     assert values(workspace, "SELECT DISTINCT state FROM tasks") == [("cached",)]
 
 
+@pytest.mark.parametrize(("on_signal", "code"), [("sleep 1; exit 7", 7), ("", -signal.SIGKILL)])
+def test_a_stopped_pool_waits_for_its_worker_and_kills_one_that_stays(tmp_path, monkeypatch, on_signal, code):
+    monkeypatch.setattr(pool_command, "_PREFECT", ["sh", "-c"])
+    monkeypatch.setattr(pool_command, "_GRACE_SECONDS", 5)
+    script = f"trap '{on_signal}' TERM; touch \"$0\"; while :; do sleep 0.1; done"
+    with suppress(KeyboardInterrupt), pool_command._running(script, str(tmp_path / "ready")) as worker:
+        until((tmp_path / "ready").exists)
+        raise KeyboardInterrupt
+    assert worker.poll() == code
+
+
 def test_worker_processes_give_the_same_tables_though_one_is_killed(
     config, undisturbed, tmp_path, prefect_api
 ):
     process = started(config | {"compute": {"workers": 2}}, tmp_path, prefect_api)
     until(lambda: list(tmp_path.glob("artifacts/adapter/*")))
-    workers = [member for member in family(process)[1:] if "spawn_main" in " ".join(member.cmdline())]
+    members = family(process)[1:]
+    workers = [member for member in members if "spawn_main" in " ".join(member.cmdline())]
     assert len(workers) == 2
     workers[0].kill()
     process.join(120)
     process.kill()
+    for member in filter(psutil.Process.is_running, members):
+        kill(member)  # Prefect stops its own helpers at exit, which a forked process skips
     assert (process.exitcode, tables(tmp_path)) == (0, undisturbed[0])
     assert values(tmp_path, "SELECT count(*) FROM tasks WHERE state = 'failed'") == [(0,)]
 
