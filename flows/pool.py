@@ -6,14 +6,15 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 import httpx
 
+from router_core.processes import process_group
+
 POOL = "gpu"
 _PREFECT = [sys.executable, "-m", "prefect"]
-_GRACE_SECONDS = 20
+_GRACE_SECONDS = 20  # a busy worker can miss its signal
 
 
 def main() -> None:
@@ -51,22 +52,9 @@ def _answers(url: str) -> bool:
         return False
 
 
-@contextmanager
-def _running(*command: str) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own, so that Ctrl-C stops the worker while the server still listens."""
-    with subprocess.Popen([*_PREFECT, *command], start_new_session=True) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-            try:
-                process.wait(_GRACE_SECONDS)
-            except (
-                subprocess.TimeoutExpired,
-                KeyboardInterrupt,
-            ):  # a worker that is busy can miss its signal
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+def _running(*command: str) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    """Out of Ctrl-C's reach, so that the worker stops while the server still listens."""
+    return process_group([*_PREFECT, *command], _GRACE_SECONDS)
 
 
 if __name__ == "__main__":

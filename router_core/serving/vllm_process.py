@@ -7,13 +7,14 @@ import re
 import shutil
 import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import hub_revision
 from router_core.errors import InputError, Unavailable, install
+from router_core.processes import process_group
 from router_core.serving.config import VllmConfig
 from router_core.serving.job import EngineError
 from router_core.serving.vllm_client import VllmClient
@@ -57,22 +58,17 @@ async def vllm_server(
         ]
         inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
         logger.info("Starting vLLM. Its log is %s", log)
-        with log.open("wb") as output:
-            process = subprocess.Popen(
+        with (
+            log.open("wb") as output,
+            process_group(
                 command,
+                grace=30,
                 env={"VLLM_NO_USAGE_STATS": "1", **inherited, **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
-            )
-        # It ends vLLM's workers too, which hold the accelerator's memory, even if this process is killed.
-        reaper = subprocess.Popen(
-            ["sh", "-c", f"read _; kill -s KILL -- -{process.pid} 2> /dev/null"],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
-        try:
+            ) as process,
+        ):
             async with VllmClient("http://vllm", socket=socket) as client:
                 while not await client.healthy():
                     if process.poll() is not None:
@@ -82,12 +78,6 @@ async def vllm_server(
                     yield client
                 if process.poll() is not None:
                     logger.warning("vLLM stopped early. %s", _last_words(log))
-        finally:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(30)
-            reaper.communicate()
-            process.wait()
 
 
 @asynccontextmanager
