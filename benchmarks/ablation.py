@@ -15,18 +15,18 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
 from flows.config_file import load_config
-from flows.preflight import settle
+from flows.planning.plan import settle
+from router_core.backbone.tokens import TokenBatch
 from router_core.partition.clusters import cluster_points
 from router_core.partition.reduce import reduce_vectors
 from router_core.pooling.distillation import Scale
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel_training import train_funnel
 from router_core.pooling.targets import content_targets
-from router_core.pooling.tokens import TokenBatch
 from storage.workspace import Workspace
-from tasks.encoded import EncodedVectors
-from tasks.states import States
-from tasks.targets import BackboneTargets, EncoderTargets, labels_of
+from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.states import States
+from tasks.stages.pooling.targets import BackboneTargets, EncoderTargets, labels_of
 
 
 def main(location: str, config_file: str, *overrides: str) -> None:

@@ -13,8 +13,8 @@ from router_core import Sample
 from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
 from router_core.backbone.states import read_states
+from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.pooling.fixed import attention_pool
-from router_core.pooling.tokens import TokenBatch, TokenStates
 
 TURN = 896  # questions a side before the other has its turn: 28 plain batches
 

@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.timing import report, require_agreement, timed
 from router_core.backbone.resolve import choose_device
+from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel
-from router_core.pooling.tokens import TokenBatch, TokenStates
 
 WIDTH, TOKENS, ROUNDS = 4096, 1024, 15
 

@@ -9,11 +9,11 @@ from statistics import median
 import torch
 
 from benchmarks.timing import describe, timed
-from router_core.partition.head import General, RoutingHead
+from router_core.backbone.tokens import TokenBatch, TokenStates
+from router_core.partition.head import NoveltyVectors, RoutingHead
 from router_core.pooling.fixed import FIXED_POOLERS, Pooler
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel
-from router_core.pooling.tokens import TokenBatch, TokenStates
 
 WIDTH, TRAINING_ROWS, K, ROUNDS = 4096, 56_000, 8, 21
 
@@ -33,7 +33,7 @@ def random_head(width: int) -> RoutingHead:
 
 
 def route(pool: Pooler, head: RoutingHead, tokens: TokenBatch) -> int:
-    return int(head(pool(tokens), General.average(tokens)).cluster)
+    return int(head(pool(tokens), NoveltyVectors.average(tokens)).cluster)
 
 
 @torch.no_grad()

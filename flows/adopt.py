@@ -5,27 +5,32 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
-from prefect import flow
-
 from flows.auto import choose_layer
 from flows.cells import build_samples, build_vectors, plan_vectors
 from flows.config import StudyConfig
-from flows.execution import execute
 from flows.labels import check_judge
-from flows.preflight import Plan, check_out, plan_without_clusters
+from flows.planning.plan import Plan, check_out, plan_without_clusters
+from flows.runtime.flow import managed_flow
+from flows.runtime.run import execute
 from flows.systems import system_of
+from router_core.bundle.packing import ExpertFolder
 from router_core.data.sample import Split
 from router_core.errors import InputError
-from router_core.serving.packaging import ExpertFolder
 from storage.workspace import Workspace
-from tasks.adapters import GivenAdapter
-from tasks.bundles import RouterParts
-from tasks.domain import Domain
-from tasks.feedback import Feedback, FeedbackHead, PickedScores, Policy, RepresentationChoice
-from tasks.vectors import general_vectors
+from tasks.stages.bundle import RouterParts
+from tasks.stages.evaluation.feedback import (
+    Feedback,
+    FitHeadToScores,
+    PickedScores,
+    Policy,
+    RepresentationChoice,
+)
+from tasks.stages.experts.adapters import ImportedAdapter
+from tasks.stages.experts.subsets import Subset
+from tasks.stages.pooling.vectors import novelty_vectors
 
 
-@flow(name="adopt", flow_run_name="{config.name}", persist_result=False)
+@managed_flow("adopt", run_name="{config.name}")
 def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "workspace") -> str:
     """Each adapter is a PEFT folder or a Hub id, or `NAME=` and one of those. Returns the `run_id`."""
     plan, given = plan_adoption(config, adapters, out, workspace)
@@ -63,7 +68,7 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
 
 def plan_adoption(
     config: StudyConfig, adapters: list[str], out: str, workspace: str
-) -> tuple[Plan, dict[str, GivenAdapter]]:
+) -> tuple[Plan, dict[str, ImportedAdapter]]:
     """The plan, and the adapters by their id in the bundle."""
     check_out(out, workspace)
     if len(adapters) < 2:
@@ -73,11 +78,11 @@ def plan_adoption(
         raise InputError(
             "No row is in the validation split, which chooses the representation. Name just one."
         )
-    given: dict[str, GivenAdapter] = {}
+    given: dict[str, ImportedAdapter] = {}
     for number, text in enumerate(adapters):
         named = None if Path(text).is_dir() else re.fullmatch(r"([\w -]+)=(.+)", text)
         name, place = named.groups() if named else (Path(text).resolve().name, text)
-        adapter = GivenAdapter.of(place, name, plan.config.backbone)
+        adapter = ImportedAdapter.of(place, name, plan.config.backbone)
         for other in given.values():
             if other.digest == adapter.digest:
                 raise InputError(f"The adapters {other.place!r} and {place!r} are the same. Leave one out.")
@@ -87,25 +92,25 @@ def plan_adoption(
     return plan, given
 
 
-def _feedback(plan: Plan, given: dict[str, GivenAdapter], split: Split) -> Feedback:
-    everything = Domain(plan.samples)
+def _feedback(plan: Plan, given: dict[str, ImportedAdapter], split: Split) -> Feedback:
+    everything = Subset(plan.samples)
     return {
         expert: system_of(plan, {}, f"{adapter.name} {split}", {expert: (everything, adapter)}, split).scores
         for expert, adapter in given.items()
     }
 
 
-def _heads(plan: Plan, train: Feedback) -> dict[str, FeedbackHead]:
+def _heads(plan: Plan, train: Feedback) -> dict[str, FitHeadToScores]:
     config = plan.config
     vectors = (plan_vectors(plan, name, plan.layers[0], plan.seeds[0]) for name in config.representations)
     return {
-        v.representation: FeedbackHead(v, general_vectors(v), config.routing.false_alarms, train)
+        v.representation: FitHeadToScores(v, novelty_vectors(v), config.routing.false_alarms, train)
         for v in vectors
     }
 
 
 def _write(
-    plan: Plan, head: FeedbackHead, given: dict[str, GivenAdapter], out: Path, workspace: Workspace
+    plan: Plan, head: FitHeadToScores, given: dict[str, ImportedAdapter], out: Path, workspace: Workspace
 ) -> None:
     router = RouterParts.of(plan.config.backbone, plan.config.encoder, head.vectors, head.artifact(workspace))
     with ExitStack() as stack:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from statistics import median_low
 
 from flows.cells import plan_cells, plan_targets, plan_vectors
-from flows.preflight import Plan
+from flows.planning.plan import Plan
 from router_core.pooling.config import Representation
-from tasks.choices import Choice, KChoice, LayerChoice
+from tasks.stages.partition.choices import Choice, KChoice, LayerChoice
 
 # Gives a choice's outcome, or None if that is not known yet.
 Decide = Callable[[Choice], str | None]

@@ -3,23 +3,23 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from flows.execution import Execution
-from flows.preflight import Plan
+from flows.planning.plan import Plan
+from flows.runtime.run import Execution
 from router_core.data.omissions import announce
 from router_core.pooling.config import Representation
-from tasks.encoded import EncodedVectors
-from tasks.funnel import TrainedFunnel
-from tasks.head import Head
-from tasks.partition import Partition, Reduced
-from tasks.states import States
-from tasks.targets import BackboneTargets, EncoderTargets, Targets
-from tasks.vectors import PooledVectors, Vectors
+from tasks.stages.partition.clusters import Partition, Reduced
+from tasks.stages.partition.head import FitHeadToClusters
+from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.states import States
+from tasks.stages.pooling.targets import BackboneTargets, EncoderTargets, Targets
+from tasks.stages.pooling.training import TrainedFunnel
+from tasks.stages.pooling.vectors import PooledVectors, Vectors
 
 
-def plan_cells(plan: Plan) -> list[Head]:
+def plan_cells(plan: Plan) -> list[FitHeadToClusters]:
     """Each cell as its last step: vectors, then L2 and UMAP, K-means, and the head compiled from that."""
     false_alarms = plan.config.routing.false_alarms
-    return [Head.of(p, false_alarms) for p in plan_partitions(plan) if not p.reduced.sweep]
+    return [FitHeadToClusters.of(p, false_alarms) for p in plan_partitions(plan) if not p.reduced.sweep]
 
 
 def plan_partitions(plan: Plan) -> Iterator[Partition]:
@@ -66,7 +66,7 @@ def build_vectors(run: Execution, vectors: Sequence[Vectors]) -> None:
     run.stage((f, {"layer": f.states.layer, "seed": f.seed}) for f in funnels.values())
 
 
-def build_cells(run: Execution, cells: Sequence[Head], sweep: Sequence[Partition] = ()) -> None:
+def build_cells(run: Execution, cells: Sequence[FitHeadToClusters], sweep: Sequence[Partition] = ()) -> None:
     partitions = [*(cell.partition for cell in cells), *sweep]
     build_vectors(run, [partition.vectors for partition in partitions])
     run.stage([*((p, p.columns) for p in partitions), *((cell, cell.partition.columns) for cell in cells)])

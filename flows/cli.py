@@ -9,8 +9,7 @@ import typer
 
 from flows.commands import bundles, looking, making, running
 from flows.commands.console import set_up_logging
-from router_core.errors import InputError, TasksFailed
-from router_core.serving.job import EngineError
+from router_core.errors import EngineError, InputError, TasksFailed
 
 app = typer.Typer(
     help="Turn question/answer data into routed LoRA topic experts on one base model.",

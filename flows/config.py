@@ -9,11 +9,12 @@ from router_core.data.source import SourceConfig
 from router_core.endpoint.config import EndpointConfig
 from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.experts.config import ExpertsConfig
+from router_core.latency.config import LatencyConfig
 from router_core.partition.config import PartitionConfig, RoutingConfig
 from router_core.pooling.config import EncoderConfig, FunnelConfig, Representation
-from router_core.serving.config import LatencyConfig, VllmConfig
 from router_core.settings import Seed, Settings, Several, SeveralOrAuto
-from tasks.config import ComputeConfig
+from router_core.vllm.config import VllmConfig
+from tasks.engine.config import ComputeConfig
 
 Until = Literal["partition"]
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from flows.config import StudyConfig
+from router_core.bundle.naming import cluster_title
+from router_core.bundle.packing import ExpertFolder
 from router_core.errors import InputError, suggest
-from router_core.serving.naming import cluster_title
-from router_core.serving.packaging import ExpertFolder
 from storage.artifacts import Artifact
 from storage.runs import RunRecord
 from storage.tables import read_samples, read_table
 from storage.workspace import Workspace
-from tasks.bundles import RouterParts
+from tasks.stages.bundle import RouterParts
 
 logger = logging.getLogger(__name__)
 

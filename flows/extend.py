@@ -2,29 +2,28 @@
 
 from pathlib import Path
 
-from prefect import flow
-
 from flows.cells import build_samples, plan_vectors
 from flows.config import StudyConfig
-from flows.execution import execute
 from flows.labels import check_judge
-from flows.preflight import Plan, check_out, plan_without_clusters
+from flows.planning.plan import Plan, check_out, plan_without_clusters
+from flows.runtime.flow import managed_flow
+from flows.runtime.run import execute
 from flows.systems import system_of
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.prompts import Prompter
+from router_core.bundle.editing import Addition, extend_bundle, free_id, read_reference
+from router_core.bundle.folder import Bundle
+from router_core.bundle.identity import base_config, encoder_config
+from router_core.bundle.naming import cluster_title
+from router_core.bundle.packing import ExpertFolder
 from router_core.errors import InputError
-from router_core.serving.bundle import Bundle
-from router_core.serving.extending import Addition, extend_bundle, free_id, read_reference
-from router_core.serving.identity import base_config, encoder_config
-from router_core.serving.naming import cluster_title
-from router_core.serving.packaging import ExpertFolder
-from tasks.adapters import Adapter, GivenAdapter
-from tasks.domain import Domain
-from tasks.estimate import announce_training
-from tasks.vectors import read_general
+from tasks.stages.experts.adapters import Adapter, ImportedAdapter
+from tasks.stages.experts.estimate import announce_training
+from tasks.stages.experts.subsets import Subset
+from tasks.stages.pooling.vectors import read_novelty
 
 
-@flow(name="add-expert", flow_run_name="{config.name}", persist_result=False)
+@managed_flow("add-expert", run_name="{config.name}")
 def add_expert(
     config: StudyConfig,
     bundle: str,
@@ -40,7 +39,7 @@ def add_expert(
     general = plan_vectors(plan, plan.config.representations[0], plan.layers[0], config.seed)
     regime = "plugin" if layer is not None and lora.first_block > layer else "all_layers"
     system = system_of(
-        plan, {"system": "added", "regime": regime}, "added", {expert: (Domain(plan.samples), lora)}
+        plan, {"system": "added", "regime": regime}, "added", {expert: (Subset(plan.samples), lora)}
     )
 
     with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
@@ -54,7 +53,7 @@ def add_expert(
         run.stage([*system.adapters(), (system.scores, system.columns)])
 
         rows = plan.samples.load(run.workspace)
-        vectors = read_general(general, run.workspace, [row.sample_id for row in rows])
+        vectors = read_novelty(general, run.workspace, [row.sample_id for row in rows])
         with lora.artifact(run.workspace).on_disk() as folder:
             added = ExpertFolder(expert, name or cluster_title(rows, {}), folder)
             return extend_bundle(
@@ -64,7 +63,7 @@ def add_expert(
 
 def plan_addition(
     config: StudyConfig, bundle: Bundle, out: str, workspace: str, adapter: str | None
-) -> tuple[Plan, Adapter | GivenAdapter]:
+) -> tuple[Plan, Adapter | ImportedAdapter]:
     """The bundle decides how prompts are read, and which blocks a new adapter takes."""
     check_out(out, workspace)
     read_reference(bundle)
@@ -84,7 +83,7 @@ def plan_addition(
     plan = plan_without_clusters(config.model_copy(update=sections))
     backbone = plan.config.backbone
     if adapter:
-        return plan, GivenAdapter.of(adapter, "added", backbone)
+        return plan, ImportedAdapter.of(adapter, "added", backbone)
     first_block = min(min(expert.layers) for expert in manifest.experts)
-    lora = Adapter(Domain(plan.samples), backbone, plan.lora, first_block, plan.steps, config.seed, "added")
+    lora = Adapter(Subset(plan.samples), backbone, plan.lora, first_block, plan.steps, config.seed, "added")
     return plan, lora

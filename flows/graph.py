@@ -6,17 +6,17 @@ from typing import Any, Self
 from flows.cells import plan_cells, plan_partitions
 from flows.config import Until
 from flows.labels import plan_tags
-from flows.preflight import Plan
+from flows.planning.plan import Plan
 from flows.systems import System, baseline_systems, routed_systems
-from tasks.head import Head
-from tasks.partition import Partition, Points
-from tasks.step import Step
+from tasks.engine.step import Step
+from tasks.stages.partition.clusters import Partition, Points
+from tasks.stages.partition.head import FitHeadToClusters
 
 
 @dataclass(frozen=True)
 class Graph:
     tags: list[Step]
-    cells: list[Head]
+    cells: list[FitHeadToClusters]
     sweep: list[Partition]
     systems: list[System]
 

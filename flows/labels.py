@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from flows.preflight import Plan
+from flows.planning.plan import Plan
 from storage.workspace import Workspace
-from tasks.asking import AskingStep
-from tasks.encoded import EncodedVectors
-from tasks.step import Step
-from tasks.tags import AskedTags, NearestTags
+from tasks.engine.step import Step
+from tasks.stages.endpoint import EndpointStep
+from tasks.stages.evaluation.tags import LlmTags, NearestTags
+from tasks.stages.pooling.encoder import EncodedVectors
 
 
 def plan_tags(plan: Plan) -> list[Step]:
@@ -16,11 +16,11 @@ def plan_tags(plan: Plan) -> list[Step]:
     if plan.categories is None:
         return []
     if config.tagger.available:
-        return [AskedTags(plan.samples, plan.categories, endpoint=config.tagger, vllm=config.vllm)]
+        return [LlmTags(plan.samples, plan.categories, endpoint=config.tagger, vllm=config.vllm)]
     return [NearestTags(EncodedVectors(plan.samples, config.encoder), plan.categories)]
 
 
-def check_judge(verdicts: Sequence[AskingStep | None], workspace: Workspace) -> None:
+def check_judge(verdicts: Sequence[EndpointStep | None], workspace: Workspace) -> None:
     """The judge comes last. If it will be needed, a wrong URL should not wait for days of training."""
     needed = next((step for step in verdicts if step and not step.artifact(workspace).exists()), None)
     if needed and needed.endpoint.url:

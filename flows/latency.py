@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from prefect import flow
-
 from flows.auto import choose_settings
 from flows.cells import build_cells, plan_cells
 from flows.config import StudyConfig
-from flows.execution import execute
-from flows.preflight import plan_latency
-from tasks.latency import Latency
+from flows.planning.plan import plan_latency
+from flows.runtime.flow import managed_flow
+from flows.runtime.run import execute
+from tasks.stages.latency import Latency
 
 
-@flow(name="latency", flow_run_name="{config.name}", persist_result=False)
+@managed_flow("latency", run_name="{config.name}")
 def latency(config: StudyConfig, workspace: str = "workspace") -> str:
     """Time the first layer and K of a study; no expert is trained. Returns the execution's `run_id`."""
     plan = plan_latency(config)

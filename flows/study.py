@@ -1,18 +1,17 @@
 """The paper's pipeline (its Figure 1), from samples to scores."""
 
-from prefect import flow
-
 from flows.auto import choose_settings
 from flows.cells import build_cells, build_samples
 from flows.config import StudyConfig, Until
-from flows.execution import execute
 from flows.graph import Graph
 from flows.labels import check_judge
-from flows.preflight import plan_study
-from tasks.estimate import announce_training
+from flows.planning.plan import plan_study
+from flows.runtime.flow import managed_flow
+from flows.runtime.run import execute
+from tasks.stages.experts.estimate import announce_training
 
 
-@flow(name="study", flow_run_name="{config.name}", persist_result=False)
+@managed_flow("study", run_name="{config.name}")
 def study(config: StudyConfig, workspace: str = "workspace", until: Until | None = None) -> str:
     """Run a study, reusing whatever the workspace already holds. Returns the execution's `run_id`."""
     plan = plan_study(config, until)

@@ -3,21 +3,20 @@
 import os
 from pathlib import Path
 
-from prefect import flow
-
-from flows.execution import execute
-from flows.preflight import pin_endpoint
+from flows.planning.plan import pin_endpoint
+from flows.runtime.flow import managed_flow
+from flows.runtime.run import execute
 from router_core.errors import InputError
-from router_core.serving.bundle import file_digest
+from router_core.experts.files import file_digest
 from router_core.synthesis.config import SynthesisConfig
 from storage.workspace import Workspace
-from tasks.config import ComputeConfig
-from tasks.synthetic import ROWS, Synthetic
+from tasks.engine.config import ComputeConfig
+from tasks.stages.data.synthetic import ROWS, Synthetic
 
 __all__ = ["SynthesisConfig", "synthesize"]
 
 
-@flow(name="synthesize", persist_result=False)
+@managed_flow("synthesize")
 def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") -> dict[str, int]:
     """Write `out`. Returns the number of rows `kept`, and of rejects by reason."""
     step = plan_synthesis(config, out, workspace)

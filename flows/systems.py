@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flows.preflight import Plan
+from flows.planning.plan import Plan
 from router_core.data.sample import Split
 from router_core.experts.config import Baseline, Regime
-from tasks.adapters import Adapter, GivenAdapter
-from tasks.answers import Answers, ByExpert, MajorityAnswers, VllmAnswers
-from tasks.domain import Domain, ServedDomain
-from tasks.head import Head
-from tasks.scores import Scores
-from tasks.verdicts import Verdicts
+from tasks.stages.evaluation.answers import Answers, ByExpert, MajorityAnswers, VllmAnswers
+from tasks.stages.evaluation.scores import Scores
+from tasks.stages.evaluation.verdicts import Verdicts
+from tasks.stages.experts.adapters import Adapter, ImportedAdapter
+from tasks.stages.experts.subsets import RoutedSubset, Subset
+from tasks.stages.partition.head import FitHeadToClusters
 
 # By expert: the questions that it gets, and its adapter.
-Experts = Mapping[str, tuple[Domain | ServedDomain, Adapter | GivenAdapter | None]]
+Experts = Mapping[str, tuple[Subset | RoutedSubset, Adapter | ImportedAdapter | None]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Place:
         return self.layer + 1 if self.regime == "plugin" and self.layer is not None else 0
 
 
-def routed_systems(plan: Plan, cells: Sequence[Head]) -> Iterator[System]:
+def routed_systems(plan: Plan, cells: Sequence[FitHeadToClusters]) -> Iterator[System]:
     routing = plan.config.routing
     for head in cells:
         partition, vectors = head.partition, head.vectors
@@ -52,20 +52,20 @@ def routed_systems(plan: Plan, cells: Sequence[Head]) -> Iterator[System]:
             continue
         for place in _places(plan, vectors.layer):
             name = _name(plan, vectors.representation, partition.k, place)
-            experts: dict[str, tuple[Domain | ServedDomain, Adapter | None]] = {}
+            experts: dict[str, tuple[Subset | RoutedSubset, Adapter | None]] = {}
             for cluster in range(partition.k):
-                domain = Domain(plan.samples, partition=partition, cluster=cluster)
+                domain = Subset(plan.samples, partition=partition, cluster=cluster)
                 adapter = _adapter(plan, domain, place, plan.steps, f"{name} c{cluster}")
                 experts[f"c{cluster}"] = (
-                    ServedDomain(head, cluster) if routing.method == "head" else domain,
+                    RoutedSubset(head, cluster) if routing.method == "head" else domain,
                     adapter,
                 )
             # An adapter that is the fallback belongs to the system even where no test question reaches it.
             if routing.method == "head" or routing.fallback != "base":
                 far = (
-                    ServedDomain(head, None)
+                    RoutedSubset(head, None)
                     if routing.method == "head"
-                    else Domain(plan.samples, None, partition, None)
+                    else Subset(plan.samples, None, partition, None)
                 )
                 fallback = (
                     None
@@ -77,7 +77,7 @@ def routed_systems(plan: Plan, cells: Sequence[Head]) -> Iterator[System]:
 
 
 def baseline_systems(plan: Plan) -> Iterator[System]:
-    samples, everything = plan.samples, Domain(plan.samples)
+    samples, everything = plan.samples, Subset(plan.samples)
     for baseline in plan.config.experts.baselines:
         columns = {"system": baseline}
         if baseline == "base":
@@ -109,7 +109,7 @@ def _name(plan: Plan, kind: str, k: int | None, place: _Place) -> str:
     return " ".join(filter(None, [kind, layer, f"k{k}" if k and len(plan.ks) > 1 else None, place.regime]))
 
 
-def _adapter(plan: Plan, domain: Domain, place: _Place, steps: int, name: str) -> Adapter:
+def _adapter(plan: Plan, domain: Subset, place: _Place, steps: int, name: str) -> Adapter:
     config = plan.config
     return Adapter(domain, config.backbone, plan.lora, place.first_block, steps, config.seed, name)
 
@@ -117,7 +117,7 @@ def _adapter(plan: Plan, domain: Domain, place: _Place, steps: int, name: str) -
 def _multi_task(plan: Plan, baseline: Baseline, k: int | None, place: _Place) -> Adapter:
     k = k if baseline == "multi_task_equal_compute" else None
     adapter = _adapter(
-        plan, Domain(plan.samples), place, (k or 1) * plan.steps, _name(plan, baseline, k, place)
+        plan, Subset(plan.samples), place, (k or 1) * plan.steps, _name(plan, baseline, k, place)
     )
     even = plan.config.experts.multi_task_draws == "sources" and len(plan.samples.sources) > 1
     return replace(adapter, even_sources=even)
@@ -126,7 +126,7 @@ def _multi_task(plan: Plan, baseline: Baseline, k: int | None, place: _Place) ->
 def _by_source(plan: Plan, place: _Place, name: str) -> Experts:
     # A lone source's adapter is the multi-task adapter, and is trained only once.
     sources = plan.samples.sources
-    domains = {source: Domain(plan.samples, source if len(sources) > 1 else None) for source in sources}
+    domains = {source: Subset(plan.samples, source if len(sources) > 1 else None) for source in sources}
     return {
         s: (domain, _adapter(plan, domain, place, plan.steps, f"{name} {s}")) for s, domain in domains.items()
     }

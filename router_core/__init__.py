@@ -10,16 +10,16 @@ if TYPE_CHECKING:
     from router_core.data.loading import read_samples
     from router_core.data.sample import Sample
     from router_core.errors import InputError
-    from router_core.serving.job import Route
-    from router_core.serving.router import Reply, Router
+    from router_core.inference.request import Route
+    from router_core.inference.router import Reply, Router
 
 __all__ = ["InputError", "Reply", "Route", "Router", "Sample", "read_samples"]
 
 _HOMES = {
     "InputError": "errors",
-    "Reply": "serving.router",
-    "Route": "serving.job",
-    "Router": "serving.router",
+    "Reply": "inference.router",
+    "Route": "inference.request",
+    "Router": "inference.router",
     "Sample": "data.sample",
     "read_samples": "data.loading",
 }

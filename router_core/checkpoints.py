@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 
-class Slot(Protocol):
+class CheckpointStore(Protocol):
     """Holds one loop's latest checkpoint."""
 
     def read(self) -> bytes | None: ...
@@ -21,7 +21,11 @@ class Slot(Protocol):
 
 class Checkpoints:
     def __init__(
-        self, slot: Slot | None, seconds: float, weights: Sequence[Tensor], optimizer: torch.optim.Optimizer
+        self,
+        slot: CheckpointStore | None,
+        seconds: float,
+        weights: Sequence[Tensor],
+        optimizer: torch.optim.Optimizer,
     ) -> None:
         self._slot, self._seconds, self._weights, self._optimizer = slot, seconds, weights, optimizer
         self._device, self._saved = weights[0].device, time.monotonic()

@@ -45,8 +45,12 @@ def unreachable(error: Exception) -> str:
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise type(error)(f"{place}: {error}" if place else str(error)) from None
+
+
+class EngineError(RuntimeError):
+    """The engine failed or is out of reach; the request was not at fault."""

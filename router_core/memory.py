@@ -15,7 +15,7 @@ _SIGNS = ("out of memory", "can't allocate memory")  # MPS and the CPU raise a p
 
 
 @dataclass
-class Shrinking:
+class AdaptiveBatchSize:
     size: int
     unit: str
 

@@ -23,7 +23,7 @@ def require_space(workspace: Workspace, size: float) -> None:
 
 
 @contextmanager
-def naming_a_full_disk(workspace: Workspace) -> Iterator[None]:
+def explain_full_disk(workspace: Workspace) -> Iterator[None]:
     """Parquet, safetensors and DuckDB each have their own error for it, but all quote the system's words."""
     try:
         yield

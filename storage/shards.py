@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 import torch
 
 from router_core.backbone.batching import in_batches
+from router_core.backbone.tokens import Pair, TokenStates
 from router_core.data.sample import Split
-from router_core.pooling.tokens import Pair, TokenStates
 from storage.artifacts import Artifact
 from storage.tables import read_table
 

@@ -50,7 +50,7 @@ def prefect_api():
     """The URL of one loopback Prefect server for all tests."""
     from prefect.settings import PREFECT_API_URL
 
-    from flows.server import prefect_server
+    from flows.runtime.server import prefect_server
 
     with prefect_server():
         yield PREFECT_API_URL.value()

@@ -14,9 +14,10 @@ from tiny import DEMO_ROWS, reference_model, save_model, write_jsonl
 
 from flows.export import export
 from router_core import InputError, Router
+from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import FORMAT_VERSION
 from router_core.evaluation.bootstrap import Estimate
-from router_core.serving.bundle import FORMAT_VERSION, Bundle
-from router_core.serving.vllm_client import adapter_name
+from router_core.vllm.client import adapter_name
 from storage.report.verdict import outcome
 
 

@@ -4,7 +4,7 @@ from prefect.utilities.schema_tools import validate
 from studies import small_config
 
 from flows.config_file import load_config
-from flows.preflight import plan_study
+from flows.planning.plan import plan_study
 from flows.study import study
 from router_core import InputError
 from router_core.experts.config import ExpertsConfig

@@ -12,8 +12,8 @@ from router_core import InputError
 from router_core.endpoint.client import Endpoint
 from router_core.endpoint.config import EndpointConfig
 from router_core.endpoint.requests import Request, fenced, record
-from router_core.serving.config import VllmConfig
-from router_core.serving.job import EngineError
+from router_core.errors import EngineError
+from router_core.vllm.config import VllmConfig
 from storage.replies import Replies
 from storage.workspace import Workspace
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from router_core.backbone.tokens import Pair, TokenBatch, TokenStates
 from router_core.pooling.alignment import alignment, follow, info_nce
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.distillation import Scale
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel, FunnelBlock
 from router_core.pooling.funnel_training import train_funnel
-from router_core.pooling.tokens import Pair, TokenBatch, TokenStates
 
 
 @pytest.fixture(autouse=True)

@@ -14,10 +14,10 @@ from tiny import backbone_of, reference_model, write_jsonl
 from flows.config_file import PRESETS
 from router_core import InputError, Router, Sample
 from router_core.experts.config import LoraSettings
-from router_core.experts.given import GivenLora
+from router_core.experts.imported import ImportedLora
 from router_core.experts.training import train_adapter
 from router_core.partition.gates import Gates
-from router_core.partition.head import Choices
+from router_core.partition.head import Decisions
 
 WORDS = {
     "x": ["rain", "snow", "wind", "storm", "cloud", "frost"],
@@ -99,7 +99,7 @@ def test_a_given_adapter_computes_what_it_did(tiny, tmp_path, options):
     model, ids = tiny("llama"), torch.arange(5, 20)[None]
     given = save_peft(model, LoraConfig(r=4, init_lora_weights=False, **options), tmp_path / "given")
     (out := tmp_path / "out").mkdir()
-    GivenLora.read(str(given), backbone_of(model).architecture).save(out, model)
+    ImportedLora.read(str(given), backbone_of(model).architecture).save(out, model)
     before, after = (PeftModel.from_pretrained(reference_model(model), f)(ids).logits for f in (given, out))
     torch.testing.assert_close(after, before, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(after, reference_model(model)(ids).logits, atol=0.01)
@@ -117,7 +117,7 @@ def test_a_given_adapter_computes_what_it_did(tiny, tmp_path, options):
 )
 def test_what_cannot_be_served_exactly_is_refused(tiny, tmp_path, family, config, message):
     with pytest.raises(InputError, match=message):
-        GivenLora.read(
+        ImportedLora.read(
             str(save_peft(tiny(family), config, tmp_path)), backbone_of(tiny("llama")).architecture
         )
 
@@ -181,6 +181,6 @@ def test_a_gate_takes_only_what_is_on_its_side_and_within_its_radius():
     gates = Gates(torch.eye(2), torch.tensor([-1.0, -1.0]), torch.zeros(2, 2), torch.tensor([5.0, 5.0]))
     whitened = torch.tensor([[0.0, 0.0], [2.0, 0.0], [2.0, 2.0], [9.0, 0.0]])
     routed = gates(
-        Choices(torch.ones(4).long(), torch.ones(4), torch.ones(4), torch.ones(4).bool()), whitened, 3
+        Decisions(torch.ones(4).long(), torch.ones(4), torch.ones(4), torch.ones(4).bool()), whitened, 3
     )
     assert (routed.cluster.tolist(), routed.far.tolist()) == ([1, 3, 4, 1], [True, False, False, True])

@@ -3,7 +3,7 @@ import torch
 from sklearn.neighbors import KNeighborsClassifier
 from torch.nn.functional import normalize
 
-from router_core.partition.head import General, RoutingHead
+from router_core.partition.head import NoveltyVectors, RoutingHead
 
 
 @pytest.fixture(autouse=True)
@@ -13,13 +13,13 @@ def seeded():
 
 def general(rows, step=0):
     """States that vary in 8 of their 24 directions."""
-    return General.whole(3 + step + torch.randn(rows, 24) * torch.tensor([1.0] * 8 + [0.02] * 16))
+    return NoveltyVectors.whole(3 + step + torch.randn(rows, 24) * torch.tensor([1.0] * 8 + [0.02] * 16))
 
 
 def averages(tokens, step=0):
     """Means of noisy token states around each prompt's own point."""
     own, noise = torch.randn(2, len(tokens), 24)
-    return General(30 + step + 0.3 * own + 2 * noise / tokens[:, None] ** 0.5, tokens.float())
+    return NoveltyVectors(30 + step + 0.3 * own + 2 * noise / tokens[:, None] ** 0.5, tokens.float())
 
 
 def fit(vectors, clusters, held_out=400, false_alarms=0.05):
@@ -58,7 +58,7 @@ def test_the_fallback_keeps_its_false_alarm_rate_and_notices_a_small_step_in_a_n
 def test_short_prompts_are_no_more_often_far_than_long_ones_only_if_tokens_are_counted(counted):
     def prompts(low, high, step=0):
         found = averages(torch.randint(low, high, (3000,)), step)
-        return found if counted else General.whole(found.vectors)
+        return found if counted else NoveltyVectors.whole(found.vectors)
 
     vectors = torch.randn(3000, 4)
     head = RoutingHead.fit(vectors, torch.ones(3000, 1), prompts(2, 40), prompts(2, 40), 0.05)
@@ -76,9 +76,9 @@ def test_short_prompts_are_no_more_often_far_than_long_ones_only_if_tokens_are_c
 @pytest.mark.parametrize("growth", [-2, 2])
 def test_any_length_has_a_distance_whatever_the_validation_lengths_suggest(growth):
     tokens = torch.randint(5, 10, (400,)).float()
-    known = General(30 + torch.randn(400, 24) * tokens[:, None] ** growth / 5**growth, tokens)
+    known = NoveltyVectors(30 + torch.randn(400, 24) * tokens[:, None] ** growth / 5**growth, tokens)
     head = RoutingHead.fit(torch.randn(400, 4), torch.ones(400, 1), known, known, 0.05)
-    same = General(known.vectors[:1].expand(3, -1), torch.tensor([1.0, 7.0, 1e6]))
+    same = NoveltyVectors(known.vectors[:1].expand(3, -1), torch.tensor([1.0, 7.0, 1e6]))
     short, usual, long = head(torch.randn(3, 4), same).distance
     assert 0 < short <= usual <= long < 4 * usual
 
@@ -86,13 +86,13 @@ def test_any_length_has_a_distance_whatever_the_validation_lengths_suggest(growt
 @pytest.mark.parametrize(("held_out", "false_alarms"), [(0, 0.05), (10, 0.05), (400, 0)])
 def test_without_enough_validation_rows_or_when_switched_off_nothing_is_far(held_out, false_alarms):
     head = fit(torch.randn(50, 4), torch.randint(2, (50,)), held_out, false_alarms)
-    assert not head(torch.randn(9, 4), General.whole(torch.randn(9, 24))).far.any()
+    assert not head(torch.randn(9, 4), NoveltyVectors.whole(torch.randn(9, 24))).far.any()
 
 
 def test_one_prompt_gets_what_it_gets_in_a_batch():
     torch.manual_seed(0)
     vectors, tokens = torch.randn(260, 8), torch.randint(1, 9, (260,)).float()
-    general = General(1 + torch.randn(260, 12) / tokens[:, None] ** 0.5, tokens)
+    general = NoveltyVectors(1 + torch.randn(260, 12) / tokens[:, None] ** 0.5, tokens)
     head = RoutingHead.fit(
         vectors[:150], torch.eye(3)[torch.arange(150) % 3], general[:150], general[150:200], 0.3
     )

@@ -19,9 +19,9 @@ from tiny import write_jsonl
 from flows.config import StudyConfig
 from flows.study import study
 from router_core import InputError, Sample
+from router_core.errors import EngineError
 from router_core.evaluation.judge import CRITERIA, judge_request
 from router_core.evaluation.taxonomy import IAB_TIER_1, TaggerConfig
-from router_core.serving.job import EngineError
 
 QUIZ = [
     {

@@ -198,7 +198,7 @@ def test_a_killed_server_leaves_no_vllm(tmp_path):
     (vllm := tmp_path / "vllm").write_text(f"#!/bin/sh\nsleep 600 &\necho $! > {tmp_path}/pid\nwait\n")
     vllm.chmod(0o755)
     code = (
-        "import asyncio; from router_core.serving.vllm_process import *; "
+        "import asyncio; from router_core.vllm.process import *; "
         f"asyncio.run(vllm_server(VllmConfig(executable='{vllm}'), ModelConfig(model='.'), 8, [], "
         f"{{}}).__aenter__())"
     )

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from flows.config_file import load_config
 from flows.study import study
 from router_core.data.sample import StudySample
-from router_core.experts.training import even_out_sources
+from router_core.experts.training import balance_sources
 from router_core.pooling.config import EncoderConfig
 from router_core.pooling.encoder import encode, load_encoder
 
@@ -80,7 +80,7 @@ def test_the_multi_task_adapter_can_draw_evenly_from_sources():
     samples = [
         StudySample("q", "a", sample_id=str(n), source="ab"[n < 2], split="train", unit="") for n in range(8)
     ]
-    drawn = even_out_sources(samples)
+    drawn = balance_sources(samples)
     assert Counter(sample.source for sample in drawn) == {"a": 6, "b": 6}
     assert Counter(sample.sample_id for sample in drawn)["0"] == 3
 

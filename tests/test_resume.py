@@ -15,24 +15,24 @@ from tiny import DEMO_ROWS, backbone_of
 import router_core.experts.training as lora
 import router_core.pooling.funnel as funnel
 from router_core import Sample
+from router_core.backbone.tokens import Pair, TokenStates
 from router_core.experts.config import LoraSettings
-from router_core.memory import Shrinking
+from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.funnel_training import train_funnel
-from router_core.pooling.tokens import Pair, TokenStates
 from storage.artifacts import Artifact
 from storage.checkpoints import CheckpointFile
 from storage.locks import lock
 from storage.workspace import Workspace
-from tasks.config import ComputeConfig
-from tasks.devices import share_out
-from tasks.workers import ray_options
+from tasks.engine.config import ComputeConfig
+from tasks.engine.devices import share_out
+from tasks.engine.workers import ray_options
 
 SAMPLES = [Sample(row["question"], row["answer"][: 5 + index]) for index, row in enumerate(DEMO_ROWS[:20])]
 
 
 @dataclass
-class Slot:
+class CheckpointStore:
     """Kills its loop at the given write."""
 
     kill_at: int = 0
@@ -108,7 +108,7 @@ def student():
     ],
 )
 def test_a_killed_loop_goes_on_to_the_very_same_end(request, loop, kill_at, steps):
-    train, slot = request.getfixturevalue(loop), Slot(kill_at)
+    train, slot = request.getfixturevalue(loop), CheckpointStore(kill_at)
     with pytest.raises(KeyboardInterrupt):
         train(slot)
     torch.testing.assert_close(train(slot), train(), rtol=0, atol=0)
@@ -161,7 +161,7 @@ def test_shrinking_gives_up_at_one_and_on_other_errors(error, sizes):
         raise error
 
     with pytest.raises(type(error)):
-        Shrinking(5, "rows").run(work)
+        AdaptiveBatchSize(5, "rows").run(work)
     assert tried == sizes
 
 

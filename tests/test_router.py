@@ -13,13 +13,13 @@ from tiny import CAUSAL, DEMO_ROWS, backbone_of
 
 from router_core import InputError, Router, Sample
 from router_core.backbone.states import read_states
+from router_core.backbone.tokens import TokenBatch
+from router_core.bundle.manifest import Routing
+from router_core.bundle.packing import ExpertFolder, write_bundle
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import train_adapter
-from router_core.partition.head import General, RoutingHead
+from router_core.partition.head import NoveltyVectors, RoutingHead
 from router_core.pooling.fixed import attention_pool
-from router_core.pooling.tokens import TokenBatch
-from router_core.serving.bundle import Routing
-from router_core.serving.packaging import ExpertFolder, write_bundle
 
 REPRESENTATIONS = ["average", "attention", "funnel", "encoder"]
 
@@ -87,7 +87,7 @@ def test_every_family_routes_in_its_prefill_among_experts_of_different_shapes(ti
         )
     texts = read_states(backbone, [backbone.prompter.question(sample) for sample in samples], [0])[0]
     vectors = attention_pool(TokenBatch.of(texts))
-    general = General.average(TokenBatch.of(texts))
+    general = NoveltyVectors.average(TokenBatch.of(texts))
     head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], general, general, 0)
     save_file(head.tensors(), tmp_path / "head")
     routing = Routing(

@@ -14,17 +14,18 @@ from tiny import backbone_of
 
 from flows.export import export
 from router_core import InputError
-from router_core.serving.bundle import Bundle
-from router_core.serving.chat import split_chat
-from router_core.serving.config import VllmConfig
-from router_core.serving.engines import EngineOptions, start_service
-from router_core.serving.job import Delta, EngineError, Job
-from router_core.serving.loaded import LoadedBundle
+from router_core.bundle.folder import Bundle
+from router_core.engines import EngineOptions, start_service
+from router_core.errors import EngineError
+from router_core.inference.chat import split_chat
+from router_core.inference.loaded import LoadedBundle
+from router_core.inference.request import Delta, GenerationRequest
 from router_core.serving.server import create_app
 from router_core.serving.text_stream import TextStream
-from router_core.serving.upstream import UpstreamEngine
-from router_core.serving.vllm_client import VllmClient
-from router_core.serving.vllm_process import _while_running
+from router_core.vllm.client import VllmClient
+from router_core.vllm.config import VllmConfig
+from router_core.vllm.process import _while_running
+from router_core.vllm.upstream import UpstreamEngine
 
 GOOD = {"model": "auto", "messages": chat("hello"), "max_tokens": 2}
 
@@ -250,7 +251,9 @@ def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_th
         with pytest.raises(EngineError, match="replaced while in use"):
             asyncio.run(engine.connect())
         with core.backbone.blocks[0].register_forward_hook(lambda *_: 1 / 0), pytest.raises(EngineError):
-            asyncio.run(anext(engine.stream(Job(core.backbone.prompter.chat([], "hello", []), 1))))
+            asyncio.run(
+                anext(engine.stream(GenerationRequest(core.backbone.prompter.chat([], "hello", []), 1)))
+            )
 
 
 def test_a_reply_is_decoded_while_a_prompt_is_being_encoded(tiny):

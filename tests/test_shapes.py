@@ -8,7 +8,7 @@ import pytest
 from tiny import write_jsonl
 
 from router_core import InputError, Sample, read_samples
-from router_core.serving.chat import split_chat
+from router_core.inference.chat import split_chat
 
 
 def turn(role, content, **more):

@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from router_core import Sample
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.states import read_states
+from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.pooling.fixed import attention_pool, average_pool
-from router_core.pooling.tokens import TokenBatch, TokenStates
 from storage.artifacts import Artifact
 from storage.shards import Shards, write_shard
 from storage.tables import write_table

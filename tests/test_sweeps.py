@@ -13,10 +13,10 @@ from tiny import DEMO_ROWS, write_jsonl
 
 from flows.config import StudyConfig
 from flows.config_file import load_config
-from flows.forecast import forecast
+from flows.planning.forecast import forecast
 from flows.study import study
 from router_core import InputError
-from router_core.partition.choosing import choose_k, choose_layer, neighbour_agreement, separation
+from router_core.partition.selection import choose_k, choose_layer, neighbor_agreement, separation
 from storage.garbage import collect
 from storage.workspace import Workspace
 
@@ -146,7 +146,7 @@ def test_the_layer_is_the_lowest_that_is_not_clearly_worse():
 
     def agreement(blur):
         vectors = targets + noise(0, blur, targets.shape)
-        return neighbour_agreement(vectors[:300], targets[:300], vectors[300:], targets[300:])
+        return neighbor_agreement(vectors[:300], targets[:300], vectors[300:], targets[300:])
 
     poor, good = agreement(2), agreement(0.4)
     barely_better = good + 0.001 + 0.1 * (-1) ** np.arange(100)

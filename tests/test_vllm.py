@@ -20,7 +20,7 @@ from tiny import SMOLLM
 
 from flows.config import StudyConfig
 from flows.study import study
-from router_core.serving.vllm_client import adapter_name
+from router_core.vllm.client import adapter_name
 
 pytestmark = pytest.mark.vllm
 

@@ -10,11 +10,11 @@ from flows.commands import options as opt
 from flows.commands.output import json_text, print_records
 from flows.commands.reading import reads_data
 from router_core import InputError, read_samples
+from router_core.bundle.folder import Bundle
 from router_core.errors import require
 from router_core.experts.config import Regime
 from router_core.pooling.config import Representation
-from router_core.serving.bundle import Bundle
-from router_core.serving.config import VllmConfig
+from router_core.vllm.config import VllmConfig
 
 
 def export(
@@ -78,11 +78,13 @@ def evaluate(
     samples = read_samples(file, **reading)
 
     from router_core import Router
-    from router_core.evaluation import on_new_data
+    from router_core.evaluation import bundle_scores
     from router_core.evaluation.scoring import score_answer
 
-    score = on_new_data.load_scorer(scorer) if scorer else score_answer
-    rows = on_new_data.evaluate(Router.load(bundle, model=model, device=device, dtype=dtype), samples, score)
+    score = bundle_scores.load_scorer(scorer) if scorer else score_answer
+    rows = bundle_scores.evaluate(
+        Router.load(bundle, model=model, device=device, dtype=dtype), samples, score
+    )
     print_records(format, rows)
 
 
@@ -110,7 +112,7 @@ def serve(
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client")
     opened = Bundle.open(bundle)
 
-    from router_core.serving.engines import EngineOptions
+    from router_core.engines import EngineOptions
     from router_core.serving.server import serve as run_server
 
     vllm = VllmConfig(executable=vllm_executable, arguments=vllm_arg or [])

@@ -10,7 +10,7 @@ from flows.commands.orchestration import import_flows, orchestrated, summarise
 from flows.commands.reading import reads_data
 from flows.config import StudyConfig
 from flows.config_file import load_config, train_config
-from router_core.serving.bundle import Bundle
+from router_core.bundle.folder import Bundle
 
 
 def demo(
@@ -105,7 +105,7 @@ def _run_name(command: str, out: str) -> str:
 
 def _train(config: StudyConfig, out: str, workspace: str, examples: int) -> None:
     import_flows()
-    from flows.preflight import check_training, plan_study
+    from flows.planning.plan import check_training, plan_study
     from flows.train import train as flow
 
     check_training(config, out, workspace)

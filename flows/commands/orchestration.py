@@ -30,7 +30,7 @@ def orchestrated(workspace: str, check: Callable[[], object]) -> Iterator[None]:
     with warnings_only():
         check()
 
-    from flows.server import prefect_server
+    from flows.runtime.server import prefect_server
 
     quiet_prefect()
     with prefect_server():

@@ -24,7 +24,7 @@ def study(
     settings = load_config(config, overrides or [])
 
     import_flows()
-    from flows.preflight import plan_study
+    from flows.planning.plan import plan_study
 
     with orchestrated(workspace, lambda: plan_study(settings, until)):
         from flows.study import study as flow
@@ -39,7 +39,7 @@ def latency(
     """Time the prefill with and without routing, and routing's parts on their own."""
     settings = load_config(config, overrides or [])
 
-    from flows.preflight import plan_latency
+    from flows.planning.plan import plan_latency
 
     with orchestrated(workspace, lambda: plan_latency(settings)):
         from flows.latency import latency as flow
@@ -82,7 +82,7 @@ def plan(
     """Show a study's tasks, adapters, disk and cache hits, before spending them."""
     settings = load_config(config, overrides or [])
 
-    from flows.forecast import forecast
+    from flows.planning.forecast import forecast
 
     with warnings_only():
         found = forecast(settings, workspace, until)

@@ -13,7 +13,7 @@ from router_core.backbone.batching import batches_by_length
 from router_core.backbone.model import Backbone
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompt
-from router_core.pooling.tokens import TokenStates
+from router_core.backbone.tokens import TokenStates
 
 
 class _Deepest(Exception):

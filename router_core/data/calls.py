@@ -1,8 +1,11 @@
 """Function calls written as JSON."""
 
+import json
+import re
 from typing import Any
 
 _CALL_KEYS = {"name", "arguments", "parameters", "args", "input", "id", "type"}
+_OPENING_NAME = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
 
 
 def endpoints(value: Any) -> list[str]:
@@ -24,3 +27,23 @@ def _calls(value: Any) -> list[Any]:
     # OpenAI's tool calls wrap each one in {"function": ...}.
     calls = value if isinstance(value, list) else [value]
     return [call.get("function", call) if isinstance(call, dict) else call for call in calls]
+
+
+def called_endpoints(answer: str) -> list[str]:
+    """The endpoints of the first call, or run of calls, in a text that may have prose around it."""
+    names: list[str] = []
+    end = 0
+    for opening in re.finditer(r"\{", answer):
+        if opening.start() < end:
+            continue
+        if names and answer[end : opening.start()].strip(", \r\n\t"):
+            break
+        try:
+            value, end = json.JSONDecoder().raw_decode(answer, opening.start())
+        except (ValueError, RecursionError):
+            # The endpoint alone is scored, so arguments that are cut off or malformed do not matter.
+            if named := _OPENING_NAME.match(answer, opening.start()):
+                return [*names, named[1][1:-1]]
+        else:
+            names += endpoints(value)
+    return names

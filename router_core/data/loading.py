@@ -16,7 +16,7 @@ from router_core.data.readers import READERS, Origin
 from router_core.data.rows import NoSample, Row
 from router_core.data.sample import Sample
 from router_core.data.source import SourceConfig
-from router_core.errors import InputError, blaming
+from router_core.errors import InputError, error_context
 
 logger = logging.getLogger(__name__)
 
@@ -52,12 +52,12 @@ def read_samples(path: str | os.PathLike[str], **options: Any) -> list[Sample]:
 def load_source(source: SourceConfig) -> Loaded:
     """In file order. `limit` applies later, when a study draws its rows."""
     loaded, layouts = Loaded(), []
-    with blaming(source.place):
+    with error_context(source.place):
         for file in source.files():
-            with blaming(file.within):
+            with error_context(file.within):
                 for sheet, rows in read_tables(file, source, partial(_is_header, source)).items():
                     name = ", sheet ".join(filter(None, [file.within or file.path.name, sheet]))
-                    with blaming(sheet and f"sheet {sheet}"):
+                    with error_context(sheet and f"sheet {sheet}"):
                         layouts += _add(loaded, source, name, rows, file.path.stem)
         _check(loaded, source)
     for told in filter(None, dict.fromkeys(layouts)):

@@ -11,7 +11,7 @@ from router_core.data.files import SUFFIXES, Dialect
 from router_core.data.locations import DataFile, download, find_files, name_of, on_hub
 from router_core.data.readers import READERS, ReaderName
 from router_core.data.sample import Format
-from router_core.errors import blaming, suggest
+from router_core.errors import error_context, suggest
 from router_core.settings import Several
 from router_core.urls import check_location
 
@@ -89,9 +89,9 @@ class SourceConfig(Dialect):
     def digest(self) -> str:
         """A hash of the files' content, and of their names where a reader may use them."""
         digest = hashlib.sha256()
-        with blaming(self.place):
+        with error_context(self.place):
             for file in self.files():
-                with blaming(file.within), file.open() as content:
+                with error_context(file.within), file.open() as content:
                     digest.update(hashlib.file_digest(content, "sha256").digest())  # type: ignore[call-overload]
                 digest.update(file.path.stem.encode() if self.reader else b"")
         return digest.hexdigest()

@@ -9,7 +9,7 @@ from zipfile import ZipFile
 
 from router_core.data.grids import HEADER_SEARCH, find_header, grid_rows, likely_header, titles
 from router_core.data.rows import IsHeader, NoSample, Row
-from router_core.errors import InputError, blaming, suggest
+from router_core.errors import InputError, error_context, suggest
 
 MAX_UNPACKED = 500_000_000  # bytes; a workbook's texts are held in memory at once
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
@@ -52,7 +52,7 @@ def _tables(sheets: dict[str, Any], is_header: IsHeader, hidden_too: bool) -> di
     for name, start in starts.items():
         lines = [(f"row {number}", cells) for number, cells in enumerate(grids[name], 1)]
         width = max((index + 1 for index, cell in enumerate(lines[start][1]) if cell), default=0)
-        with blaming(f"sheet {name}"):
+        with error_context(f"sheet {name}"):
             tables[name] = [
                 *titles(lines[:start]),
                 *grid_rows((p, cells[:width]) for p, cells in lines[start:]),

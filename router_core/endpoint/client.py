@@ -21,11 +21,10 @@ from router_core.backbone.config import ModelConfig
 from router_core.backbone.model import release_backbone
 from router_core.endpoint.config import EndpointConfig
 from router_core.endpoint.requests import MISSING, Outcome, Request, count_failures, record
-from router_core.errors import InputError
+from router_core.errors import EngineError, InputError
 from router_core.progress import progress
-from router_core.serving.config import VllmConfig
-from router_core.serving.job import EngineError
-from router_core.serving.vllm_process import vllm_server
+from router_core.vllm.config import VllmConfig
+from router_core.vllm.process import vllm_server
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from router_core.data.files import SUFFIXES, Dialect, read_tables
 from router_core.data.locations import find_files
 from router_core.data.rows import NoSample
 from router_core.data.splits import plain_form
-from router_core.errors import InputError, blaming
+from router_core.errors import InputError, error_context
 from router_core.evaluation.bootstrap import bootstrap_mean
 
 
@@ -39,7 +39,7 @@ def tag_agreement(path: str, samples: Sequence[dict[str, Any]]) -> list[dict[str
 
 def _labels(path: str) -> list[dict[str, str]]:
     labels = []
-    with blaming(path):
+    with error_context(path):
         for file in find_files(path, SUFFIXES):
             tables = read_tables(file, Dialect(), lambda names: "topic" in map(plain_name, names))
             for row in chain(*tables.values()):

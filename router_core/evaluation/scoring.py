@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 
 from sacrebleu.metrics import CHRF
 
-from router_core.data.calls import endpoints
+from router_core.data.calls import called_endpoints
 from router_core.data.sample import LETTERS, Format, Sample
 
-_OPENING_NAME = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
 # A letter that opens the answer needs punctuation or a line end after it: "A patient ..." chooses nothing.
 _OPENING_LETTER = re.compile(r"[\s*(\[]*([A-Z])(?:[*)\]:、。]|\.(?!\w\.)|[ \t]*(?:\n|$))")
 _THEN_LETTER = (
@@ -24,26 +23,6 @@ _ANNOUNCEMENTS = [
     for words in ("answer|antwort|réponse|respuesta|答案|정답|답", "option|choice|选项|选择|选")
 ]
 _CHRF = CHRF()
-
-
-def called_endpoints(answer: str) -> list[str]:
-    """The endpoints of the first call, or run of calls, in a text that may have prose around it."""
-    names: list[str] = []
-    end = 0
-    for opening in re.finditer(r"\{", answer):
-        if opening.start() < end:
-            continue
-        if names and answer[end : opening.start()].strip(", \r\n\t"):
-            break
-        try:
-            value, end = json.JSONDecoder().raw_decode(answer, opening.start())
-        except (ValueError, RecursionError):
-            # The endpoint alone is scored, so arguments that are cut off or malformed do not matter.
-            if named := _OPENING_NAME.match(answer, opening.start()):
-                return [*names, named[1][1:-1]]
-        else:
-            names += endpoints(value)
-    return names
 
 
 def chosen_option(answer: str, choices: Sequence[str]) -> str | None:

@@ -19,12 +19,12 @@ from torch.nn import functional as F
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
-from router_core.checkpoints import Checkpoints, Slot
+from router_core.checkpoints import Checkpoints, CheckpointStore
 from router_core.data.sample import Sample, StudySample
 from router_core.errors import InputError
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
-from router_core.memory import Shrinking
+from router_core.memory import AdaptiveBatchSize
 from router_core.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def repeat_shuffled(examples: Sequence[Example], seed: int) -> Iterator[Example]
         yield from shuffle.sample(examples, len(examples))
 
 
-def even_out_sources(samples: Sequence[StudySample]) -> list[StudySample]:
+def balance_sources(samples: Sequence[StudySample]) -> list[StudySample]:
     """Each source repeated to the size of the largest, so that a step draws uniformly from them (A.4)."""
     sizes = Counter(sample.source for sample in samples)
     repeated = (cycle([sample for sample in samples if sample.source == source]) for source in sizes)
@@ -89,7 +89,7 @@ def training_steps(
 ) -> Iterator[float]:
     """Train the adapter that is on the backbone, and yield the loss of each step after the first `done`."""
     optimizer = optimizer or new_optimizer(backbone, settings)
-    (group,), micro_batch = optimizer.param_groups, Shrinking(settings.batch_size, "examples")
+    (group,), micro_batch = optimizer.param_groups, AdaptiveBatchSize(settings.batch_size, "examples")
 
     def backward(batch: list[Example], size: int) -> float:
         optimizer.zero_grad()
@@ -129,7 +129,7 @@ def train_adapter(
     seed: int,
     folder: Path,
     label: str = "lora",
-    slot: Slot | None = None,
+    slot: CheckpointStore | None = None,
 ) -> Losses:
     """Train an adapter on the blocks from `first_block` up, and save it as a PEFT folder."""
     torch.manual_seed(seed)
@@ -156,13 +156,15 @@ def train_adapter(
         pace = (steps - done) * settings.batch_size / (time.perf_counter() - started)
         logger.info("%s: loss %.3f, %.1f examples a second", label, losses[-1], pace)
         held_out = partial(mean_loss, backbone, to_examples(backbone, validation))
-        validation_loss = Shrinking(settings.batch_size, "examples").run(held_out) if validation else None
+        validation_loss = (
+            AdaptiveBatchSize(settings.batch_size, "examples").run(held_out) if validation else None
+        )
         adapter.save_pretrained(str(folder), save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     return Losses(fmean(losses[-math.ceil(steps / 10) :]), validation_loss)
 
 
-def seconds_a_step(
+def seconds_per_step(
     backbone: Backbone, train: Sequence[Sample], settings: LoraSettings, first_block: int
 ) -> float:
     """Time two steps of an adapter that is then thrown away, after one step of warming up."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from router_core.data.sample import SPLITS, Split
-from router_core.partition.head import Choices, conformal_limit
+from router_core.partition.head import Decisions, conformal_threshold
 
 FALLBACK = -1
 KEPT = {"train": 2000, "validation": 500, "test": 500}
@@ -53,12 +53,12 @@ class Gates:
         logits = whitened @ self.weights.T + self.biases
         return (logits > 0) & (torch.cdist(whitened, self.centres) <= self.radii), logits
 
-    def __call__(self, choices: Choices, whitened: Tensor, clusters: int) -> Choices:
+    def __call__(self, choices: Decisions, whitened: Tensor, clusters: int) -> Decisions:
         """Gate j's expert is number `clusters + j`. A later gate wins, having seen the others' prompts."""
         claims, logits = self.claims(whitened)
         last = (claims * torch.arange(claims.shape[1], device=claims.device)).amax(dim=1)
         claimed, confidence = claims.any(dim=1), logits.gather(1, last[:, None])[:, 0].sigmoid()
-        return Choices(
+        return Decisions(
             (clusters + last).where(claimed, choices.cluster),
             confidence.where(claimed, choices.confidence),
             choices.distance,
@@ -80,6 +80,6 @@ class Gates:
         centre = own.mean(dim=0, keepdim=True)
         # The whitening never saw the new training prompts, so they calibrate the radius as well as any.
         distances = (torch.cat([own, new.vectors("validation")]) - centre).norm(dim=1)
-        radius = conformal_limit(distances, false_alarms)
+        radius = conformal_threshold(distances, false_alarms)
         radius = radius.clamp(max=1.001 * distances.max()) if false_alarms else radius
         return cls(weights, bias - (limit + 1e-3).clamp(min=0), centre, radius[None])

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from router_core.backbone.tokens import TokenBatch
 from router_core.pooling.fixed import average_pool
-from router_core.pooling.tokens import TokenBatch
 
 _VOTERS = 15
 _LASTING = 0.1  # the least share of the mean squared distance that no length averages away
@@ -34,7 +34,7 @@ _NUMPY = SimpleNamespace(
 
 
 @dataclass(frozen=True)
-class General:
+class NoveltyVectors:
     """For each of B prompts, a vector that no training has narrowed to some topics."""
 
     vectors: Tensor  # [B, g]
@@ -54,7 +54,7 @@ class General:
 
 
 @dataclass(frozen=True)
-class Choices:
+class Decisions:
     """For each of B prompts."""
 
     cluster: Tensor
@@ -83,18 +83,18 @@ class RoutingHead:
     spread: Tensor  # [2]: a and b of `_spread`
     threshold: Tensor  # []
 
-    def __call__(self, vectors: Tensor, general: General) -> Choices:
+    def __call__(self, vectors: Tensor, general: NoveltyVectors) -> Decisions:
         inputs = vectors, general.vectors, general.tokens
         if len(vectors) == 1 and vectors.is_cpu:  # most of the time would go into torch's cost of a call
             found = _choose(_NUMPY, self._arrays, *(tensor.numpy(force=True) for tensor in inputs))
-            return Choices(*map(torch.from_numpy, found))
-        return Choices(*_choose(_TORCH, self, *inputs))
+            return Decisions(*map(torch.from_numpy, found))
+        return Decisions(*_choose(_TORCH, self, *inputs))
 
     @cached_property
     def _arrays(self) -> SimpleNamespace:
         return SimpleNamespace(**{name: tensor.numpy() for name, tensor in self.tensors().items()})
 
-    def whiten(self, general: General) -> Tensor:
+    def whiten(self, general: NoveltyVectors) -> Tensor:
         """The space in which a prompt's length is its distance from the training prompts."""
         return _whiten(_TORCH, self, general.vectors, general.tokens)
 
@@ -103,7 +103,12 @@ class RoutingHead:
 
     @classmethod
     def fit(
-        cls, vectors: Tensor, votes: Tensor, general: General, held_out: General, false_alarms: float
+        cls,
+        vectors: Tensor,
+        votes: Tensor,
+        general: NoveltyVectors,
+        held_out: NoveltyVectors,
+        false_alarms: float,
     ) -> Self:
         """From the training prompts. `held_out` has the general vectors of the validation split."""
         centre, _, directions = _principal_axes(vectors)
@@ -118,10 +123,10 @@ class RoutingHead:
         choosing = centre, axes, points, points.square().sum(dim=1), votes
         head = cls(*choosing, general_centre, whitening, torch.tensor([1.0, 0.0]), torch.tensor(torch.inf))
         head = replace(head, spread=_spread(head.whiten(held_out).square().sum(dim=1), held_out.tokens))
-        return replace(head, threshold=conformal_limit(head.whiten(held_out).norm(dim=1), false_alarms))
+        return replace(head, threshold=conformal_threshold(head.whiten(held_out).norm(dim=1), false_alarms))
 
 
-def conformal_limit(held_out: Tensor, share: float) -> Tensor:
+def conformal_threshold(held_out: Tensor, share: float) -> Tensor:
     """What a new value exceeds with probability `share` or less; infinite if too few support such a claim."""
     rank = math.ceil((len(held_out) + 1) * (1 - share))
     limit = held_out.sort().values[rank - 1] if rank <= len(held_out) else torch.tensor(torch.inf)

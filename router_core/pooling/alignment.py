@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from router_core.backbone.tokens import Pair, TokenBatch
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.funnel import Funnel
-from router_core.pooling.tokens import Pair, TokenBatch
 
 
 class Alignment:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from router_core.backbone.batching import in_batches
+from router_core.backbone.tokens import Pair, TokenBatch
 from router_core.pooling.funnel import Funnel
-from router_core.pooling.tokens import Pair, TokenBatch
 
 _MEASURED = 2000  # pairs that give each feature's scale
 _PART = 16  # questions of similar length that are padded together

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from router_core.pooling.tokens import TokenBatch
+from router_core.backbone.tokens import TokenBatch
 
 Pooler = Callable[[TokenBatch], Tensor]
 

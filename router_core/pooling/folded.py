@@ -7,8 +7,8 @@ ignores. And the weights sum to one, so the value projection can follow the weig
 import torch
 from torch import Tensor, nn
 
+from router_core.backbone.tokens import TokenBatch
 from router_core.pooling.funnel import HEADS, Funnel, FunnelBlock
-from router_core.pooling.tokens import TokenBatch
 
 
 class FoldedBlock(nn.Module):

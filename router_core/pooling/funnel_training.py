@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from router_core.backbone.batching import in_batches
-from router_core.checkpoints import Checkpoints, Slot
+from router_core.backbone.tokens import Pair
+from router_core.checkpoints import Checkpoints, CheckpointStore
 from router_core.data.sample import Split
 from router_core.errors import InputError
-from router_core.memory import Shrinking
+from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.alignment import Alignment
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.distillation import Distillation, Scale
 from router_core.pooling.funnel import Funnel
-from router_core.pooling.tokens import Pair
 from router_core.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def train_funnel(
     config: FunnelConfig,
     seed: int,
     device: torch.device,
-    slot: Slot | None = None,
+    slot: CheckpointStore | None = None,
 ) -> tuple[Funnel, list[Epoch]]:
     """The trained student and its curves. Without `targets`, by sample, the recipe is the paper's."""
     config = config.settled(data.count("train"))
@@ -82,7 +82,7 @@ def train_funnel(
         else Distillation(student, targets, Scale.of(data.pairs("train")), config.dropout, device)
     )
     optimizer = torch.optim.AdamW(student.parameters())
-    micro_batch = Shrinking(config.batch_size, "pairs")
+    micro_batch = AdaptiveBatchSize(config.batch_size, "pairs")
 
     def measure(batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
         optimizer.zero_grad()

@@ -1,1 +1,1 @@
-"""A trained router as a portable bundle, and the ways to serve it."""
+"""The OpenAI-compatible HTTP server."""

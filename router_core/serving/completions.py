@@ -18,10 +18,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from router_core.serving.engines import Service
-from router_core.serving.job import EngineError, Job, Route
+from router_core.engines import Service
+from router_core.errors import EngineError
+from router_core.inference.request import GenerationRequest, Route
+from router_core.serving.chat_request import ApiError, ChatRequest, read_request
 from router_core.serving.metrics import Metrics
-from router_core.serving.request import ApiError, ChatRequest, read_request
 from router_core.serving.text_stream import TextStream
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,9 @@ class ChatCompletions:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    async def _reply(self, request: ChatRequest, job: Job, http: Request, send: Send, started: float) -> int:
+    async def _reply(
+        self, request: ChatRequest, job: GenerationRequest, http: Request, send: Send, started: float
+    ) -> int:
         text = TextStream(self._service.prompter.text, request.stops)
         reply: _Reply | None = None
         try:
@@ -120,7 +123,7 @@ class ChatCompletions:
             )
         return 200
 
-    def _count_start(self, job: Job, route: Route, seconds: float) -> None:
+    def _count_start(self, job: GenerationRequest, route: Route, seconds: float) -> None:
         reason = "forced" if job.route else "fallback" if route.fallback else "routed"
         self._metrics.routes.labels(route.expert, reason).inc()
         self._metrics.tokens.labels("prompt").inc(len(job.prompt.ids))

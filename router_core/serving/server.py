@@ -18,12 +18,13 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import AUTO, MANIFEST
+from router_core.engines import EngineOptions, Service, start_service
 from router_core.errors import InputError
-from router_core.serving.bundle import AUTO, MANIFEST, Bundle
+from router_core.serving.chat_request import ApiError
 from router_core.serving.completions import ChatCompletions, error_response
-from router_core.serving.engines import EngineOptions, Service, start_service
 from router_core.serving.metrics import Metrics
-from router_core.serving.request import ApiError
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from router_core.serving.job import Delta, Finish
+from router_core.inference.request import Delta, Finish
 
 
 @dataclass

@@ -5,13 +5,13 @@ import random
 from datetime import date, timedelta
 
 from router_core.endpoint.requests import MISSING, Request, record
-from router_core.synthesis.harvest import Ask, Harvest
 from router_core.synthesis.intents import CITIES, INTENTS, LANGUAGES, NAMES, STYLES
+from router_core.synthesis.rows import Ask, GeneratedRows
 
 _TRIES = 3
 
 
-def write_calls(ask: Ask, harvest: Harvest, rows: int, seed: int) -> None:
+def write_calls(ask: Ask, generated: GeneratedRows, rows: int, seed: int) -> None:
     """A rejected row is tried again with other seeds, so that intents and languages stay balanced."""
     open_slots = list(range(rows))
     for attempt in range(_TRIES):
@@ -19,16 +19,16 @@ def write_calls(ask: Ask, harvest: Harvest, rows: int, seed: int) -> None:
             break
         slots, open_slots = open_slots, []
         for slot, outcome in zip(slots, ask([_request(slot, attempt, seed) for slot in slots]), strict=True):
-            (intent, (language, _)), before = _task(slot), len(harvest.rows)
-            if harvest.accepts(outcome):
+            (intent, (language, _)), before = _task(slot), len(generated.rows)
+            if generated.accepts(outcome):
                 call = json.dumps(
                     {"name": intent, "arguments": outcome.value["arguments"]}, ensure_ascii=False
                 )
-                harvest.add(
+                generated.add(
                     outcome.value["request"], call, {"intent": intent}, language=language, format="call"
                 )
             # A missing reply is left to the next run. A stand-in for it would then be paid for in vain.
-            if len(harvest.rows) == before and outcome.failure not in MISSING:
+            if len(generated.rows) == before and outcome.failure not in MISSING:
                 open_slots.append(slot)
 
 

@@ -5,8 +5,8 @@ from typing import Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from router_core.endpoint.config import EndpointConfig
-from router_core.serving.config import VllmConfig
 from router_core.settings import Seed, Settings
+from router_core.vllm.config import VllmConfig
 
 Kind = Literal["calls", "manual"]
 

@@ -8,10 +8,10 @@ from typing import Self
 
 from router_core.data.locations import find_files
 from router_core.endpoint.requests import Request, fenced, record
-from router_core.errors import InputError, blaming
+from router_core.errors import InputError, error_context
 from router_core.synthesis.config import SynthesisConfig
 from router_core.synthesis.documents import SUFFIXES, Section, in_parts, page_pictures, page_texts, sections
-from router_core.synthesis.harvest import Ask, Harvest
+from router_core.synthesis.rows import Ask, GeneratedRows
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Manual:
     @classmethod
     def read_all(cls, path: str) -> Iterator[Self]:
         """The manuals in a file or folder. One that cannot be read is refused here, before any request."""
-        with blaming(path):
+        with error_context(path):
             for file in find_files(path, SUFFIXES):
                 if file.path.suffix.lower() not in SUFFIXES:
                     raise InputError(f"a manual's name must end in one of {', '.join(SUFFIXES)}.")
@@ -54,32 +54,34 @@ class Manual:
             raise InputError(f"{self.name} is not UTF-8 text.") from None
 
 
-def write_pairs(ask: Ask, harvest: Harvest, manuals: Sequence[Manual], config: SynthesisConfig) -> None:
+def write_pairs(
+    ask: Ask, generated: GeneratedRows, manuals: Sequence[Manual], config: SynthesisConfig
+) -> None:
     found = [
-        (m.name, section) for m in manuals for section in _sections(ask, harvest, m, config.pdf == "vision")
+        (m.name, section) for m in manuals for section in _sections(ask, generated, m, config.pdf == "vision")
     ]
     usable = [(name, section) for name, section in found if len(section.text.encode()) >= _SHORTEST]
-    harvest.rejects["short_section"] += len(found) - len(usable)
+    generated.rejects["short_section"] += len(found) - len(usable)
     requests = [_request(section, config.pairs, config.seed) for _, section in usable]
     for (name, section), outcome in zip(usable, ask(requests), strict=True):
-        for pair in outcome.value["pairs"] if harvest.accepts(outcome) else ():
-            harvest.add(
+        for pair in outcome.value["pairs"] if generated.accepts(outcome) else ():
+            generated.add(
                 pair["question"], pair["answer"], {"file": name, "section": section.heading}, format="qa"
             )
 
 
-def _sections(ask: Ask, harvest: Harvest, manual: Manual, vision: bool) -> Iterator[Section]:
+def _sections(ask: Ask, generated: GeneratedRows, manual: Manual, vision: bool) -> Iterator[Section]:
     title = PurePath(manual.name).stem
     if not manual.is_pdf:
         yield from sections(manual.markdown(), title)
     elif vision:
         pictures = page_pictures(manual.content, manual.name)
         pages = ask([Request(_TRANSCRIBE, record(markdown=_TEXT), image=picture) for picture in pictures])
-        yield from sections("\n\n".join(p.value["markdown"] for p in pages if harvest.accepts(p)), title)
+        yield from sections("\n\n".join(p.value["markdown"] for p in pages if generated.accepts(p)), title)
     else:
         texts = page_texts(manual.content, manual.name)
         if blank := sum(not text.strip() for text in texts):
-            harvest.rejects["page_without_text"] += blank
+            generated.rejects["page_without_text"] += blank
             logger.warning(
                 "%s: %d pages have no text. If they are scans, set pdf=vision.", manual.name, blank
             )

@@ -7,8 +7,8 @@ from rerun import EXPERTS, FROM_STATES, OMISSIONS, PARTITION, RESULTS, rebuilt
 from studies import rows, small_config, values
 from tiny import save_model
 
-import tasks.partition
-import tasks.states
+import tasks.stages.partition.clusters
+import tasks.stages.pooling.states
 
 
 def test_a_moved_workspace_with_moved_data_recomputes_nothing(first, workspace, config):
@@ -36,8 +36,10 @@ def test_a_setting_reruns_only_what_depends_on_it(workspace, config, section, ch
 
 
 def test_new_layers_are_read_in_one_pass_and_the_old_one_is_kept(workspace, config, monkeypatch):
-    asked, read = set(), tasks.states.read_states
-    monkeypatch.setattr(tasks.states, "read_states", lambda *a: asked.add(tuple(a[2])) or read(*a))
+    asked, read = set(), tasks.stages.pooling.states.read_states
+    monkeypatch.setattr(
+        tasks.stages.pooling.states, "read_states", lambda *a: asked.add(tuple(a[2])) or read(*a)
+    )
     found = rebuilt(workspace, config | {"layers": [0, 1, 2]}, "partition")
     assert found == {stage: 2 * count for stage, count in FROM_STATES.items()} | {"shards": 1, **OMISSIONS}
     assert asked == {(0, 2)}
@@ -66,9 +68,11 @@ def test_hidden_states_may_be_evicted_and_come_back_only_when_needed(workspace, 
 
 
 def test_adapters_do_not_outlive_a_partition_that_came_out_differently(workspace, config, monkeypatch):
-    cluster = tasks.partition.cluster_points
+    cluster = tasks.stages.partition.clusters.cluster_points
     monkeypatch.setattr(
-        tasks.partition, "cluster_points", lambda *a: (cluster(*a)[0], (cluster(*a)[1] + 1) % 3)
+        tasks.stages.partition.clusters,
+        "cluster_points",
+        lambda *a: (cluster(*a)[0], (cluster(*a)[1] + 1) % 3),
     )
     shutil.rmtree(workspace / "artifacts/partition")
     assert rebuilt(workspace, config) == {"partition": 1, "head": 1, **EXPERTS}

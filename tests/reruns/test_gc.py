@@ -6,7 +6,7 @@ import pytest
 from rerun import EXPERTS, RESULTS, rebuilt
 from studies import values, written
 
-import tasks.adapters
+import tasks.stages.experts.adapters
 from router_core import InputError
 
 
@@ -30,7 +30,7 @@ def test_gc_shows_then_removes_what_no_latest_execution_needs(cli, workspace, co
 def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
     cli, workspace, config, monkeypatch
 ):
-    train = tasks.adapters.train_adapter
+    train = tasks.stages.experts.adapters.train_adapter
 
     def stop_at_last(*arguments, label, slot, **options):
         if label.endswith("c2"):
@@ -42,7 +42,7 @@ def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
 
     config["experts"]["steps"] = 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tasks.adapters, "train_adapter", stop_at_last)
+        patch.setattr(tasks.stages.experts.adapters, "train_adapter", stop_at_last)
         rebuilt(workspace, config)
     cli("gc", "--workspace", workspace, "--delete")
     assert len(list(workspace.glob("checkpoints/*"))) == 1

@@ -45,7 +45,7 @@ def test_a_run_records_where_its_results_come_from(first, config):
 
 
 def test_the_ui_gets_a_tasks_progress_loss_and_pace(workspace, config, monkeypatch):
-    monkeypatch.setattr("tasks.watching.REPORT_SECONDS", 0)
+    monkeypatch.setattr("tasks.engine.monitoring.REPORT_SECONDS", 0)
     config["experts"]["steps"] = 3
     rebuilt(workspace, config | {"name": "watched"})
     APILogHandler().flush()

@@ -11,8 +11,8 @@ import pytest
 from rerun import OMISSIONS, RESULTS, rebuilt
 from studies import stages_built, values, written
 
-import tasks.adapters
-import tasks.partition
+import tasks.stages.experts.adapters
+import tasks.stages.partition.clusters
 from router_core import InputError
 from router_core.errors import TasksFailed
 
@@ -38,7 +38,7 @@ def test_a_torn_prefect_result_costs_nothing(workspace, config):
 
 
 def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(workspace, config, monkeypatch):
-    train, tries = tasks.adapters.train_adapter, []
+    train, tries = tasks.stages.experts.adapters.train_adapter, []
 
     def fail_first(*arguments, label, **options):
         if label.endswith("c0"):
@@ -51,7 +51,7 @@ def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(wo
         monkeypatch.context() as patch,
         pytest.raises(TasksFailed, match=r"lora funnel L1 plugin c0: .*pre-empted"),
     ):
-        patch.setattr(tasks.adapters, "train_adapter", fail_first)
+        patch.setattr(tasks.stages.experts.adapters, "train_adapter", fail_first)
         rebuilt(workspace, config)
     assert len(tries) == 3
     assert values(workspace, "SELECT state, error LIKE '%plugin c0%' FROM runs") == [("failed", True)]
@@ -65,7 +65,7 @@ def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(wo
 
 @pytest.mark.parametrize(("error", "tries"), [(ConnectionError("reset"), 2), (InputError("bad"), 1)])
 def test_a_passing_fault_is_retried_and_bad_input_is_not(workspace, config, monkeypatch, error, tries):
-    cluster, calls = tasks.partition.cluster_points, []
+    cluster, calls = tasks.stages.partition.clusters.cluster_points, []
 
     def fail_once(*arguments):
         calls.append(time.monotonic())
@@ -73,7 +73,7 @@ def test_a_passing_fault_is_retried_and_bad_input_is_not(workspace, config, monk
             raise error
         return cluster(*arguments)
 
-    monkeypatch.setattr(tasks.partition, "cluster_points", fail_once)
+    monkeypatch.setattr(tasks.stages.partition.clusters, "cluster_points", fail_once)
     config |= {"partition": config["partition"] | {"k": [2]}, "compute": {"retry_seconds": 1}}
     with pytest.raises(InputError, match="bad") if tries == 1 else nullcontext():
         rebuilt(workspace, config, "partition")

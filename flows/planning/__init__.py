@@ -1,0 +1,1 @@
+"""What happens before a run: checks, defaults, and the forecast that `plan` prints."""

@@ -1,0 +1,1 @@
+"""What surrounds a run: its record, its report, the Prefect server and the worker pool."""

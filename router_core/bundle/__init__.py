@@ -1,0 +1,1 @@
+"""The bundle format: a trained router and its experts in one folder."""

@@ -1,0 +1,56 @@
+"""Open a bundle's folder and read its files."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from router_core.bundle.manifest import BASE, Manifest, read_manifest
+from router_core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a bundle and check each of its files."""
+        bundle = cls(Path(path).absolute(), read_manifest(Path(path)))
+        bundle.check()
+        return bundle
+
+    def check(self) -> None:
+        for name in self.manifest.file_names():
+            self.read(name)
+
+    def read(self, name: str) -> bytes:
+        """A file as the manifest knows it: a newer export may since have taken the folder's place."""
+        try:
+            content = (self.folder / name).read_bytes()
+        except OSError as error:
+            raise self.damaged(f"{name} is missing or unreadable ({error.strerror})") from None
+        if hashlib.sha256(content).hexdigest() != self.manifest.files.get(name):
+            raise self.damaged(f"{name} is not as it was written")
+        return content
+
+    def damaged(self, fault: str) -> InputError:
+        return InputError(
+            f"The bundle {str(self.folder)!r} is damaged, or was replaced while in use: {fault}."
+        )
+
+    @property
+    def single_prefill(self) -> bool:
+        """Whether no adapter touches what the router reads, so that routing fits inside the prefill."""
+        layer = self.manifest.routing.layer
+        return layer is not None and all(min(expert.layers) > layer for expert in self.manifest.experts)
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Of everyone who can answer, by id."""
+        return {**{expert.id: expert.name for expert in self.manifest.experts}, BASE: BASE}
+
+    def adapter_folders(self) -> dict[str, Path]:
+        return {expert.id: self.folder / "experts" / expert.id for expert in self.manifest.experts}

@@ -1,0 +1,101 @@
+"""`bundle.json`, which describes a bundle, and the names of the files beside it."""
+
+import json
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from router_core.errors import InputError
+from router_core.experts.files import ADAPTER_FILES
+from router_core.pooling.config import Representation
+from router_core.settings import Settings
+
+FORMAT_VERSION = 1
+MANIFEST, HEAD, FUNNEL = "bundle.json", "head.safetensors", "funnel.safetensors"
+GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
+AUTO, BASE = "auto", "base"
+
+
+class PinnedModel(Settings):
+    model: str
+    revision: str
+    fingerprint: str
+    """Of the weights and the vocabulary; it recognises a copy under another name."""
+    dtype: Literal["float32", "bfloat16"]
+    """In training."""
+
+
+class Prompting(Settings):
+    template: str | dict[str, str]
+    span: Literal["user", "all"]
+    max_tokens: PositiveInt
+    max_answer_tokens: PositiveInt
+
+
+class Routing(Settings):
+    representation: Representation
+    layer: NonNegativeInt | None
+    encoder: PinnedModel | None
+    head: Literal["neighbors"]
+    clusters: list[str] = Field(min_length=1)
+    """The id of each cluster's expert."""
+    fallback: str
+    """An expert's id, or `base`."""
+    added: list[str] = Field(default_factory=list)
+    """The id of each gate's expert."""
+
+
+class Expert(Settings):
+    id: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")
+    name: str = Field(min_length=1)
+    rank: PositiveInt
+    layers: list[NonNegativeInt] = Field(min_length=1)
+    examples: list[str] = Field(default_factory=list)
+
+
+class Manifest(Settings):
+    format_version: int
+    base: PinnedModel
+    prompting: Prompting
+    routing: Routing
+    experts: list[Expert] = Field(min_length=1)
+    files: dict[str, str]
+    """The SHA-256 of every other file."""
+
+    def file_names(self) -> list[str]:
+        names = [HEAD, FUNNEL] if self.routing.representation == "funnel" else [HEAD]
+        names += [GATES] * bool(self.routing.added) + [REFERENCE] * (REFERENCE in self.files)
+        return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        labels = [AUTO, BASE, *(label for expert in self.experts for label in {expert.id, expert.name})]
+        if repeated := [label for label in labels if labels.count(label) > 1]:
+            raise ValueError(f"the id or name {repeated[0]!r} is reserved, or used twice")
+        known = {BASE, *(expert.id for expert in self.experts)}
+        if unknown := {*self.routing.clusters, *self.routing.added, self.routing.fallback} - known:
+            raise ValueError(f"routing names the expert {min(unknown)!r}, which experts lacks")
+        if (self.routing.representation == "encoder") != (self.routing.layer is None) or (
+            self.routing.layer is None and self.routing.encoder is None
+        ):
+            raise ValueError("routing needs either a layer or an encoder")
+        return self
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        values = json.loads((folder / MANIFEST).read_bytes())
+        version = int(values["format_version"])
+        if version <= FORMAT_VERSION:
+            return Manifest.parse(values)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{str(folder)!r} is not a bundle: it has no {MANIFEST}.") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"The bundle {str(folder)!r} is damaged: {MANIFEST} cannot be read ({error})."
+        ) from None
+    raise InputError(
+        f"The bundle {str(folder)!r} has format version {version}, but this release reads only up to "
+        f"{FORMAT_VERSION}. Upgrade funnel-router."
+    )

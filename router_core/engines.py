@@ -1,0 +1,75 @@
+"""Choose among the three ways to run a bundle."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from router_core.backbone.architecture import read_architecture
+from router_core.backbone.prompts import Prompter
+from router_core.bundle.folder import Bundle
+from router_core.bundle.identity import base_config
+from router_core.errors import InputError
+from router_core.inference.embedded import embedded_engine
+from router_core.inference.loaded import LoadedBundle
+from router_core.inference.request import Engine
+from router_core.urls import check_url
+from router_core.vllm.config import VllmConfig
+from router_core.vllm.plugin import check_plugin, plugin_engine
+from router_core.vllm.upstream import upstream_engine
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    engine: Literal["transformers", "vllm"] = "transformers"
+    upstream: str | None = None
+    model: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    max_reply_tokens: int = 1024
+    vllm: VllmConfig = field(default_factory=VllmConfig)
+
+
+@dataclass(frozen=True)
+class Service:
+    """A running engine, and what is needed to write prompts for it."""
+
+    bundle: Bundle
+    prompter: Prompter
+    engine: Engine
+    context: int
+    """The most tokens of a prompt and its reply together."""
+    max_reply_tokens: int
+
+
+@asynccontextmanager
+async def start_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator[Service]:
+    manifest, longest = bundle.manifest, options.max_reply_tokens
+    if options.upstream is not None:
+        check_url(options.upstream, "--upstream")
+
+    if options.engine == "vllm" and options.upstream is None:
+        if options.device != "auto":
+            raise InputError("vLLM chooses its own device. Set CUDA_VISIBLE_DEVICES in place of --device.")
+        # This process's torch may not see the accelerator that vLLM has, so it does not choose the dtype.
+        dtype = manifest.base.dtype if options.dtype == "auto" else options.dtype
+        backbone = base_config(manifest, options.model, "cpu", dtype)
+        architecture = read_architecture(backbone)
+        check_plugin(bundle, architecture, options.vllm)
+        prompter = Prompter(backbone, architecture, manifest.prompting.template)
+        context = min(architecture.context, prompter.max_tokens + longest)
+        async with plugin_engine(bundle, backbone, prompter.stops, context, options.vllm) as plugin:
+            yield Service(bundle, prompter, plugin, plugin.context, longest)
+        return
+
+    core = LoadedBundle(bundle, options.model, options.device, options.dtype)
+    if options.upstream is not None:
+        key = os.environ.get("FUNNEL_ROUTER_UPSTREAM_API_KEY")
+        async with upstream_engine(core, options.upstream, key) as upstream:
+            yield Service(bundle, core.backbone.prompter, upstream, upstream.context, longest)
+    else:
+        async with embedded_engine(core) as embedded:
+            yield Service(
+                bundle, core.backbone.prompter, embedded, core.backbone.architecture.context, longest
+            )

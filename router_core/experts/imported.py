@@ -1,0 +1,124 @@
+"""Someone else's PEFT adapter, rewritten in the one shape that every engine serves.
+
+That shape has one rank, its scale inside the weights, and the same projections in each of its blocks.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from huggingface_hub import snapshot_download
+from peft import LoraConfig
+from peft.utils.other import get_pattern_key
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn import functional as F
+
+from router_core.backbone.architecture import Architecture
+from router_core.errors import InputError, Unavailable
+from router_core.experts.adapters import targeting
+from router_core.experts.config import PROJECTIONS
+from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, adapter_digest
+
+_NOT_PLAIN = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config")
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and the like change the model too
+
+
+@dataclass(frozen=True)
+class ImportedLora:
+    blocks: str
+    pairs: dict[tuple[int, str], tuple[Tensor, Tensor]]
+    """By block and the module's name in it: A, and B times the scale."""
+    base_model: str | None
+    digest: str
+
+    @property
+    def rank(self) -> int:
+        return max(len(down) for down, _ in self.pairs.values())
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({layer for layer, _ in self.pairs})
+
+    @classmethod
+    def read(cls, place: str, architecture: Architecture) -> Self:
+        """From a folder or a Hub id. Refuses what is no plain LoRA on this model's projections."""
+        folder = _folder(place)
+        try:
+            config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+            _check_kind(config)
+            pairs = _pairs(load_file(folder / ADAPTER_WEIGHTS), config, architecture)
+        except InputError as error:
+            raise InputError(f"The adapter {place!r} {error}") from None
+        except FileNotFoundError:
+            raise InputError(
+                f"{place!r} is no PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+            raise InputError(f"The adapter {place!r} is damaged ({error!r}).") from None
+        return cls(architecture.blocks, pairs, config.get("base_model_name_or_path"), adapter_digest(folder))
+
+    def save(self, out: Path, base_model: str) -> None:
+        shapes = {module: pair for (_, module), pair in self.pairs.items()}
+        weights, rank = {}, self.rank
+        for layer, module in product(self.layers, shapes):
+            down, up = self.pairs.get((layer, module)) or map(torch.zeros_like, shapes[module])
+            name = f"base_model.model.{self.blocks}.{layer}.{module}"
+            weights[f"{name}.lora_A.weight"] = F.pad(down, (0, 0, 0, rank - len(down)))
+            weights[f"{name}.lora_B.weight"] = F.pad(up, (0, rank - len(down)))
+        save_file(weights, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        LoraConfig(
+            task_type="CAUSAL_LM",
+            base_model_name_or_path=base_model,
+            r=rank,
+            lora_alpha=rank,
+            **targeting(self.blocks, [module.rpartition(".")[2] for module in shapes], self.layers),
+        ).save_pretrained(str(out))
+
+
+def _folder(place: str) -> Path:
+    if Path(place).is_dir():
+        return Path(place)
+    try:
+        return Path(snapshot_download(place, allow_patterns=list(ADAPTER_FILES)))
+    except (OSError, ValueError) as error:
+        raise Unavailable(
+            f"The adapter {place!r} is no local folder, and the Hugging Face Hub did not serve it "
+            f"({type(error).__name__})."
+        ) from None
+
+
+def _check_kind(config: dict[str, Any]) -> None:
+    if config.get("peft_type") != "LORA":
+        raise InputError(f"is of the kind {config.get('peft_type')}, and only LoRA can be served.")
+    odd = [name for name in _NOT_PLAIN if config.get(name)]
+    if odd or config.get("init_lora_weights", True) not in _KEEP_THE_BASE:
+        raise InputError(f"is no plain LoRA: it sets {odd[0] if odd else 'init_lora_weights'}.")
+
+
+def _pairs(
+    weights: dict[str, Tensor], config: dict[str, Any], architecture: Architecture
+) -> dict[tuple[int, str], tuple[Tensor, Tensor]]:
+    blocks, projections = re.escape(architecture.blocks), "|".join(PROJECTIONS)
+    pattern = re.compile(
+        rf"base_model\.model\.({blocks}\.(\d+)\.((?:\w+\.)*({projections})))\.lora_[AB]\.weight"
+    )
+    alphas, pairs = config.get("alpha_pattern") or {}, {}
+    for key in weights:
+        if not (found := pattern.fullmatch(key)):
+            raise InputError(f"holds {key}, but only LoRA weights on {', '.join(PROJECTIONS)} can be served.")
+        name, layer, module, projection = found.groups()
+        down, up = (weights[f"base_model.model.{name}.lora_{side}.weight"].float() for side in "AB")
+        fits = down.shape[1] + len(up) == architecture.linear_layers.get(projection)
+        if not fits or int(layer) >= architecture.depth or len(down) != up.shape[1]:
+            raise InputError(f"was made for another model: its {name} does not fit this one.")
+        alpha: Any = alphas.get(get_pattern_key(list(alphas), name), config["lora_alpha"])
+        pairs[int(layer), module] = down, up * alpha / len(down) ** (0.5 if config.get("use_rslora") else 1)
+    if not pairs:
+        raise InputError("has no weights.")
+    return pairs

@@ -1,0 +1,1 @@
+"""Route prompts and generate replies in this process."""

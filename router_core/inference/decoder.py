@@ -1,0 +1,137 @@
+"""Generate for many experts in one batch, routing new prompts in the middle of their prefill.
+
+A step lays its sequences end to end in one row: whole prompts beside single decoded tokens. Each sequence
+keeps its own keys and values, so any of them can join or leave between two steps.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from router_core.backbone.attention import Attention
+from router_core.backbone.model import Backbone
+from router_core.backbone.states import block_states
+from router_core.bundle.folder import Bundle
+from router_core.inference.adapter_bank import AdapterBank
+from router_core.inference.request import Delta, Finish, GenerationRequest, Route
+from router_core.inference.selector import Selector
+
+
+@dataclass(eq=False)
+class Generation:
+    """A job in progress."""
+
+    job: GenerationRequest
+    route: Route | None = field(init=False)
+    tokens: list[int] = field(default_factory=list)
+    past: dict[torch.nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    generator: torch.Generator = field(default_factory=torch.Generator)
+
+    def __post_init__(self) -> None:
+        self.route = self.job.route
+        self.generator.manual_seed(self.generator.seed() if self.job.seed is None else self.job.seed)
+
+    @property
+    def unread(self) -> list[int]:
+        return self.tokens[-1:] or self.job.prompt.ids
+
+
+@dataclass
+class _Row:
+    """The layout of one step."""
+
+    generations: Sequence[Generation]
+    lengths: list[int]
+    record: bool = False
+    weights: dict[Generation, Tensor] = field(default_factory=dict)
+
+    def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        outputs = []
+        pieces = (part.split(self.lengths, dim=2) for part in (q, k, v))
+        for generation, query, key, value in zip(self.generations, *pieces, strict=True):
+            old_key, old_value = generation.past.get(block, (key[:, :, :0], value[:, :, :0]))
+            key, value = generation.past[block] = (
+                torch.cat([old_key, key], 2),
+                torch.cat([old_value, value], 2),
+            )
+            if self.record and generation.route is None:
+                self.weights[generation] = attention.weights(query, key)
+            outputs.append(attention(query, key, value))
+        return torch.cat(outputs, dim=2).transpose(1, 2)
+
+
+class Decoder:
+    def __init__(self, bundle: Bundle, backbone: Backbone, selector: Selector) -> None:
+        self._backbone, self._selector, self._layer = backbone, selector, bundle.manifest.routing.layer
+        self._bank = AdapterBank(bundle, backbone.model.device)
+        for name in self._bank.modules:
+            backbone.model.get_submodule(name).register_forward_hook(partial(self._adapt, name))
+
+    @torch.no_grad()
+    def step(self, generations: Sequence[Generation]) -> list[Delta]:
+        """One more token for each. Those without a route need a bundle that routes in a single prefill."""
+        model = self._backbone.model
+        row = _Row(generations, [len(generation.unread) for generation in generations])
+        ends = [len(generation.job.prompt.ids) + len(generation.tokens) for generation in generations]
+        positions = [
+            p for end, length in zip(ends, row.lengths, strict=True) for p in range(end - length, end)
+        ]
+
+        with ExitStack() as cleanup, self._backbone.packed():
+            cleanup.callback(self._bank.select, [], [])
+            self._select(row)
+            if self._layer is not None and any(generation.route is None for generation in generations):
+                block = self._backbone.blocks[self._layer]
+                cleanup.enter_context(block.register_forward_pre_hook(partial(self._before_routing, row)))
+                cleanup.enter_context(block.register_forward_hook(partial(self._route, row)))
+            logits = model(
+                input_ids=torch.tensor([[t for g in generations for t in g.unread]], device=model.device),
+                position_ids=torch.tensor([positions], device=model.device),
+                logits_to_keep=torch.tensor(list(accumulate(row.lengths)), device=model.device) - 1,
+                use_cache=False,
+                layout=row,
+            ).logits[0]
+        return [self._advance(g, scores) for g, scores in zip(generations, logits.float().cpu(), strict=True)]
+
+    def _adapt(self, name: str, linear: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
+        self._bank.add(name, inputs[0], outputs)
+
+    def _select(self, row: _Row) -> None:
+        self._bank.select([g.route.expert_id if g.route else None for g in row.generations], row.lengths)
+
+    def _before_routing(self, row: _Row, *_: Any) -> None:
+        row.record = self._selector.needs_attention
+
+    def _route(self, row: _Row, block: Any, inputs: Any, output: Any) -> None:
+        row.record = False
+        for generation, states in zip(row.generations, block_states(output).split(row.lengths), strict=True):
+            if generation.route is None:
+                weights = row.weights.pop(generation, None)
+                generation.route = self._selector.from_prefill(states, weights, generation.job.prompt.span)
+        self._select(row)
+
+    def _advance(self, generation: Generation, logits: Tensor) -> Delta:
+        token = _sample(logits, generation)
+        generation.tokens.append(token)
+        finish: Finish | None = None
+        if token in self._backbone.prompter.stops:
+            finish = "stop"
+        elif len(generation.tokens) >= generation.job.max_tokens:
+            finish = "length"
+        assert generation.route is not None
+        return Delta(generation.route, [token], finish)
+
+
+def _sample(logits: Tensor, generation: Generation) -> int:
+    job = generation.job
+    if job.temperature < 1e-5:
+        return int(logits.argmax())
+    chances, tokens = (logits / job.temperature).softmax(dim=0).sort(descending=True)
+    nucleus = chances[: int((chances.cumsum(dim=0) < job.top_p).sum()) + 1]
+    return int(tokens[torch.multinomial(nucleus, 1, generator=generation.generator)])

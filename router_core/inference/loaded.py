@@ -1,0 +1,66 @@
+"""A bundle's tensors beside its base model: what both the Python API and the server run on."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import torch
+
+from router_core.backbone.model import load_backbone
+from router_core.backbone.prompts import Prompt
+from router_core.backbone.states import read_states
+from router_core.bundle.folder import Bundle
+from router_core.bundle.identity import base_config, encoder_config
+from router_core.inference.decoder import Decoder, Generation
+from router_core.inference.request import Delta, Route
+from router_core.inference.selector import Selector
+from router_core.pooling.encoder import encode, load_encoder
+
+
+class LoadedBundle:
+    def __init__(
+        self, bundle: Bundle, model: str | None = None, device: str = "auto", dtype: str = "auto"
+    ) -> None:
+        manifest = bundle.manifest
+        self.bundle = bundle
+        self.backbone = load_backbone(
+            base_config(manifest, model, device, dtype), manifest.prompting.template
+        )
+        self.selector = Selector(bundle, self.backbone.model.device)
+        pinned = manifest.routing.encoder
+        self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
+        self._lock = threading.RLock()  # a forward pass hangs hooks on the model
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        """Loads the adapters, which routing alone never needs."""
+        return Decoder(self.bundle, self.backbone, self.selector)
+
+    def route(self, prompts: Sequence[Prompt]) -> list[Route]:
+        """A pass of its own, without any adapter."""
+        layer = self.bundle.manifest.routing.layer
+        with self._lock:
+            if layer is None:
+                return self.selector.from_encoder(self.encode([prompt.text for prompt in prompts]))
+            return [
+                self.selector.from_states([text])[0]
+                for text in read_states(self.backbone, prompts, [layer])[layer]
+            ]
+
+    def encode(self, texts: Sequence[str]) -> torch.Tensor:
+        return torch.from_numpy(encode(self._encoder, texts, batch_size=32))
+
+    def step(self, generations: Sequence[Generation]) -> list[Delta]:
+        """One more token for each, after routing those that have no route yet."""
+        with self._lock:
+            unrouted = [generation for generation in generations if generation.route is None]
+            if unrouted and not self.bundle.single_prefill:
+                for generation, route in zip(
+                    unrouted, self.route([g.job.prompt for g in unrouted]), strict=True
+                ):
+                    generation.route = route
+            return self.decoder.step(generations)
+
+    def has_room(self, batch: Iterable[Generation]) -> bool:
+        """Whether a step's memory allows one more prompt."""
+        return sum(len(generation.unread) for generation in batch) < self.backbone.config.batch_tokens

@@ -1,0 +1,1 @@
+"""Measure how much time routing adds."""

@@ -1,0 +1,81 @@
+"""What routing costs (section 5.4). Methods take turns, so that a machine's drifting speed hits all alike."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from router_core.backbone.prompts import Prompt, Prompter
+from router_core.backbone.states import read_states
+from router_core.backbone.tokens import TokenBatch
+from router_core.clock import now
+from router_core.engines import Service
+from router_core.inference.loaded import LoadedBundle
+from router_core.inference.request import GenerationRequest, Route, forced_route
+from router_core.partition.head import NoveltyVectors
+
+Work = dict[str, Callable[[], Any]]
+
+
+def prompt_of_length(prompter: Prompter, questions: Sequence[str], length: int) -> Prompt:
+    """Questions end to end. There is no template, which alone can be longer than the shortest prompt."""
+    tokens = (token for text in cycle(questions) for token in prompter.plain(f"{text}\n"))
+    ids = list(islice(tokens, length))
+    return Prompt(ids, slice(0, length), prompter.text(ids))
+
+
+def prefills(service: Service, prompt: Prompt, outside: Mapping[str, LoadedBundle]) -> Work:
+    """Ways to the first token: with a fixed adapter, routed in the prefill, and routed `outside` first."""
+
+    async def first_token(choose: Callable[[], Route | None]) -> None:
+        async with aclosing(service.engine.stream(GenerationRequest(prompt, 1, choose()))) as deltas:
+            async for _ in deltas:
+                pass
+
+    def route_with(core: LoadedBundle) -> Route:
+        return core.route([prompt])[0]
+
+    manifest = service.bundle.manifest
+    return {
+        "none": partial(first_token, partial(forced_route, service.bundle, manifest.experts[0].id)),
+        manifest.routing.representation: partial(first_token, lambda: None),
+        **{name: partial(first_token, partial(route_with, core)) for name, core in outside.items()},
+    }
+
+
+def parts(
+    core: LoadedBundle, prompt: Prompt, nearest_centroid: Callable[[np.ndarray], object] | None
+) -> Work:
+    """Pooling and the two ways from a vector to a cluster, each on its own."""
+    layer, device = core.bundle.manifest.routing.layer, core.backbone.model.device
+    pool: Callable[[], torch.Tensor]
+    if layer is None:
+        pool = partial(core.encode, [prompt.text])
+        vector = pool().to(device)
+        general = NoveltyVectors.whole(vector)
+    else:
+        tokens = TokenBatch.of(read_states(core.backbone, [prompt], [layer])[layer], device)
+        pool = partial(core.selector.pool, tokens)
+        vector, general = pool(), NoveltyVectors.average(tokens)
+    work: Work = {"pooling": pool, "head": partial(core.selector.head, vector, general)}
+    if nearest_centroid:
+        work["umap_centroid"] = partial(nearest_centroid, vector.cpu().numpy())
+    return work
+
+
+async def take_turns(work: Work, repeats: int) -> AsyncIterator[tuple[str, int, float]]:
+    """Each piece of work's name, round and milliseconds, after a round of warming up."""
+    names = list(work)
+    for repeat in range(-1, repeats):
+        # Rotated, so that none always runs in the wake of the same other.
+        for name in islice(cycle(names), repeat % len(names), repeat % len(names) + len(names)):
+            started = now()
+            if inspect.isawaitable(result := work[name]()):
+                await result
+            if repeat >= 0:
+                yield name, repeat, 1000 * (now() - started)

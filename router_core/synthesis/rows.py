@@ -1,0 +1,37 @@
+"""The rows that a generator keeps, and a count of what it does not."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from router_core.data.splits import plain_form
+from router_core.endpoint.requests import Outcome, Request
+
+Ask = Callable[[Sequence[Request]], list[Outcome]]
+
+
+@dataclass
+class GeneratedRows:
+    model: str
+    rows: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By the plain form of the question."""
+    rejects: Counter[str] = field(default_factory=Counter)
+
+    def accepts(self, outcome: Outcome) -> bool:
+        if outcome.failure:
+            self.rejects[outcome.failure] += 1
+        return not outcome.failure
+
+    def add(self, question: str, answer: str, metadata: dict[str, str], **fields: str) -> None:
+        if not (question.strip() and answer.strip()):
+            self.rejects["empty"] += 1
+        elif plain_form(question) in self.rows:
+            self.rejects["duplicate"] += 1
+        else:
+            self.rows[plain_form(question)] = {
+                "question": question.strip(),
+                "answer": answer.strip(),
+                **fields,
+                "metadata": {**metadata, "written_by": self.model},
+            }

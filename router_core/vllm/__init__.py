@@ -1,0 +1,1 @@
+"""Everything that starts vLLM, talks to it or runs inside it."""

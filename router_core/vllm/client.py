@@ -1,0 +1,117 @@
+"""vLLM's HTTP API. Prompts go as token ids, so the template and the control tokens stay ours."""
+
+import json
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from router_core.errors import EngineError
+from router_core.experts.files import adapter_digest
+from router_core.inference.request import Finish, GenerationRequest
+
+
+class UnknownModel(EngineError):
+    """vLLM does not have the model or adapter, as after a restart."""
+
+
+def adapter_name(expert_id: str, folder: Path) -> str:
+    """vLLM caches by name, so a retrained adapter must get a new one."""
+    return f"{expert_id}-{adapter_digest(folder)[:16]}"
+
+
+def lora_flags(rank: int, adapters: int) -> list[str]:
+    """What a stock vLLM needs to batch this many adapters. It accepts only some ranks."""
+    allowed = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)
+    return ["--enable-lora", "--max-lora-rank", str(allowed), "--max-loras", str(adapters)]
+
+
+class VllmClient(httpx.AsyncClient):
+    def __init__(self, url: str, key: str | None = None, socket: Path | None = None) -> None:
+        self.socket = socket
+        # Callers bound their requests. An idle connection must go before vLLM closes it, after 5 seconds.
+        limits = httpx.Limits(keepalive_expiry=2)
+        super().__init__(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(600, connect=10),
+            limits=limits,
+            transport=httpx.AsyncHTTPTransport(uds=str(socket), limits=limits) if socket else None,
+        )
+
+    async def healthy(self) -> bool:
+        try:
+            return (await self.get("/health", timeout=5)).is_success
+        except httpx.HTTPError:
+            return False
+
+    async def models(self) -> list[dict[str, Any]]:
+        try:
+            return (await self._call("GET", "/v1/models", timeout=10)).json()["data"]
+        except (ValueError, KeyError, TypeError):
+            raise EngineError("Its /v1/models is no list of models.") from None
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self._call("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
+
+    async def complete(
+        self, model: str | None, job: GenerationRequest, stops: list[int], extra: dict[str, Any] | None = None
+    ) -> AsyncGenerator[tuple[list[int], Finish | None], None]:
+        """New tokens as they come. Closing the generator hangs up, and vLLM then drops the request."""
+        body = {
+            "model": model,
+            "prompt": job.prompt.ids,
+            "max_tokens": job.max_tokens,
+            "temperature": job.temperature,
+            "top_p": max(job.top_p, 1e-9),
+            "seed": job.seed,
+            # A stock server would fill these in from the model's own generation config.
+            "top_k": 0,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            "stop_token_ids": stops,
+            "return_token_ids": True,
+            "stream": True,
+            "vllm_xargs": extra,
+        }
+        try:
+            async with self.stream("POST", "/v1/completions", json=body) as response:
+                await _check(response)
+                finish = None
+                async for line in response.aiter_lines():
+                    if not line.startswith("data: {"):
+                        continue
+                    event = json.loads(line.removeprefix("data: "))
+                    if "error" in event:
+                        raise EngineError(f"vLLM failed: {event['error']}")
+                    for choice in event["choices"]:
+                        finish = choice.get("finish_reason")
+                        if finish not in (None, "stop", "length"):
+                            raise EngineError(f"vLLM ended the reply with {finish!r}.")
+                        yield choice["token_ids"] or [], finish
+                if finish is None:
+                    raise EngineError("vLLM hung up in the middle of a reply.")
+        except httpx.HTTPError as error:
+            raise _unreachable(error) from None
+        except (ValueError, KeyError):
+            raise EngineError("The reply is not vLLM's stream of token ids.") from None
+
+    async def _call(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            response = await self.request(method, path, **options)
+        except httpx.HTTPError as error:
+            raise _unreachable(error) from None
+        await _check(response)
+        return response
+
+
+def _unreachable(error: httpx.HTTPError) -> EngineError:
+    return EngineError(f"vLLM is out of reach ({type(error).__name__}).")
+
+
+async def _check(response: httpx.Response) -> None:
+    if not response.is_success:
+        kind = UnknownModel if response.status_code == 404 else EngineError
+        await response.aread()
+        raise kind(f"vLLM answered {response.status_code}: {response.text[:300]}")

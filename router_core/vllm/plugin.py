@@ -1,0 +1,104 @@
+"""The engine that routes inside vLLM's one prefill. `vllm_worker` is its half inside vLLM."""
+
+import asyncio
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from router_core.backbone.architecture import Architecture
+from router_core.backbone.config import BackboneConfig
+from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import MANIFEST
+from router_core.errors import EngineError, InputError
+from router_core.inference.request import Delta, GenerationRequest, Route
+from router_core.vllm.client import VllmClient
+from router_core.vllm.config import VllmConfig
+from router_core.vllm.process import find_vllm, vllm_server
+
+PROVEN_VERSION = "0.33.0"
+_ELSE = "Serve it with --upstream URL, on a stock vLLM."
+
+
+class PluginEngine(asyncio.DatagramProtocol):
+    """vLLM's reply has no place for a route, so the worker sends it here, under the request's ticket."""
+
+    def __init__(self, client: VllmClient, stops: list[int], context: int) -> None:
+        self._client, self._stops, self.context = client, stops, context
+        self._waiting: dict[str, asyncio.Future[Route]] = {}
+
+    def datagram_received(self, data: bytes, address: Any) -> None:
+        report = json.loads(data)
+        waiting = self._waiting.get(report.pop("ticket"))
+        if waiting and not waiting.done():
+            waiting.set_result(Route(**report))
+
+    async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        ticket, route, span = secrets.token_hex(8), job.route, job.prompt.span
+        extra = {"expert": route.expert_id} if route else {"ticket": ticket, "span": [span.start, span.stop]}
+        reported = self._waiting[ticket] = asyncio.get_running_loop().create_future()
+        try:
+            async with aclosing(self._client.complete(None, job, self._stops, extra)) as replies:
+                async for tokens, finish in replies:
+                    route = route or await asyncio.wait_for(reported, 10)
+                    yield Delta(route, tokens, finish)
+        except TimeoutError:
+            raise EngineError("vLLM answered without routing.") from None
+        finally:
+            del self._waiting[ticket]
+
+    async def healthy(self) -> bool:
+        return await self._client.healthy()
+
+
+def check_plugin(bundle: Bundle, architecture: Architecture, config: VllmConfig) -> None:
+    """The plugin reaches into vLLM's internals, so it runs only where it was proven."""
+    if not bundle.single_prefill:
+        raise InputError(f"Only plugin adapters above a pooled layer can be routed inside a prefill. {_ELSE}")
+    if architecture.model_type != "llama":
+        raise InputError(
+            f"The vLLM plugin runs Llama models, and this bundle's is {architecture.model_type}. {_ELSE}"
+        )
+    asked = subprocess.run([find_vllm(config), "--version"], capture_output=True, text=True)
+    version = (asked.stdout.split() or ["unknown"])[-1]
+    if version.partition("+")[0] != PROVEN_VERSION:
+        raise InputError(f"The vLLM plugin needs vLLM {PROVEN_VERSION}, and this one is {version}. {_ELSE}")
+
+
+@asynccontextmanager
+async def plugin_engine(
+    bundle: Bundle, backbone: BackboneConfig, stops: list[int], context: int, config: VllmConfig
+) -> AsyncIterator[PluginEngine]:
+    """For a bundle that `check_plugin` accepts."""
+    with TemporaryDirectory(prefix="funnel-router-") as folder:
+        # This package alone, and none of this environment's others, goes on vLLM's path.
+        shutil.copytree(Path(__file__).parents[1], Path(folder) / "router_core")
+        (Path(folder) / MANIFEST).write_text(bundle.manifest.model_dump_json(), encoding="utf-8")
+        reports = str(Path(folder) / "routes")
+        flags = [
+            *("--worker-cls", "router_core.vllm.worker.RoutedWorker"),
+            *(
+                "--additional-config",
+                json.dumps({"bundle": str(bundle.folder), "manifest_in": folder, "reports": reports}),
+            ),
+            "--enforce-eager",  # a replayed graph skips hooks
+            "--no-enable-prefix-caching",  # the route is not in the cache key
+            "--no-enable-chunked-prefill",  # an early chunk would reach the upper blocks unrouted
+            *("--max-num-batched-tokens", str(max(context, backbone.batch_tokens))),
+        ]
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        environment = {"PYTHONPATH": path, "VLLM_USE_V2_MODEL_RUNNER": "0"}
+        async with vllm_server(config, backbone, context, flags, environment) as client:
+            context = min(context, (await client.models())[0]["max_model_len"])  # a user's flag may lower it
+            transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
+                lambda: PluginEngine(client, stops, context), local_addr=reports, family=socket.AF_UNIX
+            )
+            with closing(transport):
+                yield engine

@@ -1,0 +1,109 @@
+"""Start and stop a vLLM server that only this process can reach."""
+
+import asyncio
+import logging
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from router_core.backbone.config import ModelConfig
+from router_core.backbone.resolve import hub_revision
+from router_core.errors import EngineError, InputError, Unavailable, install
+from router_core.processes import process_group
+from router_core.vllm.client import VllmClient
+from router_core.vllm.config import VllmConfig
+
+logger = logging.getLogger(__name__)
+
+
+def find_vllm(config: VllmConfig) -> str:
+    found = shutil.which(str(Path(config.executable).expanduser()))
+    if found is None:
+        raise Unavailable(
+            f"There is no vLLM executable {config.executable!r}. {install('vllm')}, or name the `vllm` of "
+            "another environment with --vllm-executable or the setting vllm.executable."
+        )
+    return found
+
+
+@asynccontextmanager
+async def vllm_server(
+    config: VllmConfig,
+    model: ModelConfig,
+    context: int,
+    flags: Sequence[str],
+    environment: Mapping[str, str],
+    watched: bool = True,
+) -> AsyncIterator[VllmClient]:
+    """It listens on a Unix socket in a private folder, so no port bypasses our own API key.
+
+    If it dies, a `watched` one ends the block with an error; otherwise its log is shown afterwards.
+    """
+    with TemporaryDirectory(prefix="funnel-router-") as folder:
+        socket, log = Path(folder) / "vllm", Path(folder) / "log"
+        revision = hub_revision(model)
+        command = [
+            *(find_vllm(config), "serve", model.model, *(("--revision", revision) if revision else ())),
+            *("--dtype", model.dtype, "--max-model-len", str(context), "--generation-config", "vllm"),
+            "--disable-uvicorn-access-log",
+            *config.arguments,
+            *flags,
+            *("--uds", str(socket)),
+        ]
+        inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+        logger.info("Starting vLLM. Its log is %s", log)
+        with (
+            log.open("wb") as output,
+            process_group(
+                command,
+                grace=30,
+                env={"VLLM_NO_USAGE_STATS": "1", **inherited, **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            ) as process,
+        ):
+            async with VllmClient("http://vllm", socket=socket) as client:
+                while not await client.healthy():
+                    if process.poll() is not None:
+                        raise InputError(f"vLLM did not start. {_last_words(log)}")
+                    await asyncio.sleep(0.5)
+                async with _while_running(process, log) if watched else nullcontext():
+                    yield client
+                if process.poll() is not None:
+                    logger.warning("vLLM stopped early. %s", _last_words(log))
+
+
+@asynccontextmanager
+async def _while_running(process: subprocess.Popen[bytes], log: Path) -> AsyncIterator[None]:
+    """Ends the block with an error if vLLM dies, so that whatever supervises us can start both again."""
+    deadline = asyncio.timeout(None)
+
+    async def watch() -> None:
+        while process.poll() is None:
+            await asyncio.sleep(0.5)
+        deadline.reschedule(0)
+
+    try:
+        async with deadline:
+            watching = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except (TimeoutError, EngineError):
+        if process.poll() is None:
+            raise
+        raise EngineError(f"vLLM has stopped. {_last_words(log)}") from None
+
+
+def _last_words(log: Path) -> str:
+    """The root cause is in a worker's traceback, far above the server's own."""
+    text = log.read_text(errors="replace")
+    errors = list(dict.fromkeys(re.findall(r"(?<![\w.`])[\w.]*(?:Error|Exception): .*", text)))
+    return "\n".join(["From its log:", *(errors[-10:] or text.splitlines()[-40:])])

@@ -1,0 +1,98 @@
+"""Two passes on public APIs only: route here, then generate on a stock vLLM with the bundle's adapters."""
+
+import asyncio
+import shlex
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, asynccontextmanager
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+from router_core.backbone.resolve import hub_revision
+from router_core.bundle.manifest import BASE
+from router_core.errors import EngineError, InputError
+from router_core.inference.loaded import LoadedBundle
+from router_core.inference.request import Delta, GenerationRequest
+from router_core.vllm.client import UnknownModel, VllmClient, adapter_name, lora_flags
+
+T = TypeVar("T")
+
+
+class UpstreamEngine:
+    def __init__(self, core: LoadedBundle, client: VllmClient, thread: ThreadPoolExecutor) -> None:
+        self._core, self._client, self._thread = core, client, thread
+        self._folders = core.bundle.adapter_folders()
+        self._names = {expert: adapter_name(expert, folder) for expert, folder in self._folders.items()}
+        core.bundle.check()  # the names must be those of the manifest's adapters
+        self._connecting = asyncio.Lock()
+        self.context = core.backbone.architecture.context
+
+    async def connect(self) -> None:
+        """Check that the upstream runs our base model, and give it the adapters that it lacks."""
+        async with self._connecting:
+            models = {model["id"]: model for model in await self._client.models()}
+            base = next((model for model in models.values() if not model.get("parent")), {})
+            ours = {self._core.bundle.manifest.base.model, self._core.backbone.config.model}
+            theirs = {base.get("id") or "", base.get("root") or ""}
+            names = [{PurePosixPath(name).name for name in side} for side in (ours, theirs)]
+            if names[0].isdisjoint(names[1]):
+                raise EngineError(f"It serves {base.get('id')!r}, which is not the bundle's base model.")
+            self._names[BASE] = base["id"]
+            self.context = min(self.context, base.get("max_model_len") or self.context)
+            missing = [expert for expert in self._folders if self._names[expert] not in models]
+            if missing:
+                await self._aside(self._core.bundle.check)
+            for expert in missing:
+                await self._client.load_adapter(self._names[expert], self._folders[expert])
+
+    async def _aside(self, work: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except Exception as error:  # such as no memory, or a replaced bundle: no fault of the request
+            raise EngineError(str(error) or type(error).__name__) from error
+
+    async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        route = job.route or (await self._aside(self._core.route, [job.prompt]))[0]
+        for last_try in (False, True):
+            try:
+                replies = self._client.complete(
+                    self._names[route.expert_id], job, self._core.backbone.prompter.stops
+                )
+                async with aclosing(replies):
+                    async for tokens, finish in replies:
+                        yield Delta(route, tokens, finish)
+                return
+            except UnknownModel:
+                if last_try:
+                    raise
+                await self.connect()  # it has restarted and forgotten the adapters
+
+    async def healthy(self) -> bool:
+        return await self._client.healthy()
+
+    def launch_command(self) -> str:
+        """A vLLM that has the adapters from the start."""
+        manifest = self._core.bundle.manifest
+        flags = lora_flags(max(expert.rank for expert in manifest.experts), len(manifest.experts))
+        modules = [f"{self._names[expert]}={folder}" for expert, folder in self._folders.items()]
+        backbone, url = self._core.backbone.config, self._client.base_url
+        if revision := hub_revision(backbone):
+            flags += ["--revision", revision]
+        flags += ["--host", url.host, *(("--port", str(url.port)) if url.port else ())]
+        return shlex.join(["vllm", "serve", backbone.model, *flags, "--lora-modules", *modules])
+
+
+@asynccontextmanager
+async def upstream_engine(core: LoadedBundle, url: str, key: str | None) -> AsyncIterator[UpstreamEngine]:
+    with ThreadPoolExecutor(1) as thread:
+        async with VllmClient(url, key) as client:
+            engine = UpstreamEngine(core, client, thread)
+            try:
+                await engine.connect()
+            except EngineError as error:
+                raise InputError(
+                    f"Cannot use the upstream. {error} Start it as below, or, if it sees this disk, "
+                    "with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in place of --lora-modules:\n"
+                    + engine.launch_command()
+                ) from None
+            yield engine

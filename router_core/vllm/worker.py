@@ -1,0 +1,116 @@
+"""A vLLM worker that routes after block L and applies each request's adapter above it.
+
+vLLM fixes a stock adapter when it admits a request, so the adapters hang on the stock model as hooks. This
+module runs in vLLM's environment, and needs nothing that vLLM does not bring.
+"""
+
+import json
+import socket
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from vllm.platforms import current_platform
+
+from router_core.backbone.attention import Attention
+from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import read_manifest
+from router_core.inference.adapter_bank import AdapterBank
+from router_core.inference.selector import Selector
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+# vLLM's linear layers, and the projections that each has fused.
+_FUSED = {
+    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "self_attn.o_proj": ("self_attn.o_proj",),
+    "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down_proj": ("mlp.down_proj",),
+}
+
+
+@dataclass
+class _Request:
+    expert: str | None
+    """Kept once chosen: the prefill after a preemption must not route again."""
+    ticket: str
+    span: slice
+
+
+class RoutedWorker(Worker):
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        config = self.vllm_config
+        if config.parallel_config.world_size > 1 or config.speculative_config or config.lora_config:
+            raise ValueError(
+                "The plugin runs on one device, without speculation or stock LoRA. Use --upstream."
+            )
+        given, blocks = config.additional_config, self.get_model().model.layers
+        bundle = Bundle(Path(given["bundle"]), read_manifest(Path(given["manifest_in"])))
+        device = next(blocks.parameters()).device
+        self._selector, self._bank = Selector(bundle, device), AdapterBank(bundle, device)
+        self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._requests: dict[str, _Request] = {}
+        self._scheduled: dict[str, int] = {}
+        self._rotated: list[Tensor] = []
+
+        layer = bundle.manifest.routing.layer
+        assert layer is not None
+        blocks[layer].register_forward_hook(self._route)
+        if self._selector.needs_attention:
+            blocks[layer].self_attn.attn.register_forward_pre_hook(self._keep_rotated)
+        for number in range(layer + 1, len(blocks)):
+            for fused, parts in _FUSED.items():
+                names = [f"model.layers.{number}.{part}" for part in parts]
+                blocks[number].get_submodule(fused).register_forward_hook(partial(self._adapt, names))
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        for request_id in scheduler_output.finished_req_ids:
+            self._requests.pop(request_id, None)
+        for new in scheduler_output.scheduled_new_reqs:
+            extra = new.sampling_params.extra_args or {"expert": "base"}
+            request = _Request(extra.get("expert"), extra.get("ticket", ""), slice(*extra.get("span", [0])))
+            self._requests.setdefault(new.req_id, request)
+        self._scheduled = scheduler_output.num_scheduled_tokens
+        try:
+            return super().execute_model(scheduler_output)
+        finally:
+            self._scheduled = {}  # vLLM also runs the model on dummy batches
+            self._bank.select([], [])
+
+    def _keep_rotated(self, attention: Any, inputs: tuple[Tensor, ...]) -> None:
+        """The queries and keys after RoPE, as [1, heads, tokens, D]."""
+        self._rotated = [
+            part.unflatten(1, (-1, attention.head_size)).transpose(0, 1)[None] for part in inputs[:2]
+        ]
+
+    def _route(self, block: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        order = self.model_runner.input_batch.req_ids if self._scheduled else []
+        requests = [self._requests[name] for name in order]
+        lengths = [self._scheduled[name] for name in order]
+        start = 0
+        for request, length in zip(requests, lengths, strict=True):
+            rows = slice(start, start := start + length)
+            if request.expert is None:
+                weights = None
+                if self._rotated:
+                    q, k = (part[:, :, rows] for part in self._rotated)
+                    weights = Attention(block.self_attn.scaling).weights(q, k)
+                states = output[0][rows] + output[1][rows]  # vLLM defers the residual addition
+                route = self._selector.from_prefill(states, weights, request.span)
+                request.expert = route.expert_id
+                report = json.dumps({"ticket": request.ticket, **asdict(route)}).encode()
+                self._reports.sendto(report, self.vllm_config.additional_config["reports"])
+        self._rotated = []
+        self._bank.select([request.expert for request in requests], lengths)
+
+    def _adapt(
+        self, names: list[str], linear: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]
+    ) -> None:
+        for name, part in zip(names, output[0].split(linear.output_partition_sizes, dim=-1), strict=True):
+            self._bank.add(name, inputs[0], part)

@@ -1,0 +1,1 @@
+"""Runs steps as cached Prefect tasks. It knows nothing about what a step computes."""

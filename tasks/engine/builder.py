@@ -1,0 +1,136 @@
+"""Decide which steps need building, and hand those to the workers."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+from router_core.errors import EngineError, InputError, TasksFailed
+from storage.disk import require_space
+from storage.workspace import Workspace
+from tasks.engine.job import Job, result_storage
+from tasks.engine.step import Step
+from tasks.engine.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Step)
+
+
+class Builder:
+    """Brings artifacts up to date for one execution, inputs first, each at most once.
+
+    A step that fails takes along only what depends on it.
+    """
+
+    def __init__(
+        self, workspace: Workspace, workers: Workers, listener: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """`listener` hears what each task came to, and cost."""
+        self.workspace, self.workers, self._listener = workspace, workers, listener
+        self.outcomes: Counter[str] = Counter()
+        self._done: set[str] = set()
+        self._lost: set[str] = set()
+        self._errors: dict[str, Exception] = {}
+        self._results = result_storage(workspace)
+
+    def build(self, steps: Iterable[Step]) -> None:
+        waiting = list(
+            {s.key: s for s in steps if s.key not in self._done and s.key not in self._lost}.values()
+        )
+        if not waiting:
+            return
+        self.build(needed for step in waiting for needed in step.inputs if not needed.evictable)
+        waiting = self._possible(waiting)
+        outdated = self.outdated(waiting)
+        self.build(needed for step in outdated for needed in step.inputs)
+
+        rebuilt = {step.key for step in outdated}
+        current = [step for step in waiting if step.key not in rebuilt]
+        # Shards are too many to show one by one.
+        self._done.update(step.key for step in current if step.size is not None)
+        self._run([Job(self.workspace, [[step]], reuse=True) for step in current if step.size is None])
+        outdated = self._possible(outdated)
+        require_space(self.workspace, sum(step.size or 0 for step in outdated))
+        self._run(self._jobs(outdated))
+
+        parts = {step.key: step.parts(self.workspace) for step in waiting if self.has_built(step)}
+        self.build(part for own in parts.values() for part in own)
+        self._lost.update(key for key, own in parts.items() if not all(map(self.has_built, own)))
+
+    def outdated(self, steps: Iterable[S]) -> list[S]:
+        """The steps that need building, given that their inputs are built."""
+        return [
+            step
+            for step in {step.key: step for step in steps}.values()
+            if not step.is_current(self.workspace)
+        ]
+
+    def has_built(self, step: Step) -> bool:
+        return step.key in self._done and step.key not in self._lost
+
+    def raise_failures(self) -> None:
+        if not self._errors:
+            return
+        first = next(iter(self._errors.values()))
+        if isinstance(first, InputError | EngineError) and len(set(map(str, self._errors.values()))) == 1:
+            raise first
+        lines = [f"{title}: {type(error).__name__}: {error}" for title, error in self._errors.items()]
+        raise TasksFailed(
+            "\n  ".join(["These tasks failed. What is finished is kept; run again for the rest.", *lines])
+        ) from first
+
+    def _possible(self, steps: Sequence[Step]) -> list[Step]:
+        self._lost.update(
+            step.key for step in steps if any(needed.key in self._lost for needed in step.inputs)
+        )
+        return [step for step in steps if step.key not in self._lost and step.key not in self._done]
+
+    def _jobs(self, steps: Iterable[Step]) -> list[Job]:
+        task_groups: dict[str, dict[str, list[Step]]] = defaultdict(lambda: defaultdict(list))
+        for step in steps:
+            task_groups[step.task_group][step.batch].append(step)
+        return [Job(self.workspace, list(batches.values())) for batches in task_groups.values()]
+
+    def _run(self, jobs: Sequence[Job]) -> None:
+        workers, deaths = self.workers, Counter[str]()
+        jobs = [job for job in jobs if job.steps[0].key not in self._done]
+        while jobs:
+            results = [workers.submit(job.as_task(workers.config, self._results), job.needs) for job in jobs]
+            stranded: list[Job] = []
+            for job, result in zip(jobs, results, strict=True):
+                try:
+                    cost = result()
+                except BrokenProcessPool:
+                    stranded.append(job)
+                except Exception as error:
+                    self._fail(job, error)
+                else:
+                    self._finish(job, cost)
+            # A dead worker takes the whole pool along. One of the running jobs killed it, so those go last.
+            suspects, jobs = stranded[: workers.count], stranded[workers.count :]
+            if suspects:
+                workers.restart()
+            for job in suspects:
+                deaths[job.title] += 1
+                if deaths[job.title] > workers.config.retries:
+                    self._fail(job, BrokenProcessPool("its worker process died, perhaps for want of memory"))
+                else:
+                    jobs.append(job)
+
+    def _finish(self, job: Job, cost: dict[str, Any]) -> None:
+        state = "cached" if job.reuse else "built"
+        self._done.update(step.key for step in job.steps)
+        self.outcomes[state] += len(job.steps)
+        logger.info("%s: %s", job.title, state if job.reuse else f"built in {cost['seconds']:.1f} s")
+        self._tell(job, state=state, **({} if job.reuse else cost))
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._errors[job.title] = error
+        self._lost.update(step.key for step in job.steps)
+        logger.info("%s: failed", job.title)
+        self._tell(job, state="failed", error=str(error))
+
+    def _tell(self, job: Job, **columns: Any) -> None:
+        self._listener({"stage": job.steps[0].stage, "task": job.title, **columns})

@@ -1,0 +1,128 @@
+"""Steps as one Prefect task, with their key as its cache key. A worker on any machine can run it."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prefect import Task, task
+from prefect.client.schemas.objects import State
+from prefect.filesystems import RemoteFileSystem
+
+from router_core.errors import InputError, Unavailable
+from router_core.progress import progress
+from storage.disk import explain_full_disk
+from storage.locks import lock
+from storage.workspace import Workspace
+from tasks.engine.config import ComputeConfig
+from tasks.engine.devices import use_own_device
+from tasks.engine.monitoring import measured, shown_in_ui
+from tasks.engine.step import Step, Weight
+
+logger = logging.getLogger(__name__)
+
+_RESULTS = "prefect"
+Storage = Path | RemoteFileSystem
+
+
+@dataclass(frozen=True)
+class Job:
+    workspace: Workspace
+    batches: Sequence[Sequence[Step]]
+    reuse: bool = False
+    """Whether the artifact is current, and the task only shows that."""
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for batch in self.batches for step in batch]
+
+    @property
+    def title(self) -> str:
+        return self.steps[0].title(self.steps)
+
+    @property
+    def needs(self) -> Weight:
+        return "light" if self.reuse else self.steps[0].needs
+
+    def as_task(self, config: ComputeConfig, storage: Storage) -> Task[[], dict[str, Any]]:
+        keys, title = [step.key for step in self.steps], self.title
+        key = keys[0] if len(keys) == 1 else hashlib.sha256(repr(keys).encode()).hexdigest()
+
+        def make() -> dict[str, Any]:  # a closure: Prefect would walk through a parameter's every field
+            return self._run()
+
+        return task(
+            name=self.steps[0].stage,
+            task_run_name=lambda: title,  # a plain string would be read as a format template
+            cache_key_fn=lambda context, parameters: key,
+            refresh_cache=not (self.reuse and self._has_result(key)),
+            persist_result=True,
+            result_serializer="json",
+            result_storage=storage,
+            retries=config.retries,
+            retry_delay_seconds=[config.retry_seconds * 2**attempt for attempt in range(config.retries)],
+            retry_condition_fn=_may_pass,
+        )(make)
+
+    def _run(self) -> dict[str, Any]:
+        """Returns what it cost."""
+        if self.reuse:
+            return {}
+        use_own_device()
+        with shown_in_ui(self.title), measured() as cost, explain_full_disk(self.workspace):
+            logger.info("%s ...", self.title)
+            if len(self.batches) == 1:
+                self._make(self.batches[0])
+                return cost
+            with progress(self.title, len(self.batches), "part") as bar:
+                bar.update(0)
+                for batch in self.batches:
+                    self._make(batch)
+                    bar.update()
+        return cost
+
+    def _make(self, batch: Sequence[Step]) -> None:
+        workspace = self.workspace
+        with ExitStack() as locks:
+            # In one order, so that no two runs block each other.
+            for key in sorted(step.key for step in batch):
+                locks.enter_context(lock(workspace, key))
+            # Another run, or an earlier try, may have built it by now.
+            steps = [step for step in batch if not step.is_current(workspace)]
+            with ExitStack() as drafts:
+                outs = []
+                for step in steps:
+                    about = {**step.recipe, "inputs": step.input_digests(workspace)}
+                    outs.append((step, drafts.enter_context(step.artifact(workspace).draft(about))))
+                if steps:
+                    steps[0].build_together(workspace, outs)
+            for step in steps:
+                if step.resumable:
+                    step.checkpoint(workspace).remove()
+
+    def _has_result(self, key: str) -> bool:
+        """Prefect writes a result in place, so a crash can leave half of one."""
+        try:
+            return bool(self.workspace.read_json(f"{_RESULTS}/{key}"))
+        except (FileNotFoundError, ValueError):
+            return False
+
+
+def _may_pass(task: object, run: object, state: State[Any]) -> bool:
+    if isinstance(error := state.data, InputError) and not isinstance(error, Unavailable):
+        return False
+    logger.warning("%s: %s. Trying again.", type(error).__name__, error)
+    return True
+
+
+def result_storage(workspace: Workspace) -> Storage:
+    if workspace.is_local:
+        return Path(workspace.path(_RESULTS))
+    url = workspace.fs.unstrip_protocol(workspace.path(_RESULTS).lstrip("/"))
+    block = RemoteFileSystem(basepath=url)
+    # Prefect takes remote storage only as a block that its server knows.
+    block.save(f"funnel-router-{hashlib.sha256(url.encode()).hexdigest()[:16]}", overwrite=True)
+    return block

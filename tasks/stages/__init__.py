@@ -1,0 +1,1 @@
+"""The steps of the pipeline. Each loads its inputs, calls `router_core` and stores the result."""

@@ -1,0 +1,61 @@
+"""Every row that a study skips or cuts short, with its file and line."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from router_core.backbone.architecture import read_architecture
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.prompts import Prompter
+from router_core.data.omissions import Omission
+from router_core.data.splits import sample_ids
+from storage.tables import read_table, write_table
+from storage.workspace import Workspace
+from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
+
+
+@dataclass(frozen=True)
+class Omissions(Step):
+    """It runs in the flow's own process, which has read the files."""
+
+    stage = label = "omissions"
+    version = 1
+
+    samples: Samples
+    files: list[str]
+    """Their names, on which no other result depends."""
+    backbone: BackboneConfig
+    replies: bool
+    """Whether any expert learns the replies."""
+
+    @classmethod
+    def of(cls, samples: Samples, backbone: BackboneConfig, replies: bool) -> Self:
+        files = dict.fromkeys(file for loaded in samples.loaded.values() for file, _ in loaded.origins)
+        return cls(samples, list(files), backbone, replies)
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        write_table(out, "omissions", (vars(omission) | about for omission, about in self._find()))
+
+    def load(self, workspace: Workspace) -> list[Omission]:
+        rows = read_table(self.artifact(workspace), "omissions")
+        return [Omission(row["file"], row["place"], row["kind"], row["reason"]) for row in rows]
+
+    def _find(self) -> Iterator[tuple[Omission, dict[str, Any]]]:
+        prompter = Prompter(self.backbone, read_architecture(self.backbone))
+        drawn = {row.sample_id for row in self.samples.rows}
+        long_prompt = f"its prompt is over {prompter.max_tokens} tokens (backbone.max_tokens)."
+        long_reply = f"its answer is over {prompter.max_answer_tokens} tokens (backbone.max_answer_tokens)."
+        for source, loaded in self.samples.loaded.items():
+            yield from ((omission, {"source": source}) for omission in loaded.omissions)
+            for name, sample, origin in zip(
+                sample_ids(source, loaded.samples), loaded.samples, loaded.origins, strict=True
+            ):
+                if name not in drawn:
+                    continue
+                about = {"source": source, "sample_id": name}
+                if prompter.question(sample).truncated:
+                    yield Omission(*origin, "truncated", long_prompt), about
+                if self.replies and prompter.reply(sample)[-1] != prompter.end_of_turn:
+                    yield Omission(*origin, "truncated", long_reply), about

@@ -1,0 +1,124 @@
+"""A domain's questions to answers."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.model import release_backbone, shared_backbone
+from router_core.data.sample import Split, StudySample
+from router_core.evaluation.scoring import majority_answer
+from router_core.experts.adapters import saved_adapter
+from router_core.experts.generation import generate
+from router_core.memory import AdaptiveBatchSize
+from router_core.vllm.config import VllmConfig
+from router_core.vllm.generation import generate_with_vllm
+from storage.tables import read_table, write_table
+from storage.workspace import Workspace
+from tasks.engine.step import BatchedStep, Step
+from tasks.stages.data.samples import Samples
+from tasks.stages.experts.adapters import Adapter, ImportedAdapter
+from tasks.stages.experts.subsets import RoutedSubset, Subset
+
+
+@dataclass(frozen=True)
+class Answers(Step):
+    stage = "answers"
+    version = 1
+    ignores = frozenset({"span"})
+    weight = "gpu"
+
+    domain: Subset | RoutedSubset
+    backbone: BackboneConfig
+    adapter: Adapter | ImportedAdapter | None
+    batch_size: int = field(compare=False)
+    split: Split = "test"
+
+    @property
+    def label(self) -> str:
+        name = self.adapter.name if self.adapter else "base"
+        return f"answers {name}" if self.split == "test" else f"answers {name} {self.split}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        samples, backbone = self.questions(workspace), shared_backbone(self.backbone)
+        with (
+            self.adapter_folder(workspace) as folder,
+            saved_adapter(backbone, folder) if folder else nullcontext(),
+        ):
+            answer = partial(generate, backbone, samples, label=self.label)
+            _write(out, samples, AdaptiveBatchSize(self.batch_size, "prompts").run(answer))
+
+    def questions(self, workspace: Workspace) -> list[StudySample]:
+        return [sample for sample in self.domain.load(workspace) if sample.split == self.split]
+
+    def adapter_folder(self, workspace: Workspace) -> AbstractContextManager[Path | None]:
+        return self.adapter.artifact(workspace).on_disk() if self.adapter else nullcontext()
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmAnswers(BatchedStep, Answers):
+    """All experts of one system answer together, on one server."""
+
+    engine: str = "vllm"
+    system: str = field(compare=False)
+    vllm: VllmConfig = field(compare=False)
+
+    @property
+    def batch(self) -> str:
+        return self.system
+
+    @classmethod
+    def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
+        release_backbone()
+        first = outs[0][0]
+        rank = max(step.adapter.rank if step.adapter else 0 for step, _ in outs)
+        with ExitStack() as stack:
+            work = [
+                (stack.enter_context(step.adapter_folder(workspace)), step.questions(workspace))
+                for step, _ in outs
+            ]
+            answers = asyncio.run(generate_with_vllm(work, first.backbone, rank, first.vllm))
+        for (_, out), (_, samples), said in zip(outs, work, answers, strict=True):
+            _write(out, samples, said)
+
+
+@dataclass(frozen=True)
+class MajorityAnswers(Step):
+    """The floor under every score: each source's commonest training answer, whatever the question."""
+
+    stage = "answers"
+    version = 1
+    label = "answers majority"
+    adapter = None
+
+    samples: Samples
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        samples = self.samples.load(workspace)
+        train, test = ([s for s in samples if s.split == split] for split in ("train", "test"))
+        guesses = {
+            kind: majority_answer([s for s in train if (s.source, s.format) == kind])
+            for kind in {(s.source, s.format) for s in test}
+        }
+        _write(out, test, [guesses[sample.source, sample.format] for sample in test])
+
+
+ByExpert = dict[str, Answers | MajorityAnswers]
+
+
+def load_answers(answers: ByExpert, workspace: Workspace) -> dict[str, dict[str, Any]]:
+    """A system's expert and answer for each question."""
+    return {
+        row["sample_id"]: {"expert": expert, **row}
+        for expert, step in answers.items()
+        for row in read_table(step.artifact(workspace), "generated")
+    }
+
+
+def _write(out: Path, samples: Sequence[StudySample], answers: Sequence[str]) -> None:
+    rows = ({"sample_id": s.sample_id, "answer": answer} for s, answer in zip(samples, answers, strict=True))
+    write_table(out, "generated", rows)

@@ -1,0 +1,77 @@
+"""One system's answers to scores."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from router_core.data.sample import Split, StudySample
+from router_core.evaluation.bootstrap import bootstrap_mean
+from router_core.evaluation.judge import JUDGE
+from router_core.evaluation.scoring import score_answer
+from storage.tables import read_table, write_table
+from storage.workspace import Workspace
+from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
+from tasks.stages.evaluation.answers import ByExpert, load_answers
+from tasks.stages.evaluation.verdicts import Verdicts
+
+OVERALL = "overall"
+
+
+@dataclass(frozen=True)
+class Scores(Step):
+    stage = "scores"
+    version = 1
+
+    samples: Samples
+    answers: ByExpert
+    verdicts: Verdicts | None
+    seed: int
+    name: str = field(compare=False)
+    split: Split = "test"
+
+    @property
+    def label(self) -> str:
+        return f"scores {self.name}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        given = load_answers(self.answers, workspace)
+        for verdict in read_table(self.verdicts.artifact(workspace), "verdicts") if self.verdicts else ():
+            given[verdict["sample_id"]] |= {**verdict, "scorer": JUDGE}
+        samples = [sample for sample in self.samples.load(workspace) if sample.split == self.split]
+        for sample in samples:
+            if "scorer" not in (row := given[sample.sample_id]):
+                row["scorer"], row["score"] = score_answer(sample, row["answer"])
+        write_scores(out, samples, given, self.seed)
+
+    def load(self, workspace: Workspace) -> dict[str, dict[str, Any]]:
+        """Each question's scored answer."""
+        return {row["sample_id"]: row for row in read_table(self.artifact(workspace), "answers")}
+
+
+def write_scores(
+    out: Path, samples: Sequence[StudySample], scored: dict[str, dict[str, Any]], seed: int
+) -> None:
+    """The scored answers, and their means by source and scorer."""
+    groups: dict[tuple[str, str], list[tuple[float | None, str]]] = defaultdict(list)
+    for sample in samples:
+        row = scored[sample.sample_id]
+        for source in (sample.source, OVERALL):
+            groups[source, row["scorer"]].append((row["score"], sample.unit))
+    exact = [own for (source, scorer), own in groups.items() if source == OVERALL and scorer != "chrf"]
+    if len(exact) > 1:  # the paper's average, over all that is either right or wrong
+        groups[OVERALL, "accuracy"] = list(chain(*exact))
+    means = ({"source": s, "scorer": scorer, **_mean(own, seed)} for (s, scorer), own in groups.items())
+    write_table(out, "answers", scored.values())
+    write_table(out, "scores", means)
+
+
+def _mean(scored: list[tuple[float | None, str]], seed: int) -> dict[str, Any]:
+    """A failed verdict is neither right nor wrong."""
+    known = [(score, unit) for score, unit in scored if score is not None]
+    scores, units = [score for score, _ in known], [unit for _, unit in known]
+    estimate = asdict(bootstrap_mean(scores, units, seed)) if known else {"n": 0}
+    return estimate | {"failed": len(scored) - len(known)}

@@ -1,0 +1,36 @@
+"""How long training will take."""
+
+import logging
+from collections.abc import Sequence
+
+from prefect import task
+
+from router_core.backbone.model import shared_backbone
+from router_core.experts.training import seconds_per_step
+from storage.workspace import Workspace
+from tasks.engine.devices import use_own_device
+from tasks.engine.workers import Workers
+from tasks.stages.experts.adapters import Adapter
+
+logger = logging.getLogger(__name__)
+
+
+def announce_training(adapters: Sequence[Adapter], workspace: Workspace, workers: Workers) -> None:
+    """Say how long these adapters will take, from a few timed steps at each depth."""
+    if not adapters:
+        return
+
+    @task(persist_result=False, retries=workers.config.retries)
+    def estimate() -> float:
+        use_own_device()
+        backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
+        train = [sample for sample in samples if sample.split == "train"]
+        depths = {adapter.first_block for adapter in adapters}
+        pace = {depth: seconds_per_step(backbone, train, adapters[0].settings, depth) for depth in depths}
+        return sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
+
+    minutes = workers.submit(estimate, "gpu")()
+    time = f"{minutes / 60:.1f} h" if minutes > 90 else f"{max(1, round(minutes))} min"
+    time += " on one device" if workers.elsewhere else ""
+    steps = sum(adapter.steps for adapter in adapters)
+    logger.info("Training %d adapters, %d steps in all. Estimated time: %s.", len(adapters), steps, time)

@@ -1,0 +1,1 @@
+"""From vectors to clusters, and to the head that routes to them."""

@@ -1,0 +1,118 @@
+"""Vectors to clusters. The reduction is a step of its own, so that another K reuses it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from router_core.partition.clusters import cluster_points
+from router_core.partition.config import ReducerConfig
+from router_core.partition.reduce import reduce_vectors
+from router_core.partition.tsne import tsne_2d
+from storage.tables import read_table, read_vectors, write_table, write_vectors
+from storage.workspace import Workspace
+from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
+from tasks.stages.pooling.vectors import Vectors
+
+CENTROIDS = "centroids.safetensors"
+_ON_A_MAP = 1000
+
+
+@dataclass(frozen=True)
+class Reduced(Step):
+    stage = "reduced"
+    version = 1
+    weight = "cpu"
+
+    vectors: Vectors
+    config: ReducerConfig
+    seed: int
+    sweep: bool = field(default=False, compare=False)
+    """Whether it is made only to see how much the seed or the reducer matters."""
+
+    @property
+    def variant(self) -> str:
+        return f" {self.config.reducer} seed {self.seed}" if self.sweep else ""
+
+    @property
+    def label(self) -> str:
+        return f"reduce {self.vectors.name}{self.variant}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        ids, train = _ids_and_train(self.vectors.samples, workspace)
+        vectors = read_vectors(self.vectors.artifact(workspace), ids)
+        write_vectors(out, ids, reduce_vectors(vectors, train, self.config, self.seed))
+
+
+@dataclass(frozen=True)
+class Partition(Step):
+    stage = "partition"
+    version = 1
+
+    reduced: Reduced
+    k: int
+
+    @property
+    def vectors(self) -> Vectors:
+        return self.reduced.vectors
+
+    @property
+    def label(self) -> str:
+        return f"partition {self.vectors.name} k{self.k}{self.reduced.variant}"
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """How SQL knows it."""
+        return {
+            "partition_id": f"{self.vectors.name} k{self.k} {self.key[:6]}".replace(" ", "-"),
+            "representation": self.vectors.representation,
+            "layer": self.vectors.layer,
+            "k": self.k,
+            "seed": self.reduced.seed,
+            "reducer": self.reduced.config.reducer,
+            "sweep": self.reduced.sweep,
+        }
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        ids, train = _ids_and_train(self.vectors.samples, workspace)
+        points = read_vectors(self.reduced.artifact(workspace), ids)
+        centroids, clusters = cluster_points(points, train, self.k, self.reduced.seed)
+        save_file({"centroids": centroids}, out / CENTROIDS)
+        rows = ({"sample_id": name, "cluster": cluster} for name, cluster in zip(ids, clusters, strict=True))
+        write_table(out, "assignments", rows)
+
+    def load(self, workspace: Workspace) -> dict[str, int]:
+        """Each sample's cluster."""
+        return {
+            row["sample_id"]: row["cluster"] for row in read_table(self.artifact(workspace), "assignments")
+        }
+
+
+@dataclass(frozen=True)
+class Points(Step):
+    """The clustered space in two dimensions, for the report's map."""
+
+    stage = "points"
+    version = 1
+
+    reduced: Reduced
+
+    @property
+    def label(self) -> str:
+        return f"map {self.reduced.vectors.name}"
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        rows = self.reduced.vectors.samples.load(workspace)
+        ids = [row.sample_id for row in rows[:_ON_A_MAP]]  # they are in a seeded order
+        plane = tsne_2d(read_vectors(self.reduced.artifact(workspace), ids), self.reduced.seed).tolist()
+        write_table(
+            out, "points", ({"sample_id": i, "x": x, "y": y} for i, (x, y) in zip(ids, plane, strict=True))
+        )
+
+
+def _ids_and_train(samples: Samples, workspace: Workspace) -> tuple[list[str], np.ndarray]:
+    rows = samples.load(workspace)
+    return [row.sample_id for row in rows], np.array([row.split == "train" for row in rows])

@@ -1,0 +1,93 @@
+"""A partition to the routing head that serves it."""
+
+import logging
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import functional as F
+
+from router_core.bundle.manifest import HEAD, REFERENCE
+from router_core.partition.gates import FALLBACK, Reference
+from router_core.partition.head import Decisions, RoutingHead
+from storage.tables import read_table, read_vectors, write_table
+from storage.workspace import Workspace
+from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
+from tasks.stages.partition.clusters import Partition
+from tasks.stages.pooling.vectors import Vectors, novelty_vectors, read_novelty
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FitHead(Step):
+    """A head, and the route that it gives each sample. Subclasses say who votes for what."""
+
+    stage = "head"
+    version = 3
+
+    vectors: Vectors
+    general: Vectors
+    false_alarms: float
+
+    @abstractmethod
+    def votes(self, workspace: Workspace) -> tuple[list[str], Tensor]:
+        """Training samples, and each one's vote for each expert."""
+
+    @property
+    def samples(self) -> Samples:
+        return self.vectors.samples
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        rows, (voters, votes) = self.samples.load(workspace), self.votes(workspace)
+        ids, splits = [row.sample_id for row in rows], [row.split for row in rows]
+        voting, vectors = (
+            torch.from_numpy(read_vectors(self.vectors.artifact(workspace), names)) for names in (voters, ids)
+        )
+        general = read_novelty(self.general, workspace, ids)
+        train, validation = (general[[s == split for s in splits]] for split in ("train", "validation"))
+        head = RoutingHead.fit(voting, votes, train, validation, self.false_alarms)
+        if self.false_alarms and math.isinf(head.threshold):
+            logger.info(
+                "%s: %d validation rows are too few to calibrate a fallback, so it is off",
+                self.label,
+                splits.count("validation"),
+            )
+        batches = [vars(head(vectors[i : i + 256], general[i : i + 256])) for i in range(0, len(ids), 256)]
+        found = Decisions(**{name: torch.cat([batch[name] for batch in batches]) for name in batches[0]})
+        reference = Reference.of(head.whiten(general), splits, found.cluster.masked_fill(found.far, FALLBACK))
+
+        save_file(head.tensors(), out / HEAD)
+        save_file(vars(reference), out / REFERENCE)
+        names = ("sample_id", "cluster", "confidence", "distance", "fallback")
+        routes = zip(ids, *(column.tolist() for column in vars(found).values()), strict=True)
+        write_table(out, "routes", (dict(zip(names, route, strict=True)) for route in routes))
+
+    def load(self, workspace: Workspace) -> dict[str, int | None]:
+        """Each sample's cluster as served; None for the fallback."""
+        routes = read_table(self.artifact(workspace), "routes")
+        return {row["sample_id"]: None if row["fallback"] else row["cluster"] for row in routes}
+
+
+@dataclass(frozen=True)
+class FitHeadToClusters(FitHead):
+    """Each training sample votes for its cluster."""
+
+    partition: Partition
+
+    @classmethod
+    def of(cls, partition: Partition, false_alarms: float) -> "FitHeadToClusters":
+        return cls(partition.vectors, novelty_vectors(partition.vectors), false_alarms, partition)
+
+    @property
+    def label(self) -> str:
+        return f"head {self.vectors.name} k{self.partition.k}"
+
+    def votes(self, workspace: Workspace) -> tuple[list[str], Tensor]:
+        ids, clusters = self.samples.ids(workspace, "train"), self.partition.load(workspace)
+        return ids, F.one_hot(torch.tensor([clusters[name] for name in ids]), self.partition.k).float()

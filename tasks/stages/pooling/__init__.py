@@ -1,0 +1,1 @@
+"""From samples to one vector per question."""

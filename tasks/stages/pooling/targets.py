@@ -1,0 +1,97 @@
+"""The vectors that a distilled Funnel learns, from the encoder or from the backbone itself."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from router_core.data.sample import SPLITS, StudySample
+from router_core.pooling.encoder import encode, load_encoder
+from router_core.pooling.targets import content_targets, shared_parts
+from storage.tables import read_vectors, write_vectors
+from storage.workspace import Workspace
+from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
+from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.states import States
+
+
+@dataclass(frozen=True)
+class Targets(Step):
+    """Test rows have none: their answers are read by nothing but a scorer."""
+
+    stage = "targets"
+    version = 1
+
+    @property
+    @abstractmethod
+    def samples(self) -> Samples: ...
+
+    @abstractmethod
+    def sides(self, workspace: Workspace, rows: list[StudySample]) -> list[np.ndarray]:
+        """The vectors of these rows' questions, and of their answers."""
+
+    def rows(self, workspace: Workspace) -> list[StudySample]:
+        return [row for row in self.samples.load(workspace) if row.split != "test"]
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        rows = self.rows(workspace)
+        targets = content_targets(self.sides(workspace, rows), *labels_of(rows))
+        write_vectors(out, [row.sample_id for row in rows], targets)
+
+    def load(self, workspace: Workspace) -> dict[str, torch.Tensor]:
+        ids = [row.sample_id for row in self.rows(workspace)]
+        return dict(zip(ids, torch.from_numpy(read_vectors(self.artifact(workspace), ids)), strict=True))
+
+
+@dataclass(frozen=True)
+class EncoderTargets(Targets):
+    label = "targets encoder"
+    weight = "gpu"
+
+    questions: EncodedVectors
+
+    @property
+    def samples(self) -> Samples:
+        return self.questions.samples
+
+    def sides(self, workspace: Workspace, rows: list[StudySample]) -> list[np.ndarray]:
+        encoder = self.questions.encoder
+        return [
+            read_vectors(self.questions.artifact(workspace), [row.sample_id for row in rows]),
+            encode(load_encoder(encoder), [row.answer for row in rows], encoder.batch_size),
+        ]
+
+
+@dataclass(frozen=True)
+class BackboneTargets(Targets):
+    weight = "cpu"
+
+    states: States
+
+    @property
+    def samples(self) -> Samples:
+        return self.states.samples
+
+    @property
+    def label(self) -> str:
+        return f"targets L{self.states.layer}"
+
+    def sides(self, workspace: Workspace, rows: list[StudySample]) -> list[np.ndarray]:
+        shards = self.states.load(workspace)
+        means = {
+            pair.sample_id: torch.stack(
+                [text.states.float().mean(dim=0) for text in (pair.question, pair.answer)]
+            )
+            for split in SPLITS[:2]
+            for pair in shards.pairs(split)
+        }
+        sides = torch.stack([means[row.sample_id] for row in rows], dim=1).numpy()
+        return shared_parts(list(sides), *labels_of(rows))
+
+
+def labels_of(rows: list[StudySample]) -> tuple[list[str | None], np.ndarray]:
+    """All that a recipe knows of a row beside its text: its language, and whether it is for training."""
+    return [row.language for row in rows], np.array([row.split == "train" for row in rows])
