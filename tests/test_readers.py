@@ -185,7 +185,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_source_without_a_path_takes_its_own_split_from_the_hub(hub):
     source = SourceConfig.parse({"reader": "orca_qa"})
-    with pytest.raises(InputError, match=r"orca-agentinstruct-1M-v1: .*did not serve.*`path`"):
+    with pytest.raises(InputError, match=r"orca-agentinstruct-1M-v1: .*Hub failed.*`path`"):
         load_source(source)
     (folder := hub("microsoft/orca-agentinstruct-1M-v1") / "data").mkdir()
     pq.write_table(pa.Table.from_pylist([orca_row("code")]), folder / "code_-00000-of-00001.parquet")
@@ -217,7 +217,7 @@ def test_a_hub_id_or_a_pattern_is_a_source(hub, tmp_path, monkeypatch):
         assert (source.name, [s.question for s in load_source(source).samples]) == (name, questions)
         assert [sample.question for sample in read_samples(path)] == questions
     for path, message in [
-        ("org/typo", "nothing local"),
+        ("org/typo", "not a local path"),
         ("dta/a.csv", "cannot be read"),
         ("*.csv", "no .*file"),
     ]:

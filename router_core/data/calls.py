@@ -1,4 +1,4 @@
-"""Function calls written as JSON."""
+"""Recognise function calls that are written as JSON. An endpoint is the name of the called function."""
 
 import json
 import re
@@ -9,7 +9,7 @@ _OPENING_NAME = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
 
 
 def endpoints(value: Any) -> list[str]:
-    """The names in a decoded call or list of calls; empty for anything else."""
+    """The function names in a parsed call or list of calls. Empty for any other value."""
     names = []
     for call in _calls(value):
         if not isinstance(call, dict) or not isinstance(call.get("name"), str):
@@ -19,7 +19,7 @@ def endpoints(value: Any) -> list[str]:
 
 
 def is_call(value: Any) -> bool:
-    """Whether a decoded answer is a call, and not just a record such as {"name": "Ada", "age": 36}."""
+    """Whether a parsed answer is a function call, and not just a record like {"name": "Ada", "age": 36}."""
     return bool(endpoints(value)) and all(call.keys() <= _CALL_KEYS for call in _calls(value))
 
 
@@ -30,7 +30,7 @@ def _calls(value: Any) -> list[Any]:
 
 
 def called_endpoints(answer: str) -> list[str]:
-    """The endpoints of the first call, or run of calls, in a text that may have prose around it."""
+    """The function names of the first call, or consecutive calls, in a text that may also contain prose."""
     names: list[str] = []
     end = 0
     for opening in re.finditer(r"\{", answer):
@@ -41,7 +41,7 @@ def called_endpoints(answer: str) -> list[str]:
         try:
             value, end = json.JSONDecoder().raw_decode(answer, opening.start())
         except (ValueError, RecursionError):
-            # The endpoint alone is scored, so arguments that are cut off or malformed do not matter.
+            # Only the function name is scored, so truncated or malformed arguments do not matter.
             if named := _OPENING_NAME.match(answer, opening.start()):
                 return [*names, named[1][1:-1]]
         else:

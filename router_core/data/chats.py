@@ -1,4 +1,4 @@
-"""Chat turns in OpenAI's or ShareGPT's shape, and the exchanges in them."""
+"""Parse chat turns in OpenAI's or ShareGPT's format, and find the question/answer exchanges in them."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,13 +11,13 @@ from router_core.errors import InputError
 
 Turn = dict[str, Any]
 
-_SPEAKERS = {
+_ROLE_ALIASES = {
     "system": ("developer",),
     "user": ("human", "prompter"),
     "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"),
     "tool": ("function", "function_response", "observation", "ipython"),
 }
-_ROLES = {name: role for role, others in _SPEAKERS.items() for name in (role, *others)}
+_ROLES = {name: role for role, others in _ROLE_ALIASES.items() for name in (role, *others)}
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,18 @@ class Exchange:
     answer: str
     is_call: bool
     end: int
-    """The number of turns that it uses."""
+    """The number of turns from the start of the chat up to and including the answer."""
 
 
 def read_turn(message: Any) -> Turn:
-    """In the shape that chat templates take."""
+    """Convert one message to the format that chat templates expect."""
     if not isinstance(message, Mapping):
         raise InputError("each turn of a chat needs a `role` and a `content`.")
-    # Clients send back `tool_calls: null`, and templates test only whether such a key is there.
+    # Drop empty fields: clients send `tool_calls: null`, and templates only check whether the key exists.
     turn = {key: value for key, value in message.items() if value not in (None, [])}
     speaker, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
     if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-        raise InputError(f"a turn's role must be one of {', '.join(_SPEAKERS)}, not {speaker!r}.")
+        raise InputError(f"a turn's role must be one of {', '.join(_ROLE_ALIASES)}, not {speaker!r}.")
     if speaker == "function_call":
         turn["tool_calls"], content = decoded(content), None
     if calls := turn.pop("tool_calls", turn.pop("function_call", None)):
@@ -66,14 +66,14 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def exchanges(turns: list[Turn]) -> Iterator[Exchange]:
-    """Each user turn with the reply to it. OpenAI's `weight: 0` marks a reply that is not to be learned."""
-    for index, (asked, reply) in enumerate(pairwise(turns)):
-        if (asked["role"], reply["role"]) == ("user", "assistant") and reply.get("weight") != 0:
+    """Yield each user turn with its reply. Replies with OpenAI's `weight: 0` (do not train) are skipped."""
+    for index, (user_turn, reply) in enumerate(pairwise(turns)):
+        if (user_turn["role"], reply["role"]) == ("user", "assistant") and reply.get("weight") != 0:
             calls = [call["function"] for call in reply.get("tool_calls", ())]
-            said = (
+            answer = (
                 json.dumps(calls if len(calls) > 1 else calls[0], ensure_ascii=False)
                 if calls
                 else reply["content"]
             )
-            if asked["content"].strip() and said.strip():
-                yield Exchange(turns[:index], asked["content"], said, bool(calls), index + 2)
+            if user_turn["content"].strip() and answer.strip():
+                yield Exchange(turns[:index], user_turn["content"], answer, bool(calls), index + 2)

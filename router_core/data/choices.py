@@ -1,4 +1,4 @@
-"""Which option a multiple-choice file means by its answers."""
+"""Work out which option each answer in a multiple-choice file refers to."""
 
 import re
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ Reading = Literal["text", "label", "index0", "index1"]
 
 @dataclass(frozen=True)
 class Marked:
-    """A question's options by label (a letter, a key or a column's name), and the answer as written."""
+    """A question's options by label (a letter, key or column name), and its answer as the file gives it."""
 
     where: str
     options: dict[str, str]
     answer: str
 
     def read(self, reading: Reading) -> str | None:
-        """The text of the option that the answer names under this reading."""
+        """The text of the option that the answer refers to when it is interpreted as `reading`."""
         text = self._find(reading)
         return text if text and text.strip() else None
 
@@ -29,28 +29,30 @@ class Marked:
         if reading == "text":
             same = (text for text in texts if text.strip() == self.answer.strip())
             lettered = zip(LETTERS, texts, strict=False)
-            spelled = (
+            with_letter = (
                 text for letter, text in lettered if without_letter(self.answer, letter) == text.strip()
             )
-            return next(chain(same, spelled), None)
+            return next(chain(same, with_letter), None)
         if reading == "label":
             by_label = dict(zip(LETTERS, texts, strict=False))
             by_label |= {label.upper(): text for label, text in self.options.items()}
             return by_label.get(self.answer.strip().strip("().").upper())
         by_number = {str(number): text for number, text in enumerate(texts, int(reading == "index1"))}
-        return by_number.get(self.answer.strip().removesuffix(".0"))  # as pandas writes a column with gaps
+        # Pandas writes 1 as 1.0 in a column with missing values.
+        return by_number.get(self.answer.strip().removesuffix(".0"))
 
 
 def without_letter(text: str, letter: str) -> str | None:
-    """The rest of a text such as "B. Paris" or "(B) Paris"."""
+    """Strip the letter from a text such as "B. Paris" or "(B) Paris". None if it has no such prefix."""
     found = re.fullmatch(rf"\(?{re.escape(letter)}[.):] +(.+)", text.strip(), re.DOTALL)
     return found and found[1]
 
 
 def right_options(questions: list[Marked], reading: Reading | None) -> list[str | InputError]:
-    """Each question's right option, or its fault, under the one reading that fits the most of them.
+    """Return each question's correct option, or an error, using the reading that fits the most questions.
 
-    A single row cannot settle it: "A" is a letter or a blood group, and "1" is an index or a number.
+    A single row cannot decide the reading: "A" may be a letter or a blood group, and "1" may be an index or a
+    number.
     """
     readings = [reading] if reading else get_args(Reading)
     found = {name: [question.read(name) for question in questions] for name in readings}
@@ -64,12 +66,12 @@ def right_options(questions: list[Marked], reading: Reading | None) -> list[str 
                 f"Set `answer_as` (--answer-as) to {' or '.join(fitting)}."
             )
     best, texts = next(iter(fitting.items()))
-    return [text or _names_nothing(question, best) for question, text in zip(questions, texts, strict=True)]
+    return [text or _no_match_error(question, best) for question, text in zip(questions, texts, strict=True)]
 
 
-def _names_nothing(question: Marked, reading: Reading) -> InputError:
+def _no_match_error(question: Marked, reading: Reading) -> InputError:
     return InputError(
         f"the answer {question.answer!r}, read as {reading}, names none of the options "
         f"{list(question.options.values())}. All rows must give it in one way: as text, letter or number. "
-        "If these are no options, pass --column choices= or set `columns: {choices: null}`."
+        "If these are not options, pass --column choices= or set `columns: {choices: null}`."
     )

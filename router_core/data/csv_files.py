@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV."""
+"""Read rows from CSV and TSV files."""
 
 import csv
 import re
@@ -18,47 +18,44 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 def csv_rows(text: IO[str], is_header: IsHeader, delimiter: str | None, quoted: bool | None) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
     lines = bounded_lines(text)
-    top = _top(lines)
+    top = _first_lines(lines)
     if top and (hint := _EXCEL_HINT.fullmatch(top[0])):
         delimiter, top[0] = delimiter or hint[1], "\n"
     if not any(map(str.strip, top)):
         return
 
-    def reader(source: Iterable[str], line: str, mark: str, strict: bool = False) -> Any:
-        # As in "a, b, c".
-        spaced = line.count(f"{mark} ") == line.count(mark) > 0 and not line.startswith(" ")
+    def reader(source: Iterable[str], line: str, sep: str, strict: bool = False) -> Any:
+        # Detect a space after every delimiter, as in "a, b, c".
+        spaced = line.count(f"{sep} ") == line.count(sep) > 0 and not line.startswith(" ")
         quoting: Literal[0, 3] = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
-        return csv.reader(source, delimiter=mark, skipinitialspace=spaced, quoting=quoting, strict=strict)
+        return csv.reader(source, delimiter=sep, skipinitialspace=spaced, quoting=quoting, strict=strict)
 
-    def evenness(mark: str) -> int:
-        """How many rows have the same number of cells under it."""
-        return max(Counter(len(row) for row in reader(top, "", mark) if len(row) > 1).values(), default=0)
+    def consistency(sep: str) -> int:
+        """The largest number of rows that have the same cell count with this delimiter."""
+        return max(Counter(len(row) for row in reader(top, "", sep) if len(row) > 1).values(), default=0)
 
-    marks = sorted(delimiter or _DELIMITERS, key=evenness, reverse=True)
-    grids = {mark: [next(reader([line], line, mark)) for line in top] for mark in marks}
-    start, mark = likely_header(grids[marks[0]]), marks[0]
-    for other in reversed(marks):
+    seps = sorted(delimiter or _DELIMITERS, key=consistency, reverse=True)
+    grids = {sep: [next(reader([line], line, sep)) for line in top] for sep in seps}
+    start, sep = likely_header(grids[seps[0]]), seps[0]
+    for other in reversed(seps):
         found = find_header(grids[other], is_header)
-        # Further down, an uneven delimiter can find a header's names inside a sentence.
-        if found == 0 or (found and 2 * evenness(other) >= evenness(marks[0])):
-            start, mark = found, other
-    yield from titles((f"line {n + 1}", top[n].split(mark)) for n in range(start))
-    for row in grid_rows(_records(reader(chain(top[start:], lines), top[start], mark, strict=True), start)):
-        # Spreadsheets quote a TSV file's cells; most other programs write a quote as plain text.
-        if (
-            mark == "\t"
-            and quoted is None
-            and any(c and mark in c and "\n" in c for c in row.values.values())
-        ):
+        # Below the first line, a wrong delimiter can find column names inside a sentence, so it must also
+        # split the rows consistently.
+        if found == 0 or (found and 2 * consistency(other) >= consistency(seps[0])):
+            start, sep = found, other
+    yield from titles((f"line {n + 1}", top[n].split(sep)) for n in range(start))
+    for row in grid_rows(_records(reader(chain(top[start:], lines), top[start], sep, strict=True), start)):
+        # Spreadsheets quote the cells of a TSV file, but most other programs write quotes as plain text.
+        if sep == "\t" and quoted is None and any(c and sep in c and "\n" in c for c in row.values.values()):
             raise InputError(
-                f"{row.place} opens a quote that takes in what look like further rows. "
-                "Set `quoted` to false if quotes are plain text in this file, or to true if it is one cell."
+                f"{row.place} opens a quote that seems to include the following rows. Set `quoted` to false "
+                "if quotes are plain text in this file, or to true if the quoted text is one cell."
             )
         yield row
 
 
-def _top(lines: Iterator[str]) -> list[str]:
-    """The lines that may hold the header; no more than csv takes for one cell."""
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    """Read the lines that may contain the header. Stops early, to stay within csv's size limit per cell."""
     top: list[str] = []
     for line in islice(lines, HEADER_SEARCH):
         top.append(line)

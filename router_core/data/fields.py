@@ -1,4 +1,4 @@
-"""A row's raw values as the fields of a sample."""
+"""Convert a row's raw values into the fields of a sample."""
 
 import json
 import math
@@ -19,7 +19,7 @@ _SPLIT_NAMES |= {"dev": "validation", "val": "validation", "valid": "validation"
 
 _TURN_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 
-# A row's values: by field, then by the columns that fill it.
+# A row's values, as {field: {column: value}}. Several columns can fill one field.
 Cells = dict[str, dict[str, Any]]
 
 
@@ -27,15 +27,15 @@ Cells = dict[str, dict[str, Any]]
 class Parsed:
     sample: Sample
     marked: Marked | None
-    """For multiple choice, the answer that is still to be matched with an option."""
+    """For multiple choice: the answer, which still has to be matched to an option."""
     cut: str | None
-    """What of the row's end the sample lacks."""
+    """If the end of the row was left out of the sample, the reason to report."""
 
 
 def parse_row(
     where: str, cells: Cells, defaults: dict[str, str | None], every_turn: bool = False
 ) -> list[Parsed]:
-    """The sample in a row; with `every_turn`, one for each of a chat's exchanges."""
+    """Parse a row into one sample or, with `every_turn`, into one sample per exchange of a chat."""
 
     def value(field: str) -> Any:
         return next(iter(cells.get(field, {}).values()), None)
@@ -81,7 +81,7 @@ def parse_row(
 
 
 def _chat(cells: Cells) -> list[Turn] | None:
-    """A row's turns, if it is a chat: in one column, or cut into a prompt and a completion."""
+    """A row's turns, or None if it is not a chat. A chat is one column, or a prompt and a completion."""
     answer = next(iter(cells.get("answer", {}).values()), None)
     reply = _as_turns("the answer", answer)
     if "messages" in cells:
@@ -98,10 +98,12 @@ def _chat(cells: Cells) -> list[Turn] | None:
 
 
 def _as_turns(field: str, value: Any) -> list[Turn]:
-    """Nothing, unless the value is a turn or a list of them."""
+    """Parse a turn or a list of turns. Any other value gives an empty list."""
     items = found if isinstance(found := decoded(value), list) else [found]
-    spoken = all(isinstance(item, dict) and any(keys <= item.keys() for keys in _TURN_KEYS) for item in items)
-    return _turns(field, items) if spoken else []
+    all_turns = all(
+        isinstance(item, dict) and any(keys <= item.keys() for keys in _TURN_KEYS) for item in items
+    )
+    return _turns(field, items) if all_turns else []
 
 
 def _question(cells: Cells) -> str:
@@ -119,7 +121,7 @@ def _question(cells: Cells) -> str:
 
 def _plain_exchange(cells: Cells, history: list[Turn]) -> Exchange:
     ((column, value),) = cells["answer"].items()
-    if plain_name(column) == "answers":  # all that count as right, as in SQuAD
+    if plain_name(column) == "answers":  # a list of accepted answers, as in SQuAD
         value = value.get("text", value) if isinstance(value, dict) else value
         value = next(iter(value), None) if isinstance(value, list) else value
     question, answer = _question(cells), _text(value)
@@ -142,15 +144,17 @@ def _text(value: Any) -> str:
 
 
 def _nested(field: str, value: Any, *kinds: type) -> Any:
-    """A list or an object, which a flat file holds as JSON text."""
+    """Parse a list or an object. Flat files such as CSV store these as JSON text."""
     found = decoded(value) if _text(value).strip() not in ("", "null") else kinds[0]()
     if not isinstance(found, kinds):
         expected = " or ".join("an array" if kind is list else "an object" for kind in kinds)
-        raise InputError(f"{field} must be {expected} in JSON, not {_text(value)[:80]!r}. {_ignoring(field)}")
+        raise InputError(
+            f"{field} must be {expected} in JSON, not {_text(value)[:80]!r}. {_ignore_hint(field)}"
+        )
     return found
 
 
-def _ignoring(field: str) -> str:
+def _ignore_hint(field: str) -> str:
     return f"To ignore the column, pass --column {field}= or set `columns: {{{field}: null}}`."
 
 
@@ -162,7 +166,7 @@ def _objects(field: str, value: Any) -> list[dict[str, Any]]:
 
 
 def _turns(field: str, value: Any) -> list[Turn]:
-    """Alpaca's histories are pairs of a question and its answer."""
+    """Parse a list of turns. An item may also be a [question, answer] pair, as in Alpaca's histories."""
     turns = []
     for item in _nested(field, value, list):
         pair = isinstance(item, list) and len(item) == 2
@@ -184,16 +188,16 @@ def _options(columns: dict[str, Any]) -> dict[str, str]:
     if any(isinstance(option, list | dict) for option in labelled.values()):
         raise InputError("each choice must be text.")
     options = {str(label): _text(option) for label, option in labelled.items()}
-    # Only the last options may be unused: dropping an earlier one would shift letters and numbers.
+    # Drop only trailing empty options: dropping an earlier one would shift the letters and numbers.
     while options and not options[next(reversed(options))].strip():
         options.popitem()
-    # Options that all open with their own letter would get it twice in the prompt.
+    # If every option starts with its own letter, strip it, or the prompt would show the letter twice.
     lettered = [without_letter(text, letter) for letter, text in zip(LETTERS, options.values(), strict=False)]
     return options if None in lettered else dict(zip(options, map(str, lettered), strict=True))
 
 
 def _by_label(choices: Any) -> Any:
-    """Options that bear their labels, as in ARC: two lists side by side, or an object each."""
+    """Parse options that come with labels, as in ARC: two parallel lists, or one object per option."""
     match choices:
         case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
             return dict(zip(map(str, labels), texts, strict=True))
@@ -218,10 +222,10 @@ def _format(stated: str | None, answer: str, options: dict[str, str]) -> Format:
             return "call"
         case "call":
             raise InputError("the format is call, but the answer is not a JSON call with a `name`.")
-    raise InputError(f"the format {stated!r} is none of qa, mcq, call. {_ignoring('format')}")
+    raise InputError(f"the format {stated!r} is none of qa, mcq, call. {_ignore_hint('format')}")
 
 
 def _split(stated: str | None) -> Split | None:
     if stated is not None and stated.lower() not in _SPLIT_NAMES:
-        raise InputError(f"the split {stated!r} is none of {', '.join(SPLITS)}. {_ignoring('split')}")
+        raise InputError(f"the split {stated!r} is none of {', '.join(SPLITS)}. {_ignore_hint('split')}")
     return _SPLIT_NAMES[stated.lower()] if stated else None

@@ -1,4 +1,4 @@
-"""Rows from a grid of cells, whose header need not be its first line."""
+"""Read rows from a grid of cells. The header does not have to be the first line."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import mode
@@ -10,13 +10,13 @@ HEADER_SEARCH = 50  # lines
 
 
 def find_header(lines: Sequence[list[str]], is_header: IsHeader) -> int | None:
-    """The first line that names the wanted columns."""
+    """The index of the first line that contains the required column names."""
     names = ([cell.strip() for cell in cells if cell.strip()] for cells in lines)
     return next((index for index, own in enumerate(names) if is_header(own)), None)
 
 
 def likely_header(lines: Sequence[list[str]]) -> int:
-    """For an error to quote: the first line that is as full as most."""
+    """Guess the header, for error messages: the first line with the most common number of filled cells."""
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in lines]
     return filled.index(mode([count for count in filled if count > 1] or [max(filled)]))
 
@@ -28,19 +28,20 @@ def titles(lines: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
 
 
 def grid_rows(lines: Iterator[tuple[str, list[str]]]) -> Iterator[Row]:
-    """From each line's place and cells, the header first."""
+    """Convert (place, cells) pairs to rows. The first pair is the header."""
     place, cells = next(lines)
     header = [cell.strip() for cell in cells]
-    if twice := repeated(filter(None, header)):
-        raise InputError(f"{place} names the column {twice!r} twice.")
+    if duplicate := repeated(filter(None, header)):
+        raise InputError(f"{place} has the column {duplicate!r} twice. Rename or remove one.")
     named = max((index + 1 for index, name in enumerate(header) if name), default=0)
     rows = [(place, cells) for place, cells in lines if any(map(str.strip, within_limits(cells, place)))]
-    # One more, empty cell on every row is a closing delimiter. On only some, a stray one has shifted them.
-    closed = len(rows) > 1 and all(len(cells) == len(header) + 1 for _, cells in rows)
+    # An extra empty cell on every row is a trailing delimiter. If only some rows have one, a stray delimiter
+    # has shifted their cells.
+    trailing_delimiter = len(rows) > 1 and all(len(cells) == len(header) + 1 for _, cells in rows)
     for place, cells in rows:
         if [cell.strip() for cell in cells] == header:
             yield Row(place, fault=NoSample("it repeats the header."))
-        elif len(cells) > len(header) + closed or any(map(str.strip, cells[named:])):
+        elif len(cells) > len(header) + trailing_delimiter or any(map(str.strip, cells[named:])):
             count = f"it has {len(cells)} cells, but the header names {named}: {header[:named]}."
             advice = "Name each column, and quote text that contains the delimiter."
             yield Row(place, fault=InputError(f"{count} {advice}"))

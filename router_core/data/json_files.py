@@ -1,4 +1,4 @@
-"""Rows from JSON Lines and JSON, read a piece at a time."""
+"""Read rows from JSON Lines and JSON files incrementally."""
 
 import json
 import re
@@ -46,7 +46,7 @@ _DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_object)
 
 
 def decoded(value: Any) -> Any:
-    """The array or object that a flat file holds as JSON text; anything else as it is."""
+    """Parse a string that contains a JSON array or object. Any other value is returned unchanged."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
@@ -68,12 +68,12 @@ def json_lines(text: IO[str]) -> Iterator[Row]:
             raise
         except ValueError as error:
             reason = getattr(error, "msg", error)
-            advice = "Write one object a line, or name a file with an array .json."
+            advice = "Write one object per line, or use the suffix .json for a file that holds an array."
             yield Row(place, fault=InputError(f"not JSON ({reason}). {advice}"))
 
 
 def json_items(text: IO[str]) -> Iterator[Row]:
-    """An array's items, or objects that simply follow each other, as many exports named .json have them."""
+    """Read the items of an array, or a sequence of objects, which many exported .json files contain."""
     stream = _Stream(text)
     array = stream.skip("[")
     for number in count(1):
@@ -88,7 +88,7 @@ def json_items(text: IO[str]) -> Iterator[Row]:
 
 
 def unwrapped(rows: list[Row], is_header: IsHeader) -> list[Row]:
-    """The items of a file such as {"version": 1, "data": [...]}."""
+    """If the file is a wrapper such as {"version": 1, "data": [...]}, return the items inside it."""
     wrapper = rows[0].values if len(rows) == 1 and not is_header([*rows[0].values]) else {}
     arrays = [
         value
@@ -109,10 +109,10 @@ def _row(place: str, value: Any) -> Row:
 
 
 class _Stream:
-    """Always has a whole row's length ahead, unless the file ends sooner."""
+    """A JSON reader that always buffers at least the maximum row length, unless the file ends sooner."""
 
     def __init__(self, text: IO[str]) -> None:
-        self._text, self._ahead, self._at, self._lines, self._ended = text, "", 0, 1, False
+        self._text, self._buffer, self._position, self._lines, self._ended = text, "", 0, 1, False
 
     @property
     def line(self) -> int:
@@ -120,31 +120,32 @@ class _Stream:
         return self._lines
 
     def peek(self) -> str:
-        """The next character that is no space."""
+        """Skip whitespace and return the next character without consuming it."""
         while True:
-            space = _SPACE.match(self._ahead, self._at)
+            space = _SPACE.match(self._buffer, self._position)
             assert space is not None
             self._advance(space.end())
-            if self._ended or len(self._ahead) - self._at > MAX_CHARACTERS:
-                return self._ahead[self._at : self._at + 1]
+            if self._ended or len(self._buffer) - self._position > MAX_CHARACTERS:
+                return self._buffer[self._position : self._position + 1]
             more = self._text.read(MAX_CHARACTERS)
-            self._ahead, self._at, self._ended = self._ahead[self._at :] + more, 0, not more
+            self._buffer, self._position, self._ended = self._buffer[self._position :] + more, 0, not more
 
     def skip(self, mark: str) -> bool:
         found = self.peek() == mark
-        self._advance(self._at + found)
+        self._advance(self._position + found)
         return found
 
     def value(self, place: str) -> Any:
         self.peek()
         try:
-            value, end = _DECODER.raw_decode(self._ahead, self._at)
+            value, end = _DECODER.raw_decode(self._buffer, self._position)
         except RecursionError:
             raise InputError(f"{place} {TOO_DEEP}") from None
         except ValueError as error:
             reason = getattr(error, "msg", str(error))
             ran_out = (
-                reason.startswith("Unterminated") or getattr(error, "pos", 0) - self._at > MAX_CHARACTERS - 8
+                reason.startswith("Unterminated")
+                or getattr(error, "pos", 0) - self._position > MAX_CHARACTERS - 8
             )
             fault = TOO_LONG if ran_out and not self._ended else f"is not JSON ({reason})."
             raise InputError(f"{place} {fault}") from None
@@ -152,4 +153,4 @@ class _Stream:
         return value
 
     def _advance(self, to: int) -> None:
-        self._lines, self._at = self._lines + self._ahead.count("\n", self._at, to), to
+        self._lines, self._position = self._lines + self._buffer.count("\n", self._position, to), to

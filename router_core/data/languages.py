@@ -1,4 +1,4 @@
-"""A language for each row that has none."""
+"""Detect the language of rows that have none."""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def with_languages(samples: Sequence[StudySample]) -> list[StudySample]:
-    """Detected from the question and its options. The answer may be a call, or in another language."""
+    """Detect from the question and its options only: the answer may be a call, or in another language."""
     from py3langid import classify
 
     if missing := sum(sample.language is None for sample in samples):

@@ -1,4 +1,4 @@
-"""A source's rows as samples, with an account of every row that did not become one."""
+"""Load a source's rows as samples, and record every row that was skipped or truncated."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from router_core.errors import InputError, error_context
 
 logger = logging.getLogger(__name__)
 
-_PUBLISHED_BAD_ROWS = 0.1  # nobody can mend a published file
+_PUBLISHED_BAD_ROWS = 0.1  # users cannot fix a public data set, so allow this share of bad rows
 
 Layout = Callable[[dict[str, Any]], Cells]
 
@@ -29,7 +29,7 @@ Layout = Callable[[dict[str, Any]], Cells]
 class Loaded:
     samples: list[Sample] = field(default_factory=list)
     origins: list[tuple[str, str]] = field(default_factory=list)
-    """Each sample's file, and its place there."""
+    """Each sample's file, and its position in that file."""
     omissions: list[Omission] = field(default_factory=list)
     faults: list[Omission] = field(default_factory=list)
     """The omissions that are malformed rows."""
@@ -50,7 +50,7 @@ def read_samples(path: str | os.PathLike[str], **options: Any) -> list[Sample]:
 
 
 def load_source(source: SourceConfig) -> Loaded:
-    """In file order. `limit` applies later, when a study draws its rows."""
+    """Load all samples in file order. `limit` is applied later, when a study draws its rows."""
     loaded, layouts = Loaded(), []
     with error_context(source.place):
         for file in source.files():
@@ -58,10 +58,10 @@ def load_source(source: SourceConfig) -> Loaded:
                 for sheet, rows in read_tables(file, source, partial(_is_header, source)).items():
                     name = ", sheet ".join(filter(None, [file.within or file.path.name, sheet]))
                     with error_context(sheet and f"sheet {sheet}"):
-                        layouts += _add(loaded, source, name, rows, file.path.stem)
+                        layouts += _add_rows(loaded, source, name, rows, file.path.stem)
         _check(loaded, source)
-    for told in filter(None, dict.fromkeys(layouts)):
-        logger.info("%s: %s", source.name, told)
+    for description in filter(None, dict.fromkeys(layouts)):
+        logger.info("%s: %s", source.name, description)
     return loaded
 
 
@@ -74,7 +74,7 @@ def _is_header(source: SourceConfig, names: list[str]) -> bool:
 
 
 def _layout(source: SourceConfig, found: list[str], stem: str) -> tuple[Layout, str]:
-    """What takes a row's values to a sample's fields, and that in words."""
+    """Return a function that maps a row's values to a sample's fields, and a description for the log."""
     if source.reader:
         return _published_layout(source, found, stem), ""
     known = [
@@ -82,15 +82,17 @@ def _layout(source: SourceConfig, found: list[str], stem: str) -> tuple[Layout, 
     ]
     hint = f" It looks like {known[0]}: pass --reader {known[0]}, or set `reader`." if known else ""
     if known and READERS[known[0]].selective:
-        raise InputError(f"some of its rows are marked as wrong answers.{hint}")
+        raise InputError(f"some of the file's rows are marked as wrong answers.{hint}")
     try:
         columns = match_columns(found, source.columns)
     except MissingColumn as error:
         raise MissingColumn(f"{error}{hint}") from None
-    told = [f"{name} from {' + '.join(own)}" for name, own in columns.items() if own != [name]]
+    description = [f"{name} from {' + '.join(own)}" for name, own in columns.items() if own != [name]]
     if unused := [column for column in found if not any(column in own for own in columns.values())]:
-        told.append(f"columns not used: {', '.join(unused)}")
-    return lambda row: {name: {c: row.get(c) for c in own} for name, own in columns.items()}, "; ".join(told)
+        description.append(f"columns not used: {', '.join(unused)}")
+    return lambda row: {name: {c: row.get(c) for c in own} for name, own in columns.items()}, "; ".join(
+        description
+    )
 
 
 def _published_layout(source: SourceConfig, found: list[str], stem: str) -> Layout:
@@ -109,17 +111,22 @@ def _published_layout(source: SourceConfig, found: list[str], stem: str) -> Layo
 
 
 def _layouts(source: SourceConfig, rows: list[Row], stem: str) -> dict[tuple[str, ...], tuple[Layout, str]]:
-    """By a row's keys, as a JSON file may mix shapes. An incomplete row is read like a whole one."""
+    """One layout per set of keys, since a JSON file may mix row formats.
+
+    A row that lacks required keys is read with the layout of a complete row.
+    """
     shapes = dict.fromkeys(tuple(row.values) for row in rows if row.values)
-    whole = (
+    complete = (
         [] if source.reader or source.columns else [keys for keys in shapes if _is_header(source, [*keys])]
     )
-    usual = whole[0] if whole else dict.fromkeys(key for keys in shapes for key in keys)
-    return {keys: _layout(source, [*filter(None, keys if keys in whole else usual)], stem) for keys in shapes}
+    usual = complete[0] if complete else dict.fromkeys(key for keys in shapes for key in keys)
+    return {
+        keys: _layout(source, [*filter(None, keys if keys in complete else usual)], stem) for keys in shapes
+    }
 
 
-def _add(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], stem: str) -> list[str]:
-    """Returns what was understood, in words."""
+def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], stem: str) -> list[str]:
+    """Add one table's rows to `loaded`. Returns the descriptions of the layouts that were used."""
     reader = READERS[source.reader] if source.reader else source
     defaults = {
         "language": source.language or reader.language,
@@ -147,7 +154,7 @@ def _add(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], stem:
         loaded.samples.append(replace(parsed.sample, answer=answer))
         loaded.origins.append((name, place))
         loaded.omissions += [Omission(name, place, "truncated", parsed.cut)] if parsed.cut else []
-    return [told for _, told in layouts.values()]
+    return [description for _, description in layouts.values()]
 
 
 def _check(loaded: Loaded, source: SourceConfig) -> None:
@@ -160,7 +167,10 @@ def _check(loaded: Loaded, source: SourceConfig) -> None:
     )
     bad, rows = len(loaded.faults), len(loaded.faults) + len(loaded.samples)
     if bad > allowed * rows:
-        advice = f" {bad} of {rows} rows are malformed; `max_bad_rows` (--max-bad-rows) is the share to skip."
+        advice = (
+            f" {bad} of {rows} rows are malformed; `max_bad_rows` (--max-bad-rows) sets the share "
+            "of rows that may be skipped."
+        )
         raise InputError(example(loaded.faults[0]) + (advice if loaded.samples else ""))
     if not loaded.samples:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The data files behind a path: a file, a folder, a pattern, a zip archive, or a data set on the Hub."""
+"""Find the data files at a path: a file, a folder, a glob pattern, a zip archive or a Hub data set."""
 
 import io
 import logging
@@ -20,8 +20,8 @@ from router_core.errors import InputError, Unavailable, unreachable
 
 logger = logging.getLogger(__name__)
 
-_UNREAD = (".xls", ".xlsm", ".ods", ".gz", ".bz2", ".zst", ".arrow")
-# Hidden files, Excel's lock files, and what describes a data set on the Hub.
+_UNSUPPORTED_SUFFIXES = (".xls", ".xlsm", ".ods", ".gz", ".bz2", ".zst", ".arrow")
+# Hidden files, Excel's lock files, and the metadata files of a Hub data set.
 _NOT_DATA = re.compile(r"(^|/)(\.|~\$|dataset_(infos?|dict)\.json$)")
 
 
@@ -30,7 +30,7 @@ class DataFile:
     filesystem: fsspec.AbstractFileSystem
     location: str
     within: str
-    """Its name inside the folder or archive; empty for a file on its own."""
+    """The file's path inside the folder or archive. Empty if the source is a single file."""
 
     @property
     def path(self) -> PurePosixPath:
@@ -52,7 +52,7 @@ class DataFile:
 
 
 def find_files(path: str, suffixes: Sequence[str]) -> list[DataFile]:
-    """At a local path or fsspec URL. A name is a pattern only if nothing bears it."""
+    """List the files at a local path or fsspec URL. A path is a glob pattern only if it does not exist."""
     try:
         filesystem, root = fsspec.url_to_fs(path)
     except (ImportError, ValueError) as error:
@@ -73,18 +73,20 @@ def find_files(path: str, suffixes: Sequence[str]) -> list[DataFile]:
         file for file in files if file.path.suffix.lower() in suffixes and not _NOT_DATA.search(file.within)
     ]
     if others := [
-        f.within for f in files if f.path.suffix.lower() in _UNREAD and not _NOT_DATA.search(f.within)
+        f.within
+        for f in files
+        if f.path.suffix.lower() in _UNSUPPORTED_SUFFIXES and not _NOT_DATA.search(f.within)
     ]:
         logger.warning(
-            "%s: %d files are of a kind that is not read, such as %s", path, len(others), others[0]
+            "%s: skipping %d files of an unsupported type, such as %s", path, len(others), others[0]
         )
     if not wanted:
-        raise Unavailable(f"there is no {', '.join(suffixes)} file there.")
+        raise Unavailable(f"found no file that ends in one of {', '.join(suffixes)}.")
     return wanted
 
 
 def name_of(path: str) -> str:
-    """A file's stem; of a pattern, the last folder before it."""
+    """A source's default name: the file's stem or, for a glob pattern, the last folder before it."""
     whole = re.search(r"[*?]", path) is None
     return (PurePosixPath(path) if whole else _before_pattern(path)).stem.replace(":", "-") or "data"
 
@@ -94,7 +96,10 @@ def _before_pattern(path: str) -> PurePosixPath:
 
 
 def on_hub(path: str, folder: Path = Path()) -> tuple[str, str] | None:
-    """Data set and pattern of `hf://datasets/OWNER/NAME/PATTERN`, or of OWNER/NAME if no OWNER is here."""
+    """Return the Hub data set and file pattern that `path` refers to, or None if it is not a Hub path.
+
+    Accepts `hf://datasets/OWNER/NAME/PATTERN`, and `OWNER/NAME` if there is no local folder OWNER.
+    """
     if url := re.fullmatch(r"hf://datasets/([^/]+/[^/]+)/?(.*)", path):
         return url[1], url[2] or "*"
     bare = re.fullmatch(
@@ -111,10 +116,10 @@ def _archive(file: DataFile) -> fsspec.AbstractFileSystem:
 
 
 def download(repository: str, pattern: str, revision: str | None, suffixes: Sequence[str]) -> list[DataFile]:
-    """What `pattern` matches in a Hub data set. Once fetched, this works offline."""
+    """Download the files of a Hub data set that match `pattern`. Once they are cached, this works offline."""
     from huggingface_hub import snapshot_download
 
-    remedy = "or download its files yourself and name them with `path`."
+    remedy = "or download the files yourself and set `path` to them."
     patterns = [f"*{suffix}" for suffix in suffixes] if pattern == "*" else [pattern, f"{pattern}/*"]
     try:
         folder = snapshot_download(
@@ -122,10 +127,10 @@ def download(repository: str, pattern: str, revision: str | None, suffixes: Sequ
         )
     except (OSError, ValueError) as error:
         raise Unavailable(
-            f"it is nothing local, and the Hugging Face Hub did not serve it ({type(error).__name__}). Check "
-            f"the name, the network and HF_TOKEN, {remedy}"
+            "it is not a local path, and the download from the Hugging Face Hub failed "
+            f"({type(error).__name__}). Check the name, the network and HF_TOKEN, {remedy}"
         ) from None
-    # The cache may hold more of the data set than was asked for, and its files are links.
+    # The cache may contain more files than were requested, and its files are symlinks.
     names = sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
     files = [
         replace(file, within=f"{name}/{file.within}".rstrip("/"))
@@ -135,5 +140,5 @@ def download(repository: str, pattern: str, revision: str | None, suffixes: Sequ
         for file in find_files(f"{folder}/{name}", suffixes)
     ]
     if not files:
-        raise Unavailable(f"it has no file {pattern}. Name another `revision`, {remedy}")
+        raise Unavailable(f"the data set has no file {pattern}. Set another `revision`, {remedy}")
     return files

@@ -1,4 +1,4 @@
-"""Rows that are left out or cut short. None goes without a word."""
+"""Rows that are skipped or truncated. All of them are reported to the user."""
 
 import logging
 from collections import defaultdict
@@ -20,7 +20,7 @@ class Omission:
 
 
 def announce(omissions: Iterable[Omission]) -> None:
-    """A warning for each file and reason."""
+    """Log one warning per file and reason."""
     groups = defaultdict(list)
     for omission in omissions:
         groups[omission.file, omission.kind, omission.reason].append(omission.place)
@@ -30,4 +30,4 @@ def announce(omissions: Iterable[Omission]) -> None:
             "%s: %d %s %s (%s): %s", file, len(places), "rows" if places[1:] else "row", kind, shown, reason
         )
     if rest := sum(map(len, list(groups.values())[_KINDS_SHOWN:])):
-        logger.warning("And %d more rows, in other files or for other reasons.", rest)
+        logger.warning("%d more rows were skipped or truncated, in other files or for other reasons.", rest)

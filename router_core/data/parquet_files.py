@@ -1,4 +1,4 @@
-"""Rows from Parquet."""
+"""Read rows from Parquet files."""
 
 from collections.abc import Iterator
 from typing import IO, Any
@@ -14,9 +14,10 @@ def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
     try:
         table = pq.ParquetFile(file)
         for group in map(table.metadata.row_group, range(table.num_row_groups)):
-            if group.total_byte_size > 4 * MAX_CHARACTERS * max(group.num_rows, 1):  # before unpacking it
+            # Checked before decompressing.
+            if group.total_byte_size > 4 * MAX_CHARACTERS * max(group.num_rows, 1):
                 raise InputError(f"a row {TOO_LONG}")
-        # Python has no nanoseconds, and would print a float32 of 0.1 with 17 digits.
+        # Read these types as text: Python has no nanoseconds, and prints a float32 0.1 with 17 digits.
         schema = pa.schema(
             column.with_type(pa.string())
             if pa.types.is_timestamp(column.type)
@@ -37,7 +38,10 @@ def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each struct the fields of all rows: one call would get every other call's arguments."""
+    """Drop null fields from structs.
+
+    Parquet gives each struct the fields of all rows, so a call would get every other call's arguments.
+    """
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,7 @@
-"""Public data sets by name: the paper's five (A.3), and stand-ins. Each turns its rows into plain ones."""
+"""Readers for public data sets: the paper's five (A.3) and some substitutes.
+
+Each reader converts a row of its data set into the fields of a sample.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,41 +23,43 @@ Values = dict[str, Any]
 @dataclass(frozen=True)
 class Origin:
     stem: str
-    """Of the row's file."""
+    """The name of the row's file, without its suffix."""
     answer_as: Reading | None
 
 
 @dataclass(frozen=True)
 class Reader:
     convert: Callable[[Values, Origin], Values | None]
-    """Gives a sample's fields, with the right option as text; or None for a row that is not wanted."""
+    """Returns a sample's fields, with the correct option as text, or None for a row to skip."""
     columns: Sequence[str]
-    """Those that tell its files from others."""
+    """The columns that identify this data set's files."""
     language: str | None
     format: Format
     hub: tuple[str, str] | None = None
-    """The data set's id, and the pattern of its files."""
+    """The data set's Hub id, and the glob pattern of its files."""
     folder: str | None = None
-    """Where a download has this folder, only that is read."""
+    """If the download contains a folder with this name, only that folder is read."""
     selective: bool = False
-    """Whether its files have rows that look like samples, and must not be learned."""
+    """Whether the files contain rows that look like valid samples but must not be trained on."""
 
 
 def _choice(question: Any, options: Any, answer: Any, *readings: Reading) -> Values:
     if not isinstance(options, list | dict):
-        raise InputError("the options are no list.")
+        raise InputError("the options are not a list.")
     labelled = options if isinstance(options, dict) else dict(zip(LETTERS, options, strict=False))
     texts = {label: "" if text is None else str(text) for label, text in labelled.items()}
     marked = Marked("", texts, str(answer))
-    meant = {text for reading in readings if (text := marked.read(reading))}
-    if len(meant) > 1:
-        raise InputError(f"the answer {answer!r} may mean {' or '.join(sorted(meant))}. Set `answer_as`.")
-    if not meant:
+    candidates = {text for reading in readings if (text := marked.read(reading))}
+    if len(candidates) > 1:
+        raise InputError(
+            f"the answer {answer!r} may mean {' or '.join(sorted(candidates))}. Set `answer_as`."
+        )
+    if not candidates:
         raise InputError(f"the answer {answer!r} names none of the options.")
     return {
         "question": question,
         "choices": [text for text in marked.options.values() if text],
-        "answer": meant.pop(),
+        "answer": candidates.pop(),
     }
 
 
@@ -68,7 +73,7 @@ def _benchhub(row: Values, origin: Origin) -> Values | None:
     question, options = _joined(row.get("context"), row["prompt"]), row["options"]
     if row.get("answer_str") and isinstance(options, list) and row["answer_str"] in options:
         return _choice(question, options, row["answer_str"], "text")
-    # How `answer` is encoded is not documented, so a row counts only if all readings that fit agree.
+    # The encoding of `answer` is not documented, so a row is used only if all readings that fit agree.
     readings = [origin.answer_as] if origin.answer_as else get_args(Reading)
     return _choice(question, options, row.get("answer"), *readings)
 
@@ -121,7 +126,7 @@ def _massive(row: Values, origin: Origin) -> Values:
         "question": row["utt"],
         "answer": row["intent"] and {"name": row["intent"], "arguments": arguments},
         "language": str(row["locale"]).partition("-")[0],
-        "group": f"massive-{row['id']}",  # one utterance in every locale
+        "group": f"massive-{row['id']}",  # keeps all translations of an utterance in one split
         "metadata": {"scenario": row["scenario"], "locale": row["locale"]},
     }
 

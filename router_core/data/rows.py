@@ -1,4 +1,4 @@
-"""What every file format gives, and the limits that all of them keep."""
+"""The row type that all file readers return, and the size limits that they all enforce."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -8,24 +8,24 @@ from typing import IO, Any
 from router_core.errors import InputError
 
 MAX_CHARACTERS, MAX_DEPTH = 4_000_000, 64
-TOO_LONG = f"is longer than the limit of {MAX_CHARACTERS:,} characters a row. Split it or remove it."
+TOO_LONG = f"is longer than the limit of {MAX_CHARACTERS:,} characters per row. Split it or remove it."
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels."
 
-# Whether a line's cells name the columns that are wanted.
+# Tells whether a line's cells contain the required column names.
 IsHeader = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
 class Row:
     place: str
-    """Such as "line 3"."""
+    """The row's position in its file, such as "line 3"."""
     values: dict[str, Any] = field(default_factory=dict)
     fault: InputError | None = None
-    """Why it has no values."""
+    """The error that explains why the row has no values."""
 
 
 class NoSample(InputError):
-    """A sound row with nothing to learn from, such as a title or an unanswered question. It is skipped."""
+    """A valid row with nothing to train on, such as a title or an unanswered question. It is skipped."""
 
 
 def bounded_lines(text: IO[str]) -> Iterator[str]:

@@ -29,13 +29,13 @@ class Sample:
 
     @property
     def user_turn(self) -> str:
-        """What the model is asked: the question, then any options by letter."""
+        """The user message that the model sees: the question, then any options with their letters."""
         options = (f"{letter}. {choice}" for letter, choice in zip(LETTERS, self.choices, strict=False))
         return "\n".join([self.question, *options])
 
     @property
     def reply(self) -> str:
-        """What an expert learns to say."""
+        """The reply that an expert is trained to give."""
         if self.format == "mcq":
             return f"{LETTERS[self.choices.index(self.answer)]}. {self.answer}"
         return self.answer
@@ -43,11 +43,11 @@ class Sample:
 
 @dataclass(frozen=True, kw_only=True)
 class StudySample(Sample):
-    """A sample with its place in a study."""
+    """A sample with the id, source and split that a study gave it."""
 
     sample_id: str
     source: str
     split: Split
     unit: str
-    """Shared by the rows that a group or a repeated question ties together."""
+    """Rows linked by a group or by a repeated question share a unit, and always share a split."""
     language_detected: bool = False

@@ -1,4 +1,4 @@
-"""A source of data: where its files are, and how to read them."""
+"""The config of one data source: where its files are, and how to read them."""
 
 import hashlib
 from typing import Annotated, Any, Literal, Self
@@ -19,39 +19,39 @@ from router_core.urls import check_location
 class SourceConfig(Dialect):
     """One entry of `sources`."""
 
-    # Results depend on the files' content, not on where they lie.
+    # Results depend on the files' content, not on their location.
     operational = frozenset({"path", "revision"})
 
     path: Annotated[str, AfterValidator(check_location)] | None = None
-    """A data file; a folder, pattern or zip archive of them; or a data set on the Hugging Face Hub."""
+    """A data file, a folder, a glob pattern, a zip archive, or a data set on the Hugging Face Hub."""
     reader: ReaderName | None = None
-    """The public data set whose layout the files have. Without a `path` it comes from the Hub."""
+    """The public data set whose format the files have. Without a `path`, it is downloaded from the Hub."""
     revision: str | None = None
-    """Of the data set on the Hub."""
+    """The branch, tag or commit of the data set on the Hub."""
     name: str = ""
-    """The `source` column in SQL. Default: the reader's name, or the file's."""
+    """The source's name, shown in the `source` column in SQL. Default: the reader's or the file's name."""
     limit: PositiveInt | None = None
-    """Take a seeded sample of at most this many rows."""
+    """The maximum number of rows to use. They are drawn at random, with a fixed seed."""
     columns: dict[str, Several[str] | None] = Field(default_factory=dict)
-    """The file's column for a field of the sample; null ignores a column that bears the field's name."""
+    """Maps a sample's fields to the file's columns. Set a field to null to ignore the column of that name."""
     language: str | None = None
-    """For rows without one."""
+    """The language of rows that do not specify one."""
     topic: str | None = None
-    """For rows without one."""
+    """The topic of rows that do not specify one."""
     format: Format | None = None
-    """For rows without one. Default: inferred row by row."""
+    """The format (qa, mcq or call) of rows that do not specify one. Default: inferred per row."""
     answer_as: Reading | None = None
-    """How multiple-choice answers name their option, where the file does not settle it."""
+    """How multiple-choice answers refer to their option. Needed only if the file is ambiguous."""
     turns: Literal["last", "all"] = "last"
-    """Which of a chat's exchanges are samples."""
+    """Which exchanges of a chat become samples: only the last one, or all of them."""
     max_bad_rows: float | None = Field(default=None, ge=0, le=1)
-    """The share of rows that may be malformed, and are then skipped. Default: 0; for a reader, 0.1."""
+    """The share of rows that may be malformed. They are skipped. Default: 0, or 0.1 with a `reader`."""
 
     @model_validator(mode="before")
     @classmethod
     def _name_after_file(cls, values: Any) -> Any:
         if isinstance(values, dict) and isinstance(named := values.get("reader") or values.get("path"), str):
-            return {**values, "name": values.get("name") or name_of(named)}  # a form sends ""
+            return {**values, "name": values.get("name") or name_of(named)}  # Prefect's form sends ""
         return values
 
     @field_validator("columns")
@@ -72,12 +72,12 @@ class SourceConfig(Dialect):
             hosted = ", ".join(name for name, reader in READERS.items() if reader.hub)
             raise ValueError(f"a source needs a `path`, or a `reader` that loads from the Hub: {hosted}")
         if self.reader and self.columns:
-            raise ValueError("a `reader` knows its own columns. Leave out `columns`, or `reader`")
+            raise ValueError("a `reader` defines its own columns. Remove either `columns` or `reader`")
         return self
 
     @property
     def place(self) -> str:
-        """The path, or the id on the Hub."""
+        """The source's path, or its id on the Hub."""
         return self._hub[0] if self._hub else str(self.path)
 
     @property
@@ -87,7 +87,7 @@ class SourceConfig(Dialect):
         return READERS[self.reader].hub if self.reader else None
 
     def digest(self) -> str:
-        """A hash of the files' content, and of their names where a reader may use them."""
+        """A hash of the files' content. With a reader it includes the file names, which readers may use."""
         digest = hashlib.sha256()
         with error_context(self.place):
             for file in self.files():

@@ -1,7 +1,7 @@
 """Draw a study's rows and split them 0.8/0.1/0.1.
 
-Everything here is decided by hashing, never by position, so row order does not matter and new rows leave
-old ones where they are. The price is that the shares hold on average rather than exactly.
+Everything here is decided by hashing, never by position. So row order does not matter, and adding rows does
+not move existing ones to another split. In return, the shares hold on average rather than exactly.
 """
 
 import hashlib
@@ -17,15 +17,15 @@ from router_core.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# Ordered so that a unit is named after a group rather than a question, and after the group that comes
-# first in counting order ("g9" before "g10"), which in a growing file is the older one.
-_Tie = tuple[bool, int, str]
+# A group or a question that links rows. A unit is named after its smallest link. Groups sort before
+# questions, and in natural order ("g9" before "g10"), so in a growing file the oldest group comes first.
+_Link = tuple[bool, int, str]
 
 
 def draw_samples(
     sources: Mapping[str, Sequence[Sample]], limits: Mapping[str, int | None], seed: int
 ) -> list[StudySample]:
-    """Up to `limits[name]` rows of each source with their ids and splits, all in one seeded order."""
+    """Draw up to `limits[name]` rows per source, assign ids and splits, and shuffle them with `seed`."""
     rows = [
         (source, sample_id, sample)
         for source, samples in sources.items()
@@ -40,9 +40,9 @@ def draw_samples(
         split, other = stated.setdefault(unit, (sample.split, sample))
         if split != sample.split:
             raise InputError(
-                f"{source}: {sample.question[:60]!r} is in the {sample.split} split, but its group or "
-                f"question ties it to {other.question[:60]!r} in the {split} split. Put them in one split, "
-                "or set `columns: {split: null}` to have the rows split for you."
+                f"{source}: {sample.question[:60]!r} is in the {sample.split} split, but it shares a group "
+                f"or question with {other.question[:60]!r} in the {split} split. Put them in the same split, "
+                "or set `columns: {split: null}` to split the rows automatically."
             )
 
     drawn: list[StudySample] = []
@@ -71,9 +71,9 @@ def _split(seed: int, unit: str) -> Split:
 
 
 def sample_ids(source: str, samples: Sequence[Sample]) -> list[str]:
-    """A name for each row that is unique in its source: its own id where that is unique, else its content."""
+    """A unique id for each row of a source: the row's own id if that is unique, else a content hash."""
     ids = Counter(sample.id for sample in samples)
-    # Labels stay out of a row's name, so relabelling a file draws the same rows in the same order.
+    # Labels are not part of the hash, so a relabelled file gives the same rows in the same order.
     contents = [_hash(s.question, s.answer, s.choices, s.history, s.tools) for s in samples]
     rows_by_name = defaultdict(list)
     for row, (sample, content) in enumerate(zip(samples, contents, strict=True)):
@@ -89,21 +89,21 @@ def sample_ids(source: str, samples: Sequence[Sample]) -> list[str]:
 
 
 def plain_form(question: str) -> str:
-    """What repeats of a question share, whatever their case, spacing and Unicode form."""
+    """Normalise case, whitespace and Unicode form, so that repeats of a question compare equal."""
     return " ".join(unicodedata.normalize("NFKC", question).casefold().split())
 
 
 def units_of(samples: Sequence[Sample]) -> list[str]:
-    """For each row, a name that it shares with all rows tied to it by groups and repeated questions."""
-    parents: dict[_Tie, _Tie] = {}
+    """Each row's unit: an id shared by all rows that are linked through groups or repeated questions."""
+    parents: dict[_Link, _Link] = {}
 
-    def root(tie: _Tie) -> _Tie:
-        while (parent := parents.get(tie, tie)) != tie:
-            parents[tie] = parents.get(parent, parent)
-            tie = parent
-        return tie
+    def root(link: _Link) -> _Link:
+        while (parent := parents.get(link, link)) != link:
+            parents[link] = parents.get(parent, parent)
+            link = parent
+        return link
 
-    questions: list[_Tie] = [(True, 0, plain_form(sample.question)) for sample in samples]
+    questions: list[_Link] = [(True, 0, plain_form(sample.question)) for sample in samples]
     for sample, question in zip(samples, questions, strict=True):
         if sample.group is not None:
             first, second = sorted([root((False, len(sample.group), sample.group)), root(question)])

@@ -1,4 +1,4 @@
-"""Rows from an Excel workbook, with each cell as the text that it shows."""
+"""Read rows from an Excel workbook. Each cell becomes the text that Excel displays."""
 
 import re
 import warnings
@@ -11,7 +11,7 @@ from router_core.data.grids import HEADER_SEARCH, find_header, grid_rows, likely
 from router_core.data.rows import IsHeader, NoSample, Row
 from router_core.errors import InputError, error_context, suggest
 
-MAX_UNPACKED = 500_000_000  # bytes; a workbook's texts are held in memory at once
+MAX_UNPACKED = 500_000_000  # bytes; all of a workbook's strings are held in memory at once
 _PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
 
@@ -24,24 +24,25 @@ def workbook_sheets(file: IO[bytes], is_header: IsHeader, only: str | None) -> d
                 raise InputError(
                     f"it unpacks to more than the limit of {MAX_UNPACKED:,} bytes. Save it as CSV."
                 )
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no text
+        # Openpyxl warns about styles and extensions, which contain no text.
+        with warnings.catch_warnings(action="ignore"):
             sheets = {
                 sheet.title: sheet for sheet in load_workbook(file, read_only=True, data_only=True).worksheets
             }
             if only is not None and only not in sheets:
                 raise InputError(f"it has no sheet {only!r}. {suggest(only, sheets)}")
-            return _tables({only: sheets[only]} if only else sheets, is_header, hidden_too=bool(only))
+            return _tables({only: sheets[only]} if only else sheets, is_header, include_hidden=bool(only))
     except InputError:
         raise
-    except Exception as error:  # the archive, the XML parser and openpyxl each have their own
-        raise InputError(f"not an .xlsx workbook ({error}). Save it as one, without a password.") from None
+    except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own exception types
+        raise InputError(f"not an .xlsx workbook ({error}). Save it as .xlsx, without a password.") from None
 
 
-def _tables(sheets: dict[str, Any], is_header: IsHeader, hidden_too: bool) -> dict[str, list[Row]]:
-    """Beside a sheet of samples, one of notes is skipped."""
+def _tables(sheets: dict[str, Any], is_header: IsHeader, include_hidden: bool) -> dict[str, list[Row]]:
+    """Read each sheet that has a header. If any sheet has one, the others (such as notes) are skipped."""
     grids = {name: grid for name, sheet in sheets.items() if any(map(any, grid := _grid(sheet)))}
     shown = {
-        name: grid for name, grid in grids.items() if hidden_too or sheets[name].sheet_state == "visible"
+        name: grid for name, grid in grids.items() if include_hidden or sheets[name].sheet_state == "visible"
     }
     found = {name: find_header(grid[:HEADER_SEARCH], is_header) for name, grid in shown.items()}
     starts = {name: start for name, start in found.items() if start is not None}
@@ -61,16 +62,17 @@ def _tables(sheets: dict[str, Any], is_header: IsHeader, hidden_too: bool) -> di
 
 
 def _grid(sheet: Any) -> list[list[str]]:
-    sheet.reset_dimensions()  # many programs write wrong ones
-    return [[*map(_shown, cells)] for cells in sheet.iter_rows()]
+    sheet.reset_dimensions()  # many programs write wrong dimensions
+    return [[*map(_displayed_text, cells)] for cells in sheet.iter_rows()]
 
 
-def _shown(cell: Any) -> str:
+def _displayed_text(cell: Any) -> str:
     match value := cell.value:
         case None:
             return ""
         case str():
-            return re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)  # as for a CR
+            # Excel escapes control characters, such as a carriage return.
+            return re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)
         case bool():
             return str(value).upper()
         case int() | float() if form := _PLAIN_NUMBER.fullmatch(cell.number_format):
@@ -80,7 +82,7 @@ def _shown(cell: Any) -> str:
                 shape = f"0{width}{',' if thousands else ''}.{len(decimals)}{percent or 'f'}"
                 return format(Decimal(f"{value:.15g}"), shape)
         case float():
-            return f"{value:.15g}"  # the digits that Excel keeps
+            return f"{value:.15g}"  # Excel keeps 15 significant digits
         case datetime() if value.time() == time():
             return str(value.date())
     return str(value)
