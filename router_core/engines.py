@@ -1,4 +1,4 @@
-"""Choose among the three ways to run a bundle."""
+"""Start one of the three engines that run a bundle: transformers, the vLLM plugin or an upstream vLLM."""
 
 import os
 from collections.abc import AsyncIterator
@@ -33,13 +33,13 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class Service:
-    """A running engine, and what is needed to write prompts for it."""
+    """A running engine, with everything needed to build prompts for it."""
 
     bundle: Bundle
     prompter: Prompter
     engine: Engine
     context: int
-    """The most tokens of a prompt and its reply together."""
+    """The maximum number of tokens in a prompt and its reply together."""
     max_reply_tokens: int
 
 
@@ -51,8 +51,8 @@ async def start_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator
 
     if options.engine == "vllm" and options.upstream is None:
         if options.device != "auto":
-            raise InputError("vLLM chooses its own device. Set CUDA_VISIBLE_DEVICES in place of --device.")
-        # This process's torch may not see the accelerator that vLLM has, so it does not choose the dtype.
+            raise InputError("vLLM chooses its own device. Set CUDA_VISIBLE_DEVICES instead of --device.")
+        # Use the bundle's dtype for `auto`: torch in this process may not see vLLM's accelerator.
         dtype = manifest.base.dtype if options.dtype == "auto" else options.dtype
         backbone = base_config(manifest, options.model, "cpu", dtype)
         architecture = read_architecture(backbone)

@@ -191,7 +191,11 @@ def test_a_surplus_request_gets_429_and_a_failed_step_spoils_no_later_one(bundle
 @pytest.mark.parametrize(
     ("regime", "version", "message"),
     [
-        ("all_layers", "0.33.0", "Only plugin adapters.*--upstream"),
+        (
+            "all_layers",
+            "0.33.0",
+            "needs adapters above the routing layer.*experts.regimes=plugin.*--upstream",
+        ),
         ("plugin", "0.34.0", r"needs vLLM 0\.33\.0, and this one is 0\.34\.0.*--upstream"),
         ("plugin", "0.33.0", "did not start(?s:.*)0.33.0"),
         ("plugin", None, "no vLLM executable"),

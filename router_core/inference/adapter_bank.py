@@ -1,6 +1,7 @@
-"""All of a bundle's adapters at once, each applied to its own tokens of a flat batch.
+"""Apply all of a bundle's adapters in one flat batch, each to its own tokens.
 
-PEFT switches adapters by changing the model, which is neither thread-safe nor possible in mid-forward.
+PEFT switches adapters by modifying the model. That is not thread-safe, and it is not possible in the middle
+of a forward pass.
 """
 
 import json
@@ -18,12 +19,12 @@ from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 @dataclass(frozen=True)
 class _Stack:
-    """One linear layer's adapters, side by side along their ranks."""
+    """All adapters of one linear layer, concatenated along the rank dimension."""
 
     down: Tensor  # [R, in]
     up: Tensor  # [R, out], scaled
     owners: Tensor  # [R]: the expert of each row
-    rows: dict[int, range]  # by expert
+    rows: dict[int, range]  # the rows of each expert
 
 
 class AdapterBank:
@@ -52,22 +53,24 @@ class AdapterBank:
         return list(self._stacks)
 
     def select(self, experts: Sequence[str | None], lengths: Sequence[int]) -> None:
-        """Say whose each sequence of the batch is. An id without an adapter gets the base model."""
+        """Set the expert of each sequence in the batch. An id without an adapter gets the base model."""
         numbers = [self._numbers.get(expert or "", -1) for expert in experts]
         self._active = set(numbers)
-        self._of_token = None
+        self._expert_per_token = None
         if len(self._active) > 1:
-            self._of_token = torch.tensor(numbers).repeat_interleave(torch.tensor(lengths)).to(self._device)
+            self._expert_per_token = (
+                torch.tensor(numbers).repeat_interleave(torch.tensor(lengths)).to(self._device)
+            )
 
     def add(self, module: str, inputs: Tensor, outputs: Tensor) -> None:
-        """Add the selected adapters' part to a linear layer's `outputs` [..., tokens, out], in place."""
+        """Add the selected adapters' output to a linear layer's `outputs` [..., tokens, out], in place."""
         stack = self._stacks.get(module)
         used = [stack.rows[number] for number in self._active & stack.rows.keys()] if stack else []
         if stack and used:
             rows = slice(min(part.start for part in used), max(part.stop for part in used))
             hidden = inputs.float() @ stack.down[rows].T
-            if self._of_token is not None:
-                hidden = hidden.where(self._of_token[:, None] == stack.owners[rows], 0)
+            if self._expert_per_token is not None:
+                hidden = hidden.where(self._expert_per_token[:, None] == stack.owners[rows], 0)
             outputs += hidden @ stack.up[rows]
 
 

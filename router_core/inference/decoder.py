@@ -1,7 +1,7 @@
 """Generate for many experts in one batch, routing new prompts in the middle of their prefill.
 
-A step lays its sequences end to end in one row: whole prompts beside single decoded tokens. Each sequence
-keeps its own keys and values, so any of them can join or leave between two steps.
+A step concatenates its sequences into one row: whole prompts next to single decoded tokens. Each sequence has
+its own KV cache, so it can join or leave the batch between any two steps.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from router_core.inference.selector import Selector
 
 @dataclass(eq=False)
 class Generation:
-    """A job in progress."""
+    """The state of a request that is being generated."""
 
     job: GenerationRequest
     route: Route | None = field(init=False)
@@ -38,7 +38,7 @@ class Generation:
         self.generator.manual_seed(self.generator.seed() if self.job.seed is None else self.job.seed)
 
     @property
-    def unread(self) -> list[int]:
+    def next_input_ids(self) -> list[int]:
         return self.tokens[-1:] or self.job.prompt.ids
 
 
@@ -75,9 +75,9 @@ class Decoder:
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
-        """One more token for each. Those without a route need a bundle that routes in a single prefill."""
+        """Generate one token for each. Those without a route need a bundle that routes inside the prefill."""
         model = self._backbone.model
-        row = _Row(generations, [len(generation.unread) for generation in generations])
+        row = _Row(generations, [len(generation.next_input_ids) for generation in generations])
         ends = [len(generation.job.prompt.ids) + len(generation.tokens) for generation in generations]
         positions = [
             p for end, length in zip(ends, row.lengths, strict=True) for p in range(end - length, end)
@@ -91,7 +91,9 @@ class Decoder:
                 cleanup.enter_context(block.register_forward_pre_hook(partial(self._before_routing, row)))
                 cleanup.enter_context(block.register_forward_hook(partial(self._route, row)))
             logits = model(
-                input_ids=torch.tensor([[t for g in generations for t in g.unread]], device=model.device),
+                input_ids=torch.tensor(
+                    [[t for g in generations for t in g.next_input_ids]], device=model.device
+                ),
                 position_ids=torch.tensor([positions], device=model.device),
                 logits_to_keep=torch.tensor(list(accumulate(row.lengths)), device=model.device) - 1,
                 use_cache=False,
@@ -132,6 +134,6 @@ def _sample(logits: Tensor, generation: Generation) -> int:
     job = generation.job
     if job.temperature < 1e-5:
         return int(logits.argmax())
-    chances, tokens = (logits / job.temperature).softmax(dim=0).sort(descending=True)
-    nucleus = chances[: int((chances.cumsum(dim=0) < job.top_p).sum()) + 1]
+    probabilities, tokens = (logits / job.temperature).softmax(dim=0).sort(descending=True)
+    nucleus = probabilities[: int((probabilities.cumsum(dim=0) < job.top_p).sum()) + 1]
     return int(tokens[torch.multinomial(nucleus, 1, generator=generation.generator)])

@@ -50,7 +50,7 @@ class EmbeddedEngine:
         results: list[Delta | EngineError]
         try:
             results = [*await asyncio.get_running_loop().run_in_executor(thread, self._core.step, batch)]
-        except Exception as error:  # such as no memory: this batch fails, and the next one starts clean
+        except Exception as error:  # such as out of memory: this batch fails, and the next one starts clean
             logger.exception("A step failed for %d requests: %s", len(batch), error)
             results = [EngineError("The model failed on this request.") for _ in batch]
         for generation, result in zip(batch, results, strict=True):

@@ -1,4 +1,4 @@
-"""A bundle's tensors beside its base model: what both the Python API and the server run on."""
+"""A bundle loaded together with its base model. Both the Python API and the server run on this."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -29,15 +29,15 @@ class LoadedBundle:
         self.selector = Selector(bundle, self.backbone.model.device)
         pinned = manifest.routing.encoder
         self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
-        self._lock = threading.RLock()  # a forward pass hangs hooks on the model
+        self._lock = threading.RLock()  # a forward pass registers hooks on the shared model
 
     @cached_property
     def decoder(self) -> Decoder:
-        """Loads the adapters, which routing alone never needs."""
+        """Created on first use, because it loads the adapters and routing alone does not need them."""
         return Decoder(self.bundle, self.backbone, self.selector)
 
     def route(self, prompts: Sequence[Prompt]) -> list[Route]:
-        """A pass of its own, without any adapter."""
+        """Route in a separate forward pass, without any adapter."""
         layer = self.bundle.manifest.routing.layer
         with self._lock:
             if layer is None:
@@ -51,7 +51,7 @@ class LoadedBundle:
         return torch.from_numpy(encode(self._encoder, texts, batch_size=32))
 
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
-        """One more token for each, after routing those that have no route yet."""
+        """Generate one token for each, after routing those that have no route yet."""
         with self._lock:
             unrouted = [generation for generation in generations if generation.route is None]
             if unrouted and not self.bundle.single_prefill:
@@ -62,5 +62,5 @@ class LoadedBundle:
             return self.decoder.step(generations)
 
     def has_room(self, batch: Iterable[Generation]) -> bool:
-        """Whether a step's memory allows one more prompt."""
-        return sum(len(generation.unread) for generation in batch) < self.backbone.config.batch_tokens
+        """Whether the batch is still under its token budget, so that one more prompt may join."""
+        return sum(len(generation.next_input_ids) for generation in batch) < self.backbone.config.batch_tokens

@@ -1,4 +1,4 @@
-"""What every engine takes and gives."""
+"""The request and response types that all engines share."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ Finish = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Route:
-    """Who answers a prompt."""
+    """The routing decision: which expert answers a prompt."""
 
     expert: str
     """The expert's name, or `base`."""
     expert_id: str
     confidence: float
-    """The winner's share of the routing vote, or a gate's probability; 1 for a forced expert."""
+    """The expert's share of the routing vote, or its gate's probability. 1 for a forced expert."""
     fallback: bool
     """Whether the prompt is far from the training data. `expert` is then the bundle's fallback."""
 
@@ -32,7 +32,7 @@ class GenerationRequest:
     prompt: "Prompt"
     max_tokens: int
     route: Route | None = None
-    """None leaves the choice to the engine."""
+    """The route to use. If None, the engine routes the prompt."""
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int | None = None
@@ -40,7 +40,7 @@ class GenerationRequest:
 
 @dataclass(frozen=True)
 class Delta:
-    """A job's newest tokens. The last delta has a `finish`."""
+    """The newest tokens of a request. The last delta has a `finish` reason."""
 
     route: Route
     tokens: list[int]
@@ -49,7 +49,7 @@ class Delta:
 
 class Engine(Protocol):
     def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        """Closing the generator abandons the job."""
+        """Stream the reply. Closing the generator cancels the request."""
 
     async def healthy(self) -> bool: ...
 

@@ -45,7 +45,7 @@ class Router:
         device: str = "auto",
         dtype: str = "auto",
     ) -> Self:
-        """`model` names a copy of the base model, such as a local folder. Other weights are refused."""
+        """Load a bundle. `model` may point to a copy of its base model, but other weights are rejected."""
         return cls(LoadedBundle(Bundle.open(path), model, device, dtype))
 
     @property
@@ -54,7 +54,7 @@ class Router:
         return [expert.name for expert in self._core.bundle.manifest.experts]
 
     def route(self, prompts: str | Sequence[Chat | Sample]) -> list[Route]:
-        """A route for each prompt. Only the blocks up to the routing layer run."""
+        """Return one route per prompt. Only the blocks up to the routing layer are run."""
         return [
             route for batch in in_batches(self._render(prompts), 256) for route in self._core.route(batch)
         ]
@@ -69,12 +69,13 @@ class Router:
         top_p: float = 1.0,
         seed: int | None = None,
     ) -> list[Reply]:
-        """A reply to each prompt: greedy, and as long as in training, unless told otherwise."""
+        """Return one reply per prompt. By default decoding is greedy, with the length limit from training."""
         core, prompter = self._core, self._core.backbone.prompter
         limit = prompter.max_answer_tokens if max_new_tokens is None else max_new_tokens
         if limit < 1 or not temperature >= 0 or not 0 <= top_p <= 1:
             raise InputError(
-                "max_new_tokens must be 1 or more, temperature 0 or more, and top_p from 0 to 1."
+                "max_new_tokens must be 1 or more, temperature 0 or more, and top_p from 0 to 1, "
+                f"but they are {limit}, {temperature} and {top_p}."
             )
         forced, context = forced_route(core.bundle, expert), core.backbone.architecture.context
         waiting = deque(

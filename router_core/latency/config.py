@@ -11,8 +11,8 @@ class LatencyConfig(Settings):
     """The `latency` section."""
 
     engine: Literal["transformers", "vllm"] = "transformers"
-    """What runs the prefill."""
+    """The engine whose prefill is timed."""
     prompt_tokens: Several[PositiveInt] = Field(default=[17, 64, 256, 1024], min_length=1)
-    """The lengths to time."""
+    """The prompt lengths to time, in tokens."""
     repeats: PositiveInt = 9
-    """Timings of each method at each length."""
+    """The number of timings per method and prompt length."""

@@ -1,4 +1,4 @@
-"""What routing costs (section 5.4). Methods take turns, so that a machine's drifting speed hits all alike."""
+"""Time routing (section 5.4). Methods alternate, so that drift in machine speed affects all equally."""
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -23,14 +23,17 @@ Work = dict[str, Callable[[], Any]]
 
 
 def prompt_of_length(prompter: Prompter, questions: Sequence[str], length: int) -> Prompt:
-    """Questions end to end. There is no template, which alone can be longer than the shortest prompt."""
+    """Concatenate questions to `length` tokens. No template is used: it alone may exceed that length."""
     tokens = (token for text in cycle(questions) for token in prompter.plain(f"{text}\n"))
     ids = list(islice(tokens, length))
     return Prompt(ids, slice(0, length), prompter.text(ids))
 
 
 def prefills(service: Service, prompt: Prompt, outside: Mapping[str, LoadedBundle]) -> Work:
-    """Ways to the first token: with a fixed adapter, routed in the prefill, and routed `outside` first."""
+    """The methods whose time to first token is measured.
+
+    They are: a fixed adapter, routing inside the prefill, and routing first with each bundle in `outside`.
+    """
 
     async def first_token(choose: Callable[[], Route | None]) -> None:
         async with aclosing(service.engine.stream(GenerationRequest(prompt, 1, choose()))) as deltas:
@@ -51,28 +54,28 @@ def prefills(service: Service, prompt: Prompt, outside: Mapping[str, LoadedBundl
 def parts(
     core: LoadedBundle, prompt: Prompt, nearest_centroid: Callable[[np.ndarray], object] | None
 ) -> Work:
-    """Pooling and the two ways from a vector to a cluster, each on its own."""
+    """The routing steps to time separately: pooling, and the two ways to map a vector to a cluster."""
     layer, device = core.bundle.manifest.routing.layer, core.backbone.model.device
     pool: Callable[[], torch.Tensor]
     if layer is None:
         pool = partial(core.encode, [prompt.text])
         vector = pool().to(device)
-        general = NoveltyVectors.whole(vector)
+        novelty = NoveltyVectors.whole(vector)
     else:
         tokens = TokenBatch.of(read_states(core.backbone, [prompt], [layer])[layer], device)
         pool = partial(core.selector.pool, tokens)
-        vector, general = pool(), NoveltyVectors.average(tokens)
-    work: Work = {"pooling": pool, "head": partial(core.selector.head, vector, general)}
+        vector, novelty = pool(), NoveltyVectors.average(tokens)
+    work: Work = {"pooling": pool, "head": partial(core.selector.head, vector, novelty)}
     if nearest_centroid:
         work["umap_centroid"] = partial(nearest_centroid, vector.cpu().numpy())
     return work
 
 
 async def take_turns(work: Work, repeats: int) -> AsyncIterator[tuple[str, int, float]]:
-    """Each piece of work's name, round and milliseconds, after a round of warming up."""
+    """Yield (name, round, milliseconds) for each method in each round, after one warm-up round."""
     names = list(work)
     for repeat in range(-1, repeats):
-        # Rotated, so that none always runs in the wake of the same other.
+        # Rotate the order each round, so that a method does not always run right after the same one.
         for name in islice(cycle(names), repeat % len(names), repeat % len(names) + len(names)):
             started = now()
             if inspect.isawaitable(result := work[name]()):

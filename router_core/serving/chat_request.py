@@ -1,4 +1,4 @@
-"""OpenAI's chat completion request, checked and turned into a job."""
+"""Validate an OpenAI chat completion request and convert it to a `GenerationRequest`."""
 
 from typing import Annotated, Any
 
@@ -9,7 +9,8 @@ from router_core.errors import InputError
 from router_core.inference.chat import split_chat
 from router_core.inference.request import GenerationRequest, forced_route
 
-# Options that would change the reply and that no engine here honours, with the values that ask for nothing.
+# Options that would change the reply but that no engine supports. Each maps to its no-op values, which are
+# accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "logprobs": (False,),
@@ -22,13 +23,13 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 
-_MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer question is refused without tokenizing it
+_MAX_CHARACTERS_PER_TOKEN = 64  # on average; a longer question is rejected without tokenizing it
 
 _Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 
 
 class ApiError(Exception):
-    """Becomes an error reply in OpenAI's shape."""
+    """An error that is sent to the client in OpenAI's error format."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -78,13 +79,13 @@ def read_request(body: bytes, service: Service) -> tuple[ChatRequest, Generation
         raise ApiError(404, "model_not_found", str(error), "model") from None
     try:
         history, question = split_chat(request.messages)
-        hopeless = len(question) > _MOST_CHARACTERS_A_TOKEN * service.prompter.max_tokens
-        prompt = None if hopeless else service.prompter.chat(history, question, request.tools or [])
+        too_long = len(question) > _MAX_CHARACTERS_PER_TOKEN * service.prompter.max_tokens
+        prompt = None if too_long else service.prompter.chat(history, question, request.tools or [])
     except InputError as error:
         raise ApiError(400, "invalid_request", str(error), "messages") from None
     if prompt is None or prompt.cut or len(prompt.ids) >= service.context:
         limit = min(service.prompter.max_tokens, service.context - 1)
-        message = f"The prompt is over {limit} tokens, even without its earlier turns."
+        message = f"The prompt is longer than {limit} tokens, even without its earlier turns. Shorten it."
         raise ApiError(400, "context_length_exceeded", message, "messages")
 
     wanted = request.max_completion_tokens or request.max_tokens or service.max_reply_tokens

@@ -1,7 +1,7 @@
 """POST /v1/chat/completions.
 
-This is a plain ASGI endpoint so that one scope holds a request's slot and its job from the first byte to
-the last, and frees both the moment that the client hangs up.
+This is a plain ASGI endpoint, so that one scope holds a request's concurrency slot and its generation from
+the first byte to the last, and frees both as soon as the client disconnects.
 """
 
 import asyncio
@@ -28,8 +28,8 @@ from router_core.serving.text_stream import TextStream
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1 << 20
-_BODY_SECONDS = 30
-_HUNG_UP = 499
+_BODY_TIMEOUT = 30  # seconds
+_CLIENT_CLOSED = 499
 
 
 def error_response(error: ApiError) -> JSONResponse:
@@ -40,39 +40,41 @@ class ChatCompletions:
     def __init__(self, service: Service, metrics: Metrics, max_requests: int) -> None:
         self._service, self._metrics, self._max_requests = service, metrics, max_requests
         self._slots = asyncio.Semaphore(max_requests)
-        self._reader = ThreadPoolExecutor(1)  # tokenizing a long prompt must not stall the streams
-        service.prompter.text([])  # its first call is slow
+        self._parser_thread = ThreadPoolExecutor(1)  # tokenizing a long prompt must not stall the streams
+        service.prompter.text([])  # warm up: the first call is slow
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if self._slots.locked():
                 raise ApiError(
-                    429, "rate_limit_exceeded", f"{self._max_requests} requests are already running."
+                    429,
+                    "rate_limit_exceeded",
+                    f"{self._max_requests} requests are already running. Retry later.",
                 )
             async with self._slots:
                 with self._metrics.running.track_inprogress():
-                    status = await self._exchange(Request(scope, receive), send)
+                    status = await self._handle(Request(scope, receive), send)
         except ClientDisconnect:
-            status = _HUNG_UP
+            status = _CLIENT_CLOSED
         except ApiError as error:
             status = error.status
             await error_response(error)(scope, receive, send)
         self._metrics.requests.labels(status).inc()
 
-    async def _exchange(self, http: Request, send: Send) -> int:
+    async def _handle(self, http: Request, send: Send) -> int:
         body = await _read_body(http)
         started = time.perf_counter()
         request, job = await asyncio.get_running_loop().run_in_executor(
-            self._reader, read_request, body, self._service
+            self._parser_thread, read_request, body, self._service
         )
-        # With the body read, the only message left to receive is the hang-up.
+        # Once the body has been read, the only message left to receive is the client's disconnect.
         tasks = (
             asyncio.ensure_future(self._reply(request, job, http, send, started)),
             asyncio.ensure_future(http.receive()),
         )
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return tasks[0].result() if tasks[0].done() else _HUNG_UP
+            return tasks[0].result() if tasks[0].done() else _CLIENT_CLOSED
         finally:
             for task in tasks:
                 task.cancel()
@@ -87,14 +89,14 @@ class ChatCompletions:
             async with aclosing(self._service.engine.stream(job)) as deltas:
                 async for delta in deltas:
                     if reply is None:
-                        # Nothing is sent before the first token: only then is the expert known.
+                        # Nothing is sent before the first token, because the expert is not known until then.
                         reply = _Reply(delta.route, send)
-                        self._count_start(job, delta.route, time.perf_counter() - started)
+                        self._record_first_token(job, delta.route, time.perf_counter() - started)
                         if request.stream:
                             await reply.open_stream()
                     self._metrics.tokens.labels("completion").inc(len(delta.tokens))
-                    if (fresh := text.add(delta)) and request.stream:
-                        await reply.chunk({"content": fresh})
+                    if (new_text := text.add(delta)) and request.stream:
+                        await reply.chunk({"content": new_text})
                     if text.finish and not delta.finish:
                         break
         except EngineError as failure:
@@ -108,8 +110,12 @@ class ChatCompletions:
             return error.status
 
         assert reply is not None
-        asked, said = len(job.prompt.ids), len(text.tokens)
-        usage = {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
+        prompt_tokens, reply_tokens = len(job.prompt.ids), len(text.tokens)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": reply_tokens,
+            "total_tokens": prompt_tokens + reply_tokens,
+        }
         if request.stream:
             await reply.chunk({}, text.finish)
             if request.stream_options and request.stream_options.include_usage:
@@ -123,7 +129,7 @@ class ChatCompletions:
             )
         return 200
 
-    def _count_start(self, job: GenerationRequest, route: Route, seconds: float) -> None:
+    def _record_first_token(self, job: GenerationRequest, route: Route, seconds: float) -> None:
         reason = "forced" if job.route else "fallback" if route.fallback else "routed"
         self._metrics.routes.labels(route.expert, reason).inc()
         self._metrics.tokens.labels("prompt").inc(len(job.prompt.ids))
@@ -131,7 +137,7 @@ class ChatCompletions:
 
 
 class _Reply:
-    """One completion in OpenAI's shapes. `model` is the expert, and `route` says how it was chosen."""
+    """One completion in OpenAI's format. `model` is the expert, and `route` says how it was chosen."""
 
     def __init__(self, route: Route, send: Send) -> None:
         self._send = send
@@ -160,18 +166,18 @@ class _Reply:
 
 
 async def _read_body(http: Request) -> bytes:
-    too_large = ApiError(413, "request_too_large", f"The body is over {MAX_BODY_BYTES} bytes.")
+    too_large = ApiError(413, "request_too_large", f"The body is larger than {MAX_BODY_BYTES} bytes.")
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(_BODY_TIMEOUT):
             async for chunk in http.stream():
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
         raise ApiError(
-            408, "request_timeout", f"The body did not arrive in {_BODY_SECONDS} seconds."
+            408, "request_timeout", f"The body did not arrive in {_BODY_TIMEOUT} seconds."
         ) from None
     return bytes(body)

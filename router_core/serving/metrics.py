@@ -1,4 +1,4 @@
-"""What the server tells Prometheus. No label holds a client's text."""
+"""The server's Prometheus metrics. No label contains text from a client."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -9,7 +9,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "funnel_router_requests",
-            "Chat requests by status; 499 is a hang-up.",
+            "Chat requests by status; 499 means that the client disconnected.",
             ["status"],
             registry=registry,
         )

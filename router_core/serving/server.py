@@ -55,7 +55,7 @@ def create_app(service: Service, max_requests: int, key: str | None) -> ASGIApp:
     @app.get("/health")
     async def health() -> Response:
         if not await service.engine.healthy():
-            return error_response(ApiError(503, "engine_unavailable", "The engine does not answer."))
+            return error_response(ApiError(503, "engine_unavailable", "The engine is not responding."))
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
@@ -78,7 +78,7 @@ def create_app(service: Service, max_requests: int, key: str | None) -> ASGIApp:
 
 
 def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requests: int) -> None:
-    """Serve until SIGINT or SIGTERM. The port is taken first, so a busy one fails at once."""
+    """Serve until SIGINT or SIGTERM. The port is bound first, so a port in use fails right away."""
     key = os.environ.get(KEY_VARIABLE)
     try:
         listener = socket.create_server(
@@ -86,7 +86,8 @@ def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requ
         )
     except OSError as error:
         raise InputError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
-    # Connections inherit it. Without it, each reply on a kept-alive one waits 40 ms for an acknowledgement.
+    # Connections inherit this option. Without it, each reply on a keep-alive connection waits 40 ms for an
+    # ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     address, port = listener.getsockname()[:2]
     if not key and not ip_address(address).is_loopback:
@@ -101,7 +102,8 @@ def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requ
             logger.info("Serving at http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
             await uvicorn.Server(config).serve([listener])
 
-    # uvicorn raises a signal again once it has stopped; the default would then leave vLLM running.
+    # uvicorn re-raises a signal after it has stopped. The default handler would then exit without cleaning
+    # up, and leave vLLM running.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:
             signal.signal(stop, signal.default_int_handler)

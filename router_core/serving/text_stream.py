@@ -1,4 +1,4 @@
-"""Tokens to text as they come, without half characters and without any part of a stop string."""
+"""Decode tokens as they arrive, holding back incomplete characters and possible starts of a stop string."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ class TextStream:
     finish: Finish | None = None
 
     def add(self, delta: Delta) -> str:
-        """The text that is now safe to send."""
+        """Add new tokens, and return the new text that is safe to send."""
         self.tokens += delta.tokens
         self.finish = delta.finish
         text = self.decode(self.tokens)
@@ -23,8 +23,8 @@ class TextStream:
             text, self.finish = text[: min(found)], "stop"
         elif not self.finish:
             text = text.rstrip("\ufffd")  # a character may span several tokens
-            begun = (n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
-            text = text[: len(text) - max(begun, default=0)]
-        fresh = text[len(self.text) :]
-        self.text += fresh
-        return fresh
+            partial_stops = (n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
+            text = text[: len(text) - max(partial_stops, default=0)]
+        new_text = text[len(self.text) :]
+        self.text += new_text
+        return new_text

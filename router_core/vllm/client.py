@@ -1,4 +1,4 @@
-"""vLLM's HTTP API. Prompts go as token ids, so the template and the control tokens stay ours."""
+"""A client for vLLM's HTTP API. Prompts are sent as token ids, so vLLM never templates or tokenizes them."""
 
 import json
 from collections.abc import AsyncGenerator
@@ -17,12 +17,12 @@ class UnknownModel(EngineError):
 
 
 def adapter_name(expert_id: str, folder: Path) -> str:
-    """vLLM caches by name, so a retrained adapter must get a new one."""
+    """A name that includes a content hash: vLLM caches by name, so a retrained adapter needs a new one."""
     return f"{expert_id}-{adapter_digest(folder)[:16]}"
 
 
 def lora_flags(rank: int, adapters: int) -> list[str]:
-    """What a stock vLLM needs to batch this many adapters. It accepts only some ranks."""
+    """The flags that let vLLM batch this many adapters. The rank is rounded up to one that vLLM accepts."""
     allowed = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)
     return ["--enable-lora", "--max-lora-rank", str(allowed), "--max-loras", str(adapters)]
 
@@ -30,7 +30,7 @@ def lora_flags(rank: int, adapters: int) -> list[str]:
 class VllmClient(httpx.AsyncClient):
     def __init__(self, url: str, key: str | None = None, socket: Path | None = None) -> None:
         self.socket = socket
-        # Callers bound their requests. An idle connection must go before vLLM closes it, after 5 seconds.
+        # Callers limit their own concurrency. Close idle connections before vLLM does, after 5 seconds.
         limits = httpx.Limits(keepalive_expiry=2)
         super().__init__(
             base_url=url.rstrip("/").removesuffix("/v1"),
@@ -50,7 +50,7 @@ class VllmClient(httpx.AsyncClient):
         try:
             return (await self._call("GET", "/v1/models", timeout=10)).json()["data"]
         except (ValueError, KeyError, TypeError):
-            raise EngineError("Its /v1/models is no list of models.") from None
+            raise EngineError("The server's /v1/models did not return a list of models.") from None
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self._call("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
@@ -58,7 +58,7 @@ class VllmClient(httpx.AsyncClient):
     async def complete(
         self, model: str | None, job: GenerationRequest, stops: list[int], extra: dict[str, Any] | None = None
     ) -> AsyncGenerator[tuple[list[int], Finish | None], None]:
-        """New tokens as they come. Closing the generator hangs up, and vLLM then drops the request."""
+        """Stream new tokens. Closing the generator disconnects, and vLLM then aborts the request."""
         body = {
             "model": model,
             "prompt": job.prompt.ids,
@@ -66,7 +66,7 @@ class VllmClient(httpx.AsyncClient):
             "temperature": job.temperature,
             "top_p": max(job.top_p, 1e-9),
             "seed": job.seed,
-            # A stock server would fill these in from the model's own generation config.
+            # Otherwise vLLM would take these values from the model's own generation config.
             "top_k": 0,
             "min_p": 0,
             "repetition_penalty": 1,
@@ -91,11 +91,11 @@ class VllmClient(httpx.AsyncClient):
                             raise EngineError(f"vLLM ended the reply with {finish!r}.")
                         yield choice["token_ids"] or [], finish
                 if finish is None:
-                    raise EngineError("vLLM hung up in the middle of a reply.")
+                    raise EngineError("vLLM closed the connection in the middle of a reply.")
         except httpx.HTTPError as error:
             raise _unreachable(error) from None
         except (ValueError, KeyError):
-            raise EngineError("The reply is not vLLM's stream of token ids.") from None
+            raise EngineError("The reply is not a vLLM stream of token ids.") from None
 
     async def _call(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:
@@ -107,7 +107,7 @@ class VllmClient(httpx.AsyncClient):
 
 
 def _unreachable(error: httpx.HTTPError) -> EngineError:
-    return EngineError(f"vLLM is out of reach ({type(error).__name__}).")
+    return EngineError(f"vLLM is unreachable ({type(error).__name__}).")
 
 
 async def _check(response: httpx.Response) -> None:

@@ -12,6 +12,6 @@ class VllmConfig(Settings):
     """The `vllm` section."""
 
     executable: str = "vllm"
-    """vLLM often lives in an environment of its own."""
+    """The name or path of the `vllm` executable. It may be in another Python environment."""
     arguments: Annotated[list[str], AfterValidator(check_flags)] = Field(default_factory=list)
-    """More flags for `vllm serve`, such as --gpu-memory-utilization=0.8."""
+    """Extra flags for `vllm serve`, such as --gpu-memory-utilization=0.8."""

@@ -1,4 +1,4 @@
-"""Greedy answers from a stock vLLM, with many adapters in each batch."""
+"""Greedy generation on an unmodified vLLM, with many adapters in each batch."""
 
 import asyncio
 from collections.abc import Sequence
@@ -24,14 +24,15 @@ async def generate_with_vllm(
     rank: int,
     config: VllmConfig,
 ) -> list[list[str]]:
-    """For each adapter folder (None for the base model) and its samples, the answers."""
+    """`work` pairs an adapter folder (None for the base model) with samples. Returns each pair's answers."""
     prompter = Prompter(backbone, read_architecture(backbone))
     names = {folder: adapter_name("expert", folder) for folder, _ in work if folder}
     modules = {f"{name}={folder}" for folder, name in names.items()}
     flags = [*lora_flags(rank, len(names)), "--lora-modules", *sorted(modules)] if names else []
 
     answers = [[""] * len(samples) for _, samples in work]
-    # Adapters take turns, so that every batch mixes them and none waits for another's longest answer.
+    # Interleave the adapters' requests, so that batches mix them and no adapter waits for another's longest
+    # answer.
     places = zip_longest(*([(part, row) for row in range(len(rows))] for part, rows in enumerate(answers)))
     waiting = (place for turn in places for place in turn if place)
 

@@ -1,4 +1,4 @@
-"""The engine that routes inside vLLM's one prefill. `vllm_worker` is its half inside vLLM."""
+"""The engine that routes inside vLLM's prefill. The part that runs inside vLLM is in `worker.py`."""
 
 import asyncio
 import json
@@ -23,12 +23,12 @@ from router_core.vllm.client import VllmClient
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.process import find_vllm, vllm_server
 
-PROVEN_VERSION = "0.33.0"
-_ELSE = "Serve it with --upstream URL, on a stock vLLM."
+TESTED_VERSION = "0.33.0"
+_USE_UPSTREAM = "Use --upstream URL to serve the bundle on an unmodified vLLM."
 
 
 class PluginEngine(asyncio.DatagramProtocol):
-    """vLLM's reply has no place for a route, so the worker sends it here, under the request's ticket."""
+    """vLLM's reply has no field for a route, so the worker sends it here, with the request's ticket (id)."""
 
     def __init__(self, client: VllmClient, stops: list[int], context: int) -> None:
         self._client, self._stops, self.context = client, stops, context
@@ -50,7 +50,7 @@ class PluginEngine(asyncio.DatagramProtocol):
                     route = route or await asyncio.wait_for(reported, 10)
                     yield Delta(route, tokens, finish)
         except TimeoutError:
-            raise EngineError("vLLM answered without routing.") from None
+            raise EngineError("vLLM generated tokens, but its worker reported no route.") from None
         finally:
             del self._waiting[ticket]
 
@@ -59,26 +59,32 @@ class PluginEngine(asyncio.DatagramProtocol):
 
 
 def check_plugin(bundle: Bundle, architecture: Architecture, config: VllmConfig) -> None:
-    """The plugin reaches into vLLM's internals, so it runs only where it was proven."""
+    """The plugin depends on vLLM's internals, so it runs only in the setups where it was tested."""
     if not bundle.single_prefill:
-        raise InputError(f"Only plugin adapters above a pooled layer can be routed inside a prefill. {_ELSE}")
+        raise InputError(
+            "`--engine vllm` needs adapters above the routing layer. Retrain with `experts.regimes=plugin`, "
+            "or use --upstream URL to serve the bundle on an unmodified vLLM."
+        )
     if architecture.model_type != "llama":
         raise InputError(
-            f"The vLLM plugin runs Llama models, and this bundle's is {architecture.model_type}. {_ELSE}"
+            "The vLLM plugin supports only Llama models, but the bundle's model is "
+            f"{architecture.model_type}. {_USE_UPSTREAM}"
         )
-    asked = subprocess.run([find_vllm(config), "--version"], capture_output=True, text=True)
-    version = (asked.stdout.split() or ["unknown"])[-1]
-    if version.partition("+")[0] != PROVEN_VERSION:
-        raise InputError(f"The vLLM plugin needs vLLM {PROVEN_VERSION}, and this one is {version}. {_ELSE}")
+    result = subprocess.run([find_vllm(config), "--version"], capture_output=True, text=True)
+    version = (result.stdout.split() or ["unknown"])[-1]
+    if version.partition("+")[0] != TESTED_VERSION:
+        raise InputError(
+            f"The vLLM plugin needs vLLM {TESTED_VERSION}, and this one is {version}. {_USE_UPSTREAM}"
+        )
 
 
 @asynccontextmanager
 async def plugin_engine(
     bundle: Bundle, backbone: BackboneConfig, stops: list[int], context: int, config: VllmConfig
 ) -> AsyncIterator[PluginEngine]:
-    """For a bundle that `check_plugin` accepts."""
+    """Start vLLM with the routing plugin. The bundle must have passed `check_plugin`."""
     with TemporaryDirectory(prefix="funnel-router-") as folder:
-        # This package alone, and none of this environment's others, goes on vLLM's path.
+        # Copy this package, so that vLLM's path gets none of the other packages in this environment.
         shutil.copytree(Path(__file__).parents[1], Path(folder) / "router_core")
         (Path(folder) / MANIFEST).write_text(bundle.manifest.model_dump_json(), encoding="utf-8")
         reports = str(Path(folder) / "routes")
@@ -88,9 +94,9 @@ async def plugin_engine(
                 "--additional-config",
                 json.dumps({"bundle": str(bundle.folder), "manifest_in": folder, "reports": reports}),
             ),
-            "--enforce-eager",  # a replayed graph skips hooks
+            "--enforce-eager",  # CUDA graph replay skips hooks
             "--no-enable-prefix-caching",  # the route is not in the cache key
-            "--no-enable-chunked-prefill",  # an early chunk would reach the upper blocks unrouted
+            "--no-enable-chunked-prefill",  # an early chunk would reach the upper blocks before routing
             *("--max-num-batched-tokens", str(max(context, backbone.batch_tokens))),
         ]
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))

@@ -25,8 +25,8 @@ def find_vllm(config: VllmConfig) -> str:
     found = shutil.which(str(Path(config.executable).expanduser()))
     if found is None:
         raise Unavailable(
-            f"There is no vLLM executable {config.executable!r}. {install('vllm')}, or name the `vllm` of "
-            "another environment with --vllm-executable or the setting vllm.executable."
+            f"There is no vLLM executable {config.executable!r}. {install('vllm')}, or point "
+            "--vllm-executable or the setting vllm.executable to the `vllm` of another environment."
         )
     return found
 
@@ -40,9 +40,10 @@ async def vllm_server(
     environment: Mapping[str, str],
     watched: bool = True,
 ) -> AsyncIterator[VllmClient]:
-    """It listens on a Unix socket in a private folder, so no port bypasses our own API key.
+    """Run vLLM on a Unix socket in a private folder, so that no open port bypasses our own API key.
 
-    If it dies, a `watched` one ends the block with an error; otherwise its log is shown afterwards.
+    If vLLM dies and `watched` is true, the `with` block is interrupted with an error. If `watched` is false,
+    the errors from its log are shown after the block ends.
     """
     with TemporaryDirectory(prefix="funnel-router-") as folder:
         socket, log = Path(folder) / "vllm", Path(folder) / "log"
@@ -71,17 +72,17 @@ async def vllm_server(
             async with VllmClient("http://vllm", socket=socket) as client:
                 while not await client.healthy():
                     if process.poll() is not None:
-                        raise InputError(f"vLLM did not start. {_last_words(log)}")
+                        raise InputError(f"vLLM did not start. {_log_excerpt(log)}")
                     await asyncio.sleep(0.5)
                 async with _while_running(process, log) if watched else nullcontext():
                     yield client
                 if process.poll() is not None:
-                    logger.warning("vLLM stopped early. %s", _last_words(log))
+                    logger.warning("vLLM stopped early. %s", _log_excerpt(log))
 
 
 @asynccontextmanager
 async def _while_running(process: subprocess.Popen[bytes], log: Path) -> AsyncIterator[None]:
-    """Ends the block with an error if vLLM dies, so that whatever supervises us can start both again."""
+    """Raise an error in the `with` block if vLLM dies, so that a supervisor can restart both processes."""
     deadline = asyncio.timeout(None)
 
     async def watch() -> None:
@@ -99,11 +100,11 @@ async def _while_running(process: subprocess.Popen[bytes], log: Path) -> AsyncIt
     except (TimeoutError, EngineError):
         if process.poll() is None:
             raise
-        raise EngineError(f"vLLM has stopped. {_last_words(log)}") from None
+        raise EngineError(f"vLLM has stopped. {_log_excerpt(log)}") from None
 
 
-def _last_words(log: Path) -> str:
-    """The root cause is in a worker's traceback, far above the server's own."""
+def _log_excerpt(log: Path) -> str:
+    """The errors in vLLM's log. The root cause is in a worker's traceback, far above the server's own."""
     text = log.read_text(errors="replace")
     errors = list(dict.fromkeys(re.findall(r"(?<![\w.`])[\w.]*(?:Error|Exception): .*", text)))
     return "\n".join(["From its log:", *(errors[-10:] or text.splitlines()[-40:])])

@@ -1,4 +1,4 @@
-"""Two passes on public APIs only: route here, then generate on a stock vLLM with the bundle's adapters."""
+"""Route in this process, then generate on an unmodified vLLM. This takes two passes but only public APIs."""
 
 import asyncio
 import shlex
@@ -23,12 +23,12 @@ class UpstreamEngine:
         self._core, self._client, self._thread = core, client, thread
         self._folders = core.bundle.adapter_folders()
         self._names = {expert: adapter_name(expert, folder) for expert, folder in self._folders.items()}
-        core.bundle.check()  # the names must be those of the manifest's adapters
+        core.bundle.check()  # the names must come from the adapters that the manifest lists
         self._connecting = asyncio.Lock()
         self.context = core.backbone.architecture.context
 
     async def connect(self) -> None:
-        """Check that the upstream runs our base model, and give it the adapters that it lacks."""
+        """Check that the upstream serves the bundle's base model, and load the adapters that it lacks."""
         async with self._connecting:
             models = {model["id"]: model for model in await self._client.models()}
             base = next((model for model in models.values() if not model.get("parent")), {})
@@ -41,18 +41,18 @@ class UpstreamEngine:
             self.context = min(self.context, base.get("max_model_len") or self.context)
             missing = [expert for expert in self._folders if self._names[expert] not in models]
             if missing:
-                await self._aside(self._core.bundle.check)
+                await self._in_thread(self._core.bundle.check)
             for expert in missing:
                 await self._client.load_adapter(self._names[expert], self._folders[expert])
 
-    async def _aside(self, work: Callable[..., T], *arguments: object) -> T:
+    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-        except Exception as error:  # such as no memory, or a replaced bundle: no fault of the request
+        except Exception as error:  # such as out of memory, or a replaced bundle; not the request's fault
             raise EngineError(str(error) or type(error).__name__) from error
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        route = job.route or (await self._aside(self._core.route, [job.prompt]))[0]
+        route = job.route or (await self._in_thread(self._core.route, [job.prompt]))[0]
         for last_try in (False, True):
             try:
                 replies = self._client.complete(
@@ -65,13 +65,13 @@ class UpstreamEngine:
             except UnknownModel:
                 if last_try:
                     raise
-                await self.connect()  # it has restarted and forgotten the adapters
+                await self.connect()  # vLLM has restarted and lost the adapters
 
     async def healthy(self) -> bool:
         return await self._client.healthy()
 
     def launch_command(self) -> str:
-        """A vLLM that has the adapters from the start."""
+        """The command that starts a vLLM with the bundle's adapters already loaded."""
         manifest = self._core.bundle.manifest
         flags = lora_flags(max(expert.rank for expert in manifest.experts), len(manifest.experts))
         modules = [f"{self._names[expert]}={folder}" for expert, folder in self._folders.items()]
@@ -91,8 +91,8 @@ async def upstream_engine(core: LoadedBundle, url: str, key: str | None) -> Asyn
                 await engine.connect()
             except EngineError as error:
                 raise InputError(
-                    f"Cannot use the upstream. {error} Start it as below, or, if it sees this disk, "
-                    "with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in place of --lora-modules:\n"
+                    f"Cannot use the upstream. {error} Start it with the command below. If it can read this "
+                    "disk, you may set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 instead of --lora-modules:\n"
                     + engine.launch_command()
                 ) from None
             yield engine

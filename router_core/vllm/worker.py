@@ -1,7 +1,7 @@
-"""A vLLM worker that routes after block L and applies each request's adapter above it.
+"""A vLLM worker that routes after block L and applies each request's adapter in the blocks above.
 
-vLLM fixes a stock adapter when it admits a request, so the adapters hang on the stock model as hooks. This
-module runs in vLLM's environment, and needs nothing that vLLM does not bring.
+vLLM's own LoRA support fixes the adapter when a request is admitted, so the adapters are applied through
+forward hooks instead. This module runs in vLLM's environment, and imports only packages that vLLM installs.
 """
 
 import json
@@ -25,7 +25,7 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
-# vLLM's linear layers, and the projections that each has fused.
+# vLLM's linear layers, and the projections that are fused into each of them.
 _FUSED = {
     "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "self_attn.o_proj": ("self_attn.o_proj",),
@@ -37,7 +37,7 @@ _FUSED = {
 @dataclass
 class _Request:
     expert: str | None
-    """Kept once chosen: the prefill after a preemption must not route again."""
+    """Kept once it is chosen, so that the prefill after a preemption does not route again."""
     ticket: str
     span: slice
 
@@ -48,7 +48,8 @@ class RoutedWorker(Worker):
         config = self.vllm_config
         if config.parallel_config.world_size > 1 or config.speculative_config or config.lora_config:
             raise ValueError(
-                "The plugin runs on one device, without speculation or stock LoRA. Use --upstream."
+                "The plugin needs a single device, and supports neither speculative decoding nor vLLM's own "
+                "LoRA. Use --upstream."
             )
         given, blocks = config.additional_config, self.get_model().model.layers
         bundle = Bundle(Path(given["bundle"]), read_manifest(Path(given["manifest_in"])))
@@ -84,7 +85,7 @@ class RoutedWorker(Worker):
             self._bank.select([], [])
 
     def _keep_rotated(self, attention: Any, inputs: tuple[Tensor, ...]) -> None:
-        """The queries and keys after RoPE, as [1, heads, tokens, D]."""
+        """Save the queries and keys after RoPE, as [1, heads, tokens, D]."""
         self._rotated = [
             part.unflatten(1, (-1, attention.head_size)).transpose(0, 1)[None] for part in inputs[:2]
         ]
