@@ -1,1 +1,1 @@
-"""Asking a model behind an OpenAI-compatible endpoint for JSON: the judge, the tagger, the generators."""
+"""Request JSON from a model behind an OpenAI-compatible API, for the judge, the tagger and synthesis."""

@@ -1,4 +1,4 @@
-"""Put many requests to an endpoint, and pay for each only once."""
+"""Send many requests to an endpoint. Replies are cached, so that each is paid for only once."""
 
 import asyncio
 import hashlib
@@ -29,8 +29,8 @@ from router_core.vllm.process import vllm_server
 logger = logging.getLogger(__name__)
 
 _CONTEXT = 8192
-_SUSPICIOUS = 32  # requests in a row without a reply
-# A length limit only keeps a model brief. An endpoint that ignores it has still answered.
+_PROBE_AFTER = 32  # consecutive requests without a reply, after which the endpoint is checked
+# Length limits in a schema only keep replies short. A reply that exceeds them is still valid.
 _Validator = validators.extend(
     Draft202012Validator, dict.fromkeys(["maxLength", "maxItems"], lambda *_: None)
 )
@@ -43,11 +43,11 @@ class ReplyStore(Protocol):
 
 
 class Endpoint:
-    """A context manager. A vLLM is launched for the first request that is not saved, and stops at the end."""
+    """A context manager. With `launch`, vLLM starts at the first uncached request and stops on exit."""
 
     def __init__(self, role: str, config: EndpointConfig, vllm: VllmConfig, store: ReplyStore) -> None:
         self.role, self.config, self.vllm, self.store = role, config, vllm, store
-        self._loop, self._open = asyncio.Runner(), AsyncExitStack()
+        self._loop, self._exit_stack = asyncio.Runner(), AsyncExitStack()
         self._socket: Path | None = None
         self._has_answered = False
 
@@ -56,10 +56,10 @@ class Endpoint:
 
     def __exit__(self, *_: object) -> None:
         with self._loop:
-            self._loop.run(self._open.aclose())
+            self._loop.run(self._exit_stack.aclose())
 
     def ask(self, requests: Sequence[Request]) -> list[Outcome]:
-        """An outcome for each request. Replies are saved as they come, and saved ones are not asked for."""
+        """Return one outcome per request. Replies are cached as they arrive, and cached ones are reused."""
         keys = [self._key(request) for request in requests]
         outcomes: dict[str, Outcome] = {}
         waiting: dict[str, Request] = {}
@@ -68,23 +68,27 @@ class Endpoint:
                 outcomes[key] = saved
             else:
                 waiting[key] = request
-        logger.info("%s: %d requests to make, %d already saved", self.role, len(waiting), len(outcomes))
+        logger.info("%s: %d requests to send, %d already cached", self.role, len(waiting), len(outcomes))
         if waiting:
             self._loop.run(self._ask_all(waiting, outcomes))
 
         failed = [outcome for outcome in outcomes.values() if outcome.failure]
         self._has_answered |= any(outcome.failure not in MISSING for outcome in outcomes.values())
         if failed and not self._has_answered:
-            raise self._useless(failed[0])
+            raise self._no_answer_error(failed[0])
         if failed:
             counts = ", ".join(f"{count} {kind}" for kind, count in count_failures(failed).items())
             logger.warning(
-                "%s: of %d requests, %s. The first: %s", self.role, len(outcomes), counts, failed[0].detail
+                "%s: of %d requests, %s. First failure: %s",
+                self.role,
+                len(outcomes),
+                counts,
+                failed[0].detail,
             )
         return [outcomes[key] for key in keys]
 
     def check(self) -> None:
-        """One small request, so that a wrong URL, key or model shows before hours of other work."""
+        """Send one small request, to detect a wrong URL, key or model before hours of other work."""
 
         async def probe() -> None:
             async with await self._client() as client:
@@ -95,15 +99,16 @@ class Endpoint:
     async def _probe(self, client: openai.AsyncOpenAI) -> None:
         request = Request('Reply {"ready": true}.', record(ready={"type": "boolean"}))
         if (outcome := await self._ask_one(client, request)).failure in MISSING:
-            raise self._useless(outcome)
+            raise self._no_answer_error(outcome)
 
     def _key(self, request: Request) -> str:
-        asked = [self.config.model, self.config.revision, asdict(request)]
-        return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:32]
+        identity = [self.config.model, self.config.revision, asdict(request)]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
-    def _useless(self, outcome: Outcome) -> EngineError:
+    def _no_answer_error(self, outcome: Outcome) -> EngineError:
         return EngineError(
-            f"The {self.role} does not answer: {outcome.detail} Replies so far are saved; run again to go on."
+            f"The {self.role} does not answer: {outcome.detail} "
+            "The replies so far are cached. Run again to resume."
         )
 
     async def _ask_all(self, waiting: dict[str, Request], outcomes: dict[str, Outcome]) -> None:
@@ -118,12 +123,13 @@ class Endpoint:
                     if outcome.failure not in MISSING:
                         await asyncio.to_thread(self.store.put, key, outcome)
                     missing = missing + 1 if outcome.failure in MISSING else 0
-                    if missing == _SUSPICIOUS:  # these prompts may be at fault, or the endpoint
+                    if missing == _PROBE_AFTER:  # find out whether these prompts or the endpoint are at fault
                         await self._probe(client)
                         missing = 0
                     bar.update()
             finally:
-                queue.clear()  # after an error the others still save the replies that are under way
+                # After an error, the other workers only finish and cache their current requests.
+                queue.clear()
 
         async with await self._client() as client:
             with progress(self.role, len(waiting), "request") as bar:
@@ -138,25 +144,25 @@ class Endpoint:
             vllm = self.vllm.model_copy(update={"arguments": self.vllm.arguments + config.arguments})
             model = ModelConfig(model=config.model, revision=config.revision)
             server = vllm_server(vllm, model, _CONTEXT, [], {}, watched=False)
-            self._socket = (await self._open.enter_async_context(server)).socket
+            self._socket = (await self._exit_stack.enter_async_context(server)).socket
         transport = httpx2.AsyncHTTPTransport(uds=str(self._socket)) if self._socket else None
         return openai.AsyncOpenAI(
             base_url=config.url or "http://vllm/v1",
-            api_key=self._secret() or "none",  # left out, the client would send OPENAI_API_KEY
+            api_key=self._api_key() or "none",  # with no key, the client would send OPENAI_API_KEY
             timeout=config.timeout,
             max_retries=config.retries,
             http_client=openai.DefaultAsyncHttpxClient(transport=transport),
         )
 
-    def _secret(self) -> str:
+    def _api_key(self) -> str:
         key = os.environ.get(self.config.key_variable, "").strip()
-        if not (key.isascii() and key.isprintable()):  # the HTTP library would quote it in its error
-            raise InputError(f"{self.config.key_variable} holds characters that no key has.")
+        if not (key.isascii() and key.isprintable()):  # the HTTP library would print such a key in its error
+            raise InputError(f"{self.config.key_variable} must contain only printable ASCII characters.")
         return key
 
-    def _without_secret(self, text: str) -> str:
-        """Endpoints quote a key back, perhaps with its punctuation escaped."""
-        pattern = ".{1,12}?".join(re.findall(r"[A-Za-z0-9]+", self._secret()))
+    def _redact_key(self, text: str) -> str:
+        """Remove the API key from a text. Endpoints may echo it, possibly with its punctuation escaped."""
+        pattern = ".{1,12}?".join(re.findall(r"[A-Za-z0-9]+", self._api_key()))
         return re.sub(pattern, "[key]", text) if pattern else text
 
     async def _ask_one(self, client: openai.AsyncOpenAI, request: Request) -> Outcome:
@@ -179,35 +185,35 @@ class Endpoint:
                 max_completion_tokens=config.max_tokens,
             )
         except openai.APIStatusError as error:
-            status, detail = error.status_code, self._without_secret(error.response.text)[:300]
-            if status in (401, 403):  # such a body may quote part of the key
+            status, detail = error.status_code, self._redact_key(error.response.text)[:300]
+            if status in (401, 403):  # the response body may contain part of the key
                 detail = f"(check the key in {config.key_variable})."
             elif status == 404:
                 detail += f" Check its `url` (most end in /v1) and its `model` ({config.model})."
-            passing = status in (408, 409, 429) or status >= 500
-            return Outcome(None, "unanswered" if passing else "rejected", f"{status} {detail}")
+            transient = status in (408, 409, 429) or status >= 500
+            return Outcome(None, "unanswered" if transient else "rejected", f"{status} {detail}")
         except openai.APIConnectionError as error:
             return Outcome(None, "unanswered", error.message)
-        outcome = _read(response.text, request.schema)
+        outcome = _parse_response(response.text, request.schema)
         return Outcome(
-            outcome.value, outcome.failure, outcome.detail and self._without_secret(outcome.detail)[:300]
+            outcome.value, outcome.failure, outcome.detail and self._redact_key(outcome.detail)[:300]
         )
 
 
-def _read(body: str, schema: dict[str, Any]) -> Outcome:
+def _parse_response(body: str, schema: dict[str, Any]) -> Outcome:
     try:
         choice = json.loads(body)["choices"][0]
         finish, message = choice.get("finish_reason"), choice["message"]
         text, refusal = message.get("content"), message.get("refusal")
     except (ValueError, LookupError, TypeError, AttributeError):
-        return Outcome(None, "unanswered", f"The reply is no chat completion: {body!r}")
+        return Outcome(None, "unanswered", f"The reply is not a chat completion: {body!r}")
     if refusal or finish == "content_filter":
         return Outcome(None, "refused", repr(refusal or finish))
     if finish == "length":
         return Outcome(None, "cut_off", f"It reached max_tokens: {text!r}")
     try:
         value = json.loads(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # neither NaN nor half a character
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # rejects NaN and unpaired surrogates
     except (ValueError, TypeError, RecursionError):
         return Outcome(None, "malformed", f"Not JSON: {text!r}")
     if fault := next(_Validator(schema).iter_errors(value), None):

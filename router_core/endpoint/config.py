@@ -1,4 +1,4 @@
-"""Where a model answers, and how hard it may be pressed."""
+"""The config of a model endpoint: its address, concurrency, timeout and retries."""
 
 import re
 from typing import Annotated
@@ -10,7 +10,7 @@ from router_core.urls import check_flags, check_url
 
 
 class EndpointConfig(Settings):
-    """The keys that `judge`, `tagger` and a synthesis's `endpoint` share."""
+    """The settings shared by `judge`, `tagger` and the `endpoint` of `synthesize`."""
 
     operational = frozenset(
         {
@@ -27,26 +27,26 @@ class EndpointConfig(Settings):
     )
 
     url: str | None = None
-    """Of an OpenAI-compatible API, such as http://127.0.0.1:8001/v1."""
+    """The base URL of an OpenAI-compatible API, such as http://127.0.0.1:8001/v1."""
     launch: bool = False
-    """Without a `url`, start a vLLM when there is something to ask, and stop it afterwards."""
+    """If there is no `url`, start a vLLM server when requests need one, and stop it afterwards."""
     model: str = Field(default="google/gemma-3-27b-it", min_length=1)
     revision: str | None = None
-    """Of a launched model. Behind a `url` it is any label, to tell one set of weights from the next."""
+    """The Hub revision of a launched model. With a `url`, any label that tells model versions apart."""
     arguments: Annotated[list[str], AfterValidator(check_flags)] = Field(default_factory=list)
-    """More flags for the launched `vllm serve`."""
+    """Extra flags for `vllm serve`, used with `launch`."""
     key_variable: str = "FUNNEL_ROUTER_ENDPOINT_KEY"
-    """The environment variable that holds the key. The key itself is never a setting."""
+    """The name of the environment variable that holds the API key. Never put the key itself in a config."""
     concurrency: PositiveInt = 16
-    """Requests at once."""
+    """The maximum number of concurrent requests."""
     timeout: PositiveFloat = 300
-    """Seconds that one try waits for its reply."""
+    """The timeout of one attempt at a request, in seconds."""
     retries: NonNegativeInt = 5
-    """Further tries after a time-out, a lost connection, 408, 409, 429 or 5xx."""
+    """How often to retry a request after a timeout, a lost connection, or status 408, 409, 429 or 5xx."""
     max_tokens: PositiveInt = 2048
-    """The longest reply."""
+    """The maximum reply length in tokens."""
     retry_failed: bool = False
-    """Ask again where the saved reply was refused, cut off or malformed."""
+    """Repeat the requests whose cached reply was a refusal, cut off or malformed."""
 
     @property
     def available(self) -> bool:
@@ -67,5 +67,5 @@ class EndpointConfig(Settings):
     @classmethod
     def _check_variable(cls, name: str) -> str:
         if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("it must be a variable's name in capitals, and never the key itself")
+            raise ValueError("it must be the upper-case name of an environment variable, not the key itself")
         return name

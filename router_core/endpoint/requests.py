@@ -1,4 +1,4 @@
-"""A request for JSON, and what came of it."""
+"""A request for a JSON reply, and its outcome."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 Failure = Literal["refused", "cut_off", "malformed", "rejected", "unanswered"]
 FAILURES: tuple[Failure, ...] = get_args(Failure)
-# No reply came, so nothing was paid for and nothing is saved: the next run asks again.
+# These failures mean that no reply arrived. Nothing was paid for or cached, so the next run retries.
 MISSING: tuple[Failure, ...] = ("rejected", "unanswered")
 
 _TAG_OR_CONTROL_TOKEN = re.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z_]{3,}\])")
@@ -22,19 +22,19 @@ class Request:
     temperature: float = 0.0
     seed: int = 0
     image: str | None = None
-    """As a data URL."""
+    """An image to send with the prompt, as a data URL."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     value: Any = None
-    """JSON that fits the request's schema, unless it failed."""
+    """The parsed reply, which matches the request's schema. None if the request failed."""
     failure: Failure | None = None
     detail: str | None = None
 
 
 def record(**properties: dict[str, Any]) -> dict[str, Any]:
-    """The schema of an object with exactly these keys, as strict structured output demands."""
+    """The JSON schema of an object with exactly these keys, as strict structured output requires."""
     return {
         "type": "object",
         "properties": properties,
@@ -44,7 +44,10 @@ def record(**properties: dict[str, Any]) -> dict[str, Any]:
 
 
 def fenced(**fields: Any) -> str:
-    """Text as data. It can neither close the fence nor reach the endpoint's tokenizer as a control token."""
+    """Wrap untrusted text in <data> tags for a prompt.
+
+    The text is escaped, so it cannot close the tags or reach the endpoint's tokenizer as a special token.
+    """
     body = json.dumps(fields, ensure_ascii=False, indent=1)
     body = _TAG_OR_CONTROL_TOKEN.sub(lambda match: f"\\u{ord(match[0]):04x}", body)
     return (

@@ -15,7 +15,7 @@ from router_core.evaluation.bootstrap import bootstrap_mean
 
 
 def tag_agreement(path: str, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A row for each tagger, and one each for labels whose sample has no tag or is not in the run."""
+    """Return one row per tagger, plus rows that count labels whose sample is untagged or not in the run."""
     by_id = {sample["sample_id"]: sample for sample in samples}
     by_question = {plain_form(sample["question"]): sample for sample in samples}
     groups: dict[str, list[bool]] = defaultdict(list)

@@ -17,10 +17,10 @@ class Estimate:
 
 
 def bootstrap_mean(scores: Sequence[float], units: Sequence[str], seed: int) -> Estimate:
-    """A percentile interval that resamples whole units.
+    """The mean with a percentile interval. Whole units (groups of linked rows) are resampled.
 
-    Translations of one question tend to succeed or fail together. Resampling them one by one would count
-    them as independent evidence, and the interval would be too narrow.
+    Translations of one question tend to succeed or fail together. Resampling them one by one would count them
+    as independent evidence, and the interval would be too narrow.
     """
     _, unit_of = np.unique(units, return_inverse=True)
     sums, sizes = np.bincount(unit_of, weights=scores), np.bincount(unit_of)

@@ -1,4 +1,4 @@
-"""The judge's request (section 5.3). It sees the input, the answer and the gold reference, and no more."""
+"""The request to the judge (section 5.3). It contains only the input, the answer and the gold reference."""
 
 import random
 
@@ -20,9 +20,9 @@ def is_judged(sample: Sample) -> bool:
 
 
 def judge_request(sample: Sample, answer: str, seed: int) -> Request:
-    """The criteria's order changes with the question, but not with the system: comparisons stay paired."""
+    """The criteria are shuffled per question but not per system, so that comparisons stay paired."""
     criteria = random.Random(f"{seed} {sample.user_turn}").sample(CRITERIA, len(CRITERIA))
-    asked = (
+    model_input = (
         [*sample.history, {"role": "user", "content": sample.user_turn}]
         if sample.history
         else sample.user_turn
@@ -31,7 +31,7 @@ def judge_request(sample: Sample, answer: str, seed: int) -> Request:
         "Decide whether an answer to an input is correct, given the gold reference.",
         "Wording, length and language do not matter. A correct answer meets all of these criteria:",
         *(f"- {criterion}" for criterion in criteria),
-        fenced(input=asked, answer=answer, reference=sample.reply),
+        fenced(input=model_input, answer=answer, reference=sample.reply),
         'Reply in JSON: "reason", one short sentence, and then "correct", true or false.',
     ]
     return Request("\n".join(lines), _SCHEMA, seed=seed)

@@ -1,4 +1,4 @@
-"""A topic for a sample (section 5.1): by asking a model, or by the nearest category."""
+"""Assign a topic to a sample (section 5.1), by asking a model or by finding the nearest category."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from router_core.data.sample import Sample
 from router_core.endpoint.requests import Request, fenced, record
 
-_ENOUGH = 2000  # characters to tell a topic by
+_MAX_CHARACTERS = 2000  # enough text to recognise a topic
 
 
 def tag_request(sample: Sample, categories: Sequence[str]) -> Request:
@@ -15,14 +15,14 @@ def tag_request(sample: Sample, categories: Sequence[str]) -> Request:
         "Choose the one category that best fits the subject of a question and its answer.",
         "Ignore their language and their format. The categories:",
         *(f"- {category}" for category in categories),
-        fenced(question=sample.user_turn[:_ENOUGH], answer=sample.answer[:_ENOUGH]),
+        fenced(question=sample.user_turn[:_MAX_CHARACTERS], answer=sample.answer[:_MAX_CHARACTERS]),
         'Reply in JSON, with the key "category".',
     ]
     return Request("\n".join(lines), record(category={"type": "string", "enum": [*categories]}))
 
 
 def nearest_categories(questions: np.ndarray, categories: np.ndarray) -> list[int]:
-    """By cosine, between vectors of one sentence encoder."""
+    """Each question's nearest category by cosine. All vectors must come from the same sentence encoder."""
     return (
         (questions @ (categories / np.linalg.norm(categories, axis=1, keepdims=True)).T)
         .argmax(axis=1)

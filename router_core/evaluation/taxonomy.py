@@ -57,13 +57,13 @@ class TaggerConfig(EndpointConfig):
     operational = EndpointConfig.operational | {"enabled", "taxonomy", "tier", "categories"}  # see `names`
 
     enabled: bool = True
-    """Whether rows without a topic get one: from the endpoint, or else from the sentence encoder."""
+    """Whether to tag rows that have no topic. Uses the endpoint if one is set, else the sentence encoder."""
     categories: Several[str] | None = Field(default=None, min_length=2)
-    """Your own list. Default: the 37 tier-1 categories of the IAB Content Taxonomy."""
+    """Your own list of topic categories. Default: the 37 tier-1 categories of the IAB Content Taxonomy."""
     taxonomy: str | None = None
-    """Or a TSV file with the columns `Tier 1`, `Tier 2` and so on."""
+    """A TSV file of categories, in columns `Tier 1`, `Tier 2` and so on. Do not also set `categories`."""
     tier: PositiveInt = 1
-    """How deep into that file's categories to go."""
+    """The deepest tier of the `taxonomy` file to use."""
 
     def names(self) -> list[str]:
         if self.taxonomy and self.categories:
@@ -74,7 +74,7 @@ class TaggerConfig(EndpointConfig):
 
 
 def _read_tier(path: str, tier: int) -> list[str]:
-    """Each category as `Parent > Child`. A branch that ends above the tier stands for itself."""
+    """Return each category as `Parent > Child`. A branch that ends above `tier` is kept as it is."""
     try:
         with Path(path).open(encoding="utf-8-sig", newline="") as file:
             rows = [[cell.strip() for cell in row] for row in csv.reader(file, delimiter="\t")]
@@ -83,7 +83,7 @@ def _read_tier(path: str, tier: int) -> list[str]:
     wanted = [f"Tier {number}" for number in range(1, tier + 1)]
     start = next((index for index, row in enumerate(rows) if set(wanted) <= set(row)), None)
     if start is None:
-        raise InputError(f"{path} has no header with the columns {wanted}. It begins {rows[:2]}.")
+        raise InputError(f"{path} has no header with the columns {wanted}. Its first rows are {rows[:2]}.")
     records = (dict(zip(rows[start], row, strict=False)) for row in rows[start + 1 :])
     branches = dict.fromkeys(tuple(filter(None, map(cells.get, wanted))) for cells in records)
     parents = {branch[:depth] for branch in branches for depth in range(len(branch))}

@@ -1,4 +1,4 @@
-"""Requests in many languages, each with the function call that answers it."""
+"""Generate user requests in many languages, each with the function call that answers it."""
 
 import json
 import random
@@ -12,7 +12,10 @@ _TRIES = 3
 
 
 def write_calls(ask: Ask, generated: GeneratedRows, rows: int, seed: int) -> None:
-    """A rejected row is tried again with other seeds, so that intents and languages stay balanced."""
+    """Generate `rows` calls. A rejected row is retried with a new seed, to keep the data balanced.
+
+    Each row has a slot number, which fixes its intent and its language.
+    """
     open_slots = list(range(rows))
     for attempt in range(_TRIES):
         if not open_slots:
@@ -27,14 +30,18 @@ def write_calls(ask: Ask, generated: GeneratedRows, rows: int, seed: int) -> Non
                 generated.add(
                     outcome.value["request"], call, {"intent": intent}, language=language, format="call"
                 )
-            # A missing reply is left to the next run. A stand-in for it would then be paid for in vain.
+            # A request without a reply is left for the next run, which repeats it. A replacement requested
+            # now would be paid for and then go unused.
             if len(generated.rows) == before and outcome.failure not in MISSING:
                 open_slots.append(slot)
 
 
 def _task(slot: int) -> tuple[str, tuple[str, str]]:
-    """The first 15 slots cover the intents, the first 42 the languages, and 630 every pair of them."""
-    # The counts share the factor 3, so each round of 210 shifts the one against the other.
+    """A slot's intent and language.
+
+    The first 15 slots cover all intents, the first 42 all languages, and the first 630 all combinations.
+    """
+    # 15 and 42 share the factor 3, so pairs would repeat after 210 slots. Each round shifts the intents.
     return list(INTENTS)[(slot + slot // 210) % len(INTENTS)], LANGUAGES[slot % len(LANGUAGES)]
 
 

@@ -12,17 +12,18 @@ Kind = Literal["calls", "manual"]
 
 
 class SynthesisConfig(Settings):
-    operational = frozenset({"files", "endpoint", "vllm"})  # files count by content, the endpoint by model
+    # Cache keys use the files' content and the endpoint's model instead.
+    operational = frozenset({"files", "endpoint", "vllm"})
 
     kind: Kind
     files: list[str] = Field(default_factory=list)
-    """The manuals: PDF or Markdown files, or folders of them."""
+    """The manuals to generate questions from: PDF or Markdown files, or folders of them."""
     rows: PositiveInt = 10_000
-    """Function calls to write."""
+    """The number of function calls to generate."""
     pairs: int = Field(default=3, ge=1, le=20)
-    """Questions to ask for, on each section of a manual."""
+    """The number of question/answer pairs to request per section of a manual."""
     pdf: Literal["text", "vision"] = "text"
-    """Extract a PDF page's text, or have the model read its picture, as in the paper."""
+    """How to read a PDF: extract its `text`, or send page images to the model (`vision`, as in the paper)."""
     seed: Seed = 0
     endpoint: EndpointConfig
     vllm: VllmConfig = VllmConfig()

@@ -1,4 +1,4 @@
-"""Manuals as text: Markdown into sections, and PDF into pages."""
+"""Split manuals into text: Markdown into sections, and PDF into pages."""
 
 import base64
 import io
@@ -13,12 +13,13 @@ from markdown_it import MarkdownIt
 from router_core.errors import InputError
 
 SUFFIXES = (".md", ".mdx", ".markdown", ".pdf")
-_LONGEST = 4000  # characters of a section
+_MAX_SECTION_LENGTH = 4000  # characters
 _FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
 _MDX_IMPORT = re.compile(r"import\s[^;]*?[\"'][^\"'\n]+[\"'];?\s*")
-# HTML tags that have attributes or close, components, comments and images. `<VIN>` or `a < b` is text.
+# Markup to remove: closing HTML tags, tags with attributes, components, comments and images. `<VIN>` and `a <
+# b` count as text.
 _MARKUP = re.compile(
-    r"(?P<code>(?P<ticks>`+|~~~+).+?(?P=ticks))|"  # is kept, whatever it holds
+    r"(?P<code>(?P<ticks>`+|~~~+).+?(?P=ticks))|"  # code is kept, whatever it contains
     r"</[A-Za-z]\w*>|<[A-Za-z]\w*(?:\s+[\w-]+=[^<>]*|\s*/)>|<!--.*?-->|\{/\*.*?\*/\}|!\[[^\]]*\]\([^)]*\)",
     re.DOTALL,
 )
@@ -27,12 +28,12 @@ _MARKUP = re.compile(
 @dataclass(frozen=True)
 class Section:
     heading: str
-    """With the headings above it."""
+    """The section's heading, preceded by its parent headings."""
     text: str
 
 
 def sections(markdown: str, title: str) -> Iterator[Section]:
-    """What stands under each heading. A long section comes in parts."""
+    """Yield the text under each heading. A long section is split into parts."""
     text = markdown.replace("\r\n", "\n")
     if front := _FRONT_MATTER.match(text):
         named = re.search(r"^title:(.+)$", front[1], re.MULTILINE)
@@ -58,8 +59,14 @@ def sections(markdown: str, title: str) -> Iterator[Section]:
 
 def in_parts(heading: str, text: str) -> Iterator[Section]:
     while text := text.strip():
-        breaks = (text.rfind(mark, _LONGEST // 2, _LONGEST) for mark in ("\n\n", "\n", " "))
-        end = len(text) if len(text) <= _LONGEST else next((at for at in breaks if at > 0), _LONGEST)
+        breaks = (
+            text.rfind(mark, _MAX_SECTION_LENGTH // 2, _MAX_SECTION_LENGTH) for mark in ("\n\n", "\n", " ")
+        )
+        end = (
+            len(text)
+            if len(text) <= _MAX_SECTION_LENGTH
+            else next((at for at in breaks if at > 0), _MAX_SECTION_LENGTH)
+        )
         yield Section(heading, text[:end])
         text = text[end:]
 
@@ -77,7 +84,7 @@ def page_texts(pdf: bytes, name: str) -> list[str]:
 
 
 def page_pictures(pdf: bytes, name: str) -> Iterator[str]:
-    """As data URLs, 1,600 pixels on the longer side."""
+    """Render each page as a data URL, with 1,600 pixels on the longer side."""
     for page in _pages(pdf, name):
         picture = io.BytesIO()
         page.render(scale=1600 / max(page.get_size())).to_pil().save(picture, "PNG")

@@ -1,4 +1,4 @@
-"""The 15 intents and 42 languages of the function calls, and their seeds. The paper lists none of them."""
+"""The 15 intents, 42 languages and prompt details for synthetic calls. The paper lists none of them."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def _one_of(*values: str) -> dict[str, Any]:
 
 _MODE = _one_of("car", "transit", "bicycle", "foot")
 
-# By name: what it does, and the schema of its arguments.
+# Maps a function's name to its description and the schema of its arguments.
 INTENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "weather_now": ("tells the current weather in a city", record(city=_TEXT)),
     "weather_forecast": ("forecasts a city's weather for a day", record(city=_TEXT, day=_DAY)),

@@ -1,4 +1,4 @@
-"""Question/answer pairs on each section of a manual."""
+"""Generate question/answer pairs for each section of a manual."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from router_core.synthesis.rows import Ask, GeneratedRows
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST = 80  # bytes of a section that is worth a question
+_MIN_SECTION_BYTES = 80  # shorter sections are not worth a question
 _TEXT = {"type": "string"}
 _TRANSCRIBE = (
     "Transcribe this page of a manual as text-only Markdown. Keep its headings, paragraphs, "
@@ -35,7 +35,7 @@ class Manual:
 
     @classmethod
     def read_all(cls, path: str) -> Iterator[Self]:
-        """The manuals in a file or folder. One that cannot be read is refused here, before any request."""
+        """Read the manuals in a file or folder. An unreadable one fails here, before any request is sent."""
         with error_context(path):
             for file in find_files(path, SUFFIXES):
                 if file.path.suffix.lower() not in SUFFIXES:
@@ -60,7 +60,7 @@ def write_pairs(
     found = [
         (m.name, section) for m in manuals for section in _sections(ask, generated, m, config.pdf == "vision")
     ]
-    usable = [(name, section) for name, section in found if len(section.text.encode()) >= _SHORTEST]
+    usable = [(name, section) for name, section in found if len(section.text.encode()) >= _MIN_SECTION_BYTES]
     generated.rejects["short_section"] += len(found) - len(usable)
     requests = [_request(section, config.pairs, config.seed) for _, section in usable]
     for (name, section), outcome in zip(usable, ask(requests), strict=True):
@@ -85,7 +85,7 @@ def _sections(ask: Ask, generated: GeneratedRows, manual: Manual, vision: bool) 
             logger.warning(
                 "%s: %d pages have no text. If they are scans, set pdf=vision.", manual.name, blank
             )
-        for number, text in enumerate(texts, 1):  # extracted text does not say what is a heading
+        for number, text in enumerate(texts, 1):  # extracted text does not mark headings
             yield from in_parts(f"{title} > page {number}", text)
 
 

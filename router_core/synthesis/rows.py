@@ -1,4 +1,4 @@
-"""The rows that a generator keeps, and a count of what it does not."""
+"""Collect the generated rows that are kept, and count the rejected ones."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ Ask = Callable[[Sequence[Request]], list[Outcome]]
 class GeneratedRows:
     model: str
     rows: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By the plain form of the question."""
+    """The rows, keyed by their normalised question."""
     rejects: Counter[str] = field(default_factory=Counter)
 
     def accepts(self, outcome: Outcome) -> bool:
