@@ -1,4 +1,4 @@
-"""A training loop's whole state as safetensors, so that a killed one ends as an undisturbed one would."""
+"""Checkpoint a training loop as safetensors, so that a resumed run ends exactly like an uninterrupted one."""
 
 import json
 import time
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class CheckpointStore(Protocol):
-    """Holds one loop's latest checkpoint."""
+    """Stores the latest checkpoint of one training loop."""
 
     def read(self) -> bytes | None: ...
 
@@ -22,17 +22,17 @@ class CheckpointStore(Protocol):
 class Checkpoints:
     def __init__(
         self,
-        slot: CheckpointStore | None,
+        store: CheckpointStore | None,
         seconds: float,
         weights: Sequence[Tensor],
         optimizer: torch.optim.Optimizer,
     ) -> None:
-        self._slot, self._seconds, self._weights, self._optimizer = slot, seconds, weights, optimizer
-        self._device, self._saved = weights[0].device, time.monotonic()
+        self._store, self._seconds, self._weights, self._optimizer = store, seconds, weights, optimizer
+        self._device, self._last_saved = weights[0].device, time.monotonic()
 
     def save_if_due(self, position: dict[str, Any]) -> None:
-        """`position` is whatever else the loop needs, as JSON."""
-        if self._slot is None or time.monotonic() - self._saved < self._seconds:
+        """Save if the interval has passed. `position` is any other loop state, as JSON-serialisable data."""
+        if self._store is None or time.monotonic() - self._last_saved < self._seconds:
             return
         tensors = {f"weight.{index}": weight.detach() for index, weight in enumerate(self._weights)}
         for index, state in self._optimizer.state_dict()["state"].items():
@@ -41,13 +41,13 @@ class Checkpoints:
         if self._device.type != "cpu":
             tensors["device_random"] = torch.get_device_module(self._device).get_rng_state(self._device)
         tensors["position"] = torch.frombuffer(bytearray(json.dumps(position).encode()), dtype=torch.uint8)
-        self._slot.write(save(tensors))
-        self._saved = time.monotonic()
+        self._store.write(save(tensors))
+        self._last_saved = time.monotonic()
 
     @torch.no_grad()
     def restore(self) -> dict[str, Any] | None:
-        """Put back weights, optimiser and random state, and return the position, if there is a checkpoint."""
-        if self._slot is None or (content := self._slot.read()) is None:
+        """Restore the weights, optimiser and RNG state, and return the position. None if nothing is saved."""
+        if self._store is None or (content := self._store.read()) is None:
             return None
         tensors = load(content)
         for index, weight in enumerate(self._weights):

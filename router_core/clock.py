@@ -6,7 +6,7 @@ import torch
 
 
 def now() -> float:
-    """The clock, once an accelerator has finished what it was given."""
+    """The time in seconds, after waiting for the accelerator to finish its queued work."""
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
     return time.perf_counter()

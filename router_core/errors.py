@@ -1,4 +1,4 @@
-"""The errors that users are meant to see, and the sentences that many of them share."""
+"""User-facing errors, and the message parts that many of them share."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ class InputError(ValueError):
 
 
 class Unavailable(InputError):
-    """A file or model that is not there, or not within reach. It may well be later."""
+    """A file or model that is missing or unreachable. It may be available later."""
 
 
 class TasksFailed(RuntimeError):
@@ -19,7 +19,7 @@ class TasksFailed(RuntimeError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows the rejection of `word`: its likely spelling, or all that is allowed."""
+    """A hint for an unknown `word`: the closest known name, or else the list of all of them."""
     names = list(known)
     close = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
@@ -36,7 +36,7 @@ def require(extra: str, purpose: str, *modules: str) -> None:
 
 
 def unreachable(error: Exception) -> str:
-    """Why a file system did not open."""
+    """Explain why a file system could not be opened."""
     return (
         f"S3 needs s3fs. {install('s3')}"
         if isinstance(error, ImportError) and "s3fs" in str(error)
@@ -53,4 +53,4 @@ def error_context(place: str) -> Iterator[None]:
 
 
 class EngineError(RuntimeError):
-    """The engine failed or is out of reach; the request was not at fault."""
+    """The engine failed or is unreachable. The request itself was not the cause."""

@@ -1,3 +1,3 @@
-"""Whose log messages are the product's own."""
+"""The packages whose loggers belong to funnel-router."""
 
 PACKAGES = ("flows", "tasks", "storage", "router_core")

@@ -1,4 +1,4 @@
-"""Work that goes on in smaller pieces when memory runs out."""
+"""Retry work with a smaller batch size when memory runs out."""
 
 import gc
 import logging
@@ -11,7 +11,7 @@ import torch
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_SIGNS = ("out of memory", "can't allocate memory")  # MPS and the CPU raise a plain RuntimeError
+_OOM_MESSAGES = ("out of memory", "can't allocate memory")  # MPS and the CPU raise a plain RuntimeError
 
 
 @dataclass
@@ -20,15 +20,20 @@ class AdaptiveBatchSize:
     unit: str
 
     def run(self, work: Callable[[int], T]) -> T:
-        """`work` takes the size, and must be able to start over. A halved size stays halved."""
+        """Call `work(size)`, and halve the size after each out-of-memory error.
+
+        `work` must be safe to restart. The smaller size is kept for later calls.
+        """
         while True:
             try:
                 return work(self.size)
             except RuntimeError as error:
-                full = isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in _SIGNS)
-                if not full or self.size == 1:
+                out_of_memory = isinstance(error, torch.OutOfMemoryError) or any(
+                    s in str(error) for s in _OOM_MESSAGES
+                )
+                if not out_of_memory or self.size == 1:
                     raise
-            gc.collect()  # only here has the traceback let go of its tensors
+            gc.collect()  # the traceback keeps its tensors alive until the `except` block ends
             torch.cuda.empty_cache()
             self.size = (self.size + 1) // 2
-            logger.warning("Out of memory: going on with %d %s at once.", self.size, self.unit)
+            logger.warning("Out of memory: retrying with %d %s per batch.", self.size, self.unit)

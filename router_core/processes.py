@@ -1,4 +1,4 @@
-"""A child process that leaves nothing behind."""
+"""Run a child process, and make sure that it and its own children are stopped afterwards."""
 
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -8,9 +8,10 @@ from typing import Any
 
 @contextmanager
 def process_group(command: Sequence[str], grace: float, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own. At the end it has `grace` seconds to stop, and then its group is killed."""
+    """Start `command` in its own process group. On exit it has `grace` seconds before the group is killed."""
     process = subprocess.Popen(command, start_new_session=True, **options)
-    # It ends the child's workers too, which may hold an accelerator's memory, even if this process is killed.
+    # The reaper kills the group once its stdin closes, which happens even if this process is killed. That
+    # also ends the child's workers, which may hold accelerator memory.
     reaper = subprocess.Popen(
         ["sh", "-c", f"read _; kill -s KILL -- -{process.pid} 2> /dev/null"],
         stdin=subprocess.PIPE,

@@ -11,7 +11,7 @@ from tqdm import tqdm
 logger = logging.getLogger(__name__)
 
 WATCHER: ContextVar[Callable[[tqdm], None]] = ContextVar("watcher")
-"""Hears of every advance of a bar."""
+"""A callback that is called on every update of a progress bar."""
 
 
 class _Bar(tqdm):
@@ -28,7 +28,7 @@ class _Log:
 
 
 def bar_options(description: str, unit: str) -> dict[str, Any]:
-    """Options for tqdm. Without a terminal a bar is a log line twice a minute, and short work is silent."""
+    """Options for tqdm. Without a terminal, a bar logs a line every 30 seconds, and short work is silent."""
     options = {"desc": description, "unit": unit, "leave": False, "disable": False}
     if sys.stderr.isatty():
         return options | {"delay": 0.2}

@@ -1,4 +1,4 @@
-"""Addresses and flags that users give. They are logged and recorded, so they must hold no secret."""
+"""Validate URLs and flags from users. They are logged and recorded, so they must not contain secrets."""
 
 import re
 
@@ -13,17 +13,20 @@ def check_url(url: str, setting: str) -> None:
     except ValueError:
         raise InputError(f"{setting} must be an http:// or https:// URL with a host.") from None
     if parsed.username or parsed.password or parsed.query:
-        raise InputError(f"{setting} must hold no password or query. Keys come from the environment.")
+        raise InputError(f"{setting} must contain no password or query. Set keys in the environment.")
 
 
 def check_location(location: str) -> str:
-    """A path or URL that is about to be recorded with the run."""
+    """Validate a path or URL that will be recorded with the run."""
     if re.search(r"://([^/]*:[^/]*@|.*\?)", location):
-        raise InputError("A URL must hold no password or query, since it is recorded. Use the environment.")
+        raise InputError(
+            "A URL must contain no password or query, because it is recorded with the run. "
+            "Set credentials in environment variables."
+        )
     return location
 
 
 def check_flags(flags: list[str]) -> list[str]:
     if any(re.match(r"--(hf[-_]token|api[-_]key)", flag) for flag in flags):
-        raise InputError("a key would be recorded with the run. Give it in the environment")
+        raise InputError("a key in a flag would be recorded with the run. Set it in an environment variable")
     return flags

@@ -1,4 +1,4 @@
-"""What a backbone's config says about it, before any weight is loaded."""
+"""Read a backbone's architecture from its config, without loading any weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +15,16 @@ from router_core.errors import InputError
 class Architecture:
     causal: bool
     context: int
-    """The most tokens in one sequence."""
+    """The maximum number of tokens in one sequence."""
     blocks: str
-    """The dotted name of the list of transformer blocks."""
+    """The module path of the list of transformer blocks, such as `model.layers`."""
     depth: int
     width: int
     linear_layers: dict[str, int]
-    """Inputs plus outputs of each linear layer in a block, by the last part of its name."""
+    """`in_features + out_features` of each linear layer in a block, keyed by its short name."""
     model_type: str
     eos_ids: list[int]
-    """The tokens that the model itself names as ending a reply."""
+    """The end-of-sequence tokens from the model's own config."""
 
     @property
     def loader(self) -> Any:
@@ -32,7 +32,7 @@ class Architecture:
 
 
 def read_architecture(config: BackboneConfig) -> Architecture:
-    """Build the model without weights and look at it. Refuses what `packing` cannot run exactly."""
+    """Build the model without weights and inspect it. Rejects models that `packing` cannot run exactly."""
     try:
         settings = AutoConfig.from_pretrained(
             config.model, revision=hub_revision(config), trust_remote_code=False
@@ -48,14 +48,17 @@ def read_architecture(config: BackboneConfig) -> Architecture:
         ) from None
 
     text = settings.get_text_config()
-    mixers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    other_layer_types = set(getattr(text, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }
     blocks = [
         module
         for module in (skeleton.get_decoder() if causal else skeleton).modules()
         if isinstance(module, torch.nn.ModuleList) and len(module) == getattr(text, "num_hidden_layers", None)
     ]
     plain = skeleton.is_backend_compatible() and not settings.is_encoder_decoder
-    if mixers or not blocks or not plain:
+    if other_layer_types or not blocks or not plain:
         raise InputError(
             f"{config.model!r} ({settings.model_type}) is not a plain stack of attention blocks. "
             "Use a Llama-like model, or an encoder such as XLM-R."

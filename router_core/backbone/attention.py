@@ -1,8 +1,8 @@
-"""Attention for batches that are not a padded rectangle.
+"""Attention for batches that are packed into one row instead of padded.
 
-Every layer but attention works token by token, so a batch can run as one flat row in any layout. Only
-attention must know where its sequences lie. It asks the `layout` passed to the model, through transformers'
-attention interface, which keeps this independent of the model family.
+Every layer except attention works token by token, so a batch can run as one flat row in any layout. Only
+attention must know where each sequence is. It gets that from the `layout` argument passed to the model. This
+goes through transformers' attention interface, so it does not depend on the model family.
 """
 
 from dataclasses import dataclass
@@ -26,9 +26,12 @@ class Attention:
     softcap: float | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, real: Tensor | None = None) -> Tensor:
-        """Causal, with the queries as the last tokens; or, given the `real` tokens [B, K], bidirectional."""
-        if self.softcap:  # the fused kernel cannot cap its scores
-            return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _for_each_head(v, q)
+        """Without `real`, attention is causal and the queries are the last tokens of the sequence.
+
+        With `real`, a [B, K] mask that is false at padding, attention is bidirectional.
+        """
+        if self.softcap:  # the fused kernel does not support soft-capping
+            return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _repeat_kv_heads(v, q)
         queries, keys = q.shape[2], k.shape[2]
         plain = real is None and queries in (1, keys) and (self.window or keys) >= keys
         mask = None if plain else self._visible(q, k, real)
@@ -37,8 +40,8 @@ class Attention:
         )
 
     def weights(self, q: Tensor, k: Tensor, real: Tensor | None = None) -> Tensor:
-        """The probabilities [B, heads, Q, K] in float32, which the fused kernel never forms."""
-        scores = (q @ _for_each_head(k, q).transpose(2, 3)).float() * self.scale
+        """The attention probabilities [B, heads, Q, K] in float32. The fused kernel does not return them."""
+        scores = (q @ _repeat_kv_heads(k, q).transpose(2, 3)).float() * self.scale
         if self.softcap:
             scores = self.softcap * torch.tanh(scores / self.softcap)
         return scores.masked_fill(~self._visible(q, k, real), -torch.inf).softmax(dim=-1)
@@ -52,10 +55,10 @@ class Attention:
 
 class Layout(Protocol):
     def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """From [rows, heads, tokens, D] in this layout to the output, [rows, tokens, heads, D]."""
+        """Take q, k and v as [rows, heads, tokens, D] in this layout. Return [rows, tokens, heads, D]."""
 
 
-def _for_each_head(shared: Tensor, q: Tensor) -> Tensor:
+def _repeat_kv_heads(shared: Tensor, q: Tensor) -> Tensor:
     return shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1)
 
 
@@ -64,7 +67,7 @@ def _layout_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,  # transformers builds none for an attention function that it does not know
+    attention_mask: None,  # transformers builds no mask for a custom attention function
     *,
     layout: Layout,
     scaling: float | None = None,

@@ -8,18 +8,21 @@ from router_core.settings import Settings
 
 
 class ModelConfig(Settings):
-    """Which weights, and where they run."""
+    """Which model to load, and on which device."""
 
     operational = frozenset({"model", "device"})  # once resolved, `revision` identifies the weights
 
     model: str = Field(min_length=1)
     """A Hugging Face Hub id or a local folder."""
     revision: str | None = None
-    """A branch, tag or commit on the Hub. A run resolves it to a commit, or to a folder's content hash."""
+    """A branch, tag or commit on the Hub. A run resolves it to a commit (for a folder, a content hash)."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    """`auto` takes CUDA, else MPS, else the CPU."""
+    """The device to run the model on. `auto` picks CUDA, then MPS, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a CUDA device that has it, else float32. First tokens overflow float16."""
+    """The model's dtype. `auto` is bfloat16 on a CUDA device that supports it, and float32 otherwise.
+
+    float16 is not offered, because the hidden states of first tokens overflow it.
+    """
 
 
 class BackboneConfig(ModelConfig):
@@ -28,14 +31,14 @@ class BackboneConfig(ModelConfig):
     operational = ModelConfig.operational | {"batch_tokens", "shard_mb", "shards_a_task"}
 
     span: Literal["user", "all"] = "user"
-    """The tokens to pool: the last user turn, or the whole templated prompt."""
+    """Which tokens to pool: the last user turn (`user`), or the whole templated prompt (`all`)."""
     max_tokens: int = Field(default=1024, ge=16)
-    """The longest prompt, template included."""
+    """The maximum prompt length in tokens, including the chat template."""
     max_answer_tokens: PositiveInt = 256
-    """The longest answer that is learned or generated."""
+    """The maximum answer length in tokens, for both training and generation."""
     batch_tokens: PositiveInt = 4096
-    """Tokens in one forward pass while reading hidden states."""
+    """The number of tokens per forward pass when extracting hidden states."""
     shards_a_task: PositiveInt = 64
-    """How many shards a worker writes for one loading of the model."""
+    """The number of hidden-state shards that one task writes. Each task loads the model once."""
     shard_mb: float = Field(default=128, gt=0)
-    """The size of one file of hidden states."""
+    """The size of one shard (a file of hidden states) in MB."""

@@ -39,7 +39,7 @@ class Backbone:
 
     @contextmanager
     def packed(self) -> Iterator[None]:
-        """Inside, the model takes a `layout`; outside, it is stock transformers."""
+        """Inside this context the model takes a `layout` argument. Outside it, the model is unmodified."""
         text = self.model.config.get_text_config()
         stock, text._attn_implementation = text._attn_implementation, LAYOUT_ATTENTION
         try:
@@ -50,19 +50,19 @@ class Backbone:
 
 @lru_cache(maxsize=1)
 def shared_backbone(config: BackboneConfig) -> Backbone:
-    """One loaded model for the stages that follow each other in a process."""
+    """Load the model once and cache it, so that consecutive stages in a process share it."""
     return load_backbone(config)
 
 
 def release_backbone() -> None:
-    """Give the shared model's memory back, for another process or another copy."""
+    """Free the cached model's memory, to make room for another process or another copy."""
     shared_backbone.cache_clear()
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def load_backbone(config: BackboneConfig, template: Template | None = None) -> Backbone:
-    """Load a resolved config's model."""
+    """Load the model. `config` must have been through `resolve_model`."""
     architecture = read_architecture(config)
     try:
         model, report = architecture.loader.from_pretrained(
@@ -75,14 +75,15 @@ def load_backbone(config: BackboneConfig, template: Template | None = None) -> B
         )
     except (OSError, SafetensorError) as error:
         raise Unavailable(f"Cannot load the weights of {config.model!r}: {error}") from None
-    # transformers fills what is missing with random numbers. An encoder's pooler is never run.
+    # transformers initialises missing weights randomly. That is harmless only for an encoder's pooler, which
+    # is never run.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise InputError(f"The checkpoint of {config.model!r} lacks weights, such as {missing[0]}.")
     prompter = Prompter(config, architecture, template)
     if architecture.causal:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the fused kernel cannot cap scores
-        # Plain greedy decoding: a model's own sampling settings and penalties would blur comparisons.
+            model.set_attn_implementation("eager")  # the fused kernel does not support soft-capping
+        # Use plain greedy decoding: a model's own sampling settings and penalties would distort comparisons.
         model.generation_config = GenerationConfig(
             do_sample=False,
             eos_token_id=prompter.stops,

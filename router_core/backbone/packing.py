@@ -1,7 +1,7 @@
-"""Run a batch without padding, computing what its sequences share only once.
+"""Run a batch without padding, and compute shared prefixes only once.
 
-In a causal model a token's state depends only on the tokens before it. So a batch is laid out as a prefix
-tree in one flat row: the template's fixed prefix, and any other common opening, appears once.
+In a causal model, a token's state depends only on the tokens before it. So a batch is laid out as a prefix
+tree in one flat row: the template's fixed prefix, and any other common prefix, appears once.
 """
 
 from collections.abc import Sequence
@@ -17,16 +17,16 @@ from router_core.backbone.attention import Attention
 
 @dataclass
 class Packing:
-    """B sequences of at most T tokens, held in N slots."""
+    """B sequences of at most T tokens, stored in N slots. Tokens of a shared prefix share their slots."""
 
     input_ids: Tensor  # [1, N], or [B, T] for an encoder
     position_ids: Tensor | None  # like input_ids
     slots: Tensor  # [B, T]: the slot of each token
-    owners: Tensor  # [N]: for each slot, one of its places in the flattened [B, T]
+    owners: Tensor  # [N]: for each slot, one of its positions in the flattened [B, T]
     real: Tensor  # [B, T]: false at padding
     causal: bool
     record: bool = False
-    """Whether attention should fill in `received`. It is set around single blocks."""
+    """Whether attention should fill in `received`. Hooks turn it on for individual blocks."""
     received: Tensor = field(init=False)  # [B, T]: the attention that each token receives (eq. 5 and 6)
 
     @classmethod
@@ -66,7 +66,8 @@ class Packing:
 
     def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (self._spread(part.transpose(1, 2)).transpose(1, 2) for part in (q, k, v))
-        real = None if self.causal else self.real  # padding follows the real tokens, so none looks back at it
+        # Padding is on the right, so causal attention never sees it.
+        real = None if self.causal else self.real
         if self.record:
             queries = self.real / self.real.sum(dim=1, keepdim=True)
             self.received = torch.einsum("bq,bqk->bk", queries, attention.weights(q, k, real).mean(dim=1))
@@ -74,7 +75,7 @@ class Packing:
         return by_slot.unflatten(0, self.input_ids.shape)
 
     def _spread(self, values: Tensor) -> Tensor:
-        """From the model's [rows, tokens, ...] to [B, T, ...]."""
+        """Unpack values from the model's [rows, tokens, ...] layout to [B, T, ...]."""
         return values.flatten(0, 1).index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
 
 

@@ -1,4 +1,4 @@
-"""Samples as token ids. Routing, training and generation all read the very same prompt."""
+"""Turn samples into token ids. Routing, training and generation all use exactly the same prompt."""
 
 import re
 import threading
@@ -20,9 +20,9 @@ from router_core.backbone.resolve import hub_revision
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 
-Template = str | dict[str, str]  # some models have several, by name
+Template = str | dict[str, str]  # some models have several named templates
 
-# Templates that insert today's date would otherwise move every hidden state overnight.
+# Some templates insert today's date. It is fixed here, or all hidden states would change every day.
 _DATE = datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -34,8 +34,8 @@ _PLAIN_CHAT = (
 _PLAIN_TEXT = "{{ cls_token }}{{ messages | map(attribute='content') | join(' ') }}{{ sep_token }}"
 
 # Unicode noncharacters, which are reserved for a program's own use.
-_SLOT, _SHIELD = "\ufdd0", "\ufdd1"
-_SHIELDED = re.compile(f"{_SHIELD}([0-9a-f]+){_SHIELD}")
+_PLACEHOLDER, _ESCAPE = "\ufdd0", "\ufdd1"
+_ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Prompt:
     span: slice
     """The tokens to pool."""
     text: str
-    """The last user turn."""
+    """The text of the last user turn."""
     truncated: bool = False
     cut: bool = False
-    """Whether dropping old turns was not enough, so that tokens were cut."""
+    """Whether tokens had to be cut, because dropping old turns was not enough."""
 
 
 class Prompter:
@@ -65,7 +65,7 @@ class Prompter:
                 f"{config.model!r} has no usable tokenizer: {str(error).splitlines()[0]}"
             ) from None
         self._config = config
-        self._lock = threading.Lock()  # each call sets the tokenizer's mode for control tokens
+        self._lock = threading.Lock()  # each call changes how the tokenizer treats special tokens
         plain = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
         self.template: Template = template or self.tokenizer.chat_template or plain
         self.tokenizer.chat_template = self.template
@@ -77,10 +77,11 @@ class Prompter:
         )
 
         added = self.tokenizer.added_tokens_decoder
-        if not set(self.plain("a question")) - added.keys():  # what transformers builds from no files
+        # Without tokenizer files, transformers builds a tokenizer that has only added tokens.
+        if not set(self.plain("a question")) - added.keys():
             raise InputError(f"{config.model!r} has no usable tokenizer: its files are missing.")
         self._control = {token.content: number for number, token in added.items() if token.special}
-        reserved = [*sorted(self._control, key=len, reverse=True), _SLOT, _SHIELD]
+        reserved = [*sorted(self._control, key=len, reverse=True), _PLACEHOLDER, _ESCAPE]
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
         self.end_of_turn = self._find_end_of_turn()
         if architecture.causal and self.end_of_turn is None:
@@ -91,8 +92,8 @@ class Prompter:
         self.stops = list(dict.fromkeys([self.end_of_turn, *architecture.eos_ids]))
 
     @cached_property
-    def _decoding(self) -> Any:
-        """A copy that needs no lock, so that replies stream on while a long prompt is encoded."""
+    def _decoding_tokenizer(self) -> Any:
+        """A tokenizer copy that needs no lock, so that encoding a long prompt does not stall streams."""
         with self._lock:
             return deepcopy(self.tokenizer)
 
@@ -100,10 +101,10 @@ class Prompter:
         return self.chat(sample.history, sample.user_turn, sample.tools)
 
     def chat(self, history: list[dict[str, Any]], text: str, tools: list[dict[str, Any]]) -> Prompt:
-        """The prompt that generation prefills. Over the limit it loses its oldest turns first."""
-        # Whole exchanges go at once: many templates insist that a user speaks first.
-        asked = [index for index, turn in enumerate(history) if index and turn["role"] == "user"]
-        starts = [0, *asked, len(history)] if history else [0]
+        """Build the prompt for generation. If it is too long, the oldest turns are dropped first."""
+        # Drop whole exchanges, because many templates require the first turn to be the user's.
+        user_turns = [index for index, turn in enumerate(history) if index and turn["role"] == "user"]
+        starts = [0, *user_turns, len(history)] if history else [0]
 
         @cache
         def encoded(start: int) -> tuple[list[int], range]:
@@ -114,22 +115,27 @@ class Prompter:
             return len(encoded(start)[0]) <= self.max_tokens
 
         start = 0 if fits(0) else starts[bisect_left(starts[:-1], True, key=fits)]
-        return self._fit(*encoded(start), text, shortened=start > 0)
+        return self._truncate(*encoded(start), text, shortened=start > 0)
 
     def answer(self, sample: Sample) -> Prompt:
-        """The answer alone, framed as a question is. The `paper` and `encoder_free` recipes read it."""
+        """The answer alone, templated like a question. The `paper` and `encoder_free` recipes use it."""
         return self.chat([], sample.answer, [])
 
     def pooled_tokens(self, sample: Sample) -> int:
         return sum(len(prompt.ids[prompt.span]) for prompt in (self.question(sample), self.answer(sample)))
 
     def text(self, reply: Sequence[int]) -> str:
-        """What generated tokens say, up to the one that ends the reply."""
-        said = list(takewhile(lambda token: token not in self.stops, reply))
-        return self._decoding.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Decode generated tokens, up to the first stop token."""
+        tokens_before_stop = list(takewhile(lambda token: token not in self.stops, reply))
+        return self._decoding_tokenizer.decode(
+            tokens_before_stop, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
     def reply(self, sample: Sample) -> list[int]:
-        """The tokens that an expert learns. A reply that was cut does not teach it to stop there."""
+        """The tokens that an expert is trained on.
+
+        A truncated reply has no end-of-turn token, so the expert does not learn to stop there.
+        """
         return [*self.plain(sample.reply), self.end_of_turn][: self.max_answer_tokens]
 
     def _render(
@@ -143,31 +149,31 @@ class Prompter:
                 chat_template=_TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), template),
                 add_generation_prompt=prompt,
                 tokenize=False,
-                enable_thinking=False,  # experts learn to answer at once, so the base model must too
+                enable_thinking=False,  # experts answer without thinking, so the base model must too
                 date_string=_DATE.strftime("%d %b %Y"),
             )
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(
                 f"The chat template of {self._config.model!r} rejects a chat of {roles}: {error}. "
-                "Change such chats, or use a model whose template takes them."
+                "Change such chats, or use a model whose template accepts them."
             ) from None
 
     def _encode(
         self, history: Sequence[dict[str, Any]], text: str, tools: list[dict[str, Any]]
     ) -> tuple[list[int], range]:
-        """The ids of a templated chat that ends with `text`, and the positions of `text` among them."""
-        earlier, tools = self._shield(history), self._shield(tools)
+        """Template and tokenize a chat that ends with `text`. Returns the ids and the positions of `text`."""
+        earlier, tools = self._escape(history), self._escape(tools)
         rendered, framed = (
-            self._render(self._fit_roles([*earlier, {"role": "user", "content": content}]), tools)
-            for content in (self._shield(text), _SLOT)
+            self._render(self._merge_system_turns([*earlier, {"role": "user", "content": content}]), tools)
+            for content in (self._escape(text), _PLACEHOLDER)
         )
-        head, _, tail = framed.rpartition(_SLOT)
+        head, _, tail = framed.rpartition(_PLACEHOLDER)
 
         ids: list[int] = []
         turn: list[int] = []
         start = 0
-        for index, piece in enumerate(_SHIELDED.split(rendered)):
+        for index, piece in enumerate(_ESCAPED.split(rendered)):
             if index % 2:
                 length = len(piece) + 2
                 tokens = [(token, (0, length)) for token in self.plain(bytes.fromhex(piece).decode())]
@@ -183,55 +189,55 @@ class Prompter:
                     turn.append(len(ids))
                 ids.append(token)
             start += length
-        # A tokenizer may drop a whole text, such as a lone zero-width space; something must be pooled.
+        # A tokenizer may drop a whole text, such as a single zero-width space. Pool the whole prompt then.
         return ids, range(turn[0], turn[-1] + 1) if turn else range(len(ids))
 
-    def _fit_roles(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Where a template rejects or drops a system turn, its text opens the next user turn instead."""
-        if all(message["role"] != "system" for message in messages) or self._takes_system:
+    def _merge_system_turns(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """If the template rejects or drops system turns, prepend their text to the next user turn."""
+        if all(message["role"] != "system" for message in messages) or self._supports_system_role:
             return messages
-        fitted, waiting = [], []
+        merged, system_texts = [], []
         for message in messages:
             if message["role"] == "system":
-                waiting.append(message["content"])
+                system_texts.append(message["content"])
             elif message["role"] == "user":
-                fitted.append(message | {"content": "\n\n".join([*waiting, message["content"]])})
-                waiting = []
+                merged.append(message | {"content": "\n\n".join([*system_texts, message["content"]])})
+                system_texts = []
             else:
-                fitted.append(message)
-        return fitted
+                merged.append(message)
+        return merged
 
     @cached_property
-    def _takes_system(self) -> bool:
+    def _supports_system_role(self) -> bool:
         try:
-            return _SLOT in self._render(
-                [{"role": "system", "content": _SLOT}, {"role": "user", "content": "?"}], []
+            return _PLACEHOLDER in self._render(
+                [{"role": "system", "content": _PLACEHOLDER}, {"role": "user", "content": "?"}], []
             )
         except InputError:
             return False
 
-    def _shield(self, value: Any) -> Any:
-        """Hide control tokens in users' text, so that they are later encoded as the text that they are."""
+    def _escape(self, value: Any) -> Any:
+        """Escape special tokens in user text, so that they are later tokenized as ordinary text."""
         if isinstance(value, str):
-            return self._reserved.sub(lambda match: f"{_SHIELD}{match[0].encode().hex()}{_SHIELD}", value)
+            return self._reserved.sub(lambda match: f"{_ESCAPE}{match[0].encode().hex()}{_ESCAPE}", value)
         if isinstance(value, dict):
-            return {self._shield(key): self._shield(item) for key, item in value.items()}
-        return [self._shield(item) for item in value] if isinstance(value, list) else value
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list) else value
 
     def plain(self, text: str) -> list[int]:
-        """Text as ordinary tokens, without template or control tokens."""
+        """Tokenize text without the chat template and without special tokens."""
         with self._lock:
             return self.tokenizer.encode(
                 text, add_special_tokens=False, split_special_tokens=True, verbose=False
             )
 
-    def _fit(self, ids: list[int], turn: range, text: str, shortened: bool) -> Prompt:
-        """Cut to the limit. What precedes the last turn gives way first, down to half of the room."""
+    def _truncate(self, ids: list[int], turn: range, text: str, shortened: bool) -> Prompt:
+        """Truncate to `max_tokens`. Text before the last turn is cut first, down to half the budget."""
         head, body, tail = ids[: turn.start], ids[turn.start : turn.stop], ids[turn.stop :]
         room = self.max_tokens - len(tail)
         if room < 2:
             raise InputError(
-                f"backbone.max_tokens is {self.max_tokens}, which the chat template alone fills."
+                f"backbone.max_tokens is {self.max_tokens}, which the chat template alone fills. Increase it."
             )
         head = _keep_ends(head, max(room - len(body), room // 2))
         body = _keep_ends(body, room - len(head))
@@ -240,11 +246,11 @@ class Prompter:
         return Prompt(kept, span, text, truncated=shortened or len(kept) < len(ids), cut=len(kept) < len(ids))
 
     def _find_end_of_turn(self) -> int:
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}]
-        closing = self._reserved.search(self._render(chat, [], prompt=False).rpartition(_SLOT)[2])
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
+        closing = self._reserved.search(self._render(chat, [], prompt=False).rpartition(_PLACEHOLDER)[2])
         return self._control[closing[0]] if closing else self.tokenizer.eos_token_id
 
 
 def _keep_ends(ids: list[int], count: int) -> list[int]:
-    """At most `count` ids, cut in the middle: a question opens with its subject and ends with the ask."""
+    """Cut the middle to keep `count` ids: a question starts with its subject and ends with the request."""
     return ids if len(ids) <= count else ids[: count // 2] + ids[len(ids) - (count - count // 2) :]

@@ -1,4 +1,4 @@
-"""Pin down a model and its device without loading weights."""
+"""Resolve a model's exact revision, dtype and device without loading weights."""
 
 import hashlib
 from pathlib import Path
@@ -15,7 +15,7 @@ Config = TypeVar("Config", bound=ModelConfig)
 
 
 def resolve_model(config: Config) -> Config:
-    """The same settings with an exact `revision` and `dtype`, which is what results depend on."""
+    """Return the config with an exact `revision` and `dtype`, because results depend on both."""
     device, dtype = choose_device(config.device), config.dtype
     if dtype == "auto":
         has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -34,7 +34,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def hub_revision(config: ModelConfig) -> str | None:
-    """What to pass as `revision` when loading: a folder's content hash means nothing to the Hub client."""
+    """The `revision` to pass when loading. None for a folder, whose revision is only our content hash."""
     return None if Path(config.model).is_dir() else config.revision
 
 
@@ -42,7 +42,7 @@ def _revision(config: ModelConfig) -> str:
     if Path(config.model).is_dir():
         return _folder_digest(Path(config.model))
     try:
-        # The Hub's cache keeps a file in a folder named after its commit, so this also works offline.
+        # The Hub cache stores a file in a folder named after its commit, so this also works offline.
         return Path(hf_hub_download(config.model, "config.json", revision=config.revision)).parent.name
     except GatedRepoError:
         raise Unavailable(
@@ -51,14 +51,14 @@ def _revision(config: ModelConfig) -> str:
     except (OSError, ValueError) as error:
         name = f"{config.model}@{config.revision}" if config.revision else config.model
         raise Unavailable(
-            f"The model {name!r} is no local folder, and the Hugging Face Hub did not serve it "
+            f"The model {name!r} is no local folder, and the download from the Hugging Face Hub failed "
             f"({type(error).__name__}). Check the name, the network and, for a private model, HF_TOKEN."
         ) from None
 
 
 def _folder_digest(folder: Path) -> str:
     if not (folder / "config.json").is_file():
-        raise InputError(f"The folder {str(folder)!r} holds no model: it has no config.json.")
+        raise InputError(f"The folder {str(folder)!r} is not a model: it has no config.json.")
     digest = hashlib.sha256()
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)

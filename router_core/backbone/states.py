@@ -1,4 +1,4 @@
-"""Token states at chosen layers. Layer L is the output of block L, counted from 0, before any final norm."""
+"""Extract hidden states. Layer L is the output of block L, counted from 0, before any final norm."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -16,12 +16,12 @@ from router_core.backbone.prompts import Prompt
 from router_core.backbone.tokens import TokenStates
 
 
-class _Deepest(Exception):
-    """Leaves the forward pass once the last wanted block has run."""
+class _StopForward(Exception):
+    """Raised to stop the forward pass once the last requested block has run."""
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _LayerOutput:
     states: Tensor  # [N, d], by slot
     received: Tensor  # [B, T]
 
@@ -33,44 +33,47 @@ def read_states(
     advance: Callable[[int], object] = lambda done: None,
     batch_tokens: int | None = None,
 ) -> dict[int, list[TokenStates]]:
-    """By layer, the states of each prompt's span, on the CPU. `advance` hears of each finished batch."""
+    """Return, per layer, the states of each prompt's span, on the CPU.
+
+    `advance` is called with the size of each finished batch.
+    """
     found: dict[int, dict[int, TokenStates]] = {layer: {} for layer in layers}
     for batch in batches_by_length(
         [len(prompt.ids) for prompt in prompts], batch_tokens or backbone.config.batch_tokens
     ):
         packing = backbone.pack([prompts[index].ids for index in batch])
         slots = packing.slots.cpu()
-        for layer, reading in _run(backbone, packing, layers).items():
+        for layer, layer_output in _run(backbone, packing, layers).items():
             for row, index in enumerate(batch):
                 span = prompts[index].span
                 found[layer][index] = TokenStates(
-                    reading.states[slots[row, span]], reading.received[row, span]
+                    layer_output.states[slots[row, span]], layer_output.received[row, span]
                 )
         advance(len(batch))
     return {layer: [texts[index] for index in range(len(prompts))] for layer, texts in found.items()}
 
 
 def block_states(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """What a block returned, as [tokens, d]."""
+    """A block's output as a [tokens, d] tensor."""
     return (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
 
 
 @torch.no_grad()
-def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[int, _Reading]:
-    readings = {}
+def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[int, _LayerOutput]:
+    outputs = {}
 
     def before(*_: Any) -> None:
         packing.record = True
 
     def after(layer: int, block: Any, inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
         packing.record = False
-        readings[layer] = _Reading(block_states(output).cpu(), packing.received.cpu())
+        outputs[layer] = _LayerOutput(block_states(output).cpu(), packing.received.cpu())
         if layer == max(layers):
-            raise _Deepest
+            raise _StopForward
 
-    with ExitStack() as hooks, backbone.packed(), suppress(_Deepest):
+    with ExitStack() as hooks, backbone.packed(), suppress(_StopForward):
         for layer in layers:
             hooks.enter_context(backbone.blocks[layer].register_forward_pre_hook(before))
             hooks.enter_context(backbone.blocks[layer].register_forward_hook(partial(after, layer)))
         backbone.model(**packing.model_inputs())
-    return readings
+    return outputs

@@ -1,4 +1,4 @@
-"""What the in-model pooling methods read."""
+"""The token states that pooling methods take as input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 @dataclass(frozen=True)
 class TokenStates:
-    """The pooled span of one text at one layer."""
+    """The hidden states of one text's span (the tokens to pool) at one layer."""
 
     states: Tensor  # [T, d]
-    received: Tensor  # [T]: the attention on each token, averaged over heads and the prompt's queries
+    received: Tensor  # [T]: the attention each token receives, averaged over heads and the prompt's queries
 
 
 class Pair(NamedTuple):
@@ -25,7 +25,10 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Padded spans in float32: a first token's norm can be 150 times the others', so sums need the bits."""
+    """A padded batch of spans.
+
+    It is float32 because sums need the precision: a first token's norm can be 150 times that of the others.
+    """
 
     states: Tensor  # [B, T, d], zero at padding
     received: Tensor  # [B, T], zero at padding

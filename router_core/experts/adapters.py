@@ -1,4 +1,4 @@
-"""Put a LoRA on the shared backbone, and always take it off again."""
+"""Attach a LoRA adapter to the shared backbone, and always remove it afterwards."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,11 @@ from router_core.experts.config import PROJECTIONS, LoraSettings
 
 
 def targeting(blocks: str, projections: Iterable[str], layers: Iterable[int]) -> dict[str, Any]:
-    """The keys of a `LoraConfig` that say where it sits."""
+    """The `LoraConfig` arguments that select which modules get the adapter."""
     return {
         "target_modules": list(projections),
         "layers_to_transform": list(layers),
-        "exclude_modules": rf"(?!{re.escape(blocks)}\.).*",  # a vision tower's blocks bear the same names
+        "exclude_modules": rf"(?!{re.escape(blocks)}\.).*",  # a vision tower's blocks have the same names
     }
 
 

@@ -1,4 +1,4 @@
-"""Greedy answers from the backbone, with whichever adapter is on it."""
+"""Greedy generation with the backbone and whichever adapter is attached to it."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from router_core.progress import progress
 def generate(
     backbone: Backbone, samples: Sequence[Sample], batch_size: int, label: str = "answers"
 ) -> list[str]:
-    """An answer for each sample, in order. Prompts of similar length share a batch."""
+    """Return one answer per sample, in order. Prompts of similar length are batched together."""
     model = backbone.model
     prompts = [torch.tensor(backbone.prompter.question(sample).ids) for sample in samples]
     answers = [""] * len(prompts)

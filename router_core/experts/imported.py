@@ -1,6 +1,7 @@
-"""Someone else's PEFT adapter, rewritten in the one shape that every engine serves.
+"""Import an existing PEFT adapter, and convert it to the one form that every engine can serve.
 
-That shape has one rank, its scale inside the weights, and the same projections in each of its blocks.
+That form has a single rank, the LoRA scale folded into the weights, and the same projections in every adapted
+block.
 """
 
 import json
@@ -25,15 +26,22 @@ from router_core.experts.adapters import targeting
 from router_core.experts.config import PROJECTIONS
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, adapter_digest
 
-_NOT_PLAIN = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config")
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and the like change the model too
+_UNSUPPORTED_OPTIONS = (
+    "use_dora",
+    "use_qalora",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "arrow_config",
+)
+# PiSSA and similar initialisations also change the base model's weights.
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
 class ImportedLora:
     blocks: str
     pairs: dict[tuple[int, str], tuple[Tensor, Tensor]]
-    """By block and the module's name in it: A, and B times the scale."""
+    """Maps (block, module name) to the LoRA matrices: A, and B multiplied by the scale."""
     base_model: str | None
     digest: str
 
@@ -47,7 +55,7 @@ class ImportedLora:
 
     @classmethod
     def read(cls, place: str, architecture: Architecture) -> Self:
-        """From a folder or a Hub id. Refuses what is no plain LoRA on this model's projections."""
+        """Read from a folder or a Hub id. Rejects anything but a plain LoRA on this model's projections."""
         folder = _folder(place)
         try:
             config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
@@ -88,17 +96,19 @@ def _folder(place: str) -> Path:
         return Path(snapshot_download(place, allow_patterns=list(ADAPTER_FILES)))
     except (OSError, ValueError) as error:
         raise Unavailable(
-            f"The adapter {place!r} is no local folder, and the Hugging Face Hub did not serve it "
-            f"({type(error).__name__})."
+            f"The adapter {place!r} is not a local folder, and the download from the Hugging Face Hub failed "
+            f"({type(error).__name__}). Check the name, the network and HF_TOKEN."
         ) from None
 
 
 def _check_kind(config: dict[str, Any]) -> None:
     if config.get("peft_type") != "LORA":
         raise InputError(f"is of the kind {config.get('peft_type')}, and only LoRA can be served.")
-    odd = [name for name in _NOT_PLAIN if config.get(name)]
-    if odd or config.get("init_lora_weights", True) not in _KEEP_THE_BASE:
-        raise InputError(f"is no plain LoRA: it sets {odd[0] if odd else 'init_lora_weights'}.")
+    unsupported = [name for name in _UNSUPPORTED_OPTIONS if config.get(name)]
+    if unsupported or config.get("init_lora_weights", True) not in _SUPPORTED_INITS:
+        raise InputError(
+            f"is not a plain LoRA: it sets {unsupported[0] if unsupported else 'init_lora_weights'}."
+        )
 
 
 def _pairs(
@@ -111,7 +121,7 @@ def _pairs(
     alphas, pairs = config.get("alpha_pattern") or {}, {}
     for key in weights:
         if not (found := pattern.fullmatch(key)):
-            raise InputError(f"holds {key}, but only LoRA weights on {', '.join(PROJECTIONS)} can be served.")
+            raise InputError(f"has {key}, but only LoRA weights on {', '.join(PROJECTIONS)} can be served.")
         name, layer, module, projection = found.groups()
         down, up = (weights[f"base_model.model.{name}.lora_{side}.weight"].float() for side in "AB")
         fits = down.shape[1] + len(up) == architecture.linear_layers.get(projection)

@@ -38,10 +38,10 @@ class Example:
 
 @dataclass(frozen=True)
 class Losses:
-    """Mean losses a reply token."""
+    """Mean loss per answer token."""
 
     train_loss: float
-    """Over the last tenth of the steps."""
+    """The mean over the last tenth of the steps."""
     validation_loss: float | None
 
 
@@ -50,25 +50,27 @@ def to_examples(backbone: Backbone, samples: Sequence[Sample]) -> list[Example]:
 
 
 def reply_losses(backbone: Backbone, batch: Sequence[Example]) -> Tensor:
-    """The loss of each reply token. Prompt tokens have none: they never even reach the vocabulary layer."""
+    """The loss per answer token. Prompt tokens have no loss, so their logits are never computed."""
     packing = backbone.pack([example.prompt + example.reply[:-1] for example in batch])
-    predictors = torch.cat(
+    predicting_slots = torch.cat(
         [packing.slots[row, len(e.prompt) - 1 :][: len(e.reply)] for row, e in enumerate(batch)]
     )
-    targets = torch.tensor([token for example in batch for token in example.reply], device=predictors.device)
-    logits = backbone.model(**packing.model_inputs(), logits_to_keep=predictors).logits[0]
+    targets = torch.tensor(
+        [token for example in batch for token in example.reply], device=predicting_slots.device
+    )
+    logits = backbone.model(**packing.model_inputs(), logits_to_keep=predicting_slots).logits[0]
     return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
 def repeat_shuffled(examples: Sequence[Example], seed: int) -> Iterator[Example]:
-    """Endless shuffled passes, so that a small cluster fills as many steps as a large one."""
+    """Repeat the examples forever, reshuffled per epoch, so that a small cluster can fill as many steps."""
     shuffle = random.Random(seed)
     while True:
         yield from shuffle.sample(examples, len(examples))
 
 
 def balance_sources(samples: Sequence[StudySample]) -> list[StudySample]:
-    """Each source repeated to the size of the largest, so that a step draws uniformly from them (A.4)."""
+    """Repeat each source to the size of the largest, so that batches draw uniformly from them (A.4)."""
     sizes = Counter(sample.source for sample in samples)
     repeated = (cycle([sample for sample in samples if sample.source == source]) for source in sizes)
     return [sample for rows in repeated for sample in islice(rows, max(sizes.values()))]
@@ -87,7 +89,7 @@ def training_steps(
     optimizer: torch.optim.Optimizer | None = None,
     done: int = 0,
 ) -> Iterator[float]:
-    """Train the adapter that is on the backbone, and yield the loss of each step after the first `done`."""
+    """Train the attached adapter and yield each step's loss. The first `done` steps are skipped."""
     optimizer = optimizer or new_optimizer(backbone, settings)
     (group,), micro_batch = optimizer.param_groups, AdaptiveBatchSize(settings.batch_size, "examples")
 
@@ -142,7 +144,7 @@ def train_adapter(
         losses: list[float] = (checkpoints.restore() or {"losses": []})["losses"]
         done, started = len(losses), time.perf_counter()
         if done:
-            logger.info("%s: going on after step %d", label, done)
+            logger.info("%s: resuming after step %d", label, done)
         with progress(label, steps, "step", done) as bar:
             for loss in training_steps(backbone, batches, settings, steps, optimizer, done):
                 if not math.isfinite(loss):
@@ -153,8 +155,8 @@ def train_adapter(
                 checkpoints.save_if_due({"losses": losses})
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
-        pace = (steps - done) * settings.batch_size / (time.perf_counter() - started)
-        logger.info("%s: loss %.3f, %.1f examples a second", label, losses[-1], pace)
+        throughput = (steps - done) * settings.batch_size / (time.perf_counter() - started)
+        logger.info("%s: loss %.3f, %.1f examples a second", label, losses[-1], throughput)
         held_out = partial(mean_loss, backbone, to_examples(backbone, validation))
         validation_loss = (
             AdaptiveBatchSize(settings.batch_size, "examples").run(held_out) if validation else None
@@ -167,7 +169,7 @@ def train_adapter(
 def seconds_per_step(
     backbone: Backbone, train: Sequence[Sample], settings: LoraSettings, first_block: int
 ) -> float:
-    """Time two steps of an adapter that is then thrown away, after one step of warming up."""
+    """Time two steps of a throwaway adapter, after one warm-up step."""
     examples = to_examples(backbone, train[: 3 * settings.batch_size])
     batches = in_batches(repeat_shuffled(examples, seed=0), settings.batch_size)
     with new_adapter(backbone, settings, first_block):
@@ -181,8 +183,8 @@ def _checkpointing(backbone: Backbone, enabled: bool) -> Iterator[None]:
         yield
         return
     backbone.model.activation_checkpointing_enable()
-    # Only reentrant checkpoints need a gradient at the embeddings; it would drag the backward pass
-    # through the frozen blocks.
+    # Only reentrant checkpointing needs a gradient at the embeddings. With one, the backward pass would also
+    # run through the frozen blocks.
     backbone.model.disable_input_require_grads()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Routing to adapters that exist already, from their scores [questions, adapters] on the training split."""
+"""Route to existing adapters, based on their scores [questions, adapters] on the training split."""
 
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
@@ -8,12 +8,12 @@ from router_core.errors import InputError
 
 
 def gains(scores: np.ndarray) -> np.ndarray:
-    """Each adapter's lead over the worst on that question. A question with a failed verdict gives none."""
+    """Each adapter's score minus the worst score on that question. All 0 if a verdict on it failed."""
     return np.nan_to_num(scores - scores.min(axis=1, keepdims=True))
 
 
 def telling(scores: np.ndarray) -> np.ndarray:
-    """The questions that tell adapters apart. The others would only crowd them out of a neighbourhood."""
+    """The rows where the adapters' scores differ. Other rows would only displace them as neighbours."""
     rows = np.flatnonzero(gains(scores).any(axis=1))
     if len(rows) < 2:
         raise InputError(
@@ -28,7 +28,7 @@ def best_single(scores: np.ndarray) -> int:
 
 
 def nearest_centroid(train: np.ndarray, scores: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """The paper's rule, with an adapter's centroid at the mean of the questions on which it leads."""
+    """The paper's routing rule. An adapter's centroid is the mean of the questions where it scores best."""
     rows = telling(scores)
     leads = scores[rows] == scores[rows].max(axis=1, keepdims=True)
     leaders = np.flatnonzero(leads.any(axis=0))

@@ -1,7 +1,8 @@
-"""Room for experts that are added to a finished router.
+"""Gates that route to experts added after the router was trained.
 
-A Funnel discards all but its training topics, so a new topic cannot simply join the vote. Each added expert
-gets a gate on the general vector. A prompt that no gate claims keeps exactly the route that it had.
+A Funnel discards everything except its training topics, so a new topic cannot simply join the vote. Instead,
+each added expert gets a gate: a binary classifier on the general vector (see `NoveltyVectors`). A prompt that
+no gate claims keeps exactly the route that it had.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ KEPT = {"train": 2000, "validation": 500, "test": 500}
 
 @dataclass(frozen=True)
 class Reference:
-    """Some of a router's prompts, without their text: what a later expert must be told apart from."""
+    """A sample of a router's prompts, as vectors without text. They are the negatives for later gates."""
 
     whitened: Tensor  # [n, g]
     split: Tensor  # [n]: the index in SPLITS
@@ -27,7 +28,7 @@ class Reference:
 
     @classmethod
     def of(cls, whitened: Tensor, splits: list[Split], route: Tensor) -> Self:
-        """Keeps the first rows of each split, so they must come in a random order."""
+        """Keeps only the first rows of each split, so the rows must be in random order."""
         split = torch.tensor([SPLITS.index(name) for name in splits])
         kept = torch.cat([(split == SPLITS.index(name)).nonzero()[:most, 0] for name, most in KEPT.items()])
         return cls(whitened[kept].half(), split[kept], route[kept])
@@ -41,12 +42,12 @@ class Reference:
 
 @dataclass(frozen=True)
 class Gates:
-    """For m added experts, oldest first."""
+    """The gates of m added experts, oldest first."""
 
     weights: Tensor  # [m, g]
     biases: Tensor  # [m]
     centres: Tensor  # [m, g]
-    radii: Tensor  # [m]: beyond its radius a prompt is foreign to the added expert too
+    radii: Tensor  # [m]: a gate does not claim prompts that are farther than this from its centre
 
     def claims(self, whitened: Tensor) -> tuple[Tensor, Tensor]:
         """Which gates claim each prompt, and their logits; both [B, m]."""
@@ -54,7 +55,10 @@ class Gates:
         return (logits > 0) & (torch.cdist(whitened, self.centres) <= self.radii), logits
 
     def __call__(self, choices: Decisions, whitened: Tensor, clusters: int) -> Decisions:
-        """Gate j's expert is number `clusters + j`. A later gate wins, having seen the others' prompts."""
+        """Apply the gates to the head's decisions. Gate j routes to expert number `clusters + j`.
+
+        If several gates claim a prompt, the latest wins, because it was trained against the others' prompts.
+        """
         claims, logits = self.claims(whitened)
         last = (claims * torch.arange(claims.shape[1], device=claims.device)).amax(dim=1)
         claimed, confidence = claims.any(dim=1), logits.gather(1, last[:, None])[:, 0].sigmoid()
@@ -67,8 +71,8 @@ class Gates:
 
     @classmethod
     def fit(cls, old: Reference, new: Reference, max_moved: float, false_alarms: float) -> Self:
-        """One gate. It opens at even odds, or where it takes no more than `max_moved` of the old prompts."""
-        from sklearn.linear_model import LogisticRegression  # a serving host need not have it
+        """Fit one gate. Its threshold is 0.5, or higher so that at most `max_moved` of old prompts move."""
+        from sklearn.linear_model import LogisticRegression  # a serving host may not have scikit-learn
 
         others, own = old.vectors("train"), new.vectors("train")
         vectors, labels = torch.cat([others, own]), torch.arange(len(others) + len(own)) >= len(others)
@@ -78,7 +82,7 @@ class Gates:
         held_out = old.vectors("validation") if old.rows("validation").any() else others
         limit = (held_out @ weights.T + bias).quantile(1 - max_moved, interpolation="higher")
         centre = own.mean(dim=0, keepdim=True)
-        # The whitening never saw the new training prompts, so they calibrate the radius as well as any.
+        # The whitening was fitted without the new training prompts, so they can calibrate the radius too.
         distances = (torch.cat([own, new.vectors("validation")]) - centre).norm(dim=1)
         radius = conformal_threshold(distances, false_alarms)
         radius = radius.clamp(max=1.001 * distances.max()) if false_alarms else radius

@@ -1,7 +1,8 @@
 """The routing head: a partition compiled into a few tensors.
 
-UMAP cannot serve. It is a pickle, its first call compiles for a long time, and its answer depends on the
-batch. What it preserves is each point's neighbours, so the head asks the neighbours directly.
+UMAP is not suitable for serving: it is saved as a pickle, its first call compiles for a long time, and its
+output depends on the batch. UMAP preserves each point's neighbours, so the head uses a nearest-neighbour vote
+instead.
 """
 
 import math
@@ -19,10 +20,13 @@ from router_core.backbone.tokens import TokenBatch
 from router_core.pooling.fixed import average_pool
 
 _VOTERS = 15
-_LASTING = 0.1  # the least share of the mean squared distance that no length averages away
+_MIN_CONSTANT_SHARE = (
+    0.1  # the lower bound of `a` in `_spread`: the part that does not shrink with prompt length
+)
 MAX_DIMENSIONS = 256
 
-# The few operations that torch and NumPy spell differently. `einsum` starts no threads to fight the model's.
+# The few operations whose names differ between torch and NumPy. `einsum` is used because it starts no threads
+# that would compete with the model's.
 _TORCH = SimpleNamespace(
     product=torch.matmul,
     amax=torch.amax,
@@ -35,14 +39,17 @@ _NUMPY = SimpleNamespace(
 
 @dataclass(frozen=True)
 class NoveltyVectors:
-    """For each of B prompts, a vector that no training has narrowed to some topics."""
+    """One "general" vector per prompt, used to detect prompts that are unlike the training data.
+
+    Unlike a Funnel's vector, it has not been trained to keep only certain topics.
+    """
 
     vectors: Tensor  # [B, g]
-    tokens: Tensor  # [B]: how many states each one averages
+    tokens: Tensor  # [B]: the number of token states that each vector averages
 
     @classmethod
     def whole(cls, vectors: Tensor) -> Self:
-        """Vectors that are no average of ours, such as an encoder's."""
+        """Wrap vectors that we did not average over tokens, such as a sentence encoder's."""
         return cls(vectors, vectors.new_ones(len(vectors)))
 
     @classmethod
@@ -55,29 +62,29 @@ class NoveltyVectors:
 
 @dataclass(frozen=True)
 class Decisions:
-    """For each of B prompts."""
+    """The head's output. Each tensor has one entry per prompt."""
 
     cluster: Tensor
     confidence: Tensor
-    """The cluster's share of the vote."""
+    """The chosen cluster's share of the vote."""
     distance: Tensor
-    """From the training prompts."""
+    """The prompt's distance from the training prompts."""
     far: Tensor
 
 
 @dataclass(frozen=True)
 class RoutingHead:
-    """Reads two vectors a prompt: the representation's, to choose, and a general one, to notice novelty.
+    """Takes two vectors per prompt: the pooled one chooses a cluster, and a general one detects novelty.
 
-    A Funnel learns to discard all but the training topics, so a foreign prompt lands inside some cluster
-    like any other. The average state still shows that it is foreign.
+    A Funnel learns to discard everything except the training topics, so an out-of-distribution prompt lands
+    inside some cluster like any other. Its average hidden state still shows that it is different.
     """
 
     centre: Tensor  # [d]
     axes: Tensor  # [d, p]
     points: Tensor  # [n, p]: the training prompts
-    squares: Tensor  # [n]: their squared lengths
-    votes: Tensor  # [n, K]: their clusters, one-hot; or how much each expert gains on them
+    squares: Tensor  # [n]: their squared norms
+    votes: Tensor  # [n, K]: their clusters, one-hot, or each expert's score gain on them
     general_centre: Tensor  # [g]
     whitening: Tensor  # [g, g]
     spread: Tensor  # [2]: a and b of `_spread`
@@ -85,7 +92,7 @@ class RoutingHead:
 
     def __call__(self, vectors: Tensor, general: NoveltyVectors) -> Decisions:
         inputs = vectors, general.vectors, general.tokens
-        if len(vectors) == 1 and vectors.is_cpu:  # most of the time would go into torch's cost of a call
+        if len(vectors) == 1 and vectors.is_cpu:  # for one prompt, torch's overhead per call would dominate
             found = _choose(_NUMPY, self._arrays, *(tensor.numpy(force=True) for tensor in inputs))
             return Decisions(*map(torch.from_numpy, found))
         return Decisions(*_choose(_TORCH, self, *inputs))
@@ -95,7 +102,7 @@ class RoutingHead:
         return SimpleNamespace(**{name: tensor.numpy() for name, tensor in self.tensors().items()})
 
     def whiten(self, general: NoveltyVectors) -> Tensor:
-        """The space in which a prompt's length is its distance from the training prompts."""
+        """Map to the space in which a vector's norm is its distance from the training prompts."""
         return _whiten(_TORCH, self, general.vectors, general.tokens)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -110,47 +117,53 @@ class RoutingHead:
         held_out: NoveltyVectors,
         false_alarms: float,
     ) -> Self:
-        """From the training prompts. `held_out` has the general vectors of the validation split."""
+        """Fit on the training prompts. `held_out` has the general vectors of the validation split."""
         centre, _, directions = _principal_axes(vectors)
         axes = directions[:, -MAX_DIMENSIONS:]
         points = (F.normalize(vectors, dim=1) - centre) @ axes
 
-        # Mahalanobis distance. The fewer rows a dimension, the less a small variance is believed.
+        # Mahalanobis distance. The fewer rows there are per dimension, the less reliable small variances are,
+        # so the higher their floor.
         general_centre, variances, directions = _principal_axes(general.vectors)
         floor = 0.1 * len(variances) / len(general.vectors) * variances.mean() + 1e-12
         whitening = directions / (variances + floor).sqrt()
 
-        choosing = centre, axes, points, points.square().sum(dim=1), votes
-        head = cls(*choosing, general_centre, whitening, torch.tensor([1.0, 0.0]), torch.tensor(torch.inf))
+        voting_tensors = centre, axes, points, points.square().sum(dim=1), votes
+        head = cls(
+            *voting_tensors, general_centre, whitening, torch.tensor([1.0, 0.0]), torch.tensor(torch.inf)
+        )
         head = replace(head, spread=_spread(head.whiten(held_out).square().sum(dim=1), held_out.tokens))
         return replace(head, threshold=conformal_threshold(head.whiten(held_out).norm(dim=1), false_alarms))
 
 
 def conformal_threshold(held_out: Tensor, share: float) -> Tensor:
-    """What a new value exceeds with probability `share` or less; infinite if too few support such a claim."""
+    """The threshold that a new value exceeds with probability at most `share`.
+
+    It is infinite if there are too few held-out values to guarantee that.
+    """
     rank = math.ceil((len(held_out) + 1) * (1 - share))
     limit = held_out.sort().values[rank - 1] if rank <= len(held_out) else torch.tensor(torch.inf)
-    return limit * 1.001  # or rounding would decide for the very prompt that set it
+    return limit * 1.001  # a margin, so that rounding cannot flag the prompt that set the threshold
 
 
 def _spread(squares: Tensor, tokens: Tensor) -> Tensor:
-    """a and b, such that a prompt of n tokens lies at `a + b / n` times the mean squared distance.
+    """Fit a and b, so that a prompt of n tokens is expected at `a + b / n` times the mean squared distance.
 
-    A mean of few states strays further than one of many. Without this every false alarm would hit a short
-    prompt, and the threshold would be too wide for a long foreign one.
+    An average of few states varies more than an average of many. Without this correction, all false alarms
+    would be short prompts, and the threshold would be too wide for long out-of-distribution prompts.
     """
     if len(tokens.unique()) < 2 or not squares.any():
         return torch.tensor([1.0, 0.0])
     inverse = 1 / tokens
     covariances = torch.cov(torch.stack([inverse, squares / squares.mean()]))
     b = (covariances[0, 1] / covariances[0, 0]).clamp(min=0)
-    # With a = 0, any prompt would be far once it is long enough.
-    b = b.clamp(max=(1 - _LASTING) / inverse.mean())
+    # With a = 0, every prompt would count as far once it is long enough.
+    b = b.clamp(max=(1 - _MIN_CONSTANT_SHARE) / inverse.mean())
     return torch.stack([1 - b * inverse.mean(), b])
 
 
 def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the normalised vectors: the mean, the variances in rising order, and their directions."""
+    """PCA of the normalised vectors: the mean, the variances in ascending order, and their directions."""
     unit = F.normalize(vectors, dim=1).double()
     variances, directions = torch.linalg.eigh(torch.cov(unit.T))
     return unit.mean(dim=0).float(), variances.clamp(min=0).float(), directions.float()
@@ -160,7 +173,8 @@ def _choose(ops: SimpleNamespace, head: Any, vectors: Any, general: Any, tokens:
     points = ops.product(_unit(vectors) - head.centre, head.axes)
     ranking = head.squares - 2 * ops.product(points, head.points.T)
     voters = ops.smallest(ranking, min(_VOTERS, len(head.points)))
-    # The ranking's expanded form cancels badly near zero, where a training prompt must outvote the rest.
+    # Recompute the distances: the expanded form in `ranking` loses precision near zero, where an exact match
+    # with a training prompt must outvote the others.
     weights = 1 / (((head.points[voters] - points[:, None]) ** 2).sum(2) + 1e-12)
     tally = (weights[:, :, None] * head.votes[voters]).sum(1)
     distance = (_whiten(ops, head, general, tokens) ** 2).sum(1) ** 0.5

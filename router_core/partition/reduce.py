@@ -17,7 +17,7 @@ MIN_TRAIN_ROWS = 4  # UMAP needs two more rows than it has dimensions
 
 
 def reduce_vectors(vectors: np.ndarray, train: np.ndarray, config: ReducerConfig, seed: int) -> np.ndarray:
-    """All rows in the space that is clustered. Only the rows marked in `train` shape that space."""
+    """Project all rows into the space that is clustered. It is fitted only on the rows marked in `train`."""
     fitted, transform = fit_reduction(vectors[train], config, seed)
     points = np.empty((len(vectors), fitted.shape[1]), dtype=np.float32)
     points[train] = fitted
@@ -29,7 +29,7 @@ def reduce_vectors(vectors: np.ndarray, train: np.ndarray, config: ReducerConfig
 def fit_reduction(
     vectors: np.ndarray, config: ReducerConfig, seed: int
 ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-    """The training vectors' points, and the map that takes other vectors there."""
+    """Return the projected training vectors, and a function that projects other vectors the same way."""
     if config.reducer == "none":
         return normalize(vectors), normalize
 
@@ -54,10 +54,10 @@ def fit_reduction(
         n_neighbors=neighbors,
         metric="cosine",
         random_state=seed,
-        n_jobs=1,  # what a seed implies
-        compatibility_layout=True,  # the algorithm of the paper's day, whatever later releases default to
+        n_jobs=1,  # UMAP runs on one thread anyway when it is seeded
+        compatibility_layout=True,  # the algorithm that the paper used, whatever later releases default to
         tqdm_kwds=bar_options("UMAP", "epoch"),
     )
     points = umap.fit_transform(normalize(vectors))
-    torch.set_num_threads(threads)  # numba shares torch's OpenMP, and starts it on every core
+    torch.set_num_threads(threads)  # numba shares torch's OpenMP runtime, and sets it to use every core
     return points, lambda others: umap.transform(normalize(others))

@@ -1,4 +1,4 @@
-"""Choose a layer and K on the validation split. No topic label is read."""
+"""Choose a layer and K on the validation split, without using topic labels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Candidate:
 
 
 def choose_layer(agreements: Mapping[int, np.ndarray]) -> list[Candidate]:
-    """The lowest layer that is not clearly worse than the best: it leaves the experts more blocks."""
+    """Choose the lowest layer that is not clearly worse than the best, to leave the experts more blocks."""
     best = max(agreements, key=lambda layer: agreements[layer].mean())
 
     def is_close(layer: int) -> bool:
@@ -51,7 +51,7 @@ def neighbor_agreement(
 
 
 def separation(vectors: np.ndarray, clusters: np.ndarray) -> float | None:
-    """The silhouette, in the vectors' own space: UMAP pulls even an arbitrary cut apart."""
+    """The silhouette score before UMAP, because UMAP makes even an arbitrary split look well separated."""
     if not 1 < len(set(clusters)) < len(clusters):
         return None
     return float(silhouette_score(vectors, clusters, metric="cosine"))
@@ -60,22 +60,25 @@ def separation(vectors: np.ndarray, clusters: np.ndarray) -> float | None:
 def choose_k(
     ks: Sequence[int], scores: Sequence[float | None], smallest: Sequence[int], min_rows: int
 ) -> list[Candidate]:
-    """The best separation among the K whose smallest cluster is worth an expert; failing all, the first."""
-    fit = {
+    """Choose the K with the best silhouette among those whose smallest cluster has at least `min_rows`.
+
+    If no K qualifies, the first one is chosen.
+    """
+    eligible = {
         k: score
         for k, score, rows in zip(ks, scores, smallest, strict=True)
         if score is not None and rows >= min_rows
     }
-    chosen = max(fit, key=fit.__getitem__, default=ks[0])
+    chosen = max(eligible, key=eligible.__getitem__, default=ks[0])
 
     def reason(k: int, rows: int) -> str:
-        if k == chosen and not fit:
+        if k == chosen and not eligible:
             return f"no larger K gives every cluster {min_rows} training rows and a silhouette"
         if k == chosen:
             return f"the best silhouette, and its smallest cluster has {rows} training rows"
         if rows < min_rows:
             return f"a cluster has only {rows} training rows"
-        return "a lower silhouette" if k in fit else "no silhouette"
+        return "a lower silhouette" if k in eligible else "no silhouette"
 
     return [
         Candidate(k, score, k == chosen, reason(k, rows))

@@ -28,14 +28,14 @@ class Alignment:
             loss.backward()
         return loss.item(), cosine.item()
 
-    def pace(self, done: float) -> float:
+    def lr_factor(self, done: float) -> float:
         return 1.0
 
     def after_step(self) -> None:
         follow(self._teacher, self._student, self._config.ema)
 
     def finish(self) -> None:
-        """The student is ready as it is."""
+        """The student needs no final change."""
 
 
 def info_nce(questions: Tensor, answers: Tensor, temperature: float) -> Tensor:
@@ -52,16 +52,22 @@ def alignment(
     temperature: float,
     at_once: int,
 ) -> tuple[Tensor, Tensor]:
-    """The loss, averaged over the three blocks, and the final vectors' question/answer cosine."""
-    asked = _mean_slots(student, questions, at_once)
+    """The loss, averaged over the three blocks, and the cosine of the final question and answer vectors."""
+    question_vectors = _mean_slots(student, questions, at_once)
     with torch.no_grad():
-        answered = _mean_slots(teacher, answers, at_once)
-    losses = [info_nce(q, a, temperature) for q, a in zip(asked, answered, strict=True)]
-    return torch.stack(losses).mean(), F.cosine_similarity(asked[-1].detach(), answered[-1]).mean()
+        answer_vectors = _mean_slots(teacher, answers, at_once)
+    losses = [info_nce(q, a, temperature) for q, a in zip(question_vectors, answer_vectors, strict=True)]
+    return torch.stack(losses).mean(), F.cosine_similarity(
+        question_vectors[-1].detach(), answer_vectors[-1]
+    ).mean()
 
 
 def _mean_slots(funnel: Funnel, tokens: TokenBatch, at_once: int) -> list[Tensor]:
-    """The loss needs the whole batch for its negatives, so parts of it are recomputed, not accumulated."""
+    """Each block's mean over its slots, computed `at_once` rows at a time.
+
+    The loss needs the whole batch as negatives, so this uses activation checkpointing instead of gradient
+    accumulation.
+    """
 
     def run(states: Tensor, real: Tensor) -> list[Tensor]:
         return [latents.mean(dim=1) for latents in funnel(states, real)]

@@ -1,4 +1,4 @@
-"""The default recipe: from its question alone, the Funnel learns to point at a pair's target."""
+"""The default recipe: the Funnel learns to predict a pair's target vector from the question alone."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from router_core.backbone.batching import in_batches
 from router_core.backbone.tokens import Pair, TokenBatch
 from router_core.pooling.funnel import Funnel
 
-_MEASURED = 2000  # pairs that give each feature's scale
-_PART = 16  # questions of similar length that are padded together
+_SCALE_PAIRS = 2000  # pairs used to estimate each feature's scale
+_MAX_MICRO_BATCH = 16  # questions of similar length that are padded together
 _WARM_UP = 0.1
 
 
 @dataclass(frozen=True)
 class Scale:
-    """A few of a backbone's features are many times larger than the rest, and would drown them."""
+    """Statistics to standardise the states: a few features are many times larger and would dominate."""
 
     mean: Tensor  # [d]
     deviation: Tensor  # [d]
@@ -28,7 +28,7 @@ class Scale:
     @classmethod
     def of(cls, pairs: Iterable[Pair]) -> Self:
         moments, tokens = torch.zeros((), dtype=torch.float64), 0
-        for pair in islice(pairs, _MEASURED):
+        for pair in islice(pairs, _SCALE_PAIRS):
             states = pair.question.states.double()
             moments = moments + torch.stack([states, states.square()]).sum(dim=1)
             tokens += len(states)
@@ -52,14 +52,16 @@ class Distillation:
 
     def measure(self, batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
         cosine = 0.0
-        for part in in_batches(sorted(batch, key=lambda p: len(p.question.states)), min(at_once, _PART)):
+        for part in in_batches(
+            sorted(batch, key=lambda p: len(p.question.states)), min(at_once, _MAX_MICRO_BATCH)
+        ):
             tokens = TokenBatch.of([pair.question for pair in part], self._device)
             states = (tokens.states - self._mean) / self._deviation
             if training and self._dropout:
                 states = states * (torch.rand_like(states) >= self._dropout) / (1 - self._dropout)
             vectors = self._student(states, tokens.real)[-1][:, 0]
             targets = torch.stack([self._targets[pair.sample_id] for pair in part]).to(self._device)
-            # A negative pad cuts: a narrow Funnel gets the targets' leading components.
+            # Negative padding truncates, so a narrow Funnel gets the targets' leading components.
             targets = F.pad(targets, (0, vectors.shape[1] - targets.shape[1]))
             share = F.cosine_similarity(vectors, targets).sum() / len(batch)
             if training:
@@ -67,7 +69,7 @@ class Distillation:
             cosine += share.item()
         return 1 - cosine, cosine
 
-    def pace(self, done: float) -> float:
+    def lr_factor(self, done: float) -> float:
         return min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
 
     def after_step(self) -> None:
@@ -75,7 +77,7 @@ class Distillation:
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Move the scale into the first projections, so that the Funnel reads raw states like any other."""
+        """Fold the standardisation into the first projections, so that the saved Funnel takes raw states."""
         for name in ("blocks.0.key", "blocks.0.value"):
             weight, bias = (self._student.get_parameter(f"{name}.{part}") for part in ("weight", "bias"))
             weight.div_(self._deviation)

@@ -14,7 +14,7 @@ from router_core.progress import progress
 
 
 def load_encoder(config: EncoderConfig) -> Any:
-    from sentence_transformers import SentenceTransformer  # takes seconds, and serving seldom needs it
+    from sentence_transformers import SentenceTransformer  # slow to import, and serving rarely needs it
 
     device = str(choose_device(config.device))
     try:
@@ -26,7 +26,7 @@ def load_encoder(config: EncoderConfig) -> Any:
 
 
 def encode(model: Any, texts: Sequence[str], batch_size: int) -> np.ndarray:
-    """One vector a text, pooled as the model's own configuration says."""
+    """One vector per text, pooled as the model's own configuration specifies."""
     parts, distinct = [], {text: row for row, text in enumerate(sorted(dict.fromkeys(texts), key=len))}
     with progress("encoder", len(distinct), "text") as bar:
         for chunk in in_batches(distinct, 4 * batch_size):

@@ -35,7 +35,7 @@ class FunnelBlock(nn.Module):
 
 
 class Funnel(nn.Module):
-    """One path, student or teacher."""
+    """The Funnel network. The student and the EMA teacher are each one instance."""
 
     def __init__(self, input_width: int, width: int) -> None:
         super().__init__()

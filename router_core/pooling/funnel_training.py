@@ -1,4 +1,4 @@
-"""The loop that trains a Funnel, by any recipe."""
+"""The Funnel's training loop, shared by all recipes."""
 
 import logging
 import math
@@ -29,13 +29,16 @@ logger = logging.getLogger(__name__)
 
 class Recipe(Protocol):
     weights: list[Tensor]
-    """Its own, which a checkpoint must keep."""
+    """The recipe's own tensors, which a checkpoint must include."""
 
     def measure(self, batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
-        """The loss and the cosine. In training it leaves the student's gradients."""
+        """Return the batch's loss and cosine, using micro-batches of at most `at_once` pairs.
 
-    def pace(self, done: float) -> float:
-        """The share of the learning rate when this share of the training is done."""
+        With `training`, this also computes the student's gradients.
+        """
+
+    def lr_factor(self, done: float) -> float:
+        """The learning rate multiplier when the fraction `done` of training is complete."""
 
     def after_step(self) -> None: ...
 
@@ -43,7 +46,7 @@ class Recipe(Protocol):
 
 
 class Pairs(Protocol):
-    """The states of questions and their answers, too many to hold at once."""
+    """The hidden states of questions and their answers, streamed because they may not fit in memory."""
 
     @property
     def width(self) -> int: ...
@@ -55,7 +58,7 @@ class Pairs(Protocol):
 
 @dataclass(frozen=True)
 class Epoch:
-    """Means over one split. The training figures are taken while the weights move."""
+    """One epoch's means over one split. Training values are measured while the weights change."""
 
     epoch: int
     split: Split
@@ -71,7 +74,10 @@ def train_funnel(
     device: torch.device,
     slot: CheckpointStore | None = None,
 ) -> tuple[Funnel, list[Epoch]]:
-    """The trained student and its curves. Without `targets`, by sample, the recipe is the paper's."""
+    """Return the trained student and its curves.
+
+    `targets` maps sample ids to the vectors to distil. If it is None, the paper's recipe is used.
+    """
     config = config.settled(data.count("train"))
     assert config.epochs and config.learning_rate
     torch.manual_seed(seed)
@@ -92,22 +98,23 @@ def train_funnel(
     checkpoints = Checkpoints(
         slot, config.checkpoint_seconds, [*student.parameters(), *recipe.weights], optimizer
     )
-    # For each pass over a split, the pairs done and their summed loss and cosine; and the last one's shuffle.
-    at = checkpoints.restore() or {"passes": [], "shuffle": random.Random(seed).getstate()}
+    # `passes` holds [pairs done, summed loss, summed cosine] for each pass over a split. `shuffle` is the
+    # random state at the start of the latest pass.
+    position = checkpoints.restore() or {"passes": [], "shuffle": random.Random(seed).getstate()}
     shuffle = random.Random()
-    shuffle.setstate((at["shuffle"][0], tuple(at["shuffle"][1]), None))
+    shuffle.setstate((position["shuffle"][0], tuple(position["shuffle"][1]), None))
     splits: list[Split] = ["train", "validation"] if data.count("validation") else ["train"]
     passes = list(product(range(1, config.epochs + 1), splits))
-    done = sum(pairs for pairs, _, _ in at["passes"])
+    done = sum(pairs for pairs, _, _ in position["passes"])
     if done:
-        logger.info("Funnel: going on after %d pairs", done)
+        logger.info("Funnel: resuming after %d pairs", done)
 
     with progress("funnel", config.epochs * sum(map(data.count, splits)), "pair", done) as bar:
-        for number in range(max(len(at["passes"]) - 1, 0), len(passes)):
-            (epoch, split), at["shuffle"] = passes[number], shuffle.getstate()
-            if number == len(at["passes"]):
-                at["passes"].append([0, 0.0, 0.0])
-            sums, training = at["passes"][number], split == "train"
+        for number in range(max(len(position["passes"]) - 1, 0), len(passes)):
+            (epoch, split), position["shuffle"] = passes[number], shuffle.getstate()
+            if number == len(position["passes"]):
+                position["passes"].append([0, 0.0, 0.0])
+            sums, training = position["passes"][number], split == "train"
             remaining = islice(data.pairs(split, shuffle if training else None), sums[0], None)
             for batch in in_batches(remaining, config.batch_size):
                 loss, cosine = micro_batch.run(partial(measure, batch, training))
@@ -115,19 +122,19 @@ def train_funnel(
                     raise InputError(f"The Funnel diverged in epoch {epoch}. Lower funnel.learning_rate.")
                 if training:
                     epochs_done = epoch - 1 + (sums[0] + len(batch) / 2) / data.count(split)
-                    optimizer.param_groups[0]["lr"] = config.learning_rate * recipe.pace(
+                    optimizer.param_groups[0]["lr"] = config.learning_rate * recipe.lr_factor(
                         epochs_done / config.epochs
                     )
                     optimizer.step()
                     recipe.after_step()
                 sums[:] = sums[0] + len(batch), sums[1] + loss * len(batch), sums[2] + cosine * len(batch)
-                checkpoints.save_if_due(at)
+                checkpoints.save_if_due(position)
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update(len(batch))
     recipe.finish()
     curves = [
         Epoch(epoch, split, loss / pairs, cosine / pairs)
-        for (epoch, split), (pairs, loss, cosine) in zip(passes, at["passes"], strict=True)
+        for (epoch, split), (pairs, loss, cosine) in zip(passes, position["passes"], strict=True)
     ]
     logger.info("Funnel: %s", "; ".join(f"{c.split} loss {c.loss:.3f}" for c in curves[-len(splits) :]))
     return student, curves
