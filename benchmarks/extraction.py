@@ -1,4 +1,4 @@
-"""Reading every question's states and attention at one layer, against plain transformers."""
+"""Time extracting every question's states and attention at one layer, compared with plain transformers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,12 +16,12 @@ from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.pooling.fixed import attention_pool
 
-TURN = 896  # questions a side before the other has its turn: 28 plain batches
+ROUND_SIZE = 896  # questions that one side runs before the other side's turn: 28 plain batches
 
 
 @torch.no_grad()
 def plain(model: Any, tokenizer: Any, samples: Sequence[Sample], layer: int) -> list[TokenStates]:
-    """Batches of 32 in file order, through all blocks, though without the vocabulary layer."""
+    """The baseline: batches of 32 in file order, through all blocks but without the LM head."""
     texts = []
     for batch in in_batches(samples, 32):
         chats = [[{"role": "user", "content": sample.user_turn}] for sample in batch]
@@ -51,10 +51,10 @@ def main() -> None:
         side(samples[:8], layer)
 
     plain_seconds = packed_seconds = error = 0.0
-    for turn in in_batches(samples, TURN):
-        (slow, whole), (fast, ours) = (timed(partial(side, turn, layer)) for side in sides)
+    for chunk in in_batches(samples, ROUND_SIZE):
+        (slow, whole), (fast, ours) = (timed(partial(side, chunk, layer)) for side in sides)
         plain_seconds, packed_seconds = plain_seconds + slow, packed_seconds + fast
-        spans = [backbone.prompter.question(sample).span for sample in turn]
+        spans = [backbone.prompter.question(sample).span for sample in chunk]
         theirs = [TokenStates(t.states[span], t.received[span]) for t, span in zip(whole, spans, strict=True)]
         vectors = [attention_pool(TokenBatch.of(texts)) for texts in (ours, theirs)]
         error = max(error, require_agreement(vectors[0], vectors[1], tolerance(backbone)))

@@ -1,4 +1,4 @@
-"""The folded Funnel against the literal one, at the paper's width, on one prompt of 1,024 tokens."""
+"""Time the folded Funnel against the unfolded one, at the paper's width, on one prompt of 1,024 tokens."""
 
 from statistics import median
 

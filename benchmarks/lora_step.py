@@ -1,4 +1,4 @@
-"""A plugin LoRA step, against transformers' Trainer with PEFT on the same batches."""
+"""Time a plugin LoRA training step against transformers' Trainer with PEFT, on the same batches."""
 
 import random
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from router_core.experts.adapters import new_adapter
 from router_core.experts.config import PROJECTIONS, LoraSettings
 from router_core.experts.training import to_examples, training_steps
 
-STEPS = 13  # the first of them warms up
+STEPS = 13  # the first step is a warm-up
 
 
 class TakeTurns(TrainerCallback):
@@ -79,7 +79,7 @@ def main() -> None:
         trainer.remove_callback(ProgressCallback)
         trainer.train()
 
-    # A new adapter adds nothing, so the first losses must agree; later ones follow different dropout.
+    # A new adapter has no effect, so the first losses must agree. Later ones differ because of dropout.
     first_losses = torch.tensor([[turns.our_steps[0][1]], [trainer.state.log_history[0]["loss"]]])
     error = require_agreement(first_losses[0], first_losses[1], tolerance(backbone))
     theirs, ours = fmean(turns.their_seconds[1:]), fmean(seconds for seconds, _ in turns.our_steps[1:])

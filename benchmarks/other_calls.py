@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from router_core import Sample, read_samples
 
-UTTERANCES = 50  # of each scenario
+UTTERANCES = 50  # per scenario
 
 
 def main(massive: str, calls: str) -> None:

@@ -1,6 +1,6 @@
-"""Pooling and the routing head for one prompt, at Llama-3.1-8B's shape with random weights.
+"""Time pooling and the routing head for one prompt, at Llama-3.1-8B's size with random weights.
 
-Of the project's dependencies it needs only torch and NumPy.
+This needs only torch and NumPy, and none of the project's other dependencies.
 """
 
 from functools import partial
@@ -21,15 +21,15 @@ WIDTH, TRAINING_ROWS, K, ROUNDS = 4096, 56_000, 8, 21
 def random_head(width: int) -> RoutingHead:
     points = torch.randn(TRAINING_ROWS, min(width, 256))
     votes = torch.eye(K)[torch.randint(K, (TRAINING_ROWS,))]
-    choosing = (
+    voting_tensors = (
         torch.zeros(width),
         torch.randn(width, points.shape[1]),
         points,
         points.square().sum(dim=1),
         votes,
     )
-    noticing = torch.zeros(WIDTH), torch.randn(WIDTH, WIDTH), torch.ones(2), torch.tensor(1.0)
-    return RoutingHead(*choosing, *noticing)
+    novelty_tensors = torch.zeros(WIDTH), torch.randn(WIDTH, WIDTH), torch.ones(2), torch.tensor(1.0)
+    return RoutingHead(*voting_tensors, *novelty_tensors)
 
 
 def route(pool: Pooler, head: RoutingHead, tokens: TokenBatch) -> int:

@@ -1,4 +1,4 @@
-"""Time and peak memory at 7,000 and 70,000 rows, each size in a process of its own."""
+"""Measure time and peak memory at 7,000 and 70,000 rows. Each size runs in its own process."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Paired timings: the two sides take turns, so that a machine's drifting speed hits both alike."""
+"""Paired timings: the two sides alternate, so that drift in machine speed affects both equally."""
 
 import platform
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
 
 
 def require_agreement(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> float:
-    """The largest relative error of a row. A fast wrong result is no result."""
+    """Return the largest relative error of any row. Exit if it is over `tolerance`: the result is wrong."""
     error = ((ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)).max().item()
     if not error <= tolerance:
         raise SystemExit(f"The two sides disagree: relative error {error:.1e}, allowed {tolerance:.0e}.")

@@ -1,4 +1,4 @@
-"""The data and model that a benchmark's command line names."""
+"""Load the data and model given on a benchmark's command line."""
 
 import argparse
 

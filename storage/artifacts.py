@@ -1,4 +1,4 @@
-"""Immutable folders, `artifacts/<stage>/<key>/`, whose manifest is written last."""
+"""Artifacts are immutable folders, `artifacts/<stage>/<key>/`. The manifest is written last."""
 
 import hashlib
 import json
@@ -31,15 +31,15 @@ class Artifact:
         return self.workspace.read_json(f"{self.name}/{MANIFEST}")
 
     def digest(self) -> str:
-        """A hash of the content, where the key is a hash of the recipe."""
+        """A hash of the artifact's content. In contrast, `key` is a hash of how it is computed."""
         return hashlib.sha256(json.dumps(self.manifest()["files"], sort_keys=True).encode()).hexdigest()
 
     def exists(self) -> bool:
-        """Whether it was finished. Quicker than `is_intact`, which reads every byte."""
+        """Whether the artifact was finished. Faster than `is_intact`, which reads every byte."""
         return self.workspace.exists(f"{self.name}/{MANIFEST}")
 
     def is_intact(self, suffix: str = "") -> bool:
-        """Whether the folder is complete, and each file ending in `suffix` is as it was written."""
+        """Whether the folder is complete, and each file ending in `suffix` matches its recorded hash."""
         try:
             files = self.manifest()["files"].items()
             return all(_sha256(self.open(name)) == digest for name, digest in files if name.endswith(suffix))
@@ -47,7 +47,7 @@ class Artifact:
             return False
 
     def has_its_sizes(self) -> bool:
-        """For an artifact too large to hash on every run; its reader must then use `verified`."""
+        """Check file sizes only, for artifacts too large to hash on every run. Read those with `verified`."""
         try:
             sizes = self.manifest()["sizes"].items()
             return all(
@@ -60,7 +60,7 @@ class Artifact:
         content = self.workspace.fs.cat_file(self.workspace.path(f"{self.name}/{name}"))
         if hashlib.sha256(content).hexdigest() != self.manifest()["files"][name]:
             self.workspace.fs.rm_file(self.workspace.path(f"{self.name}/{MANIFEST}"))
-            raise InputError(f"{self.name} is not as it was written. Run again, and it is rebuilt.")
+            raise InputError(f"{self.name} is not as it was written. Run again to rebuild it.")
         return content
 
     def open(self, name: str) -> IO[bytes]:
@@ -83,7 +83,7 @@ class Artifact:
 
     @contextmanager
     def draft(self, about: dict[str, Any]) -> Iterator[Path]:
-        """An empty local folder. Unless the block fails, the files put there become the artifact."""
+        """Yield an empty local folder. If the block succeeds, the files written there become the artifact."""
         with self.workspace.scratch() as folder:
             yield folder
             files = {path.name: _sha256(path.open("rb")) for path in sorted(folder.iterdir())}

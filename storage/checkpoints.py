@@ -1,4 +1,4 @@
-"""Where an unfinished artifact's training state waits: its SHA-256, then safetensors."""
+"""The training checkpoint of an unfinished artifact. The file is a SHA-256, followed by safetensors."""
 
 import hashlib
 import logging
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 class CheckpointFile:
     artifact: Artifact
     inputs: str
-    """A hash of the inputs' content: a checkpoint must not outlive a cluster that came out differently."""
+    """A hash of the inputs' content, so that a checkpoint is not resumed if, say, its cluster has changed."""
 
     @property
     def _name(self) -> str:

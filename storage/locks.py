@@ -1,4 +1,4 @@
-"""One holder at a time, across processes and machines. A killed holder's lock frees itself."""
+"""Exclusive locks across processes and machines. A lock is released if its holder is killed."""
 
 import threading
 import time
@@ -23,28 +23,29 @@ def lock(workspace: Workspace, name: str, wait: bool = True) -> AbstractContextM
 
 @contextmanager
 def _lease(workspace: Workspace, folder: str, wait: bool) -> Iterator[None]:
-    """An object store has no locks, only files that one writer alone can create.
+    """A lock for object stores. They have no locks, but can create a file only if it does not exist yet.
 
-    The holder is whoever created the highest number, for as long as it keeps changing that file. Waiters time
-    the changes on their own clocks, and no file is deleted, so none can take a lease from its rightful heir.
+    Lease files are numbered. Whoever created the highest number holds the lock, for as long as it keeps
+    updating that file. Waiters time the updates on their own clocks, and no file is ever deleted, so a waiter
+    cannot take the lease away from a new holder.
     """
     path, ended = _claim(workspace, folder, wait), threading.Event()
 
-    def beat() -> None:
+    def send_heartbeats() -> None:
         for number in count(1):
             if ended.wait(LEASE_SECONDS / 6):
                 return
-            with suppress(Exception):  # the next beat may get through
+            with suppress(Exception):  # the next heartbeat may succeed
                 workspace.fs.pipe_file(path, str(number).encode())
 
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+    heartbeat = threading.Thread(target=send_heartbeats, daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         ended.set()
-        heart.join()
-        with suppress(Exception):  # it runs out by itself
+        heartbeat.join()
+        with suppress(Exception):  # if this fails, the lease expires by itself
             workspace.fs.pipe_file(path, _FREE)
 
 
@@ -61,7 +62,8 @@ def _claim(workspace: Workspace, folder: str, wait: bool) -> str:
             try:
                 workspace.fs.pipe_file(path := workspace.path(f"{folder}/{last + 1}"), b"0", mode="create")
                 return path
-            except OSError as error:  # another was quicker; S3 calls a dead heat a conflict
+            # Another writer was faster; S3 reports simultaneous writes as a conflict.
+            except OSError as error:
                 if not isinstance(error, FileExistsError) and "conflict" not in str(error).lower():
                     raise
         time.sleep(LEASE_SECONDS / 30)

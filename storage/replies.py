@@ -1,4 +1,4 @@
-"""An endpoint's replies, a file each, so that a killed run loses none that had arrived."""
+"""The cache of an endpoint's replies. Each has its own file, so that a killed run loses none of them."""
 
 from dataclasses import asdict, dataclass
 

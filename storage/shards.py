@@ -1,7 +1,7 @@
-"""One layer's token states as Parquet shards, each an artifact of its own, with a row a sample.
+"""One layer's token states as Parquet shards. Each shard is an artifact, with one row per sample.
 
-`question` and `answer` are lists with one item a token. An item is the token's raw little-endian vector,
-since Parquet has no bfloat16; the file's metadata names the dtype. The `_attention` columns hold the
+`question` and `answer` are lists with one item per token. An item is the token's vector as raw little-endian
+bytes, because Parquet has no bfloat16. The file's metadata gives the dtype. The `_attention` columns hold the
 attention that each token receives.
 """
 
@@ -42,7 +42,7 @@ def write_shard(
         received = torch.cat([text.received for text in texts]).numpy()
         columns[f"{side}_attention"] = pa.ListArray.from_arrays(offsets, received)
     table = pa.table(columns, metadata={"dtype": str(questions[0].states.dtype).removeprefix("torch.")})
-    # States barely compress and never repeat, so each of these would only cost time.
+    # States barely compress and never repeat, so these Parquet features would only cost time.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     pq.write_table(table, folder / _FILE, **options)
 
@@ -65,13 +65,13 @@ class Shards:
         return sum(shard["stop"] - shard["start"] for shard in self.listed if shard["split"] == split)
 
     def questions(self) -> Iterator[tuple[list[str], list[TokenStates]]]:
-        """Shard by shard, the ids and the questions' states, of all splits."""
+        """Yield the sample ids and question states of each shard, for all splits."""
         for shard in self.listed:
             table = self._table(shard["key"], ["sample_id", "question", "question_attention"])
             yield table["sample_id"].to_pylist(), _texts(table, "question")
 
     def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]:
-        """Each shard is already a random draw of its split, so a window of a few mixes well."""
+        """Each shard is already a random sample of its split, so shuffling a few at a time is enough."""
         keys = [shard["key"] for shard in self.listed if shard["split"] == split]
         if shuffle:
             shuffle.shuffle(keys)

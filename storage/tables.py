@@ -1,4 +1,4 @@
-"""The Parquet tables inside artifacts. One named like a table in `sql/stored.sql` is published there."""
+"""The Parquet tables inside artifacts. Those that `sql/stored.sql` also defines are published to DuckDB."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

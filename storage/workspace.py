@@ -1,4 +1,4 @@
-"""The folder or fsspec URL that holds everything a study makes."""
+"""The workspace: a folder or fsspec URL that holds everything a study produces."""
 
 import json
 from collections.abc import Iterator
@@ -25,22 +25,23 @@ class Workspace:
 
     @classmethod
     def at(cls, location: str) -> Self:
-        """The workspace at `location`, which need not exist yet. One from a newer release is refused."""
+        """The workspace at `location`, which may not exist yet. One from a newer release is rejected."""
         check_location(location)
         try:
-            filesystem, root = fsspec.url_to_fs(location, use_listings_cache=False)  # others write here too
+            # Other processes write here too.
+            filesystem, root = fsspec.url_to_fs(location, use_listings_cache=False)
             workspace = cls(filesystem, root.rstrip("/"))
-            marked = workspace.exists(_MARKER)
-        except Exception as error:  # each file system has its own, as for missing credentials
+            has_marker = workspace.exists(_MARKER)
+        except Exception as error:  # each file system has its own exceptions, such as for missing credentials
             raise InputError(f"Cannot open the workspace {location!r}: {unreachable(error)}") from None
         if workspace.fs.isfile(workspace.root):
-            raise InputError(f"The workspace {location!r} is a file. Name a folder.")
-        if marked:
+            raise InputError(f"The workspace {location!r} is a file. It must be a folder.")
+        if has_marker:
             try:
                 version = int(workspace.read_json(_MARKER)["format_version"])
             except (ValueError, KeyError, TypeError):
                 raise InputError(
-                    f"{workspace.path(_MARKER)} is damaged: it states no format_version."
+                    f"{workspace.path(_MARKER)} is damaged: it has no valid format_version."
                 ) from None
             if version > FORMAT_VERSION:
                 raise InputError(
@@ -81,7 +82,7 @@ class Workspace:
         return self.fs.exists(self.path(name))
 
     def names_in(self, folder: str) -> list[str]:
-        """The sorted names in a folder, hidden ones aside; none if it is missing."""
+        """The sorted names in a folder, without hidden ones. Empty if the folder does not exist."""
         try:
             paths = self.fs.ls(self.path(folder), detail=False)
         except FileNotFoundError:
@@ -102,7 +103,7 @@ class Workspace:
             self.install(folder / "draft", name)
 
     def install(self, file: Path, name: str) -> None:
-        """Move a finished scratch file into place. Readers see all of it, or what was there before."""
+        """Move a finished scratch file into place atomically: readers see either the old or the new file."""
         if self.is_local:
             self.fs.makedirs(self.path(name).rpartition("/")[0], exist_ok=True)
             file.replace(self.path(name))
@@ -111,7 +112,7 @@ class Workspace:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A local folder to build in; on a local workspace's own disk, so that installing is a rename."""
+        """A temporary local folder. It is inside a local workspace, so that `install` is just a rename."""
         parent = self.path("scratch") if self.is_local else None
         if parent:
             self.fs.makedirs(parent, exist_ok=True)

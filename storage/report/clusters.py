@@ -1,4 +1,4 @@
-"""What the clusters follow and hold (the paper's Figures 3, 4, 10 and 11, and Table 3)."""
+"""Report figures on what the clusters contain (the paper's Figures 3, 4, 10 and 11, and Table 3)."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -43,8 +43,8 @@ def ari_by_layer(results: RunResults) -> Iterator[Figure]:
     yield Figure(
         "ari",
         "ARI by layer",
-        "1 means that the clusters are that label, and 0 that they ignore it. On the "
-        f"{rows[0]['split']} split. The external encoder has no layer and is dashed.",
+        "An ARI of 1 means that the clusters match the label, and 0 that they are unrelated to it. Measured "
+        f"on the {rows[0]['split']} split. The external encoder has no layer, so it is a dashed line.",
         alt.layer(*marks, data=DATA).properties(width=200, height=190).facet("panel:N", columns=4),
         rows,
     )
@@ -65,7 +65,8 @@ def purity(results: RunResults) -> Iterator[Figure | Table]:
             f"{row['topic']}\n{row['purity']:.2f} / {row['languages']}"
         )
     caption = (
-        "Each cluster's commonest topic, then its purity / its number of languages, on the training split."
+        "Each cell shows a cluster's most common topic, then its purity / its number of languages. "
+        "Measured on the training split."
     )
     yield Table("purity-table", "Topic, purity and languages", caption, list(table.values()))
 
@@ -107,8 +108,8 @@ def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict
     return Figure(
         f"purity-{kind}",
         f"Topic purity and {kind} mix",
-        "A bar's length is the share of the cluster's commonest topic; its colours are the cluster's "
-        f"{kind}s. On the training split.",
+        "A bar's length is the share of the cluster's most common topic. Its colours show the cluster's "
+        f"{kind}s. Measured on the training split.",
         bars.facet(alt.Facet("partition:N", sort=list(names.values())), columns=3).resolve_scale(
             x="independent", y="independent"
         ),

@@ -1,4 +1,4 @@
-"""How each Funnel's training went."""
+"""The report's training curves for each Funnel."""
 
 from collections.abc import Iterator
 
@@ -27,8 +27,8 @@ def funnel_curves(results: RunResults) -> Iterator[Figure]:
         yield Figure(
             "funnel-training",
             "Funnel training",
-            "The loss, and the cosine between a question's vector and its target, which in the paper's "
-            "recipe is its answer's vector. Validation is dashed.",
+            "The loss, and the cosine between a question's vector and its target. In the paper's recipe the "
+            "target is the answer's vector. Dashed lines show the validation split.",
             lines.facet("measure:N").resolve_scale(y="independent"),
             rows,
         )

@@ -9,7 +9,8 @@ from storage.report.parts import DATA, Figure, Row, palette, several
 from storage.warehouse import RunResults
 
 _HEIGHT, _GAP, _LABEL = 340, 7, 11  # pixels
-_CURVE = ((0, 0), (0.3, 0), (0.7, 1), (1, 1))  # a ribbon's control points: along, and up
+# A ribbon's control points: (x offset, 0 = at its origin or 1 = at its target).
+_CURVE = ((0, 0), (0.3, 0), (0.7, 1), (1, 1))
 
 
 def source_flow(results: RunResults) -> Iterator[Figure]:
@@ -57,8 +58,8 @@ def source_flow(results: RunResults) -> Iterator[Figure]:
             labels.transform_filter("datum.x > 0").mark_text(align="left", dx=6),
         )
         caption = (
-            "Training rows, coloured by source. Each layer is clustered on its own, so its numbers "
-            "are its own."
+            "Training rows, coloured by source. Each layer is clustered separately, so cluster numbers "
+            "do not correspond between layers."
         )
         yield Figure(
             f"flow-{representation}-k{k}",
@@ -70,7 +71,7 @@ def source_flow(results: RunResults) -> Iterator[Figure]:
 
 
 def lay_out(moves: list[Row], sources: list[str], layers: list[int]) -> list[Row]:
-    """Nodes and ribbons in pixels. A cluster sits near where its rows come from, so few ribbons cross."""
+    """Compute nodes and ribbons in pixels. A cluster is placed near its rows' origins, to limit crossings."""
     total = sum(move["n"] for move in moves if move["layer"] == layers[0])
     scale, rows = _HEIGHT / total, []
 
@@ -94,12 +95,16 @@ def lay_out(moves: list[Row], sources: list[str], layers: list[int]) -> list[Row
             0, {name: sum(n for key, n in ribbons.items() if key[0] == name) for name in sources}
         )
         sizes: Counter[str] = Counter()
-        pull: dict[str, float] = defaultdict(float)
+        weighted_origin: dict[str, float] = defaultdict(float)
         for (origin, target, _), n in ribbons.items():
             sizes[target] += n
-            pull[target] += n * left[origin]
+            weighted_origin[target] += n * left[origin]
         right = stack(
-            x + 1, {name: sizes[name] for name in sorted(sizes, key=lambda name: pull[name] / sizes[name])}
+            x + 1,
+            {
+                name: sizes[name]
+                for name in sorted(sizes, key=lambda name: weighted_origin[name] / sizes[name])
+            },
         )
 
         leaving, arriving = dict(left), dict(right)

@@ -1,4 +1,4 @@
-"""Samples on a plane, with their text on hover."""
+"""A 2D map of the samples that shows their text on hover."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def sample_map(results: RunResults) -> Iterator[Figure]:
         )
     )
     caption = (
-        f"{len(texts):,} samples, by t-SNE from the space that was clustered. Neighbours are alike; longer "
-        "distances mean nothing."
+        f"A t-SNE map of {len(texts):,} samples, computed from the space that was clustered. Nearby points "
+        "are similar, but longer distances are not meaningful."
     )
     yield Figure("map", "Map of the samples", caption, chart, rows, {"texts": texts})

@@ -1,4 +1,4 @@
-"""What a run chose for itself, and how much K, the reducer and the seed matter."""
+"""The settings that a run chose automatically, and its sensitivity to K, the reducer and the seed."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,9 @@ from storage.warehouse import RunResults
 def choices(results: RunResults) -> Iterator[Table]:
     if rows := results.rows("summary_choices"):
         caption = (
-            "On the validation split, without topic labels. A layer's score is how well its neighbours agree "
-            "in content, a K's is its silhouette, and a representation's is that of the answers it routes to."
+            "Chosen on the validation split, without topic labels. A layer is scored by how similar in "
+            "content neighbouring samples are, a K by its silhouette, and a representation by the score of "
+            "its routed answers."
         )
         yield Table("choices", "What the run chose", caption, rows)
 
@@ -40,7 +41,10 @@ def sensitivity(results: RunResults) -> Iterator[Figure | Table]:
                 tooltip=["line:N", "k:O", "reducer:N", "value:Q"],
             )
         )
-        caption = f"Means over the seeds, on the test split. Purity rises with K by itself. {stability}"
+        caption = (
+            "Means over the seeds, on the test split. Purity tends to rise with K even if the clusters are "
+            f"no better. {stability}"
+        )
         yield Figure("sensitivity", "Sensitivity to K", caption, lines.facet("measure:N"), rows)
     caption = (
         f"Purity is the mean over the seeds, with the lowest and highest, on the test split. {stability}"

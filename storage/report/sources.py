@@ -20,6 +20,6 @@ def data_tables(results: RunResults) -> Iterator[Table]:
         yield Table(
             "failures",
             "Failed requests",
-            "A rerun asks again for the rejected and the unanswered; for the others, set retry_failed.",
+            "A rerun retries rejected and unanswered requests. To retry the others, set retry_failed.",
             rows,
         )

@@ -1,4 +1,4 @@
-"""What routing costs (the paper's Figures 6 and 12)."""
+"""Report figures on routing latency (the paper's Figures 6 and 12)."""
 
 from collections.abc import Iterator
 
@@ -24,12 +24,10 @@ def latency(results: RunResults) -> Iterator[Figure]:
             "prefill",
             "Time to the first token",
             f"Medians for {results.rows('report_runs')[-1]['model']} on {rows[0]['engine']}. "
-            "“none” is a fixed adapter; “encoder” and “two_pass” route before the prefill, and the "
-            "others inside it.",
+            "“none” uses a fixed adapter without routing. “encoder” and “two_pass” route before the "
+            "prefill, and the other methods route inside it.",
             prefill.encode(y=alt.Y("median ms:Q", title="milliseconds"))
-            | prefill.encode(
-                y=alt.Y("x no routing:Q", title="times that of no routing", scale={"zero": False})
-            ),
+            | prefill.encode(y=alt.Y("x no routing:Q", title="ratio to no routing", scale={"zero": False})),
             rows,
         )
     if rows := [row for row in timings if row["stage"] != "prefill"]:
@@ -40,12 +38,12 @@ def latency(results: RunResults) -> Iterator[Figure]:
             color=by_method("method", rows),
         )
         caption = (
-            "Pooling, and the two ways from a vector to a cluster: UMAP with the nearest centroid, and the "
-            "head that is served."
+            "The time for pooling, and for the two ways to map a vector to a cluster: UMAP with the nearest "
+            "centroid, and the routing head that serving uses."
         )
         yield Figure(
             "routing-parts",
-            "Routing's parts on their own",
+            "Time per routing step",
             caption,
             parts.properties(width=240).facet("stage:N"),
             rows,
