@@ -1,12 +1,14 @@
-# Deployments on the work pool `gpu`; see docs/operations.md. Put your own config under `&config`.
+# Deployments on the work pool `gpu`; see docs/operations.md. Put your own model and data under `&data`.
 name: funnel-router
 
 definitions:
-  config: &config
-    name: nightly
+  data: &data
     backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_answer_tokens: 48}
     sources:
       - {path: flows/presets/demo.jsonl}
+  study: &study
+    <<: *data
+    name: nightly
     representations: [funnel]
     partition: {k: [4]}
     experts: {baselines: [base], steps: 20, learning_rate: 2.0e-3}
@@ -16,23 +18,26 @@ definitions:
 deployments:
   - name: nightly
     entrypoint: flows.study:study
-    description: Cluster the data, train an expert a cluster, and score the experts against baselines.
+    description: Cluster the data, train one expert per cluster, and score the experts against baselines.
     work_pool: *pool
     schedules:
       - {cron: "0 2 * * *", timezone: UTC}
-    parameters: {config: *config, workspace: workspace}
+    parameters: {config: *study, workspace: workspace}
 
   - name: on-demand
     entrypoint: flows.train:train
-    description: A study with one cell, and its bundle.
+    description: Train a bundle of experts and compare it with one adapter, as `funnel-router train` does.
     work_pool: *pool
-    parameters: {config: *config, out: workspace/bundle, workspace: workspace}
+    parameters:
+      config: {<<: *data, name: train-bundle}
+      out: workspace/bundle
+      workspace: workspace
 
   - name: on-demand
     entrypoint: flows.latency:latency
     description: Time the prefill with and without routing.
     work_pool: *pool
-    parameters: {config: *config, workspace: workspace}
+    parameters: {config: *study, workspace: workspace}
 
   - name: on-demand
     entrypoint: flows.synthesize:synthesize

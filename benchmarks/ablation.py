@@ -15,22 +15,22 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
 from flows.config_file import load_config
-from flows.planning.plan import settle
+from flows.planning.plan import resolve
 from router_core.backbone.tokens import TokenBatch
 from router_core.partition.clusters import cluster_points
 from router_core.partition.reduce import reduce_vectors
 from router_core.pooling.distillation import Scale
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel_training import train_funnel
-from router_core.pooling.targets import content_targets
+from router_core.pooling.targets import content_targets, labels_of
 from storage.workspace import Workspace
 from tasks.stages.pooling.encoder import EncodedVectors
 from tasks.stages.pooling.states import States
-from tasks.stages.pooling.targets import BackboneTargets, EncoderTargets, labels_of
+from tasks.stages.pooling.targets import BackboneTargets, EncoderTargets
 
 
 def main(location: str, config_file: str, *overrides: str) -> None:
-    plan, workspace = settle(load_config(config_file, overrides), "partition"), Workspace.open(location)
+    plan, workspace = resolve(load_config(config_file, overrides), "partition"), Workspace.open(location)
     config, states = plan.config, States(plan.samples, plan.config.backbone, plan.layers[0])
     teacher = EncoderTargets(EncodedVectors(plan.samples, config.encoder))
     rows, shards = teacher.rows(workspace), states.load(workspace)

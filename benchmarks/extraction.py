@@ -14,7 +14,8 @@ from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch, TokenStates
-from router_core.pooling.fixed import attention_pool
+from router_core.pooling.pooler import Pooler
+from router_core.pooling.poolers import find_pooler
 
 ROUND_SIZE = 896  # questions that one side runs before the other side's turn: 28 plain batches
 
@@ -56,7 +57,7 @@ def main() -> None:
         plain_seconds, packed_seconds = plain_seconds + slow, packed_seconds + fast
         spans = [backbone.prompter.question(sample).span for sample in chunk]
         theirs = [TokenStates(t.states[span], t.received[span]) for t, span in zip(whole, spans, strict=True)]
-        vectors = [attention_pool(TokenBatch.of(texts)) for texts in (ours, theirs)]
+        vectors = [Pooler(find_pooler("attention"))(TokenBatch.of(texts)) for texts in (ours, theirs)]
         error = max(error, require_agreement(vectors[0], vectors[1], tolerance(backbone)))
     report(
         f"Extraction of {len(samples)} questions at layer {layer}",

@@ -3,6 +3,7 @@
 This needs only torch and NumPy, and none of the project's other dependencies.
 """
 
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 
@@ -11,11 +12,13 @@ import torch
 from benchmarks.timing import describe, timed
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.partition.head import NoveltyVectors, RoutingHead
-from router_core.pooling.fixed import FIXED_POOLERS, Pooler
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel import Funnel
+from router_core.pooling.pooler import Pooler
+from router_core.pooling.poolers import find_pooler
 
 WIDTH, TRAINING_ROWS, K, ROUNDS = 4096, 56_000, 8, 21
+Pool = Callable[[TokenBatch], torch.Tensor]
 
 
 def random_head(width: int) -> RoutingHead:
@@ -32,7 +35,7 @@ def random_head(width: int) -> RoutingHead:
     return RoutingHead(*voting_tensors, *novelty_tensors)
 
 
-def route(pool: Pooler, head: RoutingHead, tokens: TokenBatch) -> int:
+def route(pool: Pool, head: RoutingHead, tokens: TokenBatch) -> int:
     return int(head(pool(tokens), NoveltyVectors.average(tokens)).cluster)
 
 
@@ -44,7 +47,9 @@ def main() -> None:
     print(f"Pooling + head in float32, median ms of {ROUNDS}, on {describe(device)}")
     print(f"{'tokens':<14}" + "".join(f"{n:>10}" for n in lengths))
     with device:
-        poolers = {name: (pool, WIDTH) for name, pool in FIXED_POOLERS.items()}
+        poolers: dict[str, tuple[Pool, int]] = {
+            name: (Pooler(find_pooler(name)), WIDTH) for name in ("average", "attention")
+        }
         poolers |= {f"funnel {width}": (FoldedFunnel(Funnel(WIDTH, width)), width) for width in (128, WIDTH)}
         for name, (pool, width) in poolers.items():
             head = random_head(width)

@@ -1,1 +1,1 @@
-"""What runs and in which order, and the command line."""
+"""The flows, their config and the command line. Start reading at `pipeline`."""

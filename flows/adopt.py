@@ -1,23 +1,20 @@
-"""Route to adapters that exist already, from how well each answers the training questions."""
+"""Make a bundle from existing adapters. The router learns how well each answers the training questions."""
 
 import re
-from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
-from flows.auto import choose_layer
-from flows.cells import build_samples, build_vectors, plan_vectors
 from flows.config import StudyConfig
-from flows.labels import check_judge
-from flows.planning.plan import Plan, check_out, plan_without_clusters
+from flows.pipeline import pipeline
+from flows.planning.checks import check_out, check_servable
+from flows.planning.plan import Plan, plan_without_clusters
+from flows.runtime.building import build_poolers, build_samples
 from flows.runtime.flow import managed_flow
-from flows.runtime.run import execute
-from flows.systems import system_of
-from router_core.bundle.packing import ExpertFolder
+from flows.runtime.run import Run, start_run
 from router_core.data.sample import Split
 from router_core.errors import InputError
-from storage.workspace import Workspace
-from tasks.stages.bundle import RouterParts
+from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
+from tasks.stages.evaluation.answers import generate_answers
 from tasks.stages.evaluation.feedback import (
     Feedback,
     FitHeadToScores,
@@ -25,97 +22,110 @@ from tasks.stages.evaluation.feedback import (
     Policy,
     RepresentationChoice,
 )
+from tasks.stages.evaluation.scores import score_answers
+from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.pooling.vectors import novelty_vectors
+from tasks.stages.experts.systems import Expert, System
+
+# Adapters may differ by topic, which the Funnel keeps, or by language, which the average keeps.
+_DEFAULT_REPRESENTATIONS = ["funnel", "average"]
+Adapters = dict[str, ImportedAdapter]  # by their id in the bundle
 
 
 @managed_flow("adopt", run_name="{config.name}")
 def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "workspace") -> str:
-    """Each adapter is a PEFT folder or a Hub id, or `NAME=` and one of those. Returns the `run_id`."""
-    plan, given = plan_adoption(config, adapters, out, workspace)
+    """Each adapter is a PEFT folder or a Hub id, optionally with `NAME=` in front. Returns the run's id."""
+    plan, imported = plan_adoption(config, adapters, out, workspace)
+    config = plan.config
 
-    with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
-        build_samples(run, plan, replies=False)
-        plan = choose_layer(plan, run.decide)
-        train, test = _feedback(plan, given, "train"), _feedback(plan, given, "test")
-        heads = _heads(plan, train)
-        run.expect([*heads.values(), *test.values()], plan.config)
-        check_judge([scores.verdicts for scores in train.values()], run.workspace)
-        build_vectors(run, [head.vectors for head in heads.values()])
+    with start_run("study", config.name, plan.recorded_config(), workspace, config.compute, out) as run:
+        build_samples(run, plan, learns_answers=False)
+        steps = pipeline(plan, run.decide)
+        train, test = _score_adapters(plan, imported, "train"), _score_adapters(plan, imported, "test")
+        heads = {
+            h.vectors.representation: FitHeadToScores(h.vectors, h.novelty, h.false_alarms, train)
+            for h in steps.heads
+        }
+        run.record_plan([*heads.values(), *test.values()], plan.recorded_config(steps.training))
+        check_judge((scores.verdicts for scores in train.values()), run.workspace)
+        build_poolers(run, [head.vectors for head in heads.values()])
 
         name = next(iter(heads))
         if len(heads) > 1:
-            name = run.decide(RepresentationChoice(heads, _feedback(plan, given, "validation")))
-        head, layer = heads[name], heads[name].vectors.layer
-        plugin = layer is not None and all(adapter.first_block > layer for adapter in given.values())
-        place = {"regime": "plugin" if plugin else "all_layers"}
-        cell = {
-            "partition_id": f"feedback-{head.key[:6]}",
-            "representation": name,
-            "layer": layer,
-            "k": len(given),
-        }
-        picked = [PickedScores(policy, head, test, config.seed) for policy in get_args(Policy)]
-        run.stage([(head, cell)])
-        run.stage((scores, {"system": f"adapter {given[i].name}", **place}) for i, scores in test.items())
-        run.stage(
-            (s, {"system": s.policy, **place, **(cell if s.policy == "routed" else {})}) for s in picked
+            name = run.decide(RepresentationChoice(heads, _score_adapters(plan, imported, "validation")))
+        head, ids = heads[name], list(imported)
+        _compare_policies(run, head, imported, test, config.seed)
+
+        fallback, artifact = ids[head.fallback(run.workspace)], head.artifact(run.workspace)
+        router = BundleRouter(
+            config.backbone, config.encoder, artifact, name, head.vectors.layer, ids, fallback
         )
-        _write(plan, head, given, Path(out), run.workspace)
-    return run.record.run_id
+        experts = [
+            BundleExpert(i, adapter.name, adapter.artifact(run.workspace)) for i, adapter in imported.items()
+        ]
+        assemble_bundle(Path(out), router, experts)
+    return run.id
 
 
 def plan_adoption(
     config: StudyConfig, adapters: list[str], out: str, workspace: str
-) -> tuple[Plan, dict[str, ImportedAdapter]]:
-    """The plan, and the adapters by their id in the bundle."""
+) -> tuple[Plan, Adapters]:
     check_out(out, workspace)
     if len(adapters) < 2:
         raise InputError(f"Routing needs at least 2 adapters to choose from, not {len(adapters)}.")
+    if "representations" not in config.model_fields_set and not config.experts.representations:
+        config = config.model_copy(update={"representations": _DEFAULT_REPRESENTATIONS})
+    check_servable(config.representations)
     plan = plan_without_clusters(config)
     if len(config.representations) > 1 and all(row.split != "validation" for row in plan.samples.rows):
         raise InputError(
-            "No row is in the validation split, which chooses the representation. Name just one."
+            "The representation is chosen on the validation split, which is empty. Name just one, with "
+            "--set representations=funnel."
         )
-    given: dict[str, ImportedAdapter] = {}
+    imported: Adapters = {}
     for number, text in enumerate(adapters):
         named = None if Path(text).is_dir() else re.fullmatch(r"([\w -]+)=(.+)", text)
         name, place = named.groups() if named else (Path(text).resolve().name, text)
         adapter = ImportedAdapter.of(place, name, plan.config.backbone)
-        for other in given.values():
+        for other in imported.values():
             if other.digest == adapter.digest:
                 raise InputError(f"The adapters {other.place!r} and {place!r} are the same. Leave one out.")
             if other.name == name:
                 raise InputError(f"Two adapters are named {name!r}. Name each, as in NAME={place}.")
-        given[f"c{number}"] = adapter
-    return plan, given
+        imported[f"c{number}"] = adapter
+    return plan, imported
 
 
-def _feedback(plan: Plan, given: dict[str, ImportedAdapter], split: Split) -> Feedback:
-    everything = Subset(plan.samples)
-    return {
-        expert: system_of(plan, {}, f"{adapter.name} {split}", {expert: (everything, adapter)}, split).scores
-        for expert, adapter in given.items()
+def _score_adapters(plan: Plan, imported: Adapters, split: Split) -> Feedback:
+    """Every adapter answers every question of the split."""
+    config, samples = plan.config, plan.samples
+    systems = [
+        System(f"{adapter.name} {split}", {}, samples, {expert_id: Expert(Subset(samples), adapter)}, split)
+        for expert_id, adapter in imported.items()
+    ]
+    answers = generate_answers(systems, config.backbone, config.experts, config.vllm)
+    scores = score_answers(answers, plan.scorer, plan.judge, config.vllm, config.seed)
+    return {expert_id: step for expert_id, (step, _) in zip(imported, scores, strict=True)}
+
+
+def _compare_policies(run: Run, head: FitHeadToScores, imported: Adapters, test: Feedback, seed: int) -> None:
+    """Score each adapter on the test split, and then each way to choose among them."""
+    layer = head.vectors.layer
+    plugin = layer is not None and all(adapter.first_block > layer for adapter in imported.values())
+    regime = {"regime": "plugin" if plugin else "all_layers"}
+    router = {
+        "partition_id": f"feedback-{head.key[:6]}",
+        "representation": head.vectors.representation,
+        "layer": layer,
+        "k": len(imported),
     }
-
-
-def _heads(plan: Plan, train: Feedback) -> dict[str, FitHeadToScores]:
-    config = plan.config
-    vectors = (plan_vectors(plan, name, plan.layers[0], plan.seeds[0]) for name in config.representations)
-    return {
-        v.representation: FitHeadToScores(v, novelty_vectors(v), config.routing.false_alarms, train)
-        for v in vectors
-    }
-
-
-def _write(
-    plan: Plan, head: FitHeadToScores, given: dict[str, ImportedAdapter], out: Path, workspace: Workspace
-) -> None:
-    router = RouterParts.of(plan.config.backbone, plan.config.encoder, head.vectors, head.artifact(workspace))
-    with ExitStack() as stack:
-        experts = [
-            ExpertFolder(expert, adapter.name, stack.enter_context(adapter.artifact(workspace).on_disk()))
-            for expert, adapter in given.items()
-        ]
-        router.write(out, experts, list(given), fallback=list(given)[head.fallback(workspace)])
+    run.build([(head, router)])
+    run.build((scores, {"system": f"adapter {imported[i].name}", **regime}) for i, scores in test.items())
+    run.build(
+        (
+            PickedScores(policy, head, test, seed),
+            {"system": policy, **regime, **(router if policy == "routed" else {})},
+        )
+        for policy in get_args(Policy)
+    )

@@ -4,10 +4,10 @@ import atexit
 import gc
 import io
 import sys
+from importlib import import_module
 
 import typer
 
-from flows.commands import bundles, looking, making, running
 from flows.commands.console import set_up_logging
 from router_core.errors import EngineError, InputError, TasksFailed
 
@@ -17,18 +17,21 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (
-    *(making.demo, looking.inspect, making.train),
-    *(bundles.route, bundles.evaluate, bundles.serve, making.add_expert, making.adopt),
-    *(running.plan, running.study, looking.report, looking.sql, bundles.export),
-    *(running.latency, running.synthesize, looking.agreement, running.gc),
-):
-    app.command()(command)
+# Each is the function of that name in `flows/commands/<name>.py`.
+_COMMANDS = {
+    "Make a bundle": "demo inspect train add_expert adopt",
+    "Use a bundle": "route evaluate serve",
+    "Run a study": "plan study report sql export latency agreement",
+    "Other": "synthesize gc",
+}
+for panel, names in _COMMANDS.items():
+    for name in names.split():
+        app.command(rich_help_panel=panel)(getattr(import_module(f"flows.commands.{name}"), name))
 
 
 def main() -> None:
     set_up_logging()
-    atexit.register(gc.freeze)  # a last collection through torch and transformers takes seconds
+    atexit.register(gc.freeze)  # or a final garbage collection would take seconds
     for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding)

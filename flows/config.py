@@ -1,18 +1,21 @@
 """A study's settings. Each section is defined beside the code that it configures."""
 
-from typing import Literal, Self, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
 from router_core.backbone.config import BackboneConfig
 from router_core.data.source import SourceConfig
 from router_core.endpoint.config import EndpointConfig
+from router_core.evaluation.scorers import SCORERS
 from router_core.evaluation.taxonomy import TaggerConfig
-from router_core.experts.config import ExpertsConfig
+from router_core.experts.config import Baseline, ExpertsConfig
+from router_core.extensions import short_name
 from router_core.latency.config import LatencyConfig
 from router_core.partition.config import PartitionConfig, RoutingConfig
-from router_core.pooling.config import EncoderConfig, FunnelConfig, Representation
-from router_core.settings import Seed, Settings, Several, SeveralOrAuto
+from router_core.pooling.config import BUILT_IN_REPRESENTATIONS, EncoderConfig, FunnelConfig, Representation
+from router_core.settings import NameOrReference, Seed, Settings, Several, SeveralOrAuto
 from router_core.vllm.config import VllmConfig
 from tasks.engine.config import ComputeConfig
 
@@ -25,20 +28,24 @@ class StudyConfig(Settings):
     name: str = Field(default="study", min_length=1)
     """The `run` column in SQL. For a config file, the default is the file's name."""
     seed: Seed = 0
-    """Of the splits and of every random choice after them."""
+    """The seed of the splits and of every random choice after them."""
     seeds: Several[Seed] | None = Field(default=None, min_length=1)
-    """Of the Funnel, UMAP and K-means, on the same splits. The first gets experts. Default: `seed`."""
+    """Seeds for the Funnel, UMAP and clustering, on the same splits. The first gets experts."""
     backbone: BackboneConfig
     sources: list[SourceConfig] = Field(min_length=1)
-    representations: Several[Representation] = Field(default=list(get_args(Representation)), min_length=1)
-    """The ways to turn a prompt into a vector."""
+    representations: Several[Representation] = Field(
+        default=["average", "attention", "funnel", "encoder"], min_length=1
+    )
+    """The ways to turn a prompt into a vector: built-in names, or your own pooler as module:function."""
     layers: SeveralOrAuto[NonNegativeInt] | None = None
-    """The blocks whose output is pooled, counted from 0, or `auto`. Default: the last of the lower half."""
+    """The blocks whose output is pooled, counted from 0, or `auto`. Default: the middle block."""
     funnel: FunnelConfig = FunnelConfig()
     encoder: EncoderConfig = EncoderConfig()
     partition: PartitionConfig = PartitionConfig()
     experts: ExpertsConfig = ExpertsConfig()
     routing: RoutingConfig = RoutingConfig()
+    scorer: Annotated[str, NameOrReference(SCORERS)] | None = None
+    """One scorer for all rows: a built-in name, module:function or FILE.py:function. Default: by format."""
     judge: EndpointConfig = EndpointConfig()
     tagger: TaggerConfig = TaggerConfig()
     latency: LatencyConfig = LatencyConfig()
@@ -46,16 +53,14 @@ class StudyConfig(Settings):
     vllm: VllmConfig = VllmConfig()
 
     @property
-    def routed(self) -> list[Representation]:
-        """The representations whose clusters get experts."""
+    def with_experts(self) -> list[Representation]:
+        """The representations whose clusters get experts, as the config writes them."""
         return self.representations if self.experts.representations is None else self.experts.representations
 
     @property
-    def needs_encoder(self) -> bool:
-        """As a representation, or for the targets that train a Funnel or choose a layer."""
-        distilled = "funnel" in self.representations and self.funnel.recipe == "distilled"
-        choosing = self.layers == "auto" and self.funnel.recipe != "encoder_free"
-        return "encoder" in self.representations or distilled or choosing
+    def routed(self) -> list[str]:
+        """The same representations, by the names that they have in SQL."""
+        return [short_name(representation) for representation in self.with_experts]
 
     def layers_of(self, depth: int) -> list[int]:
         """With `auto`, the candidates: a quarter, half and three quarters of the way up."""
@@ -70,9 +75,13 @@ class StudyConfig(Settings):
             if names.count(name) > 1:
                 raise ValueError(f"sources: two are named {name!r}. Give each its own `name`.")
             if ":" in name:
-                raise ValueError(
-                    f"sources: the name {name!r} has a colon, which sample ids keep for themselves."
-                )
+                raise ValueError(f"sources: the name {name!r} has a colon, which is reserved for sample ids.")
+        own = [short_name(name) for name in self.representations if name not in BUILT_IN_REPRESENTATIONS]
+        for name in own:
+            if own.count(name) > 1 or name in BUILT_IN_REPRESENTATIONS:
+                raise ValueError(f"representations: the name {name!r} is already taken. Rename your pooler.")
+        if self.scorer and self.judge.available:
+            raise ValueError("scorer and judge would both score the answers. Set only one of them.")
         for representation in self.experts.representations or ():
             if representation not in self.representations:
                 raise ValueError(
@@ -82,3 +91,46 @@ class StudyConfig(Settings):
         if self.layers == "auto" and self.representations == ["encoder"]:
             raise ValueError("layers is auto, but the encoder, the only representation, has no layer.")
         return self
+
+
+class TrainExpertsConfig(ExpertsConfig):
+    """The `experts` section, with the defaults of `train`."""
+
+    baselines: Several[Baseline] = Field(default=["base", "multi_task_equal_compute"])
+    """The systems to compare with."""
+
+
+class TrainRoutingConfig(RoutingConfig):
+    """The `routing` section, with the defaults of `train`."""
+
+    method: Literal["centroid", "head"] = "head"
+    """How test questions reach an expert: as in the paper, or as a bundle serves them, fallback included."""
+
+
+class TrainConfig(StudyConfig):
+    """A study's settings with the defaults of `train`: one set of experts, scored as it will be served.
+
+    A `StudyConfig` is accepted in its place. The settings that it leaves unset get these defaults.
+    """
+
+    name: str = Field(default="train", min_length=1)
+    """The `run` column in SQL."""
+    representations: Several[Representation] = Field(default=["funnel"], min_length=1)
+    """The ways to turn a prompt into a vector."""
+    experts: TrainExpertsConfig = TrainExpertsConfig()
+    routing: TrainRoutingConfig = TrainRoutingConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_study_settings(cls, values: Any) -> Any:
+        if not isinstance(values := _explicit(values), Mapping):
+            return values
+        values = {key: _explicit(value) for key, value in values.items()}
+        experts = values.get("experts")
+        routed = experts.get("representations") if isinstance(experts, Mapping) else None
+        return {"representations": routed, **values} if routed else values
+
+
+def _explicit(value: Any) -> Any:
+    """A config object as only the settings that were given."""
+    return value.model_dump(exclude_unset=True) if isinstance(value, Settings) else value

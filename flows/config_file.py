@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from flows.config import StudyConfig
+from flows.config import StudyConfig, TrainConfig
 from router_core.data.locations import name_of, on_hub
 from router_core.errors import InputError
 
@@ -16,7 +16,7 @@ PRESETS = Path(__file__).parent / "presets"
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where plain YAML drops the first value without a word."""
+    """Refuses a repeated key, where plain YAML silently drops the first value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         keys = [key.value for key, _ in node.value]
@@ -40,7 +40,7 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
             raise InputError("a config is a mapping, with at least `backbone` and `sources`.")
         if "layer" in values and "layers" not in values:
             values["layers"] = values.pop("layer")
-        # The paper's data is the user's own.
+        # The paper preset names data files that the user has written, in the current folder.
         _anchor_paths(values, Path.cwd() if path == presets["paper"] else path.parent)
         return StudyConfig.parse(with_overrides({"name": path.stem, **values}, overrides))
     except InputError as error:
@@ -49,8 +49,8 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
 
 def train_config(
     files: Sequence[str], model: str, overrides: Sequence[str] = (), *, name: str = "train", **reading: Any
-) -> StudyConfig:
-    """The one-cell study of `funnel-router train`. `reading` has source keys for all files."""
+) -> TrainConfig:
+    """The config that `funnel-router train` runs. `reading` has source settings that apply to all files."""
     stems = [name_of(file) for file in files]
     names = [stem if stems.count(stem) == 1 else f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
     values = {
@@ -59,11 +59,8 @@ def train_config(
         "sources": [
             {"name": n, "path": file, **deepcopy(reading)} for n, file in zip(names, files, strict=True)
         ],
-        "representations": ["funnel"],
-        "experts": {"baselines": ["base", "multi_task_equal_compute"]},
-        "routing": {"method": "head"},
     }
-    return StudyConfig.parse(with_overrides(values, overrides))
+    return TrainConfig.parse(with_overrides(values, overrides))
 
 
 def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -101,7 +98,7 @@ def _place(section: Any, part: str, dotted: str) -> str | int:
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
-    """Make relative paths absolute. Whatever has the wrong shape is left for validation to name."""
+    """Make relative paths absolute. A value of the wrong type is left for validation to report."""
     sources = values.get("sources")
     for source in sources if isinstance(sources, list) else ():
         if isinstance(source, dict) and isinstance(path := source.get("path"), str) and "://" not in path:
@@ -115,8 +112,24 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     for section in map(values.get, ("backbone", "encoder", "judge", "tagger", "endpoint")):
         if isinstance(section, dict) and isinstance(model := section.get("model"), str) and model:
             local = folder / Path(model).expanduser()
-            if local.is_dir() and not section.get("url"):  # behind a URL, a model's name is the server's
+            if local.is_dir() and not section.get("url"):  # behind a URL, the model's name is not a path
                 section["model"] = str(local.absolute())
+    for section, key in (
+        (values, "scorer"),
+        (values, "representations"),
+        (values.get("experts"), "representations"),
+        (values.get("partition"), "method"),
+    ):
+        if isinstance(section, dict) and key in section:
+            section[key] = _anchor_code(section[key], folder)
     vllm = values.get("vllm")
     if isinstance(vllm, dict) and isinstance(executable := vllm.get("executable"), str) and "/" in executable:
         vllm["executable"] = str((folder / Path(executable).expanduser()).absolute())
+
+
+def _anchor_code(value: Any, folder: Path) -> Any:
+    """Make the path in `FILE.py:function` absolute, or in each item of a list."""
+    if isinstance(value, list):
+        return [_anchor_code(item, folder) for item in value]
+    file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    return f"{(folder / Path(file).expanduser()).absolute()}:{name}" if file.endswith(".py") else value

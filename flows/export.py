@@ -1,24 +1,25 @@
-"""One cell of a finished study as a bundle. It needs the workspace and the model, but no data file."""
+"""Write a study's experts as a bundle. This needs the workspace and the model, but no data file."""
 
 import logging
 import os
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from flows.config import StudyConfig
+from flows.planning.checks import check_servable
+from router_core.bundle.manifest import BASE
 from router_core.bundle.naming import cluster_title
-from router_core.bundle.packing import ExpertFolder
-from router_core.errors import InputError, suggest
+from router_core.errors import InputError
 from storage.artifacts import Artifact
-from storage.runs import RunRecord
+from storage.runs import RecordedRun, find_study
 from storage.tables import read_samples, read_table
 from storage.workspace import Workspace
-from tasks.stages.bundle import RouterParts
+from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, check_built_from, intact
 
 logger = logging.getLogger(__name__)
 
-_AXES = ("representation", "layer", "k", "regime")
+_SELECTORS = ("representation", "layer", "k", "regime")
+Entry = dict[str, Any]  # an artifact in a run's record: its stage, its key and its SQL columns
 
 
 def export(
@@ -32,74 +33,84 @@ def export(
     regime: str | None = None,
     examples: int = 0,
 ) -> None:
-    """Export from a run's latest execution. Whatever has only one value there need not be named."""
+    """`run` is a run's id, or a name for the latest run with that name.
+
+    The other options select the experts. Give only those that the study has several values of.
+    """
     space = Workspace.open(workspace)
-    config, entries = _latest(space, run)
-    adapters = _cell(config.name, entries, (representation, layer, k, regime))
+    study = find_study(space, run)
+    config = StudyConfig.parse(study.run["config"])
+    adapters = _select_adapters(study, (representation, layer, k, regime))
+    selected, fallback = next(iter(adapters.values())), config.routing.fallback
+    check_servable([selected["representation"]])
 
-    def artifact(stage: str, **columns: Any) -> Artifact:
-        entry = next(e for e in entries if e["stage"] == stage and columns.items() <= e.items())
-        found = Artifact(space, stage, entry["key"])
-        if not found.is_intact():
-            raise InputError(f"{found.name} is missing or damaged. Run {config.name!r} again to restore it.")
-        return found
+    clusters = [f"c{cluster}" for cluster in range(selected["k"])]
+    expert_ids = clusters if fallback == BASE else [*clusters, fallback]
+    if missing := [expert_id for expert_id in expert_ids if expert_id not in adapters]:
+        raise InputError(
+            f"The run {config.name!r} has not finished training {', '.join(missing)} (its state is "
+            f"{study.run['state']}), so there is no whole bundle to export. Run it again to train the rest."
+        )
 
-    partition_id = adapters[0]["partition_id"]
-    cell = next(e for e in entries if e["stage"] == "head" and e["partition_id"] == partition_id)
-    head = artifact("head", key=cell["key"])
-    # The cell's Funnel is the first of its layer; those of a sweep's seeds follow.
-    funnel = artifact("funnel", layer=cell["layer"]) if cell["representation"] == "funnel" else None
-    router = RouterParts(config.backbone, config.encoder, cell["representation"], cell["layer"], head, funnel)
+    def artifacts(stage: str, **columns: Any) -> list[Artifact]:
+        entries = (e for e in study.artifacts if e["stage"] == stage and columns.items() <= e.items())
+        return [intact(Artifact(space, stage, entry["key"])) for entry in entries]
 
-    clusters = [f"c{cluster}" for cluster in range(cell["k"])]
-    assignments = read_table(artifact("partition", partition_id=partition_id), "assignments")
-    expert_of = {row["sample_id"]: clusters[row["cluster"]] for row in assignments}
-    train = [sample for sample in read_samples(artifact("samples")) if sample.split == "train"]
-    tagged = read_table(artifact("tags"), "tags") if any(e["stage"] == "tags" for e in entries) else []
-    tags = {row["sample_id"]: row["topic"] for row in tagged}
-    with ExitStack() as stack:
-        experts = []
-        for entry in adapters:
-            own = [sample for sample in train if expert_of[sample.sample_id] == entry["expert"]]
-            folder = stack.enter_context(artifact("adapter", key=entry["key"]).on_disk())
-            title = cluster_title(own, tags) if own else "general"
-            experts.append(ExpertFolder(entry["expert"], title, folder, [s.question for s in own[:examples]]))
-        manifest = router.write(Path(out), experts, clusters, config.routing.fallback)
-    names = ", ".join(expert.name for expert in manifest.experts)
+    head, partition = (
+        artifacts(stage, partition_id=selected["partition_id"])[0] for stage in ("head", "partition")
+    )
+    check_built_from(head, partition)
+    expert_of = {row["sample_id"]: clusters[row["cluster"]] for row in read_table(partition, "assignments")}
+    train = [sample for sample in read_samples(artifacts("samples")[0]) if sample.split == "train"]
+    tags = {
+        row["sample_id"]: row["topic"] for tagged in artifacts("tags") for row in read_table(tagged, "tags")
+    }
+
+    experts = []
+    for expert_id in expert_ids:
+        adapter = intact(Artifact(space, "adapter", adapters[expert_id]["key"]))
+        check_built_from(adapter, partition)
+        own = [sample for sample in train if expert_of[sample.sample_id] == expert_id]
+        title = cluster_title(own, tags) if own else "general"
+        experts.append(
+            BundleExpert(expert_id, title, adapter, [sample.question for sample in own[:examples]])
+        )
+
+    router = BundleRouter(
+        config.backbone,
+        config.encoder,
+        head,
+        selected["representation"],
+        selected["layer"],
+        clusters,
+        fallback,
+    )
+    names = ", ".join(expert.name for expert in assemble_bundle(Path(out), router, experts).experts)
     logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
 
 
-def _latest(workspace: Workspace, name: str | None) -> tuple[StudyConfig, list[dict[str, Any]]]:
-    latest = {
-        found.run["run"]: found for found in RunRecord.latest(workspace) if found.run["flow"] == "study"
-    }
-    if not latest:
-        raise InputError("The workspace holds no study.")
-    if name is None and len(latest) > 1:
-        raise InputError(f"The workspace holds several runs. Name one with --run: {', '.join(latest)}.")
-    if name is not None and name not in latest:
-        raise InputError(f"The workspace has no run {name!r}. {suggest(name, latest)}")
-    found = latest[name or next(iter(latest))]
-    return StudyConfig.parse(found.run["config"]), found.artifacts
-
-
-def _cell(run: str, entries: list[dict[str, Any]], wanted: tuple[Any, ...]) -> list[dict[str, Any]]:
-    """The adapters of the one routed system that matches."""
-    cells: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
-    for entry in entries:
+def _select_adapters(study: RecordedRun, wanted: tuple[Any, ...]) -> dict[str, Entry]:
+    """The finished adapters of the one routed system that matches, by expert id."""
+    name, systems = study.run["run"], dict[tuple[Any, ...], dict[str, Entry]]()
+    for entry in study.artifacts:
         if entry["stage"] == "adapter" and entry["system"] == "routed":
-            cells.setdefault(tuple(entry[axis] for axis in _AXES), []).append(entry)
-    if not cells:
-        raise InputError(f"The latest execution of {run!r} has no routed experts. Run it to its end first.")
+            systems.setdefault(tuple(entry[key] for key in _SELECTORS), {})[entry["expert"]] = entry
+    if not systems:
+        raise InputError(
+            f"The run {name!r} has no routed experts (its state is {study.run['state']}). "
+            "Run it to its end first."
+        )
     matching = [
-        cell for cell in cells if all(w in (None, value) for w, value in zip(wanted, cell, strict=True))
+        found for found in systems if all(w in (None, value) for w, value in zip(wanted, found, strict=True))
     ]
     if len(matching) != 1:
         flags = (
             " ".join(
-                f"--{axis} {value}" for axis, value in zip(_AXES, cell, strict=True) if value is not None
+                f"--{key} {value}" for key, value in zip(_SELECTORS, found, strict=True) if value is not None
             )
-            for cell in matching or cells
+            for found in matching or systems
         )
-        raise InputError("\n  ".join([f"{len(matching)} cells of {run!r} match. Choose one:", *flags]))
-    return cells[matching[0]]
+        raise InputError(
+            "\n  ".join([f"{len(matching)} sets of experts in {name!r} match. Choose one:", *flags])
+        )
+    return systems[matching[0]]

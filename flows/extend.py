@@ -1,14 +1,15 @@
 """Add an expert to a bundle, from new data. The other experts and the router stay as they are."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from flows.cells import build_samples, plan_vectors
 from flows.config import StudyConfig
-from flows.labels import check_judge
-from flows.planning.plan import Plan, check_out, plan_without_clusters
+from flows.pipeline import pipeline
+from flows.planning.checks import check_out
+from flows.planning.plan import Plan, plan_without_clusters
+from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.flow import managed_flow
-from flows.runtime.run import execute
-from flows.systems import system_of
+from flows.runtime.run import start_run
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.prompts import Prompter
 from router_core.bundle.editing import Addition, extend_bundle, free_id, read_reference
@@ -17,10 +18,18 @@ from router_core.bundle.identity import base_config, encoder_config
 from router_core.bundle.naming import cluster_title
 from router_core.bundle.packing import ExpertFolder
 from router_core.errors import InputError
-from tasks.stages.experts.adapters import Adapter, ImportedAdapter
-from tasks.stages.experts.estimate import announce_training
+from tasks.stages.evaluation.answers import generate_answers
+from tasks.stages.evaluation.scores import score_answers
+from tasks.stages.evaluation.verdicts import check_judge
+from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
+from tasks.stages.experts.systems import Expert, System
 from tasks.stages.pooling.vectors import read_novelty
+
+
+@dataclass(frozen=True)
+class AddedExpert(Addition):
+    run_id: str
 
 
 @managed_flow("add-expert", run_name="{config.name}")
@@ -31,40 +40,48 @@ def add_expert(
     workspace: str = "workspace",
     name: str | None = None,
     adapter: str | None = None,
-) -> Addition:
+) -> AddedExpert:
     """Train the expert on the config's sources, unless `adapter` names a finished one."""
     opened = Bundle.open(bundle)
-    plan, lora = plan_addition(config, opened, out, workspace, adapter)
-    expert, layer = free_id(opened), opened.manifest.routing.layer
-    general = plan_vectors(plan, plan.config.representations[0], plan.layers[0], config.seed)
-    regime = "plugin" if layer is not None and lora.first_block > layer else "all_layers"
-    system = system_of(
-        plan, {"system": "added", "regime": regime}, "added", {expert: (Subset(plan.samples), lora)}
-    )
+    plan, imported = plan_addition(config, opened, out, workspace, adapter)
+    config, samples, expert_id = plan.config, plan.samples, free_id(opened)
 
-    with execute("study", config.name, plan.config, workspace, plan.config.compute) as run:
-        run.expect([general, system.scores])
-        check_judge([system.scores.verdicts], run.workspace)
-        build_samples(run, plan, replies=adapter is None)
-        run.stage([(general, {})])
-        announce_training(
-            run.builder.outdated(a for a, _ in system.adapters()), run.workspace, run.builder.workers
+    with start_run("study", config.name, plan.recorded_config(), workspace, config.compute, out) as run:
+        steps = pipeline(plan, run.decide)
+        novelty, layer = steps.heads[0].novelty, opened.manifest.routing.layer
+        first_block = min(min(expert.layers) for expert in opened.manifest.experts)
+        lora = imported or steps.training.adapter(Subset(samples), first_block, "added")
+        regime = "plugin" if layer is not None and lora.first_block > layer else "all_layers"
+        system = System(
+            "added",
+            {"system": "added", "regime": regime},
+            samples,
+            {expert_id: Expert(Subset(samples), lora)},
         )
-        run.stage([*system.adapters(), (system.scores, system.columns)])
+        answers = generate_answers([system], config.backbone, config.experts, config.vllm)
+        ((scores, columns),) = score_answers(answers, plan.scorer, plan.judge, config.vllm, config.seed)
 
-        rows = plan.samples.load(run.workspace)
-        vectors = read_novelty(general, run.workspace, [row.sample_id for row in rows])
+        run.record_plan([novelty, scores], plan.recorded_config(steps.training))
+        check_judge([scores.verdicts], run.workspace)
+        build_samples(run, plan, learns_answers=imported is None)
+        run.build([novelty])
+        build_adapters(run, list(system.adapters()))
+        run.build([(scores, columns)])
+
+        rows = samples.load(run.workspace)
+        vectors = read_novelty(novelty, run.workspace, [row.sample_id for row in rows])
         with lora.artifact(run.workspace).on_disk() as folder:
-            added = ExpertFolder(expert, name or cluster_title(rows, {}), folder)
-            return extend_bundle(
-                opened, Path(out), added, vectors, [row.split for row in rows], config.routing
+            expert = ExpertFolder(expert_id, name or cluster_title(rows, {}), folder)
+            added = extend_bundle(
+                opened, Path(out), expert, vectors, [row.split for row in rows], config.routing
             )
+    return AddedExpert(**vars(added), run_id=run.id)
 
 
 def plan_addition(
     config: StudyConfig, bundle: Bundle, out: str, workspace: str, adapter: str | None
-) -> tuple[Plan, Adapter | ImportedAdapter]:
-    """The bundle decides how prompts are read, and which blocks a new adapter takes."""
+) -> tuple[Plan, ImportedAdapter | None]:
+    """The bundle decides which model reads the prompts, how they are rendered, and at which layer."""
     check_out(out, workspace)
     read_reference(bundle)
     manifest, routing, wanted = bundle.manifest, bundle.manifest.routing, config.backbone
@@ -81,9 +98,4 @@ def plan_addition(
     if routing.encoder:
         sections["encoder"] = encoder_config(routing.encoder, config.encoder.device, config.encoder.dtype)
     plan = plan_without_clusters(config.model_copy(update=sections))
-    backbone = plan.config.backbone
-    if adapter:
-        return plan, ImportedAdapter.of(adapter, "added", backbone)
-    first_block = min(min(expert.layers) for expert in manifest.experts)
-    lora = Adapter(Subset(plan.samples), backbone, plan.lora, first_block, plan.steps, config.seed, "added")
-    return plan, lora
+    return plan, ImportedAdapter.of(adapter, "added", plan.config.backbone) if adapter else None

@@ -1,41 +1,63 @@
-"""What routing costs (section 5.4), for each of a study's representations."""
+"""Measure how much time routing adds, for each of a study's representations (section 5.4 of the paper)."""
 
-from dataclasses import replace
-
-from flows.auto import choose_settings
-from flows.cells import build_cells, plan_cells
 from flows.config import StudyConfig
-from flows.planning.plan import plan_latency
+from flows.pipeline import pipeline
+from flows.planning.checks import check_adaptable, check_servable
+from flows.planning.plan import Plan, plan_study
+from flows.runtime.building import build_routers
 from flows.runtime.flow import managed_flow
-from flows.runtime.run import execute
+from flows.runtime.run import start_run
+from router_core.backbone.architecture import read_architecture
+from router_core.errors import InputError
+from router_core.evaluation.taxonomy import TaggerConfig
+from router_core.vllm.process import find_vllm
 from tasks.stages.latency import Latency
 
 
 @managed_flow("latency", run_name="{config.name}")
 def latency(config: StudyConfig, workspace: str = "workspace") -> str:
-    """Time the first layer and K of a study; no expert is trained. Returns the execution's `run_id`."""
+    """Time the first layer and the first K of a study. No expert is trained. Returns the run's id."""
     plan = plan_latency(config)
+    config = plan.config
 
-    with execute("latency", config.name, plan.config, workspace, plan.config.compute) as run:
-        plan = choose_settings(plan, run.decide)
-        config, cells = plan.config, plan_cells(replace(plan, layers=plan.layers[:1], ks=plan.ks[:1]))
-        pooled = [cell for cell in cells if cell.vectors.layer is not None]
-        encoder = next((cell for cell in cells if cell.vectors.layer is None), None)
-        run.expect(cells, config)
-        run.stage([(plan.samples, {})])
-        build_cells(run, cells)
-        for cell in pooled:
-            last = cell is pooled[-1]  # routing outside the prefill is timed once, beside this one
+    with start_run("latency", config.name, plan.recorded_config(), workspace, config.compute) as run:
+        steps = pipeline(plan, run.decide)
+        layer, k = steps.training.layers[0], steps.training.ks[0]
+        heads = [h for h in steps.heads if h.vectors.layer in (None, layer) and h.partition.k == k]
+        run.record_plan(heads, plan.recorded_config(steps.training))
+        run.build([plan.samples])
+        build_routers(run, [head.partition for head in heads], heads)
+
+        pooled = [head for head in heads if head.vectors.layer is not None]
+        encoder = next((head for head in heads if head.vectors.layer is None), None)
+        for head in pooled:
+            last = head is pooled[-1]  # routing outside the prefill is timed only once, beside this head
             step = Latency(
-                head=cell,
+                head=head,
                 encoder_head=encoder if last else None,
                 two_pass=last,
                 backbone=config.backbone,
                 encoder=config.encoder,
-                lora=plan.lora,
+                lora=steps.training.lora,
                 config=config.latency,
-                run_id=run.record.run_id,
+                run_id=run.id,
                 vllm=config.vllm,
             )
-            run.stage([(step, cell.partition.columns)])
-    return run.record.run_id
+            run.build([(step, head.partition.columns)])
+    return run.id
+
+
+def plan_latency(config: StudyConfig) -> Plan:
+    check_servable(config.representations)
+    plan = plan_study(config.model_copy(update={"tagger": TaggerConfig(enabled=False)}), "partition")
+    architecture = read_architecture(plan.config.backbone)
+    if config.representations == ["encoder"]:
+        raise InputError("The latency flow needs a pooler, such as funnel, among the representations.")
+    check_adaptable(config.backbone.model, architecture, plan.layers[0])
+    if (longest := max(config.latency.prompt_tokens)) >= architecture.context:
+        raise InputError(
+            f"latency.prompt_tokens has {longest}, but the model reads at most {architecture.context - 1}."
+        )
+    if config.latency.engine == "vllm":
+        find_vllm(config.vllm)
+    return plan

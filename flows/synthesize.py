@@ -1,13 +1,14 @@
-"""The paper's two synthetic sources (A.3), as data files."""
+"""Have a model write one of the paper's two synthetic data sets (its appendix A.3)."""
 
 import os
 from pathlib import Path
 
 from flows.planning.plan import pin_endpoint
 from flows.runtime.flow import managed_flow
-from flows.runtime.run import execute
+from flows.runtime.run import start_run
 from router_core.errors import InputError
 from router_core.experts.files import file_digest
+from router_core.output_files import writing_to
 from router_core.synthesis.config import SynthesisConfig
 from storage.workspace import Workspace
 from tasks.engine.config import ComputeConfig
@@ -20,15 +21,22 @@ __all__ = ["SynthesisConfig", "synthesize"]
 def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") -> dict[str, int]:
     """Write `out`. Returns the number of rows `kept`, and of rejects by reason."""
     step = plan_synthesis(config, out, workspace)
-    with execute("synthesize", Path(out).stem, step.config, workspace, ComputeConfig()) as run:
-        run.expect([step])
-        run.stage([(step, {})])
+    with start_run(
+        "synthesize", Path(out).stem, step.config.model_dump(mode="json"), workspace, ComputeConfig()
+    ) as run:
+        run.record_plan([step])
+        run.build([step])
         with step.artifact(run.workspace).open(ROWS) as file:
             content = file.read()
         draft = Path(out).with_name(f".{Path(out).name}.draft")
-        draft.write_bytes(content)
-        run.workspace.write_json(_receipt(draft), {"run_id": run.record.run_id})
-        draft.replace(out)
+        try:
+            with writing_to(Path(out)):
+                draft.write_bytes(content)
+            run.workspace.write_json(_receipt(draft), {"run_id": run.id})
+            with writing_to(Path(out)):
+                draft.replace(out)
+        finally:
+            draft.unlink(missing_ok=True)
         return {"kept": content.count(b"\n"), **step.failures(run.workspace)}
 
 
@@ -38,7 +46,10 @@ def plan_synthesis(config: SynthesisConfig, out: str, workspace: str) -> Synthet
     if path.suffix != ".jsonl" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"--out {out} must name a .jsonl file, in a folder that can be written to.")
     if path.exists() and not Workspace.at(workspace).exists(_receipt(path)):
-        raise InputError(f"{out} is not as this workspace wrote it. Remove it, or choose another --out.")
+        raise InputError(
+            f"{out} was not written by this workspace, or has been edited since. "
+            "Remove it, or choose another --out."
+        )
     return Synthetic.of(config.model_copy(update={"endpoint": pin_endpoint(config.endpoint)}))
 
 

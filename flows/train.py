@@ -1,16 +1,28 @@
-"""The engineer's flow: a study with one cell, scored as it will be served, and its bundle."""
+"""The engineer's flow: run the pipeline for one set of experts, and write them as a bundle."""
 
-from flows.config import StudyConfig
+from flows.config import StudyConfig, TrainConfig
 from flows.export import export
-from flows.planning.plan import check_training
+from flows.planning.checks import check_one_bundle, check_out
+from flows.planning.plan import Plan, plan_study
+from flows.runtime.building import build_study
 from flows.runtime.flow import managed_flow
-from flows.study import study
+from flows.runtime.run import start_run
 
 
 @managed_flow("train", run_name="{config.name}")
-def train(config: StudyConfig, out: str, workspace: str = "workspace", examples: int = 0) -> str:
-    """Returns the study's `run_id`. `train_config` makes a config from files and a model."""
-    check_training(config, out, workspace)
-    run_id = study(config, workspace)
-    export(out, workspace, run=config.name, examples=examples)
-    return run_id
+def train(config: TrainConfig, out: str, workspace: str = "workspace", examples: int = 0) -> str:
+    """Write a bundle to `out`, and return the run's id. `train_config` makes a config from data files."""
+    plan = plan_training(config, out, workspace)
+    with start_run(
+        "study", plan.config.name, plan.recorded_config(), workspace, plan.config.compute, out
+    ) as run:
+        build_study(run, plan)
+        export(out, workspace, run=run.id, examples=examples)
+    return run.id
+
+
+def plan_training(config: StudyConfig, out: str, workspace: str) -> Plan:
+    config = TrainConfig.model_validate(config)
+    check_one_bundle(config)
+    check_out(out, workspace)
+    return plan_study(config, None)

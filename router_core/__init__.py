@@ -1,6 +1,6 @@
 """The method as a plain library. The names exported here are the public Python API.
 
-Each is imported on first use, so that one light part of the package never waits for, or needs, the others.
+Each is imported on first use, so that using a light part does not import torch or transformers.
 """
 
 from importlib import import_module
@@ -12,20 +12,23 @@ if TYPE_CHECKING:
     from router_core.errors import InputError
     from router_core.inference.request import Route
     from router_core.inference.router import Reply, Router
+    from router_core.pooling.fitting import FittedFunnel, fit_funnel
 
-__all__ = ["InputError", "Reply", "Route", "Router", "Sample", "read_samples"]
+__all__ = ["FittedFunnel", "InputError", "Reply", "Route", "Router", "Sample", "fit_funnel", "read_samples"]
 
-_HOMES = {
+_MODULES = {
+    "FittedFunnel": "pooling.fitting",
     "InputError": "errors",
     "Reply": "inference.router",
     "Route": "inference.request",
     "Router": "inference.router",
     "Sample": "data.sample",
+    "fit_funnel": "pooling.fitting",
     "read_samples": "data.loading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,6 +1,8 @@
 """The base of every config section."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -9,25 +11,58 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
     GetJsonSchemaHandler,
     ValidationError,
     model_validator,
 )
 
 from router_core.errors import InputError, suggest
+from router_core.extensions import REFERENCE_PATTERN
 
 T = TypeVar("T")
 
 
 class _OrOne:
-    """Prefect holds a deployment's parameters to the JSON schema, so that must allow a single value too."""
+    """Prefect checks a deployment's parameters against the JSON schema, so it must allow one value too."""
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         several = handler(schema)
         return {"anyOf": [several, several["items"]]}
 
 
-# A list without repeats, for which a single value may stand: `layers: 14` is `layers: [14]`.
+@dataclass(frozen=True, eq=False)
+class NameOrReference:
+    """Marks a text setting that takes a built-in method's name, or a reference to the user's own code."""
+
+    names: Collection[str]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        named = {"type": "string", "title": "Built in", "enum": list(self.names)}
+        return {"anyOf": [named, {"type": "string", "title": "Your own", "pattern": REFERENCE_PATTERN}]}
+
+    def _check(self, value: str) -> str:
+        if value not in self.names and not re.match(REFERENCE_PATTERN, value):
+            known = ", ".join(map(repr, self.names))
+            raise ValueError(f"it must be {known}, module:function or FILE.py:function, not {value!r}")
+        return value
+
+
+@dataclass(frozen=True)
+class AddedLater:
+    """Marks a field that an earlier release did not have: `Annotated[str, AddedLater("none")]`.
+
+    While the field has `old_value` it is left out of cache keys, so users keep their cached results. That is
+    the value which gives the earlier release's behaviour. It need not be the default.
+    """
+
+    old_value: Any
+
+
+# A list without repeats. A single value is accepted too: `layers: 14` means `layers: [14]`.
 Several = Annotated[
     list[T],
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
@@ -47,19 +82,22 @@ class Settings(BaseModel):
     """Fields that decide where or how fast a result is computed, but not what it is."""
 
     def identity(self) -> dict[str, Any]:
-        """The fields that a result depends on."""
-        return self.model_dump(mode="json", exclude=set(self.operational))
+        """The fields that a result depends on, as they go into a cache key."""
+        values, fields = self.model_dump(mode="json", exclude=set(self.operational)), type(self).model_fields
+        return {
+            name: value for name, value in values.items() if AddedLater(value) not in fields[name].metadata
+        }
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Build from what a user wrote. Every fault is named by its dotted key in one `InputError`."""
+        """Build from what a user wrote. One `InputError` lists every bad value with its dotted key."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             faults = []
             for fault in error.errors():
                 if "literal['auto']" in fault["loc"]:
-                    continue  # the list's own fault says more
+                    continue  # the error for the list form is the more useful one
                 key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("function-"))
                 message = fault["msg"].removeprefix("Value error, ")
                 if fault["type"] not in ("value_error", "missing"):

@@ -46,7 +46,7 @@ class Artifact:
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return False
 
-    def has_its_sizes(self) -> bool:
+    def has_expected_sizes(self) -> bool:
         """Check file sizes only, for artifacts too large to hash on every run. Read those with `verified`."""
         try:
             sizes = self.manifest()["sizes"].items()
@@ -60,7 +60,7 @@ class Artifact:
         content = self.workspace.fs.cat_file(self.workspace.path(f"{self.name}/{name}"))
         if hashlib.sha256(content).hexdigest() != self.manifest()["files"][name]:
             self.workspace.fs.rm_file(self.workspace.path(f"{self.name}/{MANIFEST}"))
-            raise InputError(f"{self.name} is not as it was written. Run again to rebuild it.")
+            raise InputError(f"{self.name} does not match its recorded hash. Run again to rebuild it.")
         return content
 
     def open(self, name: str) -> IO[bytes]:

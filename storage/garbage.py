@@ -1,4 +1,4 @@
-"""What no run's latest execution needs. An endpoint's replies were paid for, and always stay."""
+"""Find and delete what no current run needs. Reports and an endpoint's replies are always kept."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from router_core.errors import InputError
 from storage.artifacts import Artifact
 from storage.locks import lock
-from storage.runs import RunRecord
+from storage.runs import all_runs, current_runs
 from storage.shards import STAGE as SHARDS
 from storage.shards import Shards
 from storage.warehouse import publish
@@ -21,7 +21,7 @@ class Garbage:
 
 
 def collect(workspace: Workspace, states: bool, delete: bool) -> list[Garbage]:
-    """With `states`, all hidden states count too; they come back for a step that needs them."""
+    """With `states`, all hidden states count too. They are recomputed when a later step needs them."""
     if not delete:
         return list(_find(workspace, states))
     with lock(workspace, "start"):  # no run begins meanwhile
@@ -34,8 +34,8 @@ def collect(workspace: Workspace, states: bool, delete: bool) -> list[Garbage]:
 
 
 def _refuse_if_unsafe(workspace: Workspace) -> None:
-    """A killed execution's record says `running` too, but its lock is free."""
-    records, latest = list(RunRecord.read_all(workspace)), RunRecord.latest(workspace)
+    """The record of a killed run still says `running`, so the run's lock is what tells the two apart."""
+    records, current = all_runs(workspace), current_runs(workspace)
     for run_id in set(workspace.names_in("runs")) - {found.run["run_id"] for found in records}:
         if workspace.names_in(f"runs/{run_id}"):
             raise InputError(
@@ -43,18 +43,18 @@ def _refuse_if_unsafe(workspace: Workspace) -> None:
                 "and remove that folder."
             )
     for found in records:
-        if found.run["state"] == "running" or found in latest:  # one that has ended may still be publishing
+        if found.run["state"] == "running" or found in current:  # one that has ended may still be publishing
             try:
                 with lock(workspace, found.run["run_id"], wait=False):
                     pass
             except TimeoutError:
-                raise InputError(f"{found.run['run']!r} is running. Collect when it has ended.") from None
+                raise InputError(f"{found.run['run']!r} is running. Try again when it has ended.") from None
 
 
 def _find(workspace: Workspace, states: bool) -> Iterator[Garbage]:
-    latest = RunRecord.latest(workspace)
-    needs = {name for found in latest for name in found.needs}
-    needs |= {f"{entry['stage']}/{entry['key']}" for found in latest for entry in found.artifacts}
+    current = current_runs(workspace)
+    needs = {name for found in current for name in found.needs}
+    needs |= {f"{entry['stage']}/{entry['key']}" for found in current for entry in found.artifacts}
     for stage, key in [name.split("/") for name in needs]:
         if stage == "states" and not states and (index := Artifact(workspace, stage, key)).is_intact():
             needs |= {f"{SHARDS}/{shard['key']}" for shard in Shards(index).listed}

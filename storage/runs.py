@@ -1,22 +1,28 @@
-"""The record of each execution, `runs/<run_id>/`. Files are added to it and never changed."""
+"""The record of each run, in `runs/<run_id>/`. Files are added to it and never changed.
+
+A run is identified by its id. Its name is a label that many runs can share.
+"""
 
 import logging
 import platform
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import distributions
 from typing import Any, Self
 
+from router_core.errors import InputError, suggest
 from storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Recorded:
+class RecordedRun:
+    """A record's files, merged."""
+
     run: dict[str, Any]
     artifacts: list[dict[str, Any]]
     tasks: list[dict[str, Any]]
@@ -39,41 +45,32 @@ class RunRecord:
     def new(cls, workspace: Workspace) -> Self:
         return cls(workspace, f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}")
 
-    def start(self, flow: str, name: str, config: dict[str, Any]) -> None:
+    def start(self, flow: str, name: str, config: dict[str, Any], bundle: str | None) -> None:
+        """`bundle` is the folder that the run writes its bundle to, if it writes one."""
         about = {"run": name, "flow": flow, "started": datetime.now(UTC).isoformat(), "state": "running"}
-        self._add(about | {"config": config, "packages": _packages()})
+        self._add(about | {"bundle": bundle, "config": config, "packages": _packages()})
 
     def expect(self, needs: Sequence[str], config: dict[str, Any] | None) -> None:
-        """`needs` has artifacts that it will use, as `stage/key`, which keeps them from `gc`."""
+        """`needs` lists the artifacts that the run will use, as `stage/key`. `gc` keeps them."""
         self._add({"needs": needs} | ({"config": config} if config else {}))
 
-    @classmethod
-    def read_all(cls, workspace: Workspace) -> Iterator[Recorded]:
-        """Each execution as it stands now."""
-        for run_id in workspace.names_in("runs"):
-            folder = cls(workspace, run_id)._folder
-            events = []
-            for name in workspace.names_in(folder):
-                try:
-                    events.append(workspace.read_json(f"{folder}/{name}"))
-                except ValueError:
-                    logger.warning("%s is damaged, and left out.", workspace.path(f"{folder}/{name}"))
-            lists = {
-                name: [item for event in events for item in event.pop(name, [])]
-                for name in ("artifacts", "tasks", "needs")
-            }
-            run = {name: value for event in events for name, value in event.items()}
-            if "run" in run:
-                yield Recorded(run | {"run_id": run_id}, **lists)
-
-    @classmethod
-    def latest(cls, workspace: Workspace) -> list[Recorded]:
-        """Of each name and flow."""
-        ordered = sorted(cls.read_all(workspace), key=lambda found: found.run["started"])
-        return list({(found.run["run"], found.run["flow"]): found for found in ordered}.values())
+    def read(self) -> RecordedRun | None:
+        """The run as it stands now. None if its first file is missing or damaged."""
+        workspace, events = self.workspace, []
+        for name in workspace.names_in(self._folder):
+            try:
+                events.append(workspace.read_json(f"{self._folder}/{name}"))
+            except ValueError:
+                logger.warning("%s is damaged, and left out.", workspace.path(f"{self._folder}/{name}"))
+        lists = {
+            name: [item for event in events for item in event.pop(name, [])]
+            for name in ("artifacts", "tasks", "needs")
+        }
+        run = {name: value for event in events for name, value in event.items()}
+        return RecordedRun(run | {"run_id": self.run_id}, **lists) if "run" in run else None
 
     def add_artifacts(self, artifacts: Sequence[dict[str, Any]], tasks: Sequence[dict[str, Any]]) -> None:
-        """Each is a stage and a key, with the labels under which SQL shows it; `tasks` has what they cost."""
+        """Each artifact is a stage, a key and its SQL columns. `tasks` has the time and memory they took."""
         self._add({"artifacts": artifacts, "tasks": tasks})
 
     def end(self, state: str, error: str | None = None) -> None:
@@ -86,3 +83,36 @@ class RunRecord:
     def _add(self, event: dict[str, Any]) -> None:
         number = len(self.workspace.names_in(self._folder))
         self.workspace.write_json(f"{self._folder}/{number:04}.json", event)
+
+
+def all_runs(workspace: Workspace) -> list[RecordedRun]:
+    """The oldest first."""
+    runs = (RunRecord(workspace, run_id).read() for run_id in workspace.names_in("runs"))
+    return sorted(filter(None, runs), key=lambda found: found.run["started"])
+
+
+def current_runs(workspace: Workspace) -> list[RecordedRun]:
+    """The runs that no later run has replaced. A run replaces one with the same name, flow and bundle."""
+    current: dict[tuple[Any, ...], RecordedRun] = {}
+    for found in all_runs(workspace):
+        name = found.run["run"], found.run["flow"]
+        # The first release did not record the bundle, so any later run of that name replaces such a record.
+        current.pop((*name, ...), None)
+        current[*name, found.run.get("bundle", ...)] = found
+    return list(current.values())
+
+
+def find_study(workspace: Workspace, name_or_id: str | None) -> RecordedRun:
+    """The study with this id, or the latest with this name. Without either, there must be only one name."""
+    studies = [found for found in all_runs(workspace) if found.run["flow"] == "study"]
+    by_name = {found.run["run"]: found for found in studies}
+    if not by_name:
+        raise InputError("The workspace holds no study.")
+    if name_or_id is None:
+        if len(by_name) > 1:
+            raise InputError(f"The workspace holds several runs. Name one with --run: {', '.join(by_name)}.")
+        return studies[-1]
+    known = by_name | {found.run["run_id"]: found for found in studies}
+    if name_or_id not in known:
+        raise InputError(f"The workspace has no run {name_or_id!r}. {suggest(name_or_id, by_name)}")
+    return known[name_or_id]

@@ -1,4 +1,4 @@
-"""`results.duckdb`: derived from run records and artifacts, built aside and swapped in whole."""
+"""`results.duckdb`, which is derived from the run records and the artifacts."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -16,7 +16,7 @@ import pyarrow as pa
 from router_core.errors import InputError, suggest
 from storage.artifacts import Artifact
 from storage.locks import lock
-from storage.runs import RunRecord
+from storage.runs import all_runs
 from storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def read_sql(name: str) -> str:
 
 
 def publish(workspace: Workspace) -> None:
-    """Rebuild the database. Whoever has the old file open keeps reading the old file."""
+    """Build a new database and swap it in. A reader that has the old file open can keep using it."""
     # Of two runs that publish at once, the one that read the records last must also install last.
     with lock(workspace, "publish"), workspace.scratch() as folder:
         with duckdb.connect(folder / DATABASE) as database:
@@ -52,15 +52,15 @@ def publish(workspace: Workspace) -> None:
 
 
 @contextmanager
-def connect(workspace: Workspace) -> Iterator[duckdb.DuckDBPyConnection]:
-    """A read-only connection to a private copy, so that no shell's lock on the real file is in the way."""
+def connect(workspace: Workspace, read_only: bool = True) -> Iterator[duckdb.DuckDBPyConnection]:
+    """Connect to a private copy, so that another program's lock on the real file does not matter."""
     if not workspace.exists(DATABASE):
         publish(workspace)
     with TemporaryDirectory() as folder:
         copy = str(Path(folder) / DATABASE)
         workspace.fs.get_file(workspace.path(DATABASE), copy)
         try:
-            database = duckdb.connect(copy, read_only=True)
+            database = duckdb.connect(copy, read_only=read_only)
         except duckdb.Error:
             raise InputError(
                 f"{workspace.path(DATABASE)} cannot be read. Delete it, and it is rebuilt."
@@ -71,7 +71,7 @@ def connect(workspace: Workspace) -> Iterator[duckdb.DuckDBPyConnection]:
 
 @dataclass(frozen=True)
 class RunResults:
-    """One run, through the queries in `sql/` that take its name first."""
+    """One run's results, through the queries in `sql/` whose first parameter is the run's name."""
 
     database: duckdb.DuckDBPyConnection
     run: str
@@ -79,15 +79,21 @@ class RunResults:
     def rows(self, name: str, *parameters: Any) -> list[dict[str, Any]]:
         return self.database.sql(read_sql(name), params=[self.run, *parameters]).to_arrow_table().to_pylist()
 
-    @classmethod
-    def of(cls, database: duckdb.DuckDBPyConnection, run: str | None) -> Self:
-        """By default, the run that started last."""
-        names = [name for (name,) in database.sql(read_sql("run_names")).fetchall()]
-        if not names:
+
+@contextmanager
+def run_results(workspace: Workspace, name_or_id: str | None = None) -> Iterator[RunResults]:
+    """The run with this id, or the latest with this name. By default, the run that started last."""
+    with connect(workspace, read_only=False) as database:
+        runs = database.sql(read_sql("reportable_runs")).fetchall()
+        if not runs:
             raise InputError("The workspace holds no study.")
-        if run is not None and run not in names:
-            raise InputError(f"The workspace has no run {run!r}. {suggest(run, names)}")
-        return cls(database, run or names[0])
+        matching = [(run_id, name) for run_id, name in runs if name_or_id in (None, run_id, name)]
+        if not matching:
+            names = dict.fromkeys(name for _, name in runs)
+            raise InputError(f"The workspace has no run {name_or_id!r}. {suggest(str(name_or_id), names)}")
+        run_id, name = matching[0]
+        database.execute(read_sql("show_only_run"), [run_id])
+        yield RunResults(database, name)
 
 
 def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:
@@ -103,7 +109,7 @@ def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.
 
 def _load_runs(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:
     runs, artifacts, tasks = [], [], []
-    for found in RunRecord.read_all(workspace):
+    for found in all_runs(workspace):
         runs.append(
             found.run | {n: json.dumps(found.run.get(n), ensure_ascii=False) for n in ("config", "packages")}
         )

@@ -1,1 +1,1 @@
-"""Cached steps: load inputs, call the core, store the result. Internal."""
+"""The pipeline's steps, and the engine that runs and caches them. Internal."""

@@ -65,8 +65,8 @@ def test_experts_are_named_after_their_topic_and_show_examples_on_request(cli, t
         assert {(expert["id"], example) for example in expert["examples"]} <= set(members)
 
 
-def test_an_ambiguous_export_lists_the_cells(trained, tmp_path):
-    with pytest.raises(InputError, match="2 cells") as caught:
+def test_an_ambiguous_export_lists_the_choices(trained, tmp_path):
+    with pytest.raises(InputError, match="2 sets of experts") as caught:
         export(tmp_path, str(trained), representation="encoder")
     assert "--representation encoder --layer 1 --k 3 --regime plugin" in str(caught.value)
 
@@ -86,7 +86,7 @@ def test_export_replaces_a_bundle_but_never_a_users_file(trained, copy):
         (
             "experts/c1/adapter_model.safetensors",
             lambda data: data[:-1] + b"x",
-            "c1/adapter_model.* not as it was",
+            "c1/adapter_model.* does not match",
         ),
         ("head.safetensors", None, "head.safetensors is missing"),
         ("bundle.json", None, "not a bundle"),
@@ -250,7 +250,7 @@ def test_the_verdict_follows_the_interval_either_way(low, high, units, words):
         ("--set=partition.k=[2,3]", "one value in partition.k"),
         ("--out={}", "more than a bundle"),
         ("--out=.", "the working folder"),
-        ("--out={}/a.jsonl/b", "no folder that can be written"),
+        ("--out={}/a.jsonl/b", "not a folder that can be written"),
         ("--out={}/w", "would hold the workspace"),
     ],
 )

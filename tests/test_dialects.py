@@ -119,10 +119,10 @@ def test_a_workbook_gives_what_its_cells_show_from_every_sheet_of_samples(tmp_pa
     cells = [
         (7, "000", "007"),
         (1.5, "0.00", "1.50"),
-        (True, "NoveltyVectors", "TRUE"),
-        (0.1 + 0.2, "NoveltyVectors", "0.3"),
+        (True, "General", "TRUE"),
+        (0.1 + 0.2, "General", "0.3"),
     ]
-    cells += [(0.25, "0%", "25%"), (-1234.5, "#,##0.00", "-1,234.50"), (12, "NoveltyVectors", "12")]
+    cells += [(0.25, "0%", "25%"), (-1234.5, "#,##0.00", "-1,234.50"), (12, "General", "12")]
     cells += [(2.5, "0", "3"), (0.125, "0.00", "0.13")]
     cells += [(datetime.date(2024, 1, 2), "yyyy-mm-dd", "2024-01-02")]
     book = openpyxl.Workbook()

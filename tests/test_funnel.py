@@ -79,7 +79,7 @@ def test_the_loss_is_equation_4_worked_by_hand():
 def test_all_three_blocks_are_aligned_and_the_teacher_gets_no_gradient():
     student, teacher = lively(Funnel(12, 16)), lively(Funnel(12, 16))  # the teacher could take gradients
     questions, answers = (TokenBatch.of([text(4), text(6), text(2)]) for _ in range(2))
-    loss, _ = alignment(student, teacher, questions, answers, 0.25, at_once=3)
+    loss, _ = alignment(student, teacher, questions, answers, 0.25, micro_batch_size=3)
     loss.backward()
 
     blocks = zip(
@@ -170,5 +170,5 @@ def test_a_distilled_funnel_reads_raw_states_with_a_huge_feature_and_points_at_u
     ],
 )
 def test_each_recipe_has_its_own_defaults(settings, rows, expected):
-    config = FunnelConfig(**settings).settled(rows)
+    config = FunnelConfig(**settings).with_defaults(rows)
     assert (config.epochs, config.learning_rate) == expected

@@ -140,7 +140,7 @@ def test_adopt_names_bad_adapters_before_any_work(skilled, tiny, tmp_path, cli):
         ([skilled / "x"], "at least 2"),
         ([skilled / "x", f"y={skilled / 'x'}"], "are the same"),
         ([skilled / "x", f"x={skilled / 'z'}"], "Two adapters are named 'x'"),
-        ([skilled / "x", tmp_path], "no PEFT adapter"),
+        ([skilled / "x", tmp_path], "not a PEFT adapter"),
     ]:
         with pytest.raises(InputError, match=message):
             adopt(*adapters)

@@ -18,8 +18,8 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from services import BIN, family, free_port, kill, ray_cluster, running, s3_server, until
 from studies import small_config, tables, values, written
 
-from flows import pool as pool_command
 from flows.config import StudyConfig
+from flows.runtime import pool as pool_command
 from flows.study import study
 
 pytestmark = pytest.mark.operations

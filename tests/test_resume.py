@@ -68,9 +68,9 @@ class Pairs:
 
 @pytest.fixture
 def adapter(tiny, tmp_path):
-    def train(slot=None, **changes):
+    def train(store=None, **changes):
         settings = LoraSettings(**{"learning_rate": 0.01, "dropout": 0.3, "checkpoint_seconds": 0} | changes)
-        options = {"first_block": 2, "steps": 6, "seed": 0, "folder": tmp_path, "slot": slot}
+        options = {"first_block": 2, "steps": 6, "seed": 0, "folder": tmp_path, "store": store}
         losses = lora.train_adapter(backbone_of(tiny("llama")), SAMPLES, SAMPLES, settings, **options)
         return {k: v.clone() for k, v in load_file(tmp_path / "adapter_model.safetensors").items()}, vars(
             losses
@@ -86,9 +86,9 @@ def distilled(student):
 
 @pytest.fixture
 def student():
-    def train(slot=None, targets=None):
+    def train(store=None, targets=None):
         config = FunnelConfig(width=8, epochs=3, batch_size=8, learning_rate=0.01, checkpoint_seconds=0)
-        trained, curves = train_funnel(Pairs(), targets, config, 0, torch.device("cpu"), slot)
+        trained, curves = train_funnel(Pairs(), targets, config, 0, torch.device("cpu"), store)
         return trained.state_dict(), [(epoch.loss, epoch.cosine) for epoch in curves]
 
     return train
@@ -108,11 +108,11 @@ def student():
     ],
 )
 def test_a_killed_loop_goes_on_to_the_very_same_end(request, loop, kill_at, steps):
-    train, slot = request.getfixturevalue(loop), CheckpointStore(kill_at)
+    train, store = request.getfixturevalue(loop), CheckpointStore(kill_at)
     with pytest.raises(KeyboardInterrupt):
-        train(slot)
-    torch.testing.assert_close(train(slot), train(), rtol=0, atol=0)
-    assert slot.writes == steps
+        train(store)
+    torch.testing.assert_close(train(store), train(), rtol=0, atol=0)
+    assert store.writes == steps
 
 
 def test_a_damaged_checkpoint_or_one_of_other_inputs_is_not_used(tmp_path):

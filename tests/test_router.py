@@ -19,7 +19,8 @@ from router_core.bundle.packing import ExpertFolder, write_bundle
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import train_adapter
 from router_core.partition.head import NoveltyVectors, RoutingHead
-from router_core.pooling.fixed import attention_pool
+from router_core.pooling.pooler import Pooler
+from router_core.pooling.poolers import find_pooler
 
 REPRESENTATIONS = ["average", "attention", "funnel", "encoder"]
 
@@ -86,7 +87,7 @@ def test_every_family_routes_in_its_prefill_among_experts_of_different_shapes(ti
             backbone, samples, [], settings, first_block=first_block, steps=2, seed=0, folder=expert.adapter
         )
     texts = read_states(backbone, [backbone.prompter.question(sample) for sample in samples], [0])[0]
-    vectors = attention_pool(TokenBatch.of(texts))
+    vectors = Pooler(find_pooler("attention"))(TokenBatch.of(texts))
     general = NoveltyVectors.average(TokenBatch.of(texts))
     head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], general, general, 0)
     save_file(head.tensors(), tmp_path / "head")

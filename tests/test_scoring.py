@@ -3,7 +3,8 @@ import pytest
 
 from router_core import Sample
 from router_core.evaluation.bootstrap import bootstrap_mean
-from router_core.evaluation.scoring import chosen_option, majority_answer, score_answer
+from router_core.evaluation.scorers.choice import chosen_option
+from router_core.evaluation.scoring import majority_answer, score_answer
 
 CALL = Sample("q", '{"name": "alarm_set", "arguments": {"time": "5"}}', "call")
 

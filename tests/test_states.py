@@ -9,7 +9,8 @@ from router_core import Sample
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch, TokenStates
-from router_core.pooling.fixed import attention_pool, average_pool
+from router_core.pooling.pooler import Pooler
+from router_core.pooling.poolers import find_pooler
 from storage.artifacts import Artifact
 from storage.shards import Shards, write_shard
 from storage.tables import write_table
@@ -52,8 +53,8 @@ def check_against_transformers(model, layers, padded, span):
             states = hidden[layer + 1][prompt.span]
             received = attention[layer].mean(dim=0).mean(dim=0)[prompt.span]  # eq. 5 and 6
             assert_near(found[layer][row].states, states)
-            assert_near(average_pool(batch)[row], states.mean(dim=0))
-            assert_near(attention_pool(batch)[row], received / received.sum() @ states)
+            assert_near(Pooler(find_pooler("average"))(batch)[row], states.mean(dim=0))
+            assert_near(Pooler(find_pooler("attention"))(batch)[row], received / received.sum() @ states)
 
 
 @pytest.mark.parametrize(("padded", "span"), [(False, "user"), (True, "user"), (True, "all")])
@@ -110,7 +111,7 @@ def test_bfloat16_states_stay_bfloat16_and_pool_in_float32(tiny):
         backbone = backbone_of(tiny("llama"), dtype=dtype)
         texts = read_states(backbone, [backbone.prompter.question(sample) for sample in SAMPLES], [1])[1]
         assert texts[0].states.dtype == getattr(torch, dtype)
-        return attention_pool(TokenBatch.of(texts))
+        return Pooler(find_pooler("attention"))(TokenBatch.of(texts))
 
     half, full = pooled("bfloat16"), pooled("float32")
     assert half.dtype == torch.float32

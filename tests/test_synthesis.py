@@ -82,7 +82,7 @@ def test_a_rerun_pays_only_for_what_is_missing_and_spares_an_edited_file(synthes
         assert synthesize(url, "calls", "--set=rows=15")[1] == {"kept": 15}
         assert len(seen) == 1
         (tmp_path / "out.jsonl").write_text("mine")
-        with pytest.raises(InputError, match="not as this workspace wrote it"):
+        with pytest.raises(InputError, match="was not written by this workspace"):
             synthesize(url, "calls", "--set=rows=16")
     assert (len(seen), (tmp_path / "out.jsonl").read_text()) == (1, "mine")
 

@@ -1,1 +1,1 @@
-"""The subcommands of `funnel-router`. Each imports what is heavy only when it runs."""
+"""The subcommands of `funnel-router`, one per file. Each imports heavy libraries only when it runs."""

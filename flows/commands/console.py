@@ -18,7 +18,7 @@ class _AboveBars(logging.Handler):
 
 
 def set_up_logging() -> None:
-    """Our own messages as plain lines, and none of the libraries' chatter. Call it before importing them."""
+    """Print our messages as plain lines, and silence the libraries. Call this before importing them."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
@@ -39,6 +39,6 @@ def warnings_only() -> Iterator[None]:
 
 
 def quiet_prefect() -> None:
-    """Prefect's run logs go to its server only: here they would repeat ours, and each error twice."""
+    """Send Prefect's run logs to its server only. On the terminal they would repeat our own."""
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).propagate = False

@@ -8,22 +8,37 @@ from flows.config import Until
 
 Config = Annotated[str, Argument(help="A YAML file, or a preset's name.")]
 BundlePath = Annotated[str, Argument(metavar="BUNDLE", help="A bundle's folder.")]
-DataFile = Annotated[str, Argument(help="A data file, a folder or pattern of them, or a Hub id.")]
-DataFiles = Annotated[list[str], Argument(help="Data files, folders, patterns or Hub ids; each is a source.")]
+DataFile = Annotated[str, Argument(help="A data file, a folder, a glob pattern, or a Hub data set's id.")]
+DataFiles = Annotated[
+    list[str], Argument(help="One or more data files, folders, glob patterns or Hub data sets.")
+]
 BaseModel = Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a local folder.")]
 
 WorkspacePath = Annotated[str, Option(metavar="DIR", help="The folder or URL for artifacts and results.")]
 Overrides = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting: partition.k=4.")
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, such as partition.k=4. Can be repeated."),
 ]
-StopAt = Annotated[Until | None, Option(help="Stop before any LoRA training.")]
-Run = Annotated[str | None, Option(help="The study's name. Default: the one that started last.")]
+StopAt = Annotated[Until | None, Option(help="Stop after clustering, before any LoRA training.")]
+Run = Annotated[str | None, Option(metavar="NAME|ID", help="The run. Default: the one that started last.")]
 Out = Annotated[str, Option(metavar="BUNDLE", help="The folder to write the bundle to.")]
-Examples = Annotated[int, Option(min=0, help="Training questions to copy into the bundle, for each expert.")]
-RowFormat = Literal["table", "csv", "json"]
+Examples = Annotated[
+    int, Option(min=0, help="How many training questions to copy into the bundle per expert.")
+]
+RowFormat = Annotated[Literal["table", "csv", "json"], Option(help="The output format.")]
+Scorer = Annotated[
+    str | None,
+    Option(
+        metavar="NAME|MODULE:FUNCTION",
+        help="A built-in scorer, or your own function(sample, answer) that returns a number. "
+        "MODULE can be a .py file. Default: chosen by each row's format.",
+    ),
+]
 
 BaseCopy = Annotated[
-    str | None, Option(metavar="ID", help="A copy of the base model, such as a local folder.")
+    str | None, Option(metavar="ID", help="Load the bundle's base model from here, such as a local copy.")
 ]
 Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
-Dtype = Literal["auto", "float32", "bfloat16"]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on CUDA, else float32.")
+]

@@ -22,7 +22,7 @@ _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")
 
 
 def print_table(columns: Sequence[str], rows: Rows, title: str | None = None) -> None:
-    """Users' text is neither markup nor a terminal command here."""
+    """Users' text is escaped, so it cannot act as markup or as a terminal command."""
 
     def cell(value: Any) -> Text:
         text = f"{value:.6g}" if isinstance(value, float) else _flat(value)
@@ -46,7 +46,7 @@ def print_csv(columns: Sequence[str], rows: Rows) -> None:
 
 
 def print_json(columns: Sequence[str], rows: Rows) -> None:
-    """An array with an object a row."""
+    """An array with one object per row."""
     if len(set(columns)) < len(columns):
         raise InputError(f"JSON needs distinct column names, not {list(columns)}. Rename them with AS.")
     print(json_text([dict(zip(columns, row, strict=True)) for row in rows]))

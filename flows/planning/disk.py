@@ -1,4 +1,4 @@
-"""The bytes that a step's artifact takes. Tables of a few numbers a row count as nothing."""
+"""Estimate the size of a step's artifact. Tables with only a few numbers per row count as zero."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -26,34 +26,34 @@ from tasks.stages.pooling.targets import Targets
 from tasks.stages.pooling.training import TrainedFunnel
 from tasks.stages.pooling.vectors import Vectors
 
-_TOKENIZED = 1000  # rows, which are in a seeded order
+_SAMPLE_ROWS = 1000  # rows are in a seeded random order, so the first ones are a fair sample
 _FLOAT = 4
 
 
 class DiskEstimate:
-    def __init__(self, plan: Plan, settled: bool) -> None:
-        self._plan, self._settled = plan, settled
+    def __init__(self, plan: Plan, resolved: bool) -> None:
+        self._plan, self._resolved = plan, resolved
         self._model: Architecture | None = None
         with suppress(Unavailable):
             self._model = read_architecture(
-                plan.config.backbone if settled else resolve_model(plan.config.backbone)
+                plan.config.backbone if resolved else resolve_model(plan.config.backbone)
             )
 
     def of(self, step: Step) -> float | None:
-        """None where the data or the model is out of reach."""
+        """In bytes. None if the data or the model is unavailable."""
         if isinstance(step, Adapter | TrainedFunnel):
             return self._weights(step, self._model) if self._model else None
         if not isinstance(step, Samples | States | Targets | Vectors | Reduced | FitHeadToClusters):
             return 0
-        if not (self._settled and self._model):
+        if not (self._resolved and self._model):
             return None
         rows = self._plan.samples.rows
         match step:
             case Samples():
                 return sum(len((row.user_turn + row.answer).encode()) for row in rows)
-            case States():  # a vector a token, and the attention that it received
+            case States():  # per token: its vector, and the attention that it received
                 number = getattr(torch, step.backbone.dtype).itemsize
-                return len(rows) * self._tokens_a_row * (self._model.width * number + _FLOAT)
+                return len(rows) * self._tokens_per_row * (self._model.width * number + _FLOAT)
             case Reduced() if step.config.reducer == "umap":
                 return len(rows) * step.config.dimensions * _FLOAT
             case Reduced():
@@ -61,10 +61,10 @@ class DiskEstimate:
             case Targets():
                 return len(rows) * DIMENSIONS * _FLOAT
             case FitHeadToClusters():
-                kept = min(len(rows), sum(KEPT.values())) * self._width(step.general) * _FLOAT / 2
+                kept = min(len(rows), sum(KEPT.values())) * self._width(step.novelty) * _FLOAT / 2
                 width = self._width(step.vectors)
                 return (
-                    (len(rows) + width) * min(width, MAX_DIMENSIONS) + self._width(step.general) ** 2
+                    (len(rows) + width) * min(width, MAX_DIMENSIONS) + self._width(step.novelty) ** 2
                 ) * _FLOAT + kept
         return len(rows) * self._width(step) * _FLOAT
 
@@ -72,18 +72,20 @@ class DiskEstimate:
         if isinstance(step, TrainedFunnel):
             with torch.device("meta"):
                 return sum(p.numel() for p in Funnel(model.width, step.config.width).parameters()) * _FLOAT
-        if step.first_block and not (self._settled or self._plan.config.layers):
+        if step.first_block and not (self._resolved or self._plan.config.layers):
             return None
-        a_block = step.settings.rank * sum(model.linear_layers.get(name, 0) for name in PROJECTIONS)
-        return (model.depth - step.first_block) * a_block * _FLOAT
+        per_block = step.settings.rank * sum(model.linear_layers.get(name, 0) for name in PROJECTIONS)
+        return (model.depth - step.first_block) * per_block * _FLOAT
 
     def _width(self, vectors: Vectors) -> int:
-        """An encoder's own is not in every encoder's config, and is seldom above the backbone's."""
+        """An encoder's or another pooler's width is unknown here. It is seldom above the backbone's."""
         assert self._model is not None
-        return vectors.funnel.config.width if vectors.funnel else self._model.width
+        return (
+            vectors.trained.config.width if isinstance(vectors.trained, TrainedFunnel) else self._model.width
+        )
 
     @cached_property
-    def _tokens_a_row(self) -> float:
+    def _tokens_per_row(self) -> float:
         assert self._model is not None
         prompter = Prompter(self._plan.config.backbone, self._model)
-        return fmean(map(prompter.pooled_tokens, self._plan.samples.rows[:_TOKENIZED]))
+        return fmean(map(prompter.pooled_tokens, self._plan.samples.rows[:_SAMPLE_ROWS]))

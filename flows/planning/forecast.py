@@ -1,4 +1,4 @@
-"""What a study would do and take, from its steps' keys. No weight is loaded and nothing is written."""
+"""What `plan` prints: the tasks that a study would run, and their disk space. Nothing is written."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from flows.auto import choose_settings
 from flows.config import StudyConfig, Until
-from flows.graph import Graph
+from flows.pipeline import pipeline
 from flows.planning.disk import DiskEstimate
-from flows.planning.plan import Plan, settle, uses_vllm
-from flows.systems import System
+from flows.planning.plan import Plan, needs_encoder, resolve, uses_vllm
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import resolve_model
 from router_core.errors import Unavailable
@@ -19,10 +17,11 @@ from router_core.vllm.process import find_vllm
 from storage.workspace import Workspace
 from tasks.engine.step import Step, with_inputs
 from tasks.stages.data.samples import Samples
+from tasks.stages.experts.systems import System
 from tasks.stages.partition.choices import Choice
 
 _UNKNOWN = "unknown"
-_TYPICAL_DEPTH, _TYPICAL_ROWS = 32, 10_000  # they shape a sketch, whose sizes are not shown
+_TYPICAL_DEPTH, _TYPICAL_ROWS = 32, 10_000  # only to count tasks when the model or data is unavailable
 _ORDER = (
     "samples",
     "omissions",
@@ -30,6 +29,7 @@ _ORDER = (
     "states",
     "targets",
     "funnel",
+    "pooler",
     "vectors",
     "reduced",
     "choice",
@@ -45,20 +45,20 @@ _ORDER = (
 
 @dataclass(frozen=True)
 class Forecast:
-    """None stands for what cannot be known."""
+    """A value is None where it cannot be known."""
 
     stages: list[dict[str, Any]]
     adapters: list[dict[str, Any]]
     unknown: list[str]
-    """What is out of reach and would stop the study, and what only the run can choose."""
+    """Why values are unknown: a file or model is unavailable, or only the run can choose a setting."""
 
 
 def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Forecast:
     space, unknown = Workspace.at(workspace), []
     try:
-        plan, settled = settle(config, until), True
+        plan, resolved = resolve(config, until), True
     except Unavailable as error:
-        plan, settled, unknown = _sketch(config, until), False, _out_of_reach(config, until) or [str(error)]
+        plan, resolved, unknown = _sketch(config, until), False, _unavailable(config, until) or [str(error)]
     if uses_vllm(config, until):
         unknown += _fault(partial(find_vllm, config.vllm))
 
@@ -71,12 +71,11 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
         unknown.append(f"The run chooses its {choice.setting}. These counts assume the middle candidate.")
         return None
 
-    plan = choose_settings(plan, decide)
-    graph = Graph.of(plan, until)
-    steps = with_inputs([*([plan.omissions(until is None)] if settled else []), *choices, *graph.goals])
-    # Keys hash the data and the models. Without them nothing is known about a workspace that holds anything.
-    to_build = _to_build(steps, space) if settled or not space.names_in("artifacts") else None
-    footprint = DiskEstimate(plan, settled)
+    study = pipeline(plan, decide)
+    steps = with_inputs([*([plan.omissions(until is None)] if resolved else []), *choices, *study.goals])
+    # Keys depend on the data and the models. Without those we cannot tell what a workspace has cached.
+    to_build = _to_build(steps, space) if resolved or not space.names_in("artifacts") else None
+    disk_estimate = DiskEstimate(plan, resolved)
 
     def counts(group: Iterable[Step]) -> dict[str, Any]:
         keys = {step.key for step in group}
@@ -86,11 +85,11 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
     stages = []
     for stage in (*_ORDER, "all"):
         if group := [step for step in steps.values() if stage in (step.stage, "all")]:
-            sizes = [footprint.of(step) for step in group]
+            sizes = [disk_estimate.of(step) for step in group]
             disk = None if None in sizes else round(sum(filter(None, sizes)) / 1e9, 3)
             stages.append({"stage": stage, **counts(group), "disk GB": disk})
     return Forecast(
-        stages, _adapter_rows(graph.systems, counts, settled or config.experts.steps is not None), unknown
+        stages, _adapter_rows(study.systems, counts, resolved or config.experts.steps is not None), unknown
     )
 
 
@@ -119,7 +118,7 @@ def _adapter_rows(
 
 
 def _to_build(steps: dict[str, Step], workspace: Workspace) -> set[str]:
-    """An upper bound: what follows a rebuilt artifact is kept if that comes out the same."""
+    """An upper bound: if a rebuilt artifact comes out the same, the steps after it stay cached."""
     keys: set[str] = set()
     for key, step in steps.items():
         if step.evictable:
@@ -137,21 +136,21 @@ def _is_there(step: Step, workspace: Workspace) -> bool:
 
 
 def _sketch(config: StudyConfig, until: Until | None) -> Plan:
-    """A plan with the study's shape, for want of its data or its models."""
+    """A plan with the study's shape, for when its data or its models are unavailable."""
     samples = Samples(
         {s.name: s for s in config.sources}, {s.name: _UNKNOWN for s in config.sources}, config.seed
     )
     categories = config.tagger.names() if config.tagger.enabled else None
-    judged = until is None and config.judge.available
+    judge = config.judge if until is None and config.judge.available else None
     layers = config.layers_of(_TYPICAL_DEPTH)
     return Plan(
-        config, samples, layers, config.partition.ks(_TYPICAL_ROWS), _TYPICAL_ROWS, categories, judged
+        config, until, samples, _TYPICAL_ROWS, layers, config.partition.ks(_TYPICAL_ROWS), categories, judge
     )
 
 
-def _out_of_reach(config: StudyConfig, until: Until | None) -> list[str]:
+def _unavailable(config: StudyConfig, until: Until | None) -> list[str]:
     endpoints = [config.tagger] if until else [config.tagger, config.judge]
-    models: list[ModelConfig] = [config.backbone, *([config.encoder] if config.needs_encoder else [])]
+    models: list[ModelConfig] = [config.backbone, *([config.encoder] if needs_encoder(config) else [])]
     models += [ModelConfig(model=e.model, revision=e.revision) for e in endpoints if e.launched]
     checks: list[Callable[[], object]] = [source.digest for source in config.sources]
     checks += [partial(resolve_model, model) for model in dict.fromkeys(models)]

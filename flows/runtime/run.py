@@ -1,77 +1,77 @@
-"""One execution of a run: builds its stages, records them and publishes after each."""
+"""One run of a flow. It builds steps, records them, and publishes the results to DuckDB."""
 
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from flows.runtime.report import finish_with_report
-from router_core.settings import Settings
+from flows.runtime.report import write_run_report
 from storage.disk import explain_full_disk
 from storage.locks import lock
-from storage.runs import RunRecord
+from storage.runs import RunRecord, all_runs
 from storage.warehouse import publish
 from storage.workspace import Workspace
 from tasks.engine.builder import Builder
 from tasks.engine.config import ComputeConfig
 from tasks.engine.monitoring import forward_logs
-from tasks.engine.step import Step, with_inputs
+from tasks.engine.step import Columns, Step, with_inputs
 from tasks.engine.workers import Workers
 from tasks.stages.partition.choices import Choice
 
 logger = logging.getLogger(__name__)
 
-_PUBLISH_SECONDS = 300  # inside a stage, which may last days
+_PUBLISH_SECONDS = 300  # within one stage, which may last for days
 
 
-class Execution:
+class Run:
     def __init__(self, workspace: Workspace, record: RunRecord, workers: Workers) -> None:
-        self.workspace, self.record = workspace, record
-        self.builder = Builder(workspace, workers, self._hear)
-        self._unrecorded: list[tuple[Step, dict[str, Any]]] = []
+        self.workspace, self.id, self._record = workspace, record.run_id, record
+        self.builder = Builder(workspace, workers, self._on_task_end)
+        self._unrecorded: list[tuple[Step, Columns]] = []
         self._tasks: list[dict[str, Any]] = []
         self._published, self._changed = time.monotonic(), False
 
-    def expect(self, goals: Iterable[Step], config: Settings | None = None) -> None:
-        """Keep these steps and their inputs from `gc`, and record a config that has been settled further."""
-        needs = [f"{step.stage}/{key}" for key, step in with_inputs(goals).items()]
-        self.record.expect(needs, config.model_dump(mode="json") if config else None)
+    def record_plan(self, goals: Iterable[Step], config: dict[str, Any] | None = None) -> None:
+        """`gc` then keeps these steps and their inputs, even if the run stops before it reaches them."""
+        self._record.expect([f"{step.stage}/{key}" for key, step in with_inputs(goals).items()], config)
 
     def decide(self, choice: Choice) -> str:
-        self.expect([choice])
-        self.stage([(choice, {})])
+        """Run a choice now, and return the value that it picks."""
+        self.record_plan([choice])
+        self.build([choice])
         chosen = choice.load(self.workspace)
         logger.info("Chose %s %s: %s.", chosen["setting"], chosen["value"], chosen["reason"])
         return chosen["value"]
 
-    def stage(self, results: Iterable[tuple[Step, dict[str, Any]]], keep_going: bool = False) -> None:
-        """Build these steps, and show each in SQL under the given columns.
+    def build(self, steps: Iterable[Step | tuple[Step, Columns]], keep_going: bool = False) -> None:
+        """Build these steps in parallel, and show their rows in SQL, under the columns that are given.
 
-        A failure ends the run after this stage, or with `keep_going` after the last.
+        If one fails, the others still finish. The run then ends, unless `keep_going` defers that.
         """
-        self._unrecorded = list(results)
+        self._unrecorded = [(step, {}) if isinstance(step, Step) else step for step in steps]
         self.builder.build([step for step, _ in self._unrecorded])
-        self._write_down()
+        self._record_finished()
         if not keep_going:
             self.builder.raise_failures()
         if self._changed:
             self._publish()
 
-    def _hear(self, task: dict[str, Any]) -> None:
-        """Work is written down at once: after a kill the next run could only call it cached."""
+    def _on_task_end(self, task: dict[str, Any]) -> None:
+        """Record new work at once. After a crash, the next run could only record it as cached."""
         self._tasks.append(task)
         if task["state"] != "cached":
             self._changed = True
-            self._write_down()
+            self._record_finished()
             if time.monotonic() - self._published > _PUBLISH_SECONDS:
                 self._publish()
 
-    def _write_down(self) -> None:
+    def _record_finished(self) -> None:
         built = self.builder.has_built
         entries = [{"stage": s.stage, "key": s.key, **columns} for s, columns in self._unrecorded if built(s)]
         if entries or self._tasks:
-            self.record.add_artifacts(entries, self._tasks)
+            self._record.add_artifacts(entries, self._tasks)
         self._unrecorded, self._tasks = [result for result in self._unrecorded if not built(result[0])], []
 
     def _publish(self) -> None:
@@ -80,29 +80,56 @@ class Execution:
 
 
 @contextmanager
-def execute(
-    flow: str, name: str, config: Settings, location: str, compute: ComputeConfig
-) -> Iterator[Execution]:
-    """However the block ends, the record says so, and database and report hold every finished stage."""
+def start_run(
+    flow: str,
+    name: str,
+    config: dict[str, Any],
+    location: str,
+    compute: ComputeConfig,
+    out: str | None = None,
+) -> Iterator[Run]:
+    """However the block ends, the record says how, and the database and report hold all finished work.
+
+    `out` is the folder of the bundle that the run writes, if it writes one.
+    """
     forward_logs()
-    workspace = Workspace.create(location)
+    workspace, bundle = Workspace.create(location), out and str(Path(out).resolve())
     record = RunRecord.new(workspace)
+
+    def end(state: str, error: str | None = None) -> None:
+        record.end(state, error)
+        publish(workspace)
+        if flow != "synthesize":
+            write_run_report(workspace, record.run_id, completed=state == "completed")
+
     with explain_full_disk(workspace), lock(workspace, record.run_id):
         with lock(workspace, "start"):
-            record.start(flow, name, config.model_dump(mode="json"))
+            _warn_of_shared_name(workspace, flow, name, bundle)
+            record.start(flow, name, config, bundle)
         try:
             with Workers(compute) as workers:
-                yield (execution := Execution(workspace, record, workers))
-                execution.builder.raise_failures()
+                yield (run := Run(workspace, record, workers))
+                run.builder.raise_failures()
         except BaseException as error:
-            record.end("failed" if isinstance(error, Exception) else "interrupted", str(error) or None)
+            with suppress(Exception):  # a second failure, as on a full disk, must not hide the first
+                end("failed" if isinstance(error, Exception) else "interrupted", str(error) or None)
             raise
-        else:
-            record.end("completed")
-            logger.info(
-                "Done: %d built, %d cached.", *(execution.builder.outcomes[n] for n in ("built", "cached"))
-            )
-        finally:
-            publish(workspace)
-            if flow != "synthesize":
-                finish_with_report(workspace, name)
+        outcomes = run.builder.outcomes
+        logger.info(
+            "Done: %d built, %d cached. The run's id is %s.", outcomes["built"], outcomes["cached"], run.id
+        )
+        end("completed")
+
+
+def _warn_of_shared_name(workspace: Workspace, flow: str, name: str, bundle: str | None) -> None:
+    """The main SQL views show one run per name, so say when this run hides one that did another job."""
+    earlier = [
+        found.run for found in all_runs(workspace) if (found.run["run"], found.run["flow"]) == (name, flow)
+    ]
+    if earlier and earlier[-1].get("bundle", bundle) != bundle:
+        logger.warning(
+            "The run %s is also named %r, and the main SQL views will show this run in its place. It keeps "
+            "its report, its artifacts and its rows in the `history` views. To see both, set `name`.",
+            earlier[-1]["run_id"],
+            name,
+        )

@@ -51,7 +51,7 @@ def _revision(config: ModelConfig) -> str:
     except (OSError, ValueError) as error:
         name = f"{config.model}@{config.revision}" if config.revision else config.model
         raise Unavailable(
-            f"The model {name!r} is no local folder, and the download from the Hugging Face Hub failed "
+            f"The model {name!r} is not a local folder, and the download from the Hugging Face Hub failed "
             f"({type(error).__name__}). Check the name, the network and, for a private model, HF_TOKEN."
         ) from None
 

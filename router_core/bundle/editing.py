@@ -4,14 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
-from safetensors.torch import load, save_file
+from safetensors.torch import load, save
 
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import GATES, HEAD, REFERENCE
-from router_core.bundle.packing import ExpertFolder, write_extended
+from router_core.bundle.packing import ExpertFolder, write_bundle
 from router_core.data.sample import Split
 from router_core.errors import InputError
 from router_core.partition.config import RoutingConfig
@@ -21,12 +20,12 @@ from router_core.partition.head import NoveltyVectors, RoutingHead
 
 @dataclass(frozen=True)
 class Addition:
-    """Counted on test prompts, which shaped neither the gate nor its threshold."""
+    """What adding an expert changed. The counts are of test prompts, which the gate was not fitted on."""
 
     expert: str
     new_prompts: int
     reached: int
-    """Of the new data's prompts, those that go to the new expert."""
+    """How many of the new prompts go to the new expert."""
     old_prompts: int
     moved: dict[str, int]
     """Old prompts that now go to the new expert, by the name of the one that they leave."""
@@ -35,8 +34,8 @@ class Addition:
 def read_reference(bundle: Bundle) -> Reference:
     if REFERENCE not in bundle.manifest.files:
         raise InputError(
-            f"The bundle {str(bundle.folder)!r} has no {REFERENCE}, which tells its prompts from a new "
-            "expert's. Run its study again, and export it."
+            f"The bundle {str(bundle.folder)!r} has no {REFERENCE}, which is needed to tell its prompts from "
+            "a new expert's. Run its study again, and export it."
         )
     return Reference(**load(bundle.read(REFERENCE)))
 
@@ -50,14 +49,14 @@ def extend_bundle(
     bundle: Bundle,
     out: Path,
     expert: ExpertFolder,
-    general: NoveltyVectors,
+    novelty: NoveltyVectors,
     splits: list[Split],
     config: RoutingConfig,
 ) -> Addition:
-    """`general` has the new data's general vectors, and `splits` their splits."""
+    """`novelty` and `splits` describe the new expert's rows."""
     routing, old = bundle.manifest.routing, read_reference(bundle)
     experts = dict(enumerate([*routing.clusters, *routing.added]))
-    whitened = RoutingHead(**load(bundle.read(HEAD))).whiten(general)
+    whitened = RoutingHead(**load(bundle.read(HEAD))).whiten(novelty)
     new = Reference.of(whitened, splits, torch.full([len(splits)], len(experts)))
     gate = Gates.fit(old, new, config.max_moved, config.false_alarms)
     moved, reached = (gate.claims(rows.whitened.float())[0][:, 0] for rows in (old, new))
@@ -69,11 +68,13 @@ def extend_bundle(
             {name: tensor[reached] for name, tensor in vars(new).items()},
         ],
     }
-    with TemporaryDirectory() as folder:
-        files = {name: Path(folder) / name for name in parts}
-        for name, own in parts.items():
-            save_file({key: torch.cat([part[key] for part in own]) for key in own[0]}, files[name])
-        manifest = write_extended(out, bundle, files, expert)
+    bundle.check()
+    before = bundle.manifest
+    files: dict[str, Path | bytes] = {name: bundle.folder / name for name in before.file_names()}
+    for name, own in parts.items():
+        files[name] = save({key: torch.cat([part[key] for part in own]) for key in own[0]})
+    extended = routing.model_copy(update={"added": [*routing.added, expert.id]})
+    manifest = write_bundle(out, before.base, before.prompting, extended, files, [expert], before.experts)
 
     experts[FALLBACK] = routing.fallback
     left = Counter(bundle.names[experts[route]] for route in old.route[moved & old.rows("test")].tolist())

@@ -27,13 +27,13 @@ class Bundle:
             self.read(name)
 
     def read(self, name: str) -> bytes:
-        """A file as the manifest knows it: a newer export may since have taken the folder's place."""
+        """Read a file and check its hash, because a newer export may have replaced the folder."""
         try:
             content = (self.folder / name).read_bytes()
         except OSError as error:
             raise self.damaged(f"{name} is missing or unreadable ({error.strerror})") from None
         if hashlib.sha256(content).hexdigest() != self.manifest.files.get(name):
-            raise self.damaged(f"{name} is not as it was written")
+            raise self.damaged(f"{name} does not match its recorded hash")
         return content
 
     def damaged(self, fault: str) -> InputError:
@@ -43,13 +43,13 @@ class Bundle:
 
     @property
     def single_prefill(self) -> bool:
-        """Whether no adapter touches what the router reads, so that routing fits inside the prefill."""
+        """Whether all adapters are above the routing layer, so that routing fits inside the prefill."""
         layer = self.manifest.routing.layer
         return layer is not None and all(min(expert.layers) > layer for expert in self.manifest.experts)
 
     @property
     def names(self) -> dict[str, str]:
-        """Of everyone who can answer, by id."""
+        """The name of each expert and of the base model, by id."""
         return {**{expert.id: expert.name for expert in self.manifest.experts}, BASE: BASE}
 
     def adapter_folders(self) -> dict[str, Path]:

@@ -67,14 +67,14 @@ def _fingerprint(config: ModelConfig) -> str:
     try:
         for path in Path(folder).glob("model*.safetensors"):
             with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                for name in file.keys():  # noqa: SIM118 (not a dict)
                     tensor = file.get_slice(name)
                     if tensor.get_shape():
                         rows[name] = tensor[:1].flatten()[:1024].to(torch.bfloat16).float().tolist()
         vocabulary = AutoTokenizer.from_pretrained(config.model, revision=revision).get_vocab()
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"Cannot read {config.model!r}: {str(error).splitlines()[0]}") from None
-    # Without safetensors there is nothing to recognise a copy by, and only this very revision will do.
+    # Without safetensors files a copy cannot be recognised, so only this exact revision matches.
     return hashlib.sha256(
         json.dumps([rows or config.revision, vocabulary], sort_keys=True).encode()
     ).hexdigest()

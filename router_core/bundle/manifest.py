@@ -1,18 +1,20 @@
 """`bundle.json`, which describes a bundle, and the names of the files beside it."""
 
+import glob
 import json
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from router_core.bundle.replacing import PREVIOUS, staging_prefix
 from router_core.errors import InputError
 from router_core.experts.files import ADAPTER_FILES
-from router_core.pooling.config import Representation
+from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
 from router_core.settings import Settings
 
 FORMAT_VERSION = 1
-MANIFEST, HEAD, FUNNEL = "bundle.json", "head.safetensors", "funnel.safetensors"
+MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
 AUTO, BASE = "auto", "base"
 
@@ -21,9 +23,9 @@ class PinnedModel(Settings):
     model: str
     revision: str
     fingerprint: str
-    """Of the weights and the vocabulary; it recognises a copy under another name."""
+    """A hash of the weights and the vocabulary, which identifies a copy under another name."""
     dtype: Literal["float32", "bfloat16"]
-    """In training."""
+    """The dtype that was used in training."""
 
 
 class Prompting(Settings):
@@ -34,7 +36,8 @@ class Prompting(Settings):
 
 
 class Routing(Settings):
-    representation: Representation
+    representation: str
+    """Always a built-in name, never a reference: loading a bundle must not run code that it names."""
     layer: NonNegativeInt | None
     encoder: PinnedModel | None
     head: Literal["neighbors"]
@@ -43,7 +46,7 @@ class Routing(Settings):
     fallback: str
     """An expert's id, or `base`."""
     added: list[str] = Field(default_factory=list)
-    """The id of each gate's expert."""
+    """The ids of the experts that were added later, in the order of their gates."""
 
 
 class Expert(Settings):
@@ -64,7 +67,10 @@ class Manifest(Settings):
     """The SHA-256 of every other file."""
 
     def file_names(self) -> list[str]:
-        names = [HEAD, FUNNEL] if self.routing.representation == "funnel" else [HEAD]
+        weights = pooler_file(self.routing.representation)
+        names = (
+            [HEAD, weights] if weights in self.files or self.routing.representation == "funnel" else [HEAD]
+        )
         names += [GATES] * bool(self.routing.added) + [REFERENCE] * (REFERENCE in self.files)
         return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
 
@@ -76,11 +82,18 @@ class Manifest(Settings):
         known = {BASE, *(expert.id for expert in self.experts)}
         if unknown := {*self.routing.clusters, *self.routing.added, self.routing.fallback} - known:
             raise ValueError(f"routing names the expert {min(unknown)!r}, which experts lacks")
+        if self.routing.representation not in BUILT_IN_REPRESENTATIONS:
+            raise ValueError(f"this release has no pooler {self.routing.representation!r}")
         if (self.routing.representation == "encoder") != (self.routing.layer is None) or (
             self.routing.layer is None and self.routing.encoder is None
         ):
             raise ValueError("routing needs either a layer or an encoder")
         return self
+
+
+def pooler_file(representation: str) -> str:
+    """The file that holds a pooler's weights, if it has any."""
+    return f"{representation}.safetensors"
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -90,7 +103,9 @@ def read_manifest(folder: Path) -> Manifest:
         if version <= FORMAT_VERSION:
             return Manifest.parse(values)
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{str(folder)!r} is not a bundle: it has no {MANIFEST}.") from None
+        left = sorted(folder.resolve().parent.glob(f"{glob.escape(staging_prefix(folder))}*/{PREVIOUS}"))
+        hint = f" Replacing it was interrupted. Move the previous bundle back from {left[0]}." if left else ""
+        raise InputError(f"{str(folder)!r} is not a bundle: it has no {MANIFEST}.{hint}") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"The bundle {str(folder)!r} is damaged: {MANIFEST} cannot be read ({error})."

@@ -1,4 +1,4 @@
-"""A readable title for a cluster, made of labels and never of a question's words."""
+"""A readable title for a cluster. It uses labels only, so that no question's text leaks into it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from router_core.data.sample import StudySample
 
 
 def cluster_title(samples: Sequence[StudySample], tags: Mapping[str, str | None]) -> str:
-    """Its commonest topic, else endpoint, else tag, else source; and the next too if half as common."""
+    """The most common topic, or else endpoint, tag or source. A second is added if half as common."""
     topics = [sample.topic for sample in samples if sample.topic]
     endpoints = [name for s in samples if s.format == "call" for name in called_endpoints(s.answer)]
     tagged = [tag for sample in samples if (tag := tags.get(sample.sample_id))]

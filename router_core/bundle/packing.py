@@ -1,21 +1,14 @@
-"""Write a bundle."""
+"""Write a bundle. Every command that makes or changes one ends in `write_bundle`."""
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
-from router_core.backbone.architecture import read_architecture
-from router_core.backbone.config import BackboneConfig
-from router_core.backbone.prompts import Prompter
-from router_core.bundle.folder import Bundle
-from router_core.bundle.identity import pin
 from router_core.bundle.manifest import (
     AUTO,
     BASE,
@@ -23,12 +16,15 @@ from router_core.bundle.manifest import (
     MANIFEST,
     Expert,
     Manifest,
+    PinnedModel,
     Prompting,
     Routing,
     read_manifest,
 )
+from router_core.bundle.replacing import replacing
 from router_core.errors import InputError
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, file_digest
+from router_core.output_files import writing_to
 
 
 @dataclass(frozen=True)
@@ -45,12 +41,12 @@ def check_destination(out: Path) -> None:
     place = out.resolve()
     if os.path.ismount(place) or Path.cwd().is_relative_to(place):
         raise InputError(
-            f"{str(out)!r} is the working folder, holds it or is a mount point, so a bundle cannot take "
-            "its place. Name a folder inside it with --out."
+            f"{str(out)!r} is the working folder, a folder above it or a mount point, so a bundle cannot "
+            "replace it. Name a folder inside it with --out."
         )
     above = next(parent for parent in place.parents if os.path.exists(parent))  # noqa: PTH110 (never raises)
     if not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
-        raise InputError(f"{str(above)!r} is no folder that can be written to. Choose another --out.")
+        raise InputError(f"{str(above)!r} is not a folder that can be written to. Choose another --out.")
     if not out.exists():
         return
     own = set()
@@ -66,58 +62,40 @@ def check_destination(out: Path) -> None:
 
 def write_bundle(
     out: Path,
-    backbone: BackboneConfig,
+    base: PinnedModel,
+    prompting: Prompting,
     routing: Routing,
-    files: dict[str, Path],
+    files: Mapping[str, Path | bytes],
     experts: Sequence[ExpertFolder],
+    kept: Sequence[Expert] = (),
 ) -> Manifest:
-    """`files` has the router's own, by their name in the bundle."""
-    prompting = Prompting(
-        template=Prompter(backbone, read_architecture(backbone)).template,
-        **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens"}),
-    )
-    return _install(out, files, [], experts, base=pin(backbone), prompting=prompting, routing=routing)
+    """Write the bundle beside `out`, and then move it into place.
 
-
-def write_extended(out: Path, bundle: Bundle, files: dict[str, Path], expert: ExpertFolder) -> Manifest:
-    """The bundle with one more expert, and with `files` in place of its own."""
-    old = bundle.manifest
-    bundle.check()
-    kept = {name: bundle.folder / name for name in old.file_names()}
-    routing = old.routing.model_copy(update={"added": [*old.routing.added, expert.id]})
-    return _install(
-        out, kept | files, old.experts, [expert], base=old.base, prompting=old.prompting, routing=routing
-    )
-
-
-def _install(
-    out: Path, files: dict[str, Path], kept: list[Expert], experts: Sequence[ExpertFolder], **sections: Any
-) -> Manifest:
-    """Assemble the bundle beside `out` and move it in."""
+    `files` has the router's files by their name in the bundle. It also has the files of the `kept`
+    experts, which come from an earlier bundle and keep their names.
+    """
     check_destination(out)
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    files = files | {f"experts/{e.id}/{name}": e.adapter / name for e in experts for name in ADAPTER_FILES}
+    adapters = {f"experts/{e.id}/{name}": e.adapter / name for e in experts for name in ADAPTER_FILES}
+    contents = {**files, **adapters}
     taken = {AUTO, BASE, *(e.id for e in experts), *(label for e in kept for label in (e.id, e.name))}
     names = _names((expert.title for expert in experts), taken)
-    manifest = Manifest(
-        format_version=FORMAT_VERSION,
-        experts=[*kept, *(_describe(expert, name) for expert, name in zip(experts, names, strict=True))],
-        files={name: file_digest(path) for name, path in files.items()},
-        **sections,
-    )
-    with TemporaryDirectory(dir=out.parent, prefix=".bundle-") as scratch:
-        draft = Path(scratch) / "new"
-        for name, path in files.items():
+    described = [_describe(expert, name) for expert, name in zip(experts, names, strict=True)]
+    with writing_to(out), replacing(out) as draft:
+        for name, content in contents.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft / name)
+            if isinstance(content, bytes):
+                (draft / name).write_bytes(content)
+            else:
+                shutil.copyfile(content, draft / name)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            base=base,
+            prompting=prompting,
+            routing=routing,
+            experts=[*kept, *described],
+            files={name: file_digest(draft / name) for name in contents},
+        )
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        old = out.rename(Path(scratch) / "old") if out.exists() else None
-        try:
-            draft.rename(out)
-        finally:
-            if old and not out.exists():
-                old.rename(out)
     return manifest
 
 

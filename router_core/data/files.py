@@ -1,6 +1,11 @@
-"""A file's rows, by its suffix. No reader guesses a type: text stays the text that it is."""
+"""The table of file formats. To add one, write a reader and a line in `FORMATS`.
+
+A reader turns a file into rows of raw values. It never guesses a cell's type, so "007" stays "007".
+"""
 
 import io
+from collections.abc import Callable
+from typing import IO
 
 from pydantic import Field, field_validator
 
@@ -13,18 +18,16 @@ from router_core.data.workbooks import workbook_sheets
 from router_core.errors import InputError
 from router_core.settings import Settings
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
-
 
 class Dialect(Settings):
     """How a source's files were saved."""
 
     encoding: str = "utf-8-sig"
-    """Of a text file. The default is UTF-8, with or without a byte-order mark."""
+    """The encoding of a text file. The default is UTF-8, with or without a byte-order mark."""
     delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
-    """Of a CSV file. Default: the comma, semicolon, tab or bar of its header."""
+    """The delimiter of a CSV file. Default: the comma, semicolon, tab or bar that its header uses."""
     quoted: bool | None = None
-    """Whether double quotes enclose cells. Default: yes, but a TSV file that leaves doubt is refused."""
+    """Whether double quotes enclose cells. Default: yes, but an ambiguous TSV file is refused."""
     sheet: str | None = None
     """The one sheet of a workbook to read. Default: all."""
 
@@ -38,25 +41,53 @@ class Dialect(Settings):
         return encoding
 
 
-def read_tables(source: DataFile, dialect: Dialect, is_header: IsHeader) -> dict[str, list[Row]]:
-    """By sheet. A file without sheets has one table, with an empty name."""
+# A file's rows by sheet name. A file without sheets has one table, with an empty name.
+Tables = dict[str, list[Row]]
+
+
+def _text(file: IO[bytes], dialect: Dialect) -> IO[str]:
+    return io.TextIOWrapper(file, dialect.encoding, newline="")
+
+
+def _read_jsonl(file: IO[bytes], dialect: Dialect, is_header: IsHeader) -> Tables:
+    return {"": list(json_lines(_text(file, dialect)))}
+
+
+def _read_json(file: IO[bytes], dialect: Dialect, is_header: IsHeader) -> Tables:
+    return {"": unwrapped(list(json_items(_text(file, dialect))), is_header)}
+
+
+def _read_csv(file: IO[bytes], dialect: Dialect, is_header: IsHeader) -> Tables:
+    return {"": list(csv_rows(_text(file, dialect), is_header, dialect.delimiter, dialect.quoted))}
+
+
+def _read_workbook(file: IO[bytes], dialect: Dialect, is_header: IsHeader) -> Tables:
+    return workbook_sheets(file, is_header, dialect.sheet)
+
+
+def _read_parquet(file: IO[bytes], dialect: Dialect, is_header: IsHeader) -> Tables:
+    return {"": list(parquet_rows(file))}
+
+
+FORMATS: dict[str, Callable[[IO[bytes], Dialect, IsHeader], Tables]] = {
+    ".jsonl": _read_jsonl,
+    ".ndjson": _read_jsonl,
+    ".json": _read_json,
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
+    ".xlsx": _read_workbook,
+    ".parquet": _read_parquet,
+}
+SUFFIXES = tuple(FORMATS)
+
+
+def read_tables(source: DataFile, dialect: Dialect, is_header: IsHeader) -> Tables:
     suffix = source.path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise InputError(f"the file's name must end in one of {', '.join(SUFFIXES)}.")
+    if suffix not in FORMATS:
+        raise InputError(f"the file's name must end in one of {', '.join(FORMATS)}.")
     with source.open() as file:
-        if suffix == ".xlsx":
-            return workbook_sheets(file, is_header, dialect.sheet)
-        if suffix == ".parquet":
-            return {"": list(parquet_rows(file))}
-        text = io.TextIOWrapper(file, dialect.encoding, newline="")
         try:
-            if suffix in (".csv", ".tsv"):
-                return {"": list(csv_rows(text, is_header, dialect.delimiter, dialect.quoted))}
-            return {
-                "": unwrapped(list(json_items(text)), is_header)
-                if suffix == ".json"
-                else list(json_lines(text))
-            }
+            return FORMATS[suffix](file, dialect, is_header)
         except UnicodeError as error:
             raise InputError(
                 f"not {dialect.encoding.removesuffix('-sig')} text ({getattr(error, 'reason', error)}). "

@@ -1,71 +1,38 @@
-"""Score one answer against its sample, from 0 to 1."""
+"""Score an answer with any scorer from the table."""
 
 import json
-import re
-import unicodedata
+import math
+import numbers
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from sacrebleu.metrics import CHRF
+import numpy as np
 
 from router_core.data.calls import called_endpoints
-from router_core.data.sample import LETTERS, Format, Sample
-
-# A letter that opens the answer needs punctuation or a line end after it: "A patient ..." chooses nothing.
-_OPENING_LETTER = re.compile(r"[\s*(\[]*([A-Z])(?:[*)\]:、。]|\.(?!\w\.)|[ \t]*(?:\n|$))")
-_THEN_LETTER = (
-    r"(?i:\s+(?:is|ist|est|es)|[是为은])?[\s:*(\[]*([A-Z])(?![A-Za-z0-9'-])"
-    r"(?!(?<=[AI]) (?!is\b|because\b|since\b)[a-z])"
-)
-# "Option A is wrong. The answer is B." chooses B, so these are tried in this order.
-_ANNOUNCEMENTS = [
-    re.compile(rf"(?i:{words}){_THEN_LETTER}")
-    for words in ("answer|antwort|réponse|respuesta|答案|정답|답", "option|choice|选项|选择|选")
-]
-_CHRF = CHRF()
+from router_core.data.sample import Sample
+from router_core.errors import InputError
+from router_core.evaluation.scorers import DEFAULT_SCORERS, SCORERS, find_scorer
+from router_core.extensions import Extension
 
 
-def chosen_option(answer: str, choices: Sequence[str]) -> str | None:
-    """The option that an answer names by its letter, or by quoting that option and no other."""
-    text = unicodedata.normalize("NFKC", answer).strip()
-    by_letter = dict(zip(LETTERS, choices, strict=False))
-    by_text = {unicodedata.normalize("NFKC", c).strip().casefold().rstrip(".。"): c for c in choices}
-    if text not in by_letter and (whole := by_text.get(text.casefold().rstrip(".。"))):
-        return whole  # before the letters: "E. coli" is not option E
-    echoes_options = sum(bool(_OPENING_LETTER.match(line)) for line in text.splitlines()) > 1
-    announced = (match for pattern in _ANNOUNCEMENTS for match in pattern.finditer(text))
-    for match in (None if echoes_options else _OPENING_LETTER.match(text), *announced):
-        if match and match[1] in by_letter:
-            return by_letter[match[1]]
-    # Longest first, so that "red wine" does not also quote "red".
-    options = "|".join(map(re.escape, sorted(filter(None, by_text), key=len, reverse=True)))
-    quoted = set(re.findall(rf"(?<![a-z0-9])(?<!\d\.)(?:{options})(?![a-z0-9]|\.\d)", text.casefold()))
-    return by_text.get(quoted.pop()) if len(quoted) == 1 else None
+def score_answer(sample: Sample, answer: str, scorer: Extension | None = None) -> tuple[str, float]:
+    """The scorer's name and the score. By default, the sample's format chooses the scorer."""
+    scorer = scorer or find_scorer(DEFAULT_SCORERS[sample.format])
+    with scorer.reporting_errors():
+        value = scorer.load()(sample, answer)
+    if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+        raise InputError(f"The scorer {scorer.name} must return a number, and gave {value!r}.")
+    return scorer.name, float(value)
 
 
-def _endpoint(sample: Sample, answer: str) -> float:
-    return float(called_endpoints(answer) == called_endpoints(sample.answer))
-
-
-def _choice(sample: Sample, answer: str) -> float:
-    return float(chosen_option(answer, sample.choices) == sample.answer)
-
-
-def _chrf(sample: Sample, answer: str) -> float:
-    return _CHRF.sentence_score(answer, [sample.answer]).score / 100
-
-
-SCORERS: dict[Format, tuple[str, Callable[[Sample, str], float]]] = {
-    "call": ("endpoint", _endpoint),
-    "mcq": ("choice", _choice),
-    "qa": ("chrf", _chrf),
-}
-
-
-def score_answer(sample: Sample, answer: str) -> tuple[str, float]:
-    """The name of the sample's scorer, and the score."""
-    name, scorer = SCORERS[sample.format]
-    return name, scorer(sample, answer)
+def check_formats(scorer: Extension, samples: Sequence[Sample]) -> None:
+    """Refuse a built-in scorer for rows that it cannot score."""
+    needed = None if scorer.digest else SCORERS[scorer.name].only_for
+    if others := [sample.format for sample in samples if needed not in (None, sample.format)]:
+        raise InputError(
+            f"The scorer {scorer.name} scores only rows of the format {needed}, but {len(others)} rows have "
+            f"another, such as {others[0]}. Leave the scorer out, and each row gets the one for its format."
+        )
 
 
 def majority_answer(samples: Sequence[Sample]) -> str:

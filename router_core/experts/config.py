@@ -22,13 +22,13 @@ class _SharedSettings(Settings):
     alpha: PositiveInt = 32
     """LoRA's alpha."""
     dropout: float = Field(default=0.05, ge=0, lt=1)
-    """On the adapter's input."""
+    """Dropout on the adapter's input."""
     batch_size: PositiveInt = 8
-    """Examples in a step."""
+    """Examples per step."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time."""
     checkpoint_seconds: NonNegativeFloat = 300
-    """The most training that a kill may cost."""
+    """Seconds between two checkpoints, which is the most training time that a crash can lose."""
 
 
 class LoraSettings(_SharedSettings):
@@ -49,20 +49,20 @@ class ExpertsConfig(_SharedSettings):
     regimes: Several[Regime] = Field(default=["plugin"], min_length=1)
     """`plugin` adapts the blocks above the routing layer; `all_layers` adapts every block."""
     baseline_regimes: Several[Regime] | None = Field(default=None, min_length=1)
-    """For what has no layer of its own: the encoder's experts and the baselines. Default: `regimes`."""
+    """The regimes of the baselines and of the encoder's experts. Default: the same as `regimes`."""
     multi_task_draws: Literal["rows", "sources"] = "rows"
-    """What the multi-task adapters draw from uniformly."""
+    """Whether the multi-task adapters sample every row equally often, or every source."""
     steps: PositiveInt | None = None
     """Optimiser steps of every adapter. Default: two passes over an average cluster, from 20 to 2,000."""
     learning_rate: PositiveFloat | None = None
-    """Of AdamW, at its peak. Default: 0.04 / steps, from 2e-4 to 2e-3."""
+    """The peak learning rate of AdamW. Default: 0.04 / steps, from 2e-4 to 2e-3."""
     engine: Literal["transformers", "vllm"] = "transformers"
-    """What answers the test questions."""
+    """The engine that answers the test questions."""
     generation_batch_size: PositiveInt = 32
-    """Prompts that transformers answers at once."""
+    """Prompts per batch when transformers answers the test questions."""
 
     def lora(self, steps: int) -> LoraSettings:
-        """At the paper's rate, a run of a few dozen steps does not even learn the answers' format."""
+        """Short runs get a higher rate: at the paper's, a few dozen steps do not even teach the format."""
         rate = self.learning_rate or min(2e-3, max(2e-4, 0.04 / steps))
         return LoraSettings(**self.model_dump(include=set(_SharedSettings.model_fields)), learning_rate=rate)
 

@@ -65,7 +65,7 @@ class ImportedLora:
             raise InputError(f"The adapter {place!r} {error}") from None
         except FileNotFoundError:
             raise InputError(
-                f"{place!r} is no PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
+                f"{place!r} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}."
             ) from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
             raise InputError(f"The adapter {place!r} is damaged ({error!r}).") from None

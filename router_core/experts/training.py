@@ -131,7 +131,7 @@ def train_adapter(
     seed: int,
     folder: Path,
     label: str = "lora",
-    slot: CheckpointStore | None = None,
+    store: CheckpointStore | None = None,
 ) -> Losses:
     """Train an adapter on the blocks from `first_block` up, and save it as a PEFT folder."""
     torch.manual_seed(seed)
@@ -139,7 +139,7 @@ def train_adapter(
     with new_adapter(backbone, settings, first_block) as adapter:
         optimizer = new_optimizer(backbone, settings)
         checkpoints = Checkpoints(
-            slot, settings.checkpoint_seconds, optimizer.param_groups[0]["params"], optimizer
+            store, settings.checkpoint_seconds, optimizer.param_groups[0]["params"], optimizer
         )
         losses: list[float] = (checkpoints.restore() or {"losses": []})["losses"]
         done, started = len(losses), time.perf_counter()
@@ -156,7 +156,7 @@ def train_adapter(
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
         throughput = (steps - done) * settings.batch_size / (time.perf_counter() - started)
-        logger.info("%s: loss %.3f, %.1f examples a second", label, losses[-1], throughput)
+        logger.info("%s: loss %.3f, %.1f examples per second", label, losses[-1], throughput)
         held_out = partial(mean_loss, backbone, to_examples(backbone, validation))
         validation_loss = (
             AdaptiveBatchSize(settings.batch_size, "examples").run(held_out) if validation else None

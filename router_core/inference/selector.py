@@ -8,19 +8,17 @@ from torch import Tensor
 
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import FUNNEL, GATES, HEAD
+from router_core.bundle.manifest import GATES, HEAD, pooler_file
 from router_core.inference.request import Route
 from router_core.partition.gates import Gates
 from router_core.partition.head import NoveltyVectors, RoutingHead
-from router_core.pooling.fixed import FIXED_POOLERS, Pooler, average_pool
-from router_core.pooling.folded import FoldedFunnel
-from router_core.pooling.funnel import Funnel
+from router_core.pooling.pooler import Pooler
+from router_core.pooling.poolers import find_pooler, has_weights
 
 
 class Selector:
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         self._routing, self._names, self._device = bundle.manifest.routing, bundle.names, device
-        self.needs_attention = self._routing.representation == "attention"
 
         def tensors(name: str) -> dict[str, Tensor]:
             return {key: tensor.to(device) for key, tensor in load(bundle.read(name)).items()}
@@ -32,9 +30,10 @@ class Selector:
         if self._gates and len(self._gates.biases) != len(self._routing.added):
             raise bundle.damaged(f"routing.added must name its {len(self._gates.biases)} gates")
         self._experts = [*self._routing.clusters, *self._routing.added]
-        self.pool: Pooler = FIXED_POOLERS.get(self._routing.representation, average_pool)
-        if self._routing.representation == "funnel":
-            self.pool = FoldedFunnel(Funnel.from_weights(tensors(FUNNEL)))
+        # A bundle that routes by the encoder has no layer, and never calls its pooler.
+        pooler = find_pooler("average" if self._routing.layer is None else self._routing.representation)
+        self.pool = Pooler(pooler, tensors(pooler_file(pooler.name)) if has_weights(pooler) else None)
+        self.needs_attention = self.pool.reads_attention
 
     def from_states(self, texts: Sequence[TokenStates]) -> list[Route]:
         tokens = TokenBatch.of(texts, self._device)
@@ -49,13 +48,13 @@ class Selector:
         vectors = vectors.to(self._device)
         return self._route(vectors, NoveltyVectors.whole(vectors))
 
-    def _route(self, vectors: Tensor, general: NoveltyVectors) -> list[Route]:
-        choices = self.head(vectors, general)
+    def _route(self, vectors: Tensor, novelty: NoveltyVectors) -> list[Route]:
+        decisions = self.head(vectors, novelty)
         if self._gates:
-            choices = self._gates(choices, self.head.whiten(general), len(self._routing.clusters))
+            decisions = self._gates(decisions, self.head.whiten(novelty), len(self._routing.clusters))
         routes = []
         for cluster, confidence, far in zip(
-            choices.cluster.tolist(), choices.confidence.tolist(), choices.far.tolist(), strict=True
+            decisions.cluster.tolist(), decisions.confidence.tolist(), decisions.far.tolist(), strict=True
         ):
             expert_id = self._routing.fallback if far else self._experts[cluster]
             routes.append(Route(self._names[expert_id], expert_id, confidence, far))

@@ -71,7 +71,7 @@ def parts(
     return work
 
 
-async def take_turns(work: Work, repeats: int) -> AsyncIterator[tuple[str, int, float]]:
+async def interleaved_timings(work: Work, repeats: int) -> AsyncIterator[tuple[str, int, float]]:
     """Yield (name, round, milliseconds) for each method in each round, after one warm-up round."""
     names = list(work)
     for repeat in range(-1, repeats):

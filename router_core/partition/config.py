@@ -1,10 +1,11 @@
 """Settings of the partition."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from router_core.settings import Settings, Several, SeveralOrAuto
+from router_core.partition.clusterers import CLUSTERERS
+from router_core.settings import NameOrReference, Settings, Several, SeveralOrAuto
 
 DEFAULT_K, LARGEST_AUTO_K = 8, 16
 Reducer = Literal["umap", "none"]
@@ -12,9 +13,9 @@ Reducer = Literal["umap", "none"]
 
 class _UmapSettings(Settings):
     dimensions: int = Field(default=256, ge=2)
-    """Of UMAP's output; lowered on small data."""
+    """The number of dimensions that UMAP reduces to. It is lowered on small data."""
     neighbors: int = Field(default=15, ge=2)
-    """Of UMAP's graph; lowered on small data."""
+    """The number of neighbours in UMAP's graph. It is lowered on small data."""
 
 
 class ReducerConfig(_UmapSettings):
@@ -28,10 +29,12 @@ class PartitionConfig(_UmapSettings):
 
     reducer: Several[Reducer] = Field(default=["umap"], min_length=1)
     """`none` clusters the L2-normalised vectors themselves. The first gets experts; a second is a sweep."""
+    method: Annotated[str, NameOrReference(CLUSTERERS)] = "kmeans"
+    """The clustering method: a built-in name, or your own as module:function or FILE.py:function."""
     k: SeveralOrAuto[PositiveInt] | None = None
     """Numbers of clusters, or `auto`. Default: 8, lowered until an average cluster has `min_rows`."""
     min_rows: PositiveInt = 25
-    """The fewest training rows that are worth an expert."""
+    """The fewest training rows that a cluster needs to get its own expert."""
 
     def reductions(self) -> list[ReducerConfig]:
         return [
@@ -40,7 +43,7 @@ class PartitionConfig(_UmapSettings):
         ]
 
     def ks(self, train_rows: int) -> list[int]:
-        """With `auto`, the candidates."""
+        """The values of K to cluster with. For `auto`, the candidates."""
         most = train_rows // self.min_rows
         if self.k == "auto":
             return list(range(1, max(1, min(LARGEST_AUTO_K, most)) + 1))

@@ -12,7 +12,7 @@ def gains(scores: np.ndarray) -> np.ndarray:
     return np.nan_to_num(scores - scores.min(axis=1, keepdims=True))
 
 
-def telling(scores: np.ndarray) -> np.ndarray:
+def informative_rows(scores: np.ndarray) -> np.ndarray:
     """The rows where the adapters' scores differ. Other rows would only displace them as neighbours."""
     rows = np.flatnonzero(gains(scores).any(axis=1))
     if len(rows) < 2:
@@ -29,7 +29,7 @@ def best_single(scores: np.ndarray) -> int:
 
 def nearest_centroid(train: np.ndarray, scores: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """The paper's routing rule. An adapter's centroid is the mean of the questions where it scores best."""
-    rows = telling(scores)
+    rows = informative_rows(scores)
     leads = scores[rows] == scores[rows].max(axis=1, keepdims=True)
     leaders = np.flatnonzero(leads.any(axis=0))
     centroids = [normalize(train[rows])[leads[:, adapter]].mean(axis=0) for adapter in leaders]

@@ -1,7 +1,7 @@
 """Gates that route to experts added after the router was trained.
 
 A Funnel discards everything except its training topics, so a new topic cannot simply join the vote. Instead,
-each added expert gets a gate: a binary classifier on the general vector (see `NoveltyVectors`). A prompt that
+each added expert gets a gate: a binary classifier on the novelty vector (see `NoveltyVectors`). A prompt that
 no gate claims keeps exactly the route that it had.
 """
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from router_core.backbone.tokens import TokenBatch
-from router_core.pooling.fixed import average_pool
+from router_core.pooling.poolers.average import average_pool
 
 _VOTERS = 15
 _MIN_CONSTANT_SHARE = (
@@ -39,7 +39,7 @@ _NUMPY = SimpleNamespace(
 
 @dataclass(frozen=True)
 class NoveltyVectors:
-    """One "general" vector per prompt, used to detect prompts that are unlike the training data.
+    """One vector per prompt, used to detect prompts that are unlike the training data.
 
     Unlike a Funnel's vector, it has not been trained to keep only certain topics.
     """
@@ -54,7 +54,7 @@ class NoveltyVectors:
 
     @classmethod
     def average(cls, batch: TokenBatch) -> Self:
-        return cls(average_pool(batch), batch.real.sum(dim=1).float())
+        return cls(average_pool(batch.states, batch.real), batch.real.sum(dim=1).float())
 
     def __getitem__(self, rows: slice | list[bool]) -> Self:
         return type(self)(self.vectors[rows], self.tokens[rows])
@@ -74,7 +74,7 @@ class Decisions:
 
 @dataclass(frozen=True)
 class RoutingHead:
-    """Takes two vectors per prompt: the pooled one chooses a cluster, and a general one detects novelty.
+    """Takes two vectors per prompt: the pooled one chooses a cluster, and the other detects novelty.
 
     A Funnel learns to discard everything except the training topics, so an out-of-distribution prompt lands
     inside some cluster like any other. Its average hidden state still shows that it is different.
@@ -90,8 +90,8 @@ class RoutingHead:
     spread: Tensor  # [2]: a and b of `_spread`
     threshold: Tensor  # []
 
-    def __call__(self, vectors: Tensor, general: NoveltyVectors) -> Decisions:
-        inputs = vectors, general.vectors, general.tokens
+    def __call__(self, vectors: Tensor, novelty: NoveltyVectors) -> Decisions:
+        inputs = vectors, novelty.vectors, novelty.tokens
         if len(vectors) == 1 and vectors.is_cpu:  # for one prompt, torch's overhead per call would dominate
             found = _choose(_NUMPY, self._arrays, *(tensor.numpy(force=True) for tensor in inputs))
             return Decisions(*map(torch.from_numpy, found))
@@ -101,9 +101,9 @@ class RoutingHead:
     def _arrays(self) -> SimpleNamespace:
         return SimpleNamespace(**{name: tensor.numpy() for name, tensor in self.tensors().items()})
 
-    def whiten(self, general: NoveltyVectors) -> Tensor:
+    def whiten(self, novelty: NoveltyVectors) -> Tensor:
         """Map to the space in which a vector's norm is its distance from the training prompts."""
-        return _whiten(_TORCH, self, general.vectors, general.tokens)
+        return _whiten(_TORCH, self, novelty.vectors, novelty.tokens)
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name).contiguous() for field in fields(self)}
@@ -113,19 +113,19 @@ class RoutingHead:
         cls,
         vectors: Tensor,
         votes: Tensor,
-        general: NoveltyVectors,
+        novelty: NoveltyVectors,
         held_out: NoveltyVectors,
         false_alarms: float,
     ) -> Self:
-        """Fit on the training prompts. `held_out` has the general vectors of the validation split."""
+        """Fit on the training prompts. `held_out` has the novelty vectors of the validation split."""
         centre, _, directions = _principal_axes(vectors)
         axes = directions[:, -MAX_DIMENSIONS:]
         points = (F.normalize(vectors, dim=1) - centre) @ axes
 
         # Mahalanobis distance. The fewer rows there are per dimension, the less reliable small variances are,
         # so the higher their floor.
-        general_centre, variances, directions = _principal_axes(general.vectors)
-        floor = 0.1 * len(variances) / len(general.vectors) * variances.mean() + 1e-12
+        general_centre, variances, directions = _principal_axes(novelty.vectors)
+        floor = 0.1 * len(variances) / len(novelty.vectors) * variances.mean() + 1e-12
         whitening = directions / (variances + floor).sqrt()
 
         voting_tensors = centre, axes, points, points.square().sum(dim=1), votes
@@ -169,7 +169,7 @@ def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return unit.mean(dim=0).float(), variances.clamp(min=0).float(), directions.float()
 
 
-def _choose(ops: SimpleNamespace, head: Any, vectors: Any, general: Any, tokens: Any) -> tuple[Any, ...]:
+def _choose(ops: SimpleNamespace, head: Any, vectors: Any, novelty: Any, tokens: Any) -> tuple[Any, ...]:
     points = ops.product(_unit(vectors) - head.centre, head.axes)
     ranking = head.squares - 2 * ops.product(points, head.points.T)
     voters = ops.smallest(ranking, min(_VOTERS, len(head.points)))
@@ -177,7 +177,7 @@ def _choose(ops: SimpleNamespace, head: Any, vectors: Any, general: Any, tokens:
     # with a training prompt must outvote the others.
     weights = 1 / (((head.points[voters] - points[:, None]) ** 2).sum(2) + 1e-12)
     tally = (weights[:, :, None] * head.votes[voters]).sum(1)
-    distance = (_whiten(ops, head, general, tokens) ** 2).sum(1) ** 0.5
+    distance = (_whiten(ops, head, novelty, tokens) ** 2).sum(1) ** 0.5
     return tally.argmax(1), ops.amax(tally, 1) / tally.sum(1), distance, distance > head.threshold
 
 
@@ -185,6 +185,6 @@ def _unit(vectors: Any) -> Any:
     return vectors / ((vectors * vectors).sum(1)[:, None] + 1e-24) ** 0.5
 
 
-def _whiten(ops: SimpleNamespace, head: Any, general: Any, tokens: Any) -> Any:
+def _whiten(ops: SimpleNamespace, head: Any, novelty: Any, tokens: Any) -> Any:
     expected = head.spread[0] + head.spread[1] / tokens[:, None]
-    return ops.product(_unit(general) - head.general_centre, head.whitening) / expected**0.5
+    return ops.product(_unit(novelty) - head.general_centre, head.whitening) / expected**0.5

@@ -18,11 +18,11 @@ class Alignment:
         self._teacher = copy.deepcopy(student).requires_grad_(False)
         self.weights: list[Tensor] = list(self._teacher.parameters())
 
-    def measure(self, batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
+    def measure(self, batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
         questions = TokenBatch.of([pair.question for pair in batch], self._device)
         answers = TokenBatch.of([pair.answer for pair in batch], self._device)
         loss, cosine = alignment(
-            self._student, self._teacher, questions, answers, self._config.temperature, at_once
+            self._student, self._teacher, questions, answers, self._config.temperature, micro_batch_size
         )
         if training:
             loss.backward()
@@ -50,20 +50,20 @@ def alignment(
     questions: TokenBatch,
     answers: TokenBatch,
     temperature: float,
-    at_once: int,
+    micro_batch_size: int,
 ) -> tuple[Tensor, Tensor]:
     """The loss, averaged over the three blocks, and the cosine of the final question and answer vectors."""
-    question_vectors = _mean_slots(student, questions, at_once)
+    question_vectors = _mean_slots(student, questions, micro_batch_size)
     with torch.no_grad():
-        answer_vectors = _mean_slots(teacher, answers, at_once)
+        answer_vectors = _mean_slots(teacher, answers, micro_batch_size)
     losses = [info_nce(q, a, temperature) for q, a in zip(question_vectors, answer_vectors, strict=True)]
     return torch.stack(losses).mean(), F.cosine_similarity(
         question_vectors[-1].detach(), answer_vectors[-1]
     ).mean()
 
 
-def _mean_slots(funnel: Funnel, tokens: TokenBatch, at_once: int) -> list[Tensor]:
-    """Each block's mean over its slots, computed `at_once` rows at a time.
+def _mean_slots(funnel: Funnel, tokens: TokenBatch, micro_batch_size: int) -> list[Tensor]:
+    """Each block's mean over its slots, computed `micro_batch_size` rows at a time.
 
     The loss needs the whole batch as negatives, so this uses activation checkpointing instead of gradient
     accumulation.
@@ -72,9 +72,9 @@ def _mean_slots(funnel: Funnel, tokens: TokenBatch, at_once: int) -> list[Tensor
     def run(states: Tensor, real: Tensor) -> list[Tensor]:
         return [latents.mean(dim=1) for latents in funnel(states, real)]
 
-    if at_once >= len(tokens.states):
+    if micro_batch_size >= len(tokens.states):
         return run(tokens.states, tokens.real)
-    parts = zip(tokens.states.split(at_once), tokens.real.split(at_once), strict=True)
+    parts = zip(tokens.states.split(micro_batch_size), tokens.real.split(micro_batch_size), strict=True)
     outputs = [checkpoint(run, *part, use_reentrant=False) for part in parts]
     return [torch.cat(block) for block in zip(*outputs, strict=True)]
 

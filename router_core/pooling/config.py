@@ -1,16 +1,20 @@
 """Settings of the representations."""
 
 import math
-from typing import Literal, Self
+from collections import ChainMap
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from router_core.backbone.config import ModelConfig
-from router_core.settings import Seed, Settings
+from router_core.pooling.poolers import POOLERS
+from router_core.settings import NameOrReference, Seed, Settings
 
-Representation = Literal["average", "attention", "funnel", "encoder"]
+# A representation is a way to turn a prompt into a vector: a pooler, or the external sentence encoder.
+BUILT_IN_REPRESENTATIONS = ChainMap({"encoder": ""}, POOLERS).keys()
+Representation = Annotated[str, NameOrReference(BUILT_IN_REPRESENTATIONS)]
 
-_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 8, 40, 300
+_EPOCHS, _MAX_EPOCHS, _MIN_STEPS = 8, 40, 300
 
 
 class FunnelConfig(Settings):
@@ -21,30 +25,28 @@ class FunnelConfig(Settings):
     recipe: Literal["distilled", "encoder_free", "paper"] = "distilled"
     """What the Funnel learns: targets from the encoder or from the backbone, or the paper's alignment."""
     width: int = Field(default=128, gt=0, multiple_of=4)
-    """The size of every slot and of the final vector, shared among 4 heads."""
+    """The size of every slot and of the final vector, split among 4 attention heads."""
     epochs: PositiveInt | None = None
     """Passes over the training split. Default: 8, and more on small data; 3 for `paper`."""
     batch_size: int = Field(default=64, ge=2)
-    """Pairs in a step. For `paper`, the other answers in the batch are a question's negatives."""
+    """Question/answer pairs per step. For `paper`, the batch's other answers are the negatives."""
     learning_rate: PositiveFloat | None = None
-    """Of AdamW, at its peak. Default: 1e-3; 3e-4 for `paper`."""
+    """The peak learning rate of AdamW. Default: 1e-3; 3e-4 for `paper`."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
-    """On the input states. Not for `paper`."""
+    """Dropout on the input states. The `paper` recipe does not use it."""
     temperature: PositiveFloat = 0.25
     """For `paper`: tau of the InfoNCE loss."""
     ema: float = Field(default=0.95, ge=0, le=1)
     """For `paper`: beta, how much of itself the teacher keeps at each step."""
     seed: Seed | None = None
-    """Gives all of the study's `seeds` one Funnel, so that they vary only UMAP and K-means."""
+    """Train one Funnel with this seed, so that `seeds` varies only UMAP and the clustering."""
     checkpoint_seconds: NonNegativeFloat = 300
-    """The most training that a kill may cost."""
+    """Seconds between two checkpoints, which is the most training time that a crash can lose."""
 
-    def settled(self, train_rows: int) -> Self:
+    def with_defaults(self, train_rows: int) -> Self:
         """With the recipe's own defaults filled in."""
-        enough = math.ceil(_FEWEST_STEPS / math.ceil(train_rows / self.batch_size))
-        epochs, rate = (
-            (3, 3e-4) if self.recipe == "paper" else (min(max(_EPOCHS, enough), _MOST_EPOCHS), 1e-3)
-        )
+        enough = math.ceil(_MIN_STEPS / math.ceil(train_rows / self.batch_size))
+        epochs, rate = (3, 3e-4) if self.recipe == "paper" else (min(max(_EPOCHS, enough), _MAX_EPOCHS), 1e-3)
         return self.model_copy(
             update={"epochs": self.epochs or epochs, "learning_rate": self.learning_rate or rate}
         )
@@ -58,4 +60,4 @@ class EncoderConfig(ModelConfig):
     model: str = Field(default="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", min_length=1)
     """A sentence-transformers model: a Hub id or a local folder."""
     batch_size: PositiveInt = 64
-    """Texts in one forward pass."""
+    """Texts per forward pass."""

@@ -50,10 +50,10 @@ class Distillation:
         self._mean, self._deviation = scale.mean.to(device), scale.deviation.to(device)
         self.weights: list[Tensor] = []
 
-    def measure(self, batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
+    def measure(self, batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
         cosine = 0.0
         for part in in_batches(
-            sorted(batch, key=lambda p: len(p.question.states)), min(at_once, _MAX_MICRO_BATCH)
+            sorted(batch, key=lambda p: len(p.question.states)), min(micro_batch_size, _MAX_MICRO_BATCH)
         ):
             tokens = TokenBatch.of([pair.question for pair in part], self._device)
             states = (tokens.states - self._mean) / self._deviation

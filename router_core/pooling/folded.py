@@ -1,4 +1,4 @@
-"""The trained Funnel, rearranged for inference. The result is the same; no token is projected any more.
+"""The trained Funnel, rearranged for inference. It gives the same result without projecting any token.
 
 The queries are constants, so a head's scores q.(W x + b) are (q W).x plus a constant that the softmax
 ignores. And the weights sum to one, so the value projection can follow the weighted sum.
@@ -42,10 +42,13 @@ class FoldedFunnel(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(FoldedBlock(b) for b in funnel.blocks if isinstance(b, FunnelBlock))
 
-    @torch.no_grad()
     def forward(self, tokens: TokenBatch) -> Tensor:
+        return self.pool(tokens.states, tokens.real)
+
+    @torch.no_grad()
+    def pool(self, states: Tensor, real: Tensor) -> Tensor:
         """The routing vectors, [B, width]."""
-        latents = self.blocks[0](tokens.states, tokens.real)
+        latents = self.blocks[0](states, real)
         for block in self.blocks[1:]:
             latents = block(latents, None)
         return latents[:, 0]

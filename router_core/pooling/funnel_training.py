@@ -31,8 +31,8 @@ class Recipe(Protocol):
     weights: list[Tensor]
     """The recipe's own tensors, which a checkpoint must include."""
 
-    def measure(self, batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
-        """Return the batch's loss and cosine, using micro-batches of at most `at_once` pairs.
+    def measure(self, batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
+        """Return the batch's loss and cosine, using micro-batches of at most `micro_batch_size` pairs.
 
         With `training`, this also computes the student's gradients.
         """
@@ -72,13 +72,13 @@ def train_funnel(
     config: FunnelConfig,
     seed: int,
     device: torch.device,
-    slot: CheckpointStore | None = None,
+    store: CheckpointStore | None = None,
 ) -> tuple[Funnel, list[Epoch]]:
     """Return the trained student and its curves.
 
     `targets` maps sample ids to the vectors to distil. If it is None, the paper's recipe is used.
     """
-    config = config.settled(data.count("train"))
+    config = config.with_defaults(data.count("train"))
     assert config.epochs and config.learning_rate
     torch.manual_seed(seed)
     student = Funnel(data.width, config.width).to(device)
@@ -90,13 +90,13 @@ def train_funnel(
     optimizer = torch.optim.AdamW(student.parameters())
     micro_batch = AdaptiveBatchSize(config.batch_size, "pairs")
 
-    def measure(batch: list[Pair], training: bool, at_once: int) -> tuple[float, float]:
+    def measure(batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
         optimizer.zero_grad()
         with torch.set_grad_enabled(training):
-            return recipe.measure(batch, training, at_once)
+            return recipe.measure(batch, training, micro_batch_size)
 
     checkpoints = Checkpoints(
-        slot, config.checkpoint_seconds, [*student.parameters(), *recipe.weights], optimizer
+        store, config.checkpoint_seconds, [*student.parameters(), *recipe.weights], optimizer
     )
     # `passes` holds [pairs done, summed loss, summed cosine] for each pass over a split. `shuffle` is the
     # random state at the start of the latest pass.

@@ -1,16 +1,20 @@
-"""What each pair is about, whatever its language: the vectors that a distilled Funnel learns to predict."""
+"""The vectors that a distilled Funnel learns to predict: what each pair is about, in any language."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.utils.extmath import randomized_svd
 
+from router_core.backbone.tokens import Pair
+from router_core.data.sample import Sample
+
 DIMENSIONS, NEIGHBORS = 32, 50
 _SHARED = 16
-_ROWS_A_NEIGHBOR = 32  # on small data a neighbourhood must stay smaller than a topic
-_DOUBT = 5  # rows' worth of belief that a language is like all the others
+_ROWS_PER_NEIGHBOR = 32  # on small data a neighbourhood must stay smaller than a topic
+_PRIOR_ROWS = 5  # shrinks a language's mean as if it had this many more rows of average content
 
 
 def content_targets(
@@ -19,23 +23,39 @@ def content_targets(
     train: np.ndarray,
     neighbors: int = NEIGHBORS,
 ) -> np.ndarray:
-    """From the questions' and the answers' vectors. Only the rows marked in `train` shape the space."""
+    """`sides` has the questions' vectors and the answers'. Only the rows marked in `train` are fitted on."""
     pairs = normalize(sum(_without_language(side, languages, train) for side in sides))
 
-    # Two rounds of averaging over neighbours keep what a pair shares with its topic, and lose what only it
-    # has, which the Funnel could learn only by heart. They also tie in small islands, such as questions from
-    # one template, which UMAP would set so far off that K-means spends a cluster on them.
-    count = max(1, min(neighbors, train.sum() // _ROWS_A_NEIGHBOR))
+    # Two rounds of averaging over neighbours keep what a pair shares with its topic. They remove the detail
+    # that the Funnel could only memorise. They also pull in small isolated groups, such as questions from
+    # one template, which UMAP would place so far away that K-means spends a cluster on them.
+    count = max(1, min(neighbors, train.sum() // _ROWS_PER_NEIGHBOR))
     graph = NearestNeighbors(n_neighbors=count, metric="cosine").fit(pairs[train]).kneighbors_graph(pairs)
     smooth = (graph @ (graph[train] @ pairs[train])).astype(np.float32)
     smooth = normalize(smooth - smooth[train].mean(axis=0))
     return normalize(smooth @ randomized_svd(smooth[train], DIMENSIONS, random_state=0)[2].T)
 
 
+def labels_of(rows: Sequence[Sample]) -> tuple[list[str | None], np.ndarray]:
+    """All that the targets use apart from the text: each row's language, and whether it is a training row."""
+    return [row.language for row in rows], np.array([row.split == "train" for row in rows])
+
+
+def mean_states(pairs: Iterable[Pair], sample_ids: Sequence[str]) -> list[np.ndarray]:
+    """The mean hidden state of each question, and of each answer, in the order of `sample_ids`."""
+    means = {
+        pair.sample_id: torch.stack(
+            [text.states.float().mean(dim=0) for text in (pair.question, pair.answer)]
+        )
+        for pair in pairs
+    }
+    return list(torch.stack([means[sample_id] for sample_id in sample_ids], dim=1).numpy())
+
+
 def shared_parts(
     sides: Sequence[np.ndarray], languages: Sequence[str | None], train: np.ndarray
 ) -> list[np.ndarray]:
-    """Of a backbone's mean states, what question and answer have in common: their canonical correlations.
+    """What the mean states of question and answer have in common: their canonical correlations.
 
     Unlike an encoder's vectors, mean states are mostly wording and length.
     """
@@ -50,10 +70,10 @@ def shared_parts(
 
 
 def _without_language(vectors: np.ndarray, languages: Sequence[str | None], train: np.ndarray) -> np.ndarray:
-    """A language with few rows, often a detector's slip, keeps most of its mean, which is their content."""
+    """Subtract each language's mean. A rare language, often a wrong detection, keeps most of its mean."""
     vectors, labels = normalize(vectors), np.array(languages, dtype=str)
     vectors -= vectors[train].mean(axis=0)
     for language in np.unique(labels):
         rows = labels == language
-        vectors[rows] -= vectors[rows & train].sum(axis=0) / ((rows & train).sum() + _DOUBT)
+        vectors[rows] -= vectors[rows & train].sum(axis=0) / ((rows & train).sum() + _PRIOR_ROWS)
     return normalize(vectors)

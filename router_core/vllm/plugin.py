@@ -60,6 +60,8 @@ class PluginEngine(asyncio.DatagramProtocol):
 
 def check_plugin(bundle: Bundle, architecture: Architecture, config: VllmConfig) -> None:
     """The plugin depends on vLLM's internals, so it runs only in the setups where it was tested."""
+    if bundle.manifest.routing.layer is None:
+        raise InputError(f"`--engine vllm` cannot route by an external encoder. {_USE_UPSTREAM}")
     if not bundle.single_prefill:
         raise InputError(
             "`--engine vllm` needs adapters above the routing layer. Retrain with `experts.regimes=plugin`, "

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import altair as alt
 
-from storage.report.parts import DATA, MEASURES, Figure, Row, Table, by_method, cell_name, several
+from router_core.evaluation.scorers import graded_scorers
+from storage.report.parts import DATA, Figure, Row, Table, by_method, cell_name, measure_title, several
 from storage.warehouse import RunResults
 
 _REGIMES = {"all_layers": "adapters on all layers", "plugin": "plugin adapters", None: "no adapters"}
@@ -16,11 +17,13 @@ def accuracy(results: RunResults) -> Iterator[Figure | Table]:
     for row in scores:
         row["method"] = row["representation"] or row["system"]
         row["name"] = cell_name(row | {"representation": row["method"]}, with_k)
-        row["measure"] = MEASURES[row["scorer"]]
-    # `accuracy` pools all scorers but chrF, and then stands for them.
+        row["measure"] = measure_title(row["scorer"])
+    # `accuracy` pools all right-or-wrong scorers, and is shown in their place.
     pooled = any(row["scorer"] == "accuracy" for row in scores)
     scores = [
-        r for r in scores if r["source"] != "overall" or not pooled or r["scorer"] in ("accuracy", "chrf")
+        r
+        for r in scores
+        if r["source"] != "overall" or not pooled or r["scorer"] in ("accuracy", *graded_scorers())
     ]
     overall = [row for row in scores if row["source"] == "overall" and row["n"]]
     if overall:
@@ -48,7 +51,7 @@ def _intervals(overall: list[Row]) -> Figure:
         "accuracy",
         "Scores over all sources",
         "Means on the test split, with 95% bootstrap intervals."
-        + (f" Up to {failed:,} questions a system lack a verdict, and are left out." if failed else ""),
+        + (f" Up to {failed:,} questions per system have no verdict, and are left out." if failed else ""),
         chart.properties(width=340, height=alt.Step(18)).facet("measure:N").resolve_scale(x="independent"),
         rows,
     )

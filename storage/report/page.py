@@ -23,7 +23,6 @@ from storage.report.verdict import verdict
 from storage.warehouse import RunResults
 from storage.workspace import Workspace
 
-REPORT = "report.html"
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # Each yields nothing where the run has no data for it.
 _SECTIONS = (
@@ -32,8 +31,7 @@ _SECTIONS = (
 )
 
 
-def write_report(results: RunResults, workspace: Workspace) -> str:
-    """Returns its path."""
+def render_report(results: RunResults, workspace: Workspace) -> bytes:
     runs, parts = results.rows("report_runs"), _parts(results)
     run = runs[0]
     specs = {part.name: part.spec() for part in parts if isinstance(part, Figure)}
@@ -44,19 +42,19 @@ def write_report(results: RunResults, workspace: Workspace) -> str:
     page = templates.get_template("page.html").render(
         run=run,
         findings=list(general_findings(results, runs)),
-        verdict=list(verdict(results, run["seed"])),
+        verdict=list(verdict(results)),
         parts=parts,
         specs=specs,
         vega=_vega(workspace) if specs else "",
     )
-    with workspace.scratch() as folder:
-        (folder / REPORT).write_text(page, encoding="utf-8")
-        workspace.install(folder / REPORT, REPORT)
-    return (
-        workspace.path(REPORT)
-        if workspace.is_local
-        else workspace.fs.unstrip_protocol(workspace.path(REPORT))
-    )
+    return page.encode()
+
+
+def save_report(page: bytes, workspace: Workspace, run_id: str | None = None) -> str:
+    """Save it as that run's own report, or else as the workspace's `report.html`. Returns its path or URL."""
+    name = f"reports/{run_id}.html" if run_id else "report.html"
+    workspace.write_bytes(name, page)
+    return workspace.path(name) if workspace.is_local else workspace.fs.unstrip_protocol(workspace.path(name))
 
 
 def write_figures(results: RunResults, folder: Path) -> list[Path]:
@@ -75,7 +73,7 @@ def _parts(results: RunResults) -> list[Figure | Table]:
 
 
 def _vega(workspace: Workspace) -> str:
-    """Bundling it takes seconds, so the workspace keeps it."""
+    """The script that draws the figures. Bundling it takes seconds, so it is cached in the workspace."""
     name = f"vega/{version('vl-convert-python')}.json"
     try:
         return workspace.read_json(name)

@@ -3,19 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import altair as alt
 
+from router_core.evaluation.scorers import SCORERS
+
 Row = dict[str, Any]
 
-MEASURES = {
-    "accuracy": "accuracy",
-    "judge": "judged accuracy",
-    "endpoint": "endpoint accuracy",
-    "choice": "multiple-choice accuracy",
-    "chrf": "chrF",
-}
 OTHER, NONE = "(other)", "(none)"
 DATA = alt.NamedData("rows")
 
@@ -53,7 +49,7 @@ class Table:
 @dataclass(frozen=True)
 class Figure:
     name: str
-    """Of its anchor and its SVG file."""
+    """The name of its anchor in the page, and of its SVG file."""
     title: str
     caption: str
     chart: Any
@@ -62,9 +58,14 @@ class Figure:
     lookups: Mapping[str, list[Row]] | None = None
 
     def spec(self) -> dict[str, Any]:
-        """Users' text is only ever data in it, never a field's name or an expression."""
+        """The Vega-Lite spec. Users' text appears only as data, never as a field name or an expression."""
         datasets = {"rows": self.rows, **(self.lookups or {})}
         return self.chart.to_dict(validate=False) | {"config": _STYLE, "datasets": datasets}
+
+
+def measure_title(scorer: str) -> str:
+    """What the mean of a scorer is called. A user's own scorer goes by its function's name."""
+    return SCORERS[scorer].title if scorer in SCORERS else "judged accuracy" if scorer == "judge" else scorer
 
 
 def cell_name(row: Row, with_k: bool = False) -> str:
@@ -86,7 +87,7 @@ def several(rows: Iterable[Row], column: str) -> bool:
 
 
 def commonest(counts: Counter[str]) -> list[str]:
-    """As many labels as there are colours."""
+    """The most common labels, as many as there are colours."""
     return [label for label, _ in counts.most_common() if label != NONE][: len(_COLOURS)]
 
 
@@ -101,5 +102,5 @@ def by_method(field: str, rows: Iterable[Row]) -> alt.Color:
     """A representation has the same colour in every figure."""
     present = {row[field] for row in rows}
     order = [*_METHODS, *sorted(present - set(_METHODS))]
-    shown = {name: colour for name, colour in zip(order, _COLOURS, strict=False) if name in present}
+    shown = {name: colour for name, colour in zip(order, cycle(_COLOURS)) if name in present}
     return alt.Color(f"{field}:N", title=None, scale=alt.Scale(domain=[*shown], range=[*shown.values()]))

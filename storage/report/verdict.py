@@ -6,31 +6,33 @@ from statistics import fmean
 from typing import Any
 
 from router_core.evaluation.bootstrap import Estimate, bootstrap_mean
-from storage.report.parts import MEASURES, cell_name
+from router_core.evaluation.scorers import graded_scorers
+from storage.report.parts import cell_name, measure_title
 from storage.warehouse import RunResults
 
 _RIVALS = {
     "base": "the base model",
     "multi_task_equal_compute": "one adapter at equal compute",
     "multi_task": "one adapter at one expert's compute",
-    "by_source": "one adapter a source",
-    "majority": "the commonest answer",
+    "by_source": "one adapter per source",
+    "majority": "the most common answer",
     "best_single": "the best single adapter",
     "nearest_centroid": "nearest-centroid routing",
     "oracle": "the oracle",
 }
-_FEWEST_UNITS = 10  # below this a bootstrap interval means little
+_MIN_UNITS = 10  # below this a bootstrap interval means little
 
 
-def verdict(results: RunResults, seed: int) -> Iterator[str]:
-    """A sentence for each baseline and scorer. Of several routed systems, each regime's best speaks."""
-    systems = results.rows("best_routed")
+def verdict(results: RunResults) -> Iterator[str]:
+    """One comparison per baseline and scorer. Among several routed systems, each regime's best is used."""
+    seed = results.rows("report_runs")[0]["seed"]
+    systems = results.rows("best_routed", graded_scorers())
     for best in systems:
         if best["among"] > 1:
             yield (
                 f"The best of {best['among']} routed systems in the {best['regime']} regime is "
                 f"{cell_name(best)} with K = {best['k']}. "
-                "It was picked on the test questions, which flatters it."
+                "It was picked on the test questions, so its score is optimistic."
             )
         subject = "Routing" if len(systems) == 1 else f"Routing ({best['regime']})"
         pairs = defaultdict(list)
@@ -39,7 +41,7 @@ def verdict(results: RunResults, seed: int) -> Iterator[str]:
                 other_blocks = "" if row["regime"] in (None, best["regime"]) else f" ({row['regime']})"
                 pairs[row["scorer"], _RIVALS[row["system"]] + other_blocks].append(row)
         for (scorer, rival), rows in pairs.items():
-            yield _sentence(subject, rival, MEASURES[scorer], rows, seed)
+            yield _sentence(subject, rival, measure_title(scorer), rows, seed)
             if rival == _RIVALS["oracle"] and (single := pairs.get((scorer, _RIVALS["best_single"]))):
                 yield from _gap_closed(single, rows)
 
@@ -63,7 +65,7 @@ def _sentence(subject: str, name: str, measure: str, rows: list[dict[str, Any]],
 
 
 def outcome(gain: Estimate, units: int) -> str:
-    if units < _FEWEST_UNITS:
+    if units < _MIN_UNITS:
         return "has too few test questions to be compared with"
     return (
         "beats" if gain.ci_low > 0 else "loses to" if gain.ci_high < 0 else "shows no clear difference from"

@@ -1,11 +1,12 @@
--- All executions, told apart by run_id.
+-- All runs, told apart by run_id.
 CREATE SCHEMA history;
 
 CREATE VIEW stored.uses AS
 SELECT r.run, a.* REPLACE (coalesce(sweep, false) AS sweep)
 FROM stored.runs r JOIN stored.run_artifacts a USING (run_id);
 
-CREATE VIEW history.runs AS SELECT * EXCLUDE (packages), (config ->> '$.seed')::BIGINT AS seed FROM stored.runs;
+CREATE VIEW history.runs AS
+SELECT * EXCLUDE (packages, bundle), (config ->> '$.seed')::BIGINT AS seed, bundle FROM stored.runs;
 
 CREATE VIEW history.tasks AS
 SELECT run, flow, t.* FROM stored.runs JOIN stored.tasks t USING (run_id);

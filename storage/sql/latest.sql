@@ -1,4 +1,4 @@
--- The latest execution of each run name. Timing a study does not hide its results, nor the reverse.
+-- The latest run of each name and flow. So a latency run does not hide the study of the same name.
 CREATE VIEW stored.latest AS
 FROM history.runs QUALIFY row_number() OVER (PARTITION BY run, flow ORDER BY started DESC, run_id DESC) = 1;
 

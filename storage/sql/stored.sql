@@ -1,9 +1,9 @@
--- Every execution's record, and each artifact's rows once, however many executions use it.
+-- Every run's record, and each artifact's rows. These are stored once, however many runs use them.
 CREATE SCHEMA stored;
 
 CREATE TABLE stored.runs (
     run VARCHAR, run_id VARCHAR, flow VARCHAR, started TIMESTAMP, ended TIMESTAMP, state VARCHAR,
-    error VARCHAR, config JSON, packages JSON
+    error VARCHAR, config JSON, packages JSON, bundle VARCHAR
 );
 
 CREATE TABLE stored.tasks (
@@ -11,7 +11,7 @@ CREATE TABLE stored.tasks (
     peak_memory_mb DOUBLE, peak_gpu_mb DOUBLE, error VARCHAR
 );
 
--- What an artifact is to one execution.
+-- The columns under which one run shows an artifact.
 CREATE TABLE stored.run_artifacts (
     run_id VARCHAR, stage VARCHAR, key VARCHAR, system VARCHAR, partition_id VARCHAR, representation VARCHAR,
     layer INTEGER, k INTEGER, seed BIGINT, reducer VARCHAR, sweep BOOLEAN, regime VARCHAR, expert VARCHAR

@@ -19,45 +19,45 @@ S = TypeVar("S", bound=Step)
 
 
 class Builder:
-    """Brings artifacts up to date for one execution, inputs first, each at most once.
+    """Brings artifacts up to date for one run: inputs first, and each at most once.
 
-    A step that fails takes along only what depends on it.
+    If a step fails, only the steps that depend on it are skipped.
     """
 
     def __init__(
         self, workspace: Workspace, workers: Workers, listener: Callable[[dict[str, Any]], None]
     ) -> None:
-        """`listener` hears what each task came to, and cost."""
+        """`listener` is called with the outcome and the cost of each task."""
         self.workspace, self.workers, self._listener = workspace, workers, listener
         self.outcomes: Counter[str] = Counter()
         self._done: set[str] = set()
-        self._lost: set[str] = set()
+        self._failed: set[str] = set()
         self._errors: dict[str, Exception] = {}
         self._results = result_storage(workspace)
 
     def build(self, steps: Iterable[Step]) -> None:
         waiting = list(
-            {s.key: s for s in steps if s.key not in self._done and s.key not in self._lost}.values()
+            {s.key: s for s in steps if s.key not in self._done and s.key not in self._failed}.values()
         )
         if not waiting:
             return
         self.build(needed for step in waiting for needed in step.inputs if not needed.evictable)
-        waiting = self._possible(waiting)
+        waiting = self._buildable(waiting)
         outdated = self.outdated(waiting)
         self.build(needed for step in outdated for needed in step.inputs)
 
         rebuilt = {step.key for step in outdated}
         current = [step for step in waiting if step.key not in rebuilt]
-        # Shards are too many to show one by one.
+        # There are too many shards to show each as a cached task.
         self._done.update(step.key for step in current if step.size is not None)
         self._run([Job(self.workspace, [[step]], reuse=True) for step in current if step.size is None])
-        outdated = self._possible(outdated)
+        outdated = self._buildable(outdated)
         require_space(self.workspace, sum(step.size or 0 for step in outdated))
         self._run(self._jobs(outdated))
 
         parts = {step.key: step.parts(self.workspace) for step in waiting if self.has_built(step)}
         self.build(part for own in parts.values() for part in own)
-        self._lost.update(key for key, own in parts.items() if not all(map(self.has_built, own)))
+        self._failed.update(key for key, own in parts.items() if not all(map(self.has_built, own)))
 
     def outdated(self, steps: Iterable[S]) -> list[S]:
         """The steps that need building, given that their inputs are built."""
@@ -68,7 +68,7 @@ class Builder:
         ]
 
     def has_built(self, step: Step) -> bool:
-        return step.key in self._done and step.key not in self._lost
+        return step.key in self._done and step.key not in self._failed
 
     def raise_failures(self) -> None:
         if not self._errors:
@@ -78,14 +78,16 @@ class Builder:
             raise first
         lines = [f"{title}: {type(error).__name__}: {error}" for title, error in self._errors.items()]
         raise TasksFailed(
-            "\n  ".join(["These tasks failed. What is finished is kept; run again for the rest.", *lines])
+            "\n  ".join(
+                ["These tasks failed. Finished work is kept, so running again retries only the rest.", *lines]
+            )
         ) from first
 
-    def _possible(self, steps: Sequence[Step]) -> list[Step]:
-        self._lost.update(
-            step.key for step in steps if any(needed.key in self._lost for needed in step.inputs)
+    def _buildable(self, steps: Sequence[Step]) -> list[Step]:
+        self._failed.update(
+            step.key for step in steps if any(needed.key in self._failed for needed in step.inputs)
         )
-        return [step for step in steps if step.key not in self._lost and step.key not in self._done]
+        return [step for step in steps if step.key not in self._failed and step.key not in self._done]
 
     def _jobs(self, steps: Iterable[Step]) -> list[Job]:
         task_groups: dict[str, dict[str, list[Step]]] = defaultdict(lambda: defaultdict(list))
@@ -108,14 +110,16 @@ class Builder:
                     self._fail(job, error)
                 else:
                     self._finish(job, cost)
-            # A dead worker takes the whole pool along. One of the running jobs killed it, so those go last.
+            # A dead worker breaks the whole pool. A running job caused it, so those are retried last.
             suspects, jobs = stranded[: workers.count], stranded[workers.count :]
             if suspects:
                 workers.restart()
             for job in suspects:
                 deaths[job.title] += 1
                 if deaths[job.title] > workers.config.retries:
-                    self._fail(job, BrokenProcessPool("its worker process died, perhaps for want of memory"))
+                    self._fail(
+                        job, BrokenProcessPool("its worker process died, perhaps because memory ran out")
+                    )
                 else:
                     jobs.append(job)
 
@@ -124,13 +128,13 @@ class Builder:
         self._done.update(step.key for step in job.steps)
         self.outcomes[state] += len(job.steps)
         logger.info("%s: %s", job.title, state if job.reuse else f"built in {cost['seconds']:.1f} s")
-        self._tell(job, state=state, **({} if job.reuse else cost))
+        self._report(job, state=state, **({} if job.reuse else cost))
 
     def _fail(self, job: Job, error: Exception) -> None:
         self._errors[job.title] = error
-        self._lost.update(step.key for step in job.steps)
+        self._failed.update(step.key for step in job.steps)
         logger.info("%s: failed", job.title)
-        self._tell(job, state="failed", error=str(error))
+        self._report(job, state="failed", error=str(error))
 
-    def _tell(self, job: Job, **columns: Any) -> None:
+    def _report(self, job: Job, **columns: Any) -> None:
         self._listener({"stage": job.steps[0].stage, "task": job.title, **columns})

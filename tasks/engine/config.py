@@ -9,12 +9,12 @@ class ComputeConfig(Settings):
     """The `compute` section. None of it changes a result."""
 
     ray_address: str | None = Field(default=None, pattern=r"^(ray://)?\S+:\d+$")
-    """Of a running Ray cluster, as HOST:PORT or ray://HOST:PORT. Default: this machine alone."""
+    """The address of a running Ray cluster, as HOST:PORT or ray://HOST:PORT. Default: this machine only."""
     ray_gpus: NonNegativeFloat | None = None
-    """What a task that loads a model asks of Ray. Default: 1 if the cluster has a GPU now."""
+    """The GPUs that a task which loads a model requests from Ray. Default: 1 if the cluster has a GPU now."""
     workers: PositiveInt | None = None
-    """Heavy tasks at once on this machine, each in a process of its own. Default: one a CUDA device."""
+    """How many heavy tasks run at once here, each in its own process. Default: one per CUDA device."""
     retries: NonNegativeInt = 2
-    """Of a task that failed for another reason than bad input."""
+    """How often a failed task is retried. Bad input is never retried."""
     retry_seconds: NonNegativeFloat = 10
-    """The wait before the first retry; it doubles each time."""
+    """Seconds to wait before the first retry. The wait doubles each time."""

@@ -1,7 +1,5 @@
-"""A step: the recipe of one artifact. It is small, and its key is known before anything runs."""
+"""A step: the recipe of one artifact. It is cheap to create, and its key is known before anything runs."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -9,29 +7,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from router_core.settings import Settings
 from storage.artifacts import Artifact
 from storage.checkpoints import CheckpointFile
 from storage.workspace import Workspace
+from tasks.engine.keys import Keyed, hash_key
 
 Weight = Literal["light", "cpu", "gpu"]
+# The values under which SQL shows an artifact's rows, such as its `layer` and `k`.
+Columns = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Step(ABC):
-    """Subclasses list their inputs and settings as fields. One with `compare=False` stays out of the key."""
+class Step(Keyed, ABC):
+    """A subclass lists its input steps and its settings as fields. `keys` says how they form its key."""
 
-    stage: ClassVar[str]
-    version: ClassVar[int]
-    """Raise it when the same inputs begin to give another result."""
-    ignores: ClassVar[frozenset[str]] = frozenset()
-    """Settings that this stage's sections hold for other stages."""
     evictable: ClassVar[bool] = False
-    """Whether it is rebuilt only for a step that needs building itself."""
+    """Whether its artifact may be deleted. It is then recomputed only when a later step needs it."""
     weight: ClassVar[Weight] = "light"
-    """What it needs of a worker. A light step runs in the flow's own process."""
+    """The kind of worker that it needs. A light step runs in the flow's own process."""
     resumable: ClassVar[bool] = False
-    """Whether it keeps a `checkpoint`."""
+    """Whether it writes a `checkpoint` while it runs."""
 
     @property
     @abstractmethod
@@ -44,17 +39,17 @@ class Step(ABC):
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
-        """Build steps of one `batch` in one task."""
+        """Build the steps of one `batch`."""
         for step, out in outs:
             step.build(workspace, out)
 
     def is_final(self, workspace: Workspace) -> bool:
-        """Whether its artifact is all that building it again could give."""
+        """False if building again could add to the artifact, as when a request got no reply."""
         return True
 
     @property
     def batch(self) -> str:
-        """Steps that share this are cheaper to build together."""
+        """Steps with the same value are cheaper to build together."""
         return self.key
 
     @property
@@ -63,33 +58,32 @@ class Step(ABC):
 
     @property
     def task_group(self) -> str:
-        """Batches that share this are built one after another in one task."""
+        """Batches with the same value are built one after another, in one Prefect task."""
         return self.batch
 
     @classmethod
     def title(cls, steps: Sequence[Self]) -> str:
-        """The name of the task that builds these."""
-        return ", ".join(s.label for s in steps[:3]) + (
-            f" and {len(steps) - 3} more" if len(steps) > 3 else ""
-        )
+        """The name of the task that builds these steps."""
+        more = f" and {len(steps) - 3} more" if len(steps) > 3 else ""
+        return ", ".join(step.label for step in steps[:3]) + more
 
     def parts(self, workspace: Workspace) -> list["Step"]:
-        """Further steps that its artifact lists, and without which it is of no use."""
+        """Further steps that its artifact lists and needs, such as the shards of an index."""
         return []
 
     def is_current(self, workspace: Workspace) -> bool:
-        """Whether its artifact can stay, given that its inputs are built."""
-        # A rebuilt input need not come out the same on a GPU. An adapter must not outlive its cluster.
+        """Whether its artifact can be reused. Call it after the inputs are built."""
+        # On a GPU a rebuilt input can differ from the first one, so the inputs' content is compared too.
         artifact = self.artifact(workspace)
         return (
-            (artifact.is_intact() if self.size is None else artifact.has_its_sizes())
+            (artifact.is_intact() if self.size is None else artifact.has_expected_sizes())
             and artifact.manifest().get("inputs") == self.input_digests(workspace)
             and self.is_final(workspace)
         )
 
     @property
     def size(self) -> int | None:
-        """In bytes, of an artifact so large that it is checked only when it is read."""
+        """The size in bytes, if the artifact is so large that its hash is checked only when it is read."""
         return None
 
     def input_digests(self, workspace: Workspace) -> dict[str, str]:
@@ -98,19 +92,7 @@ class Step(ABC):
         }
 
     def checkpoint(self, workspace: Workspace) -> CheckpointFile:
-        return CheckpointFile(self.artifact(workspace), _hash(self.input_digests(workspace)))
-
-    @cached_property
-    def recipe(self) -> dict[str, Any]:
-        return {
-            "stage": self.stage,
-            "version": self.version,
-            "arguments": _describe_fields(self, self.ignores),
-        }
-
-    @cached_property
-    def key(self) -> str:
-        return _hash(self.recipe)
+        return CheckpointFile(self.artifact(workspace), hash_key(self.input_digests(workspace)))
 
     @cached_property
     def inputs(self) -> list["Step"]:
@@ -121,14 +103,14 @@ class Step(ABC):
 
 
 class BatchedStep(Step):
-    """A step that overrides `build_together` in place of `build`."""
+    """A step that overrides `build_together` instead of `build`."""
 
     def build(self, workspace: Workspace, out: Path) -> None:
         self.build_together(workspace, [(self, out)])
 
 
 def with_inputs(goals: Iterable[Step]) -> dict[str, Step]:
-    """By key, inputs first."""
+    """These steps and all that they depend on, by key. Every step comes after its inputs."""
     steps: dict[str, Step] = {}
 
     def visit(step: Step) -> None:
@@ -140,28 +122,6 @@ def with_inputs(goals: Iterable[Step]) -> dict[str, Step]:
     for goal in goals:
         visit(goal)
     return steps
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def _describe_fields(value: Any, ignored: frozenset[str]) -> dict[str, Any]:
-    return {
-        field.name: _describe(getattr(value, field.name), ignored) for field in fields(value) if field.compare
-    }
-
-
-def _describe(value: Any, ignored: frozenset[str]) -> Any:
-    if isinstance(value, Step):
-        return f"{value.stage}/{value.key}"
-    if isinstance(value, Settings):
-        return {name: item for name, item in value.identity().items() if name not in ignored}
-    if is_dataclass(value):
-        return _describe_fields(value, ignored)
-    if isinstance(value, Mapping):
-        return {name: _describe(item, ignored) for name, item in value.items()}
-    return value
 
 
 def _steps_in(values: Sequence[Any]) -> Iterator[Step]:

@@ -1,51 +1,91 @@
-"""Artifacts to a bundle."""
+"""Assemble a bundle from a workspace's artifacts. `train`, `export`, `adopt` and `latency` all use this."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
+from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
+from router_core.backbone.prompts import Prompter
 from router_core.bundle.identity import pin
-from router_core.bundle.manifest import FUNNEL, HEAD, REFERENCE, Manifest, Routing
+from router_core.bundle.manifest import HEAD, REFERENCE, Manifest, Prompting, Routing, pooler_file
 from router_core.bundle.packing import ExpertFolder, write_bundle
-from router_core.pooling.config import EncoderConfig, Representation
+from router_core.errors import InputError
+from router_core.pooling.config import EncoderConfig
 from storage.artifacts import Artifact
 from tasks.stages.pooling.training import WEIGHTS
-from tasks.stages.pooling.vectors import Vectors
 
 
 @dataclass(frozen=True)
-class RouterParts:
-    """All of a bundle but its experts."""
+class BundleRouter:
+    """Everything in a bundle except the experts."""
 
     backbone: BackboneConfig
     encoder: EncoderConfig
-    representation: Representation
-    layer: int | None
     head: Artifact
-    funnel: Artifact | None
+    representation: str
+    layer: int | None
+    clusters: list[str]
+    """The id of each cluster's expert."""
+    fallback: str
 
-    @classmethod
-    def of(cls, backbone: BackboneConfig, encoder: EncoderConfig, vectors: Vectors, head: Artifact) -> Self:
-        funnel = vectors.funnel.artifact(head.workspace) if vectors.funnel else None
-        return cls(backbone, encoder, vectors.representation, vectors.layer, head, funnel)
 
-    def write(
-        self, out: Path, experts: Sequence[ExpertFolder], clusters: list[str], fallback: str
-    ) -> Manifest:
-        routing = Routing(
-            representation=self.representation,
-            layer=self.layer,
-            encoder=pin(self.encoder) if self.layer is None else None,
-            head="neighbors",
-            clusters=clusters,
-            fallback=fallback,
+@dataclass(frozen=True)
+class BundleExpert:
+    id: str
+    title: str
+    adapter: Artifact | Path
+    examples: Sequence[str] = ()
+
+
+def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExpert]) -> Manifest:
+    backbone = router.backbone
+    prompting = Prompting(
+        template=Prompter(backbone, read_architecture(backbone)).template,
+        **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens"}),
+    )
+    routing = Routing(
+        representation=router.representation,
+        layer=router.layer,
+        encoder=pin(router.encoder) if router.layer is None else None,
+        head="neighbors",
+        clusters=router.clusters,
+        fallback=router.fallback,
+    )
+    with ExitStack() as stack:
+
+        def folder(source: Artifact | Path) -> Path:
+            return source if isinstance(source, Path) else stack.enter_context(intact(source).on_disk())
+
+        head = folder(router.head)
+        files = {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
+        # The weights come from the head's own recipe, so they are the ones that the head was fitted on.
+        vectors = input_of(router.head, "vectors")
+        if weights := vectors and input_of(vectors, "funnel"):
+            files[pooler_file(router.representation)] = folder(weights) / WEIGHTS
+        folders = [ExpertFolder(e.id, e.title, folder(e.adapter), e.examples) for e in experts]
+        return write_bundle(out, pin(backbone), prompting, routing, files, folders)
+
+
+def intact(artifact: Artifact) -> Artifact:
+    if not artifact.is_intact():
+        raise InputError(f"{artifact.name} is missing or damaged. Run the study again to restore it.")
+    return artifact
+
+
+def input_of(artifact: Artifact, argument: str) -> Artifact | None:
+    """The artifact that this one was built from, by the name that it has in the recipe."""
+    if (name := artifact.manifest()["arguments"].get(argument)) is None:
+        return None
+    found = Artifact(artifact.workspace, *name.split("/"))
+    check_built_from(artifact, intact(found))
+    return found
+
+
+def check_built_from(artifact: Artifact, source: Artifact) -> None:
+    """A later run may have rebuilt `source` under the same key, with other content, and then stopped."""
+    if artifact.manifest()["inputs"].get(source.key) not in (None, source.digest()):
+        raise InputError(
+            f"{source.name} was rebuilt after {artifact.name} was made from it. Run the study again."
         )
-        with ExitStack() as stack:
-            head = stack.enter_context(self.head.on_disk())
-            files = {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
-            if self.funnel:
-                files[FUNNEL] = stack.enter_context(self.funnel.on_disk()) / WEIGHTS
-            return write_bundle(out, self.backbone, routing, files, experts)

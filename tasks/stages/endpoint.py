@@ -1,4 +1,4 @@
-"""What the steps that ask an endpoint share."""
+"""The base of the steps that send requests to another model: the judge, the tagger and synthesis."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class EndpointStep(Step):
-    """Its artifact counts its failures. While a reply is missing, each run builds it again to ask."""
+    """Its artifact counts the failed requests. While a reply is missing, every run asks for it again."""
 
     role: ClassVar[str]
 
@@ -31,7 +31,7 @@ class EndpointStep(Step):
         return "gpu" if self.endpoint.launched else "light"
 
     def connect(self, workspace: Workspace) -> "Endpoint":
-        from router_core.endpoint.client import Endpoint  # `openai` takes a second, and most runs never ask
+        from router_core.endpoint.client import Endpoint  # `openai` is slow to import and seldom needed
 
         return Endpoint(self.role, self.endpoint, self.vllm, Replies(workspace))
 

@@ -1,4 +1,4 @@
-"""Routing heads to timings."""
+"""Time the prefill with and without routing."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,13 +12,12 @@ from safetensors.numpy import load
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
 from router_core.bundle.folder import Bundle
-from router_core.bundle.packing import ExpertFolder
 from router_core.engines import EngineOptions, start_service
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
 from router_core.inference.loaded import LoadedBundle
 from router_core.latency.config import LatencyConfig
-from router_core.latency.timing import Work, parts, prefills, prompt_of_length, take_turns
+from router_core.latency.timing import Work, interleaved_timings, parts, prefills, prompt_of_length
 from router_core.partition.reduce import fit_reduction
 from router_core.pooling.config import EncoderConfig
 from router_core.progress import progress
@@ -26,7 +25,7 @@ from router_core.vllm.config import VllmConfig
 from storage.tables import read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
-from tasks.stages.bundle import RouterParts
+from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
 from tasks.stages.partition.clusters import CENTROIDS
 from tasks.stages.partition.head import FitHeadToClusters
 
@@ -40,9 +39,9 @@ class Latency(Step):
 
     head: FitHeadToClusters
     encoder_head: FitHeadToClusters | None
-    """Given, routing by the external encoder is timed too."""
+    """If given, routing by the external encoder is timed too."""
     two_pass: bool
-    """Whether to time routing in a pass of its own too."""
+    """Whether to time routing in a separate forward pass too."""
     backbone: BackboneConfig
     encoder: EncoderConfig
     lora: LoraSettings
@@ -73,7 +72,7 @@ class Latency(Step):
         rows = []
 
         async def record(work: Work, varying: str, **columns: Any) -> None:
-            async for name, repeat, milliseconds in take_turns(work, config.repeats):
+            async for name, repeat, milliseconds in interleaved_timings(work, config.repeats):
                 rows.append(
                     {
                         **columns,
@@ -110,14 +109,20 @@ class Latency(Step):
         return rows
 
     def _bundle(self, head: FitHeadToClusters, workspace: Workspace, folder: Path) -> Bundle:
-        router = RouterParts.of(self.backbone, self.encoder, head.vectors, head.artifact(workspace))
         ids = [f"c{cluster}" for cluster in range(head.partition.k)]
-        # The timed prompts are far from any data; falling back to the base model would spare them an adapter.
-        router.write(
-            folder / head.key,
-            [ExpertFolder(name, "", folder / "adapter") for name in ids],
+        # The timed prompts are far from any data; falling back to the base model would skip the adapter.
+        vectors = head.vectors
+        router = BundleRouter(
+            self.backbone,
+            self.encoder,
+            head.artifact(workspace),
+            vectors.representation,
+            vectors.layer,
             ids,
-            fallback=ids[0],
+            ids[0],
+        )
+        assemble_bundle(
+            folder / head.key, router, [BundleExpert(name, "", folder / "adapter") for name in ids]
         )
         return Bundle.open(folder / head.key)
 

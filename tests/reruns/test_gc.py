@@ -32,13 +32,13 @@ def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
 ):
     train = tasks.stages.experts.adapters.train_adapter
 
-    def stop_at_last(*arguments, label, slot, **options):
+    def stop_at_last(*arguments, label, store, **options):
         if label.endswith("c2"):
             with pytest.raises(InputError, match="'small' is running"):
                 cli("gc", "--workspace", workspace, "--delete")
-            slot.write(b"half trained")
+            store.write(b"half trained")
             raise KeyboardInterrupt
-        return train(*arguments, label=label, slot=slot, **options)
+        return train(*arguments, label=label, store=store, **options)
 
     config["experts"]["steps"] = 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -56,5 +56,5 @@ def test_the_ui_gets_a_tasks_progress_loss_and_pace(workspace, config, monkeypat
             artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}, type={"any_": ["progress"]})
         )
     assert re.search(r"plugin c1: +67% 2/3 .*step.*loss=\d", logs)
-    assert re.search(r"plugin c1: loss \d.* examples a second", logs)
+    assert re.search(r"plugin c1: loss \d.* examples per second", logs)
     assert {bar.description: bar.data for bar in bars}["lora funnel L1 plugin c1"] == 100

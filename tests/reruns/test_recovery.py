@@ -86,7 +86,9 @@ def test_a_truncated_shard_is_rebuilt_and_a_flipped_bit_is_named(workspace, conf
     cut.write_bytes(whole[0][:1000])
     flipped.write_bytes(whole[1][:1000] + bytes([whole[1][1000] ^ 1]) + whole[1][1001:])
     config["representations"], before = ["attention"], written(workspace)
-    with pytest.raises(InputError, match=f"{flipped.parent.name} is not as it was written. Run again"):
+    with pytest.raises(
+        InputError, match=f"{flipped.parent.name} does not match its recorded hash. Run again"
+    ):
         rebuilt(workspace, config, "partition")
     rebuilt(workspace, config, "partition")
     assert [cut.read_bytes(), flipped.read_bytes()] == whole

@@ -1,4 +1,4 @@
-"""Every row that a study skips or cuts short, with its file and line."""
+"""List every row that a study skips or truncates, with its file and line."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ class Omissions(Step):
 
     samples: Samples
     files: list[str]
-    """Their names, on which no other result depends."""
+    """The files' names. They are in no other step's key."""
     backbone: BackboneConfig
     replies: bool
-    """Whether any expert learns the replies."""
+    """Whether experts are trained. If not, long answers do not matter."""
 
     @classmethod
     def of(cls, samples: Samples, backbone: BackboneConfig, replies: bool) -> Self:

@@ -1,4 +1,4 @@
-"""Sources to samples with splits."""
+"""Read the data files, and give each row an id and a split."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,12 +36,12 @@ class Samples(Step):
 
     @cached_property
     def rows(self) -> list[StudySample]:
-        """Read from the source files; a study is checked against them before anything is built."""
+        """Read from the data files, so that a study can be checked before anything is built."""
         limits = {name: source.limit for name, source in self.sources.items()}
         return draw_samples({name: loaded.samples for name, loaded in self.loaded.items()}, limits, self.seed)
 
     def __getstate__(self) -> dict[str, object]:
-        """A worker gets the recipe, and reads the rows from the workspace."""
+        """Send a worker only the recipe. It reads the rows from the workspace."""
         return {name: value for name, value in vars(self).items() if name not in ("loaded", "rows")}
 
     def build(self, workspace: Workspace, out: Path) -> None:

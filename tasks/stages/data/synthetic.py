@@ -1,4 +1,4 @@
-"""A generator's settings to a data file."""
+"""Have a model write a data file."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A domain's questions to answers."""
+"""Generate each expert's answers to its questions."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,23 +6,26 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
 from router_core.data.sample import Split, StudySample
 from router_core.evaluation.scoring import majority_answer
 from router_core.experts.adapters import saved_adapter
+from router_core.experts.config import ExpertsConfig
 from router_core.experts.generation import generate
 from router_core.memory import AdaptiveBatchSize
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.generation import generate_with_vllm
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
+from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.adapters import Adapter, ImportedAdapter
 from tasks.stages.experts.subsets import RoutedSubset, Subset
+from tasks.stages.experts.systems import Expert, System
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Answers(Step):
     ignores = frozenset({"span"})
     weight = "gpu"
 
-    domain: Subset | RoutedSubset
+    subset: Annotated[Subset | RoutedSubset, RenamedFrom("domain")]
     backbone: BackboneConfig
     adapter: Adapter | ImportedAdapter | None
     batch_size: int = field(compare=False)
@@ -53,7 +56,7 @@ class Answers(Step):
             _write(out, samples, AdaptiveBatchSize(self.batch_size, "prompts").run(answer))
 
     def questions(self, workspace: Workspace) -> list[StudySample]:
-        return [sample for sample in self.domain.load(workspace) if sample.split == self.split]
+        return [sample for sample in self.subset.load(workspace) if sample.split == self.split]
 
     def adapter_folder(self, workspace: Workspace) -> AbstractContextManager[Path | None]:
         return self.adapter.artifact(workspace).on_disk() if self.adapter else nullcontext()
@@ -88,7 +91,7 @@ class VllmAnswers(BatchedStep, Answers):
 
 @dataclass(frozen=True)
 class MajorityAnswers(Step):
-    """The floor under every score: each source's commonest training answer, whatever the question."""
+    """The baseline that ignores the question, and gives its source's most common training answer."""
 
     stage = "answers"
     version = 1
@@ -108,6 +111,30 @@ class MajorityAnswers(Step):
 
 
 ByExpert = dict[str, Answers | MajorityAnswers]
+
+
+class SystemAnswers(NamedTuple):
+    system: System
+    by_expert: ByExpert
+
+
+def generate_answers(
+    systems: Sequence[System], backbone: BackboneConfig, config: ExpertsConfig, vllm: VllmConfig
+) -> list[SystemAnswers]:
+    def answer(system: System, expert: Expert) -> Answers:
+        common = expert.questions, backbone, expert.adapter, config.generation_batch_size, system.split
+        return (
+            VllmAnswers(*common, system=system.name, vllm=vllm)
+            if config.engine == "vllm"
+            else Answers(*common)
+        )
+
+    def by_expert(system: System) -> ByExpert:
+        if not system.experts:
+            return {system.name: MajorityAnswers(system.samples)}
+        return {expert_id: answer(system, expert) for expert_id, expert in system.experts.items()}
+
+    return [SystemAnswers(system, by_expert(system)) for system in systems]
 
 
 def load_answers(answers: ByExpert, workspace: Workspace) -> dict[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Given adapters' scores to a routing head, and to the scores of each way to pick among them."""
+"""The steps of `adopt`: fit a routing head to the scores of existing adapters, and score that routing."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from router_core.partition.feedback import best_single, gains, nearest_centroid, telling
+from router_core.partition.feedback import best_single, gains, informative_rows, nearest_centroid
 from router_core.partition.selection import Candidate
 from storage.tables import read_vectors
 from storage.workspace import Workspace
@@ -18,7 +18,7 @@ from tasks.stages.partition.choices import Choice
 from tasks.stages.partition.head import FitHead
 
 Policy = Literal["routed", "best_single", "nearest_centroid", "oracle"]
-# By adapter, its scores on one split.
+# Each adapter's scores on one split, by the adapter's id.
 Feedback = dict[str, Scores]
 
 
@@ -42,11 +42,11 @@ class FitHeadToScores(FitHead):
 
     def votes(self, workspace: Workspace) -> tuple[list[str], Tensor]:
         ids, scores = _matrix(self.train, workspace)
-        rows = telling(scores)
+        rows = informative_rows(scores)
         return [ids[row] for row in rows], torch.from_numpy(gains(scores)[rows]).float()
 
     def fallback(self, workspace: Workspace) -> int:
-        """Far prompts go to the best single adapter."""
+        """Prompts unlike the training data go to the best single adapter."""
         return best_single(_matrix(self.train, workspace)[1])
 
     def picks(self, workspace: Workspace, ids: list[str]) -> list[int]:

@@ -1,21 +1,26 @@
-"""One system's answers to scores."""
+"""Score each of a system's answers, and average the scores."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from router_core.data.sample import Split, StudySample
+from router_core.endpoint.config import EndpointConfig
 from router_core.evaluation.bootstrap import bootstrap_mean
 from router_core.evaluation.judge import JUDGE
+from router_core.evaluation.scorers import graded_scorers
 from router_core.evaluation.scoring import score_answer
+from router_core.extensions import Extension
+from router_core.settings import AddedLater
+from router_core.vllm.config import VllmConfig
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
-from tasks.engine.step import Step
+from tasks.engine.step import Columns, Step
 from tasks.stages.data.samples import Samples
-from tasks.stages.evaluation.answers import ByExpert, load_answers
+from tasks.stages.evaluation.answers import ByExpert, SystemAnswers, load_answers
 from tasks.stages.evaluation.verdicts import Verdicts
 
 OVERALL = "overall"
@@ -32,6 +37,8 @@ class Scores(Step):
     seed: int
     name: str = field(compare=False)
     split: Split = "test"
+    scorer: Annotated[Extension | None, AddedLater(None)] = None
+    """By default, each sample's format chooses the scorer."""
 
     @property
     def label(self) -> str:
@@ -44,7 +51,7 @@ class Scores(Step):
         samples = [sample for sample in self.samples.load(workspace) if sample.split == self.split]
         for sample in samples:
             if "scorer" not in (row := given[sample.sample_id]):
-                row["scorer"], row["score"] = score_answer(sample, row["answer"])
+                row["scorer"], row["score"] = score_answer(sample, row["answer"], self.scorer)
         write_scores(out, samples, given, self.seed)
 
     def load(self, workspace: Workspace) -> dict[str, dict[str, Any]]:
@@ -52,17 +59,36 @@ class Scores(Step):
         return {row["sample_id"]: row for row in read_table(self.artifact(workspace), "answers")}
 
 
+def score_answers(
+    answers: Sequence[SystemAnswers],
+    scorer: Extension | None,
+    judge: EndpointConfig | None,
+    vllm: VllmConfig,
+    seed: int,
+) -> list[tuple[Scores, Columns]]:
+    """Each system's scores. If there is a `judge`, it scores all answers except function calls."""
+    scores = []
+    for system, by_expert in answers:
+        samples, name, split = system.samples, system.name, system.split
+        verdicts = (
+            Verdicts(samples, by_expert, seed, name, split, endpoint=judge, vllm=vllm) if judge else None
+        )
+        scores.append((Scores(samples, by_expert, verdicts, seed, name, split, scorer), system.columns))
+    return scores
+
+
 def write_scores(
     out: Path, samples: Sequence[StudySample], scored: dict[str, dict[str, Any]], seed: int
 ) -> None:
-    """The scored answers, and their means by source and scorer."""
+    """Write the scored answers, and their means by source and scorer."""
     groups: dict[tuple[str, str], list[tuple[float | None, str]]] = defaultdict(list)
     for sample in samples:
         row = scored[sample.sample_id]
         for source in (sample.source, OVERALL):
             groups[source, row["scorer"]].append((row["score"], sample.unit))
-    exact = [own for (source, scorer), own in groups.items() if source == OVERALL and scorer != "chrf"]
-    if len(exact) > 1:  # the paper's average, over all that is either right or wrong
+    graded = graded_scorers()
+    exact = [own for (source, scorer), own in groups.items() if source == OVERALL and scorer not in graded]
+    if len(exact) > 1:  # the paper's average, over all answers that are either right or wrong
         groups[OVERALL, "accuracy"] = list(chain(*exact))
     means = ({"source": s, "scorer": scorer, **_mean(own, seed)} for (s, scorer), own in groups.items())
     write_table(out, "answers", scored.values())
@@ -70,7 +96,7 @@ def write_scores(
 
 
 def _mean(scored: list[tuple[float | None, str]], seed: int) -> dict[str, Any]:
-    """A failed verdict is neither right nor wrong."""
+    """An answer whose verdict failed is left out of the mean, and counted separately."""
     known = [(score, unit) for score, unit in scored if score is not None]
     scores, units = [score for score, _ in known], [unit for _, unit in known]
     estimate = asdict(bootstrap_mean(scores, units, seed)) if known else {"n": 0}

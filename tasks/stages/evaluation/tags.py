@@ -1,11 +1,13 @@
-"""Topics for the samples that have none. Nothing is trained on them, so another tagger retrains nothing."""
+"""Give a topic to the samples that have none. Topics only measure the clusters; nothing trains on them."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from router_core.endpoint.requests import count_failures
 from router_core.evaluation.tagging import nearest_categories, tag_request
+from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.pooling.encoder import encode, load_encoder
+from router_core.vllm.config import VllmConfig
 from storage.tables import read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -62,3 +64,14 @@ class NearestTags(Step):
             for sample_id, index in zip(ids, nearest, strict=True)
         )
         write_table(out, "tags", rows)
+
+
+def tag_topics(
+    encoded: EncodedVectors, categories: list[str] | None, config: TaggerConfig, vllm: VllmConfig
+) -> list[Step]:
+    """Use the tagger model if there is one, or else the encoder. Without `categories` nothing is tagged."""
+    if categories is None:
+        return []
+    if config.available:
+        return [LlmTags(encoded.samples, categories, endpoint=config, vllm=vllm)]
+    return [NearestTags(encoded, categories)]

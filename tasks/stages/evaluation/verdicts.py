@@ -1,6 +1,6 @@
-"""One system's answers to the judge's verdicts."""
+"""Ask the judge whether each of a system's answers is correct."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -35,7 +35,7 @@ class Verdicts(BatchedStep, EndpointStep):
 
     @property
     def batch(self) -> str:
-        """All systems together: a judge is started once, and the same answer is judged once."""
+        """All systems form one batch, so the judge starts once and sees each distinct answer once."""
         return f"{self.stage} {self.split}"
 
     @classmethod
@@ -61,3 +61,11 @@ class Verdicts(BatchedStep, EndpointStep):
             )
             write_table(out, "verdicts", rows)
             write_failures(out, count_failures(own))
+
+
+def check_judge(verdicts: Iterable[Verdicts | None], workspace: Workspace) -> None:
+    """Send the judge one request now. Otherwise a wrong URL would show only after training."""
+    needed = next((step for step in verdicts if step and not step.artifact(workspace).exists()), None)
+    if needed and needed.endpoint.url:
+        with needed.connect(workspace) as judge:
+            judge.check()

@@ -1,9 +1,9 @@
-"""A domain to a LoRA adapter."""
+"""Train one LoRA adapter, or import one that was trained elsewhere."""
 
 import logging
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
@@ -14,6 +14,7 @@ from router_core.experts.imported import ImportedLora
 from router_core.experts.training import balance_sources, train_adapter
 from storage.tables import write_table
 from storage.workspace import Workspace
+from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.experts.subsets import Subset
 
@@ -28,7 +29,7 @@ class Adapter(Step):
     resumable = True
     ignores = frozenset({"span"})
 
-    domain: Subset
+    subset: Annotated[Subset, RenamedFrom("domain")]
     backbone: BackboneConfig
     settings: LoraSettings
     first_block: int
@@ -46,7 +47,7 @@ class Adapter(Step):
         return self.settings.rank
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        rows = self.domain.load(workspace)
+        rows = self.subset.load(workspace)
         train, validation = ([row for row in rows if row.split == split] for split in ("train", "validation"))
         losses = train_adapter(
             shared_backbone(self.backbone),
@@ -58,7 +59,7 @@ class Adapter(Step):
             seed=self.seed,
             folder=out,
             label=self.label,
-            slot=self.checkpoint(workspace),
+            store=self.checkpoint(workspace),
         )
         sizes = {"train_rows": len(train), "validation_rows": len(validation)}
         write_table(

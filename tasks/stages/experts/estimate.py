@@ -1,4 +1,4 @@
-"""How long training will take."""
+"""Estimate how long LoRA training will take."""
 
 import logging
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ logger = logging.getLogger(__name__)
 
 
 def announce_training(adapters: Sequence[Adapter], workspace: Workspace, workers: Workers) -> None:
-    """Say how long these adapters will take, from a few timed steps at each depth."""
+    """Log the estimated training time, from a few timed steps for each number of adapted blocks."""
     if not adapters:
         return
 
     @task(persist_result=False, retries=workers.config.retries)
     def estimate() -> float:
         use_own_device()
-        backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].domain.samples.load(workspace)
+        backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].subset.samples.load(workspace)
         train = [sample for sample in samples if sample.split == "train"]
         depths = {adapter.first_block for adapter in adapters}
         pace = {depth: seconds_per_step(backbone, train, adapters[0].settings, depth) for depth in depths}

@@ -1,4 +1,4 @@
-"""The samples that one expert learns from and answers."""
+"""The samples that one expert is trained on, or has to answer."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class Subset:
 
 @dataclass(frozen=True)
 class RoutedSubset:
-    """The samples that a routing head sends to one cluster's expert, or with None to the fallback."""
+    """The samples that a routing head sends to one cluster's expert. Cluster None is the fallback."""
 
     head: FitHeadToClusters
     cluster: int | None

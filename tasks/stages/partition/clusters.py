@@ -1,24 +1,29 @@
-"""Vectors to clusters. The reduction is a step of its own, so that another K reuses it."""
+"""Reduce the vectors and cluster them. The reduction is its own step, so that another K reuses it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 from safetensors.numpy import save_file
 
+from router_core.extensions import Extension
+from router_core.partition.clusterers import find_clusterer
 from router_core.partition.clusters import cluster_points
-from router_core.partition.config import ReducerConfig
+from router_core.partition.config import PartitionConfig, ReducerConfig
 from router_core.partition.reduce import reduce_vectors
 from router_core.partition.tsne import tsne_2d
+from router_core.settings import AddedLater
 from storage.tables import read_table, read_vectors, write_table, write_vectors
 from storage.workspace import Workspace
-from tasks.engine.step import Step
+from tasks.engine.step import Columns, Step
 from tasks.stages.data.samples import Samples
-from tasks.stages.pooling.vectors import Vectors
+from tasks.stages.pooling.vectors import Vectors, VectorsBySeed
 
 CENTROIDS = "centroids.safetensors"
-_ON_A_MAP = 1000
+_MAP_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Reduced(Step):
     config: ReducerConfig
     seed: int
     sweep: bool = field(default=False, compare=False)
-    """Whether it is made only to see how much the seed or the reducer matters."""
+    """Whether it only measures how much the seed or the reducer matters, and gets no experts."""
 
     @property
     def variant(self) -> str:
@@ -54,6 +59,7 @@ class Partition(Step):
 
     reduced: Reduced
     k: int
+    method: Annotated[Extension, AddedLater("kmeans")]
 
     @property
     def vectors(self) -> Vectors:
@@ -64,8 +70,7 @@ class Partition(Step):
         return f"partition {self.vectors.name} k{self.k}{self.reduced.variant}"
 
     @property
-    def columns(self) -> dict[str, Any]:
-        """How SQL knows it."""
+    def columns(self) -> Columns:
         return {
             "partition_id": f"{self.vectors.name} k{self.k} {self.key[:6]}".replace(" ", "-"),
             "representation": self.vectors.representation,
@@ -79,7 +84,7 @@ class Partition(Step):
     def build(self, workspace: Workspace, out: Path) -> None:
         ids, train = _ids_and_train(self.vectors.samples, workspace)
         points = read_vectors(self.reduced.artifact(workspace), ids)
-        centroids, clusters = cluster_points(points, train, self.k, self.reduced.seed)
+        centroids, clusters = cluster_points(points, train, self.k, self.reduced.seed, self.method)
         save_file({"centroids": centroids}, out / CENTROIDS)
         rows = ({"sample_id": name, "cluster": cluster} for name, cluster in zip(ids, clusters, strict=True))
         write_table(out, "assignments", rows)
@@ -106,11 +111,28 @@ class Points(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         rows = self.reduced.vectors.samples.load(workspace)
-        ids = [row.sample_id for row in rows[:_ON_A_MAP]]  # they are in a seeded order
+        ids = [row.sample_id for row in rows[:_MAP_ROWS]]  # they are in a seeded order
         plane = tsne_2d(read_vectors(self.reduced.artifact(workspace), ids), self.reduced.seed).tolist()
         write_table(
             out, "points", ({"sample_id": i, "x": x, "y": y} for i, (x, y) in zip(ids, plane, strict=True))
         )
+
+
+def reduce_dimensions(
+    vectors: VectorsBySeed, layers: Sequence[int], config: PartitionConfig
+) -> list[Reduced]:
+    """For the vectors at these layers. All but the first seed and the first reducer are a sweep."""
+    return [
+        Reduced(step, reduction, seed, sweep=number > 0)
+        for number, (seed, reduction) in enumerate(product(vectors, config.reductions()))
+        for step in vectors[seed]
+        if step.layer is None or step.layer in layers
+    ]
+
+
+def cluster(reduced: Sequence[Reduced], ks: Sequence[int], config: PartitionConfig) -> list[Partition]:
+    method = find_clusterer(config.method)
+    return [Partition(space, k, method) for space, k in product(reduced, ks)]
 
 
 def _ids_and_train(samples: Samples, workspace: Workspace) -> tuple[list[str], np.ndarray]:

@@ -1,10 +1,12 @@
-"""A partition to the routing head that serves it."""
+"""Fit the routing head, which sends a new prompt to one of the clusters."""
 
 import logging
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import torch
 from safetensors.torch import save_file
@@ -12,10 +14,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from router_core.bundle.manifest import HEAD, REFERENCE
+from router_core.partition.config import RoutingConfig
 from router_core.partition.gates import FALLBACK, Reference
 from router_core.partition.head import Decisions, RoutingHead
 from storage.tables import read_table, read_vectors, write_table
 from storage.workspace import Workspace
+from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.partition.clusters import Partition
@@ -26,13 +30,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FitHead(Step):
-    """A head, and the route that it gives each sample. Subclasses say who votes for what."""
+    """Fits a `RoutingHead` and routes every sample with it. A subclass supplies the votes."""
 
     stage = "head"
     version = 3
 
     vectors: Vectors
-    general: Vectors
+    novelty: Annotated[Vectors, RenamedFrom("general")]
     false_alarms: float
 
     @abstractmethod
@@ -49,8 +53,8 @@ class FitHead(Step):
         voting, vectors = (
             torch.from_numpy(read_vectors(self.vectors.artifact(workspace), names)) for names in (voters, ids)
         )
-        general = read_novelty(self.general, workspace, ids)
-        train, validation = (general[[s == split for s in splits]] for split in ("train", "validation"))
+        novelty = read_novelty(self.novelty, workspace, ids)
+        train, validation = (novelty[[s == split for s in splits]] for split in ("train", "validation"))
         head = RoutingHead.fit(voting, votes, train, validation, self.false_alarms)
         if self.false_alarms and math.isinf(head.threshold):
             logger.info(
@@ -58,9 +62,9 @@ class FitHead(Step):
                 self.label,
                 splits.count("validation"),
             )
-        batches = [vars(head(vectors[i : i + 256], general[i : i + 256])) for i in range(0, len(ids), 256)]
+        batches = [vars(head(vectors[i : i + 256], novelty[i : i + 256])) for i in range(0, len(ids), 256)]
         found = Decisions(**{name: torch.cat([batch[name] for batch in batches]) for name in batches[0]})
-        reference = Reference.of(head.whiten(general), splits, found.cluster.masked_fill(found.far, FALLBACK))
+        reference = Reference.of(head.whiten(novelty), splits, found.cluster.masked_fill(found.far, FALLBACK))
 
         save_file(head.tensors(), out / HEAD)
         save_file(vars(reference), out / REFERENCE)
@@ -80,10 +84,6 @@ class FitHeadToClusters(FitHead):
 
     partition: Partition
 
-    @classmethod
-    def of(cls, partition: Partition, false_alarms: float) -> "FitHeadToClusters":
-        return cls(partition.vectors, novelty_vectors(partition.vectors), false_alarms, partition)
-
     @property
     def label(self) -> str:
         return f"head {self.vectors.name} k{self.partition.k}"
@@ -91,3 +91,14 @@ class FitHeadToClusters(FitHead):
     def votes(self, workspace: Workspace) -> tuple[list[str], Tensor]:
         ids, clusters = self.samples.ids(workspace, "train"), self.partition.load(workspace)
         return ids, F.one_hot(torch.tensor([clusters[name] for name in ids]), self.partition.k).float()
+
+
+def fit_heads(partitions: Sequence[Partition], config: RoutingConfig) -> list[FitHeadToClusters]:
+    """A head for each partition that is not part of a sweep."""
+    return [
+        FitHeadToClusters(
+            partition.vectors, novelty_vectors(partition.vectors), config.false_alarms, partition
+        )
+        for partition in partitions
+        if not partition.reduced.sweep
+    ]

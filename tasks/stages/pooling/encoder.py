@@ -1,10 +1,10 @@
-"""The sentence encoder's vector of each question."""
+"""Embed each question with the external sentence encoder."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from router_core.pooling.config import EncoderConfig, Representation
+from router_core.pooling.config import EncoderConfig
 from router_core.pooling.encoder import encode, load_encoder
 from storage.tables import write_vectors
 from storage.workspace import Workspace
@@ -16,10 +16,10 @@ from tasks.stages.data.samples import Samples
 class EncodedVectors(Step):
     stage = "vectors"
     version = 1
-    representation: ClassVar[Representation] = "encoder"
+    representation: ClassVar[str] = "encoder"
     name = "encoder"
     label = "vectors encoder"
-    layer = funnel = None
+    layer = trained = None
     weight = "gpu"
 
     samples: Samples

@@ -1,4 +1,7 @@
-"""Samples to token states. An index cuts a layer into shards; a shard of all layers takes one pass."""
+"""Run the backbone on the samples and store its hidden states, in shards.
+
+One forward pass writes a shard for every layer that is needed.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,9 +31,13 @@ from tasks.stages.data.samples import Samples
 _IGNORED = frozenset({"max_answer_tokens"})  # planning has already made room for it in max_tokens
 
 
+def hidden_states(samples: Samples, backbone: BackboneConfig, layers: Sequence[int]) -> "list[States]":
+    return [States(samples, backbone, layer) for layer in layers]
+
+
 @dataclass(frozen=True)
 class States(BatchedStep):
-    """Its artifact is the index."""
+    """One layer's hidden states. Its own artifact is only the index of the shards."""
 
     stage = "states"
     version = 1
@@ -57,16 +64,16 @@ class States(BatchedStep):
             write_table(out, "shard_index", ({**vars(shard), "key": shard.key} for shard in shards))
 
     def _ranges(self, workspace: Workspace) -> Iterator[tuple[str, int, int, int]]:
-        """Runs of a split's rows whose states fill one shard, with their bytes."""
+        """For each shard: its split, its first row, the row after its last, and its size in bytes."""
         architecture = read_architecture(self.backbone)
         prompter, splits = Prompter(self.backbone, architecture), _splits(self.samples, workspace)
-        a_token = architecture.width * getattr(torch, self.backbone.dtype).itemsize
+        bytes_per_token = architecture.width * getattr(torch, self.backbone.dtype).itemsize
         with progress("tokens", sum(map(len, splits.values())), "row") as bar:
             for split, table in splits.items():
                 start = filled = 0
                 rows = (sample for batch in table.to_batches(1000) for sample in to_samples(batch))
                 for row, sample in enumerate(rows):
-                    size = prompter.pooled_tokens(sample) * a_token
+                    size = prompter.pooled_tokens(sample) * bytes_per_token
                     if filled and filled + size > self.backbone.shard_mb * 1e6:
                         yield split, start, row, filled
                         start, filled = row, 0

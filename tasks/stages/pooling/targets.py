@@ -1,6 +1,7 @@
-"""The vectors that a distilled Funnel learns, from the encoder or from the backbone itself."""
+"""Compute the target vectors that a distilled Funnel learns, from the encoder or from the backbone."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 
 from router_core.data.sample import SPLITS, StudySample
+from router_core.pooling.config import FunnelConfig
 from router_core.pooling.encoder import encode, load_encoder
-from router_core.pooling.targets import content_targets, shared_parts
+from router_core.pooling.targets import content_targets, labels_of, mean_states, shared_parts
 from storage.tables import read_vectors, write_vectors
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -20,7 +22,7 @@ from tasks.stages.pooling.states import States
 
 @dataclass(frozen=True)
 class Targets(Step):
-    """Test rows have none: their answers are read by nothing but a scorer."""
+    """Test rows get no target, because only a scorer may read their answers."""
 
     stage = "targets"
     version = 1
@@ -81,17 +83,14 @@ class BackboneTargets(Targets):
 
     def sides(self, workspace: Workspace, rows: list[StudySample]) -> list[np.ndarray]:
         shards = self.states.load(workspace)
-        means = {
-            pair.sample_id: torch.stack(
-                [text.states.float().mean(dim=0) for text in (pair.question, pair.answer)]
-            )
-            for split in SPLITS[:2]
-            for pair in shards.pairs(split)
-        }
-        sides = torch.stack([means[row.sample_id] for row in rows], dim=1).numpy()
-        return shared_parts(list(sides), *labels_of(rows))
+        pairs = (pair for split in SPLITS[:2] for pair in shards.pairs(split))
+        return shared_parts(mean_states(pairs, [row.sample_id for row in rows]), *labels_of(rows))
 
 
-def labels_of(rows: list[StudySample]) -> tuple[list[str | None], np.ndarray]:
-    """All that a recipe knows of a row beside its text: its language, and whether it is for training."""
-    return [row.language for row in rows], np.array([row.split == "train" for row in rows])
+def training_targets(
+    states: Sequence[States], encoded: EncodedVectors, config: FunnelConfig
+) -> dict[int, Targets]:
+    """The targets for each layer. The encoder's are the same for all layers."""
+    if config.recipe == "encoder_free":
+        return {layer_states.layer: BackboneTargets(layer_states) for layer_states in states}
+    return dict.fromkeys((layer_states.layer for layer_states in states), EncoderTargets(encoded))

@@ -1,14 +1,19 @@
-"""Token states to a trained Funnel."""
+"""Train the poolers that have weights: the Funnel, and any other that has a `fit`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+import torch
+from safetensors.torch import save_file
 
 from router_core.backbone.resolve import choose_device
+from router_core.errors import InputError
+from router_core.extensions import Extension
 from router_core.pooling.config import FunnelConfig
-from router_core.pooling.funnel import Funnel
 from router_core.pooling.funnel_training import train_funnel
+from router_core.pooling.poolers import has_weights
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -29,12 +34,11 @@ class TrainedFunnel(Step):
     config: FunnelConfig
     seed: int
     targets: Targets | None
+    """None for the paper's recipe."""
 
     @property
     def label(self) -> str:
-        return f"funnel L{self.states.layer}" + (
-            f" seed {self.seed}" if self.seed != self.states.samples.seed else ""
-        )
+        return _label("funnel", self.states, self.seed)
 
     def build(self, workspace: Workspace, out: Path) -> None:
         device = choose_device(self.states.backbone.device)
@@ -45,6 +49,56 @@ class TrainedFunnel(Step):
         save_file(student.cpu().state_dict(), out / WEIGHTS)
         write_table(out, "funnel_curves", map(asdict, curves))
 
-    def load(self, workspace: Workspace) -> Funnel:
-        with self.artifact(workspace).on_disk() as folder:
-            return Funnel.from_weights(load_file(folder / WEIGHTS))
+
+@dataclass(frozen=True)
+class FittedPooler(Step):
+    stage = "pooler"
+    version = 1
+    weight = "gpu"
+
+    states: States
+    pooler: Extension
+    seed: int
+    targets: Targets
+
+    @property
+    def label(self) -> str:
+        return _label(self.pooler.name, self.states, self.seed)
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        targets, pairs = self.targets.load(workspace), self.states.load(workspace).pairs("train")
+        examples = ((pair.question.states.float(), targets[pair.sample_id]) for pair in pairs)
+        torch.manual_seed(self.seed)
+        with self.pooler.reporting_errors():
+            weights = self.pooler.load().fit(examples, self.seed)
+        if not (isinstance(weights, Mapping) and all(map(torch.is_tensor, weights.values()))):
+            raise InputError(f"`fit` of the pooler {self.pooler.name} must return a dict of tensors.")
+        save_file({name: w.detach().cpu().contiguous().clone() for name, w in weights.items()}, out / WEIGHTS)
+
+
+TrainedPooler = TrainedFunnel | FittedPooler
+# By the pooler's name, the layer and the study's seed.
+TrainedPoolers = dict[tuple[str, int, int], TrainedPooler]
+
+
+def train_poolers(
+    states: Sequence[States],
+    targets: Mapping[int, Targets],
+    poolers: Sequence[Extension],
+    config: FunnelConfig,
+    seeds: Sequence[int],
+) -> TrainedPoolers:
+    def train(pooler: Extension, states: States, seed: int) -> TrainedPooler:
+        if pooler.name != "funnel":
+            return FittedPooler(states, pooler, seed, targets[states.layer])
+        own_targets = None if config.recipe == "paper" else targets[states.layer]
+        return TrainedFunnel(states, config, seed if config.seed is None else config.seed, own_targets)
+
+    return {
+        (pooler.name, layer_states.layer, seed): train(pooler, layer_states, seed)
+        for pooler, layer_states, seed in product(filter(has_weights, poolers), states, seeds)
+    }
+
+
+def _label(name: str, states: States, seed: int) -> str:
+    return f"{name} L{states.layer}" + (f" seed {seed}" if seed != states.samples.seed else "")

@@ -1,26 +1,31 @@
-"""One vector a sample, by each representation."""
+"""Pool each question's hidden states into one vector."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from safetensors.torch import load_file
 
 from router_core.backbone.batching import batches_by_length
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.tokens import TokenBatch
 from router_core.data.sample import SPLITS
+from router_core.errors import InputError
+from router_core.extensions import Extension
 from router_core.partition.head import NoveltyVectors
-from router_core.pooling.config import Representation
-from router_core.pooling.fixed import FIXED_POOLERS
-from router_core.pooling.folded import FoldedFunnel
+from router_core.pooling.pooler import Pooler
+from router_core.pooling.poolers import find_pooler
 from router_core.progress import progress
 from storage.tables import read_table, read_vectors, write_table, write_vectors
 from storage.workspace import Workspace
+from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.pooling.encoder import EncodedVectors
 from tasks.stages.pooling.states import States
-from tasks.stages.pooling.training import TrainedFunnel
+from tasks.stages.pooling.training import WEIGHTS, TrainedPooler, TrainedPoolers
 
 
 @dataclass(frozen=True)
@@ -30,12 +35,17 @@ class PooledVectors(Step):
     weight = "gpu"
 
     states: States
-    representation: Representation
-    funnel: TrainedFunnel | None = None
+    pooler: Annotated[Extension, RenamedFrom("representation")]
+    trained: Annotated[TrainedPooler | None, RenamedFrom("funnel")] = None
+    """The pooler's weights, if it has any."""
 
     @property
     def samples(self) -> Samples:
         return self.states.samples
+
+    @property
+    def representation(self) -> str:
+        return self.pooler.name
 
     @property
     def layer(self) -> int:
@@ -52,30 +62,58 @@ class PooledVectors(Step):
     def build(self, workspace: Workspace, out: Path) -> None:
         backbone, shards = self.states.backbone, self.states.load(workspace)
         device = choose_device(backbone.device)
-        pool = (
-            FoldedFunnel(self.funnel.load(workspace).to(device))
-            if self.funnel
-            else FIXED_POOLERS[self.representation]
-        )
-        sample_ids, vectors, lengths = [], [], []
+        pool = Pooler(self.pooler, self._weights(workspace, device))
+        sample_ids, batches, lengths = [], [], []
         with progress(self.label, sum(map(shards.count, SPLITS)), "text") as bar:
             for ids, texts in shards.questions():
                 tokens = [len(text.states) for text in texts]
                 lengths += [{"sample_id": name, "tokens": n} for name, n in zip(ids, tokens, strict=True)]
                 for batch in batches_by_length(tokens, backbone.batch_tokens):
                     sample_ids += [ids[index] for index in batch]
-                    vectors.append(pool(TokenBatch.of([texts[index] for index in batch], device)).cpu())
+                    batches.append(pool(TokenBatch.of([texts[index] for index in batch], device)).cpu())
                     bar.update(len(batch))
-        write_vectors(out, sample_ids, torch.cat(vectors).numpy())
+        if len({batch.shape[1] for batch in batches}) > 1 or not all(b.isfinite().all() for b in batches):
+            raise InputError(
+                f"The pooler {self.representation} must give every prompt a finite vector of the same width."
+            )
+        write_vectors(out, sample_ids, torch.cat(batches).numpy())
         write_table(out, "lengths", lengths)
+
+    def _weights(self, workspace: Workspace, device: torch.device) -> dict[str, torch.Tensor] | None:
+        if self.trained is None:
+            return None
+        with self.trained.artifact(workspace).on_disk() as folder:
+            return {name: tensor.to(device) for name, tensor in load_file(folder / WEIGHTS).items()}
 
 
 Vectors = PooledVectors | EncodedVectors
+# For each of the study's seeds, the vectors of every representation at every layer.
+VectorsBySeed = dict[int, list[Vectors]]
+
+
+def pool_states(
+    states: Sequence[States],
+    trained: TrainedPoolers,
+    encoded: EncodedVectors,
+    representations: Sequence[str],
+    seeds: Sequence[int],
+) -> VectorsBySeed:
+    def vectors(representation: str, seed: int) -> list[Vectors]:
+        if representation == "encoder":
+            return [encoded]
+        pooler = find_pooler(representation)
+        return [PooledVectors(s, pooler, trained.get((pooler.name, s.layer, seed))) for s in states]
+
+    return {seed: [step for name in representations for step in vectors(name, seed)] for seed in seeds}
 
 
 def novelty_vectors(vectors: Vectors) -> Vectors:
-    """What a routing head reads beside `vectors`, to notice what it has not seen."""
-    return PooledVectors(vectors.states, "average") if isinstance(vectors, PooledVectors) else vectors
+    """The second input of a routing head, which it uses to detect prompts unlike the training data."""
+    return (
+        PooledVectors(vectors.states, find_pooler("average"))
+        if isinstance(vectors, PooledVectors)
+        else vectors
+    )
 
 
 def read_novelty(step: Vectors, workspace: Workspace, sample_ids: list[str]) -> NoveltyVectors:

@@ -11,22 +11,22 @@ from router_core.data.choices import Reading
 from router_core.data.readers import ReaderName
 from router_core.errors import InputError
 
-# But for `column`, each is named as a source's config key.
+# Except for `column`, each flag has the name of a source's config key.
 _FLAGS: dict[str, tuple[Any, str | None, str]] = {
-    "column": (list[str], "FIELD=NAME", "The file's column for a field; repeat it to join columns."),
+    "column": (list[str], "FIELD=NAME", "Which column holds a field. Repeat it to join several columns."),
     "answer_as": (Reading, None, "How multiple-choice answers name their option."),
-    "encoding": (str, None, "Of a text file that is not UTF-8."),
-    "delimiter": (str, None, "Of a CSV file."),
+    "encoding": (str, None, "The encoding of a text file that is not UTF-8."),
+    "delimiter": (str, None, "The delimiter of a CSV file."),
     "quoted": (bool, None, "Whether double quotes enclose cells."),
-    "sheet": (str, None, "The one sheet of a workbook to read."),
-    "turns": (Literal["last", "all"], None, "Which of a chat's exchanges are samples. Default: the last."),
-    "max_bad_rows": (float, "SHARE", "Skip malformed rows, up to this share of all."),
-    "reader": (ReaderName, None, "The public data set whose layout it has."),
+    "sheet": (str, None, "Read only this sheet of a workbook."),
+    "turns": (Literal["last", "all"], None, "Which replies of a chat to learn. Default: the last."),
+    "max_bad_rows": (float, "SHARE", "Skip malformed rows, up to this share (0 to 1) of all rows."),
+    "reader": (ReaderName, None, "Read the file as this public data set."),
 }
 
 
 def reads_data(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags. Those that were set reach it as `**reading`."""
+    """Add the flags to a command. It receives those that were set as `**reading`."""
 
     @wraps(command)
     def with_flags(**arguments: Any) -> None:
@@ -39,7 +39,9 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
             name,
             Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[kind | None, Option(metavar=shape, help=text, rich_help_panel="Reading")],
+            annotation=Annotated[
+                kind | None, Option(metavar=shape, help=text, rich_help_panel="Reading the data")
+            ],
         )
         for name, (kind, shape, text) in _FLAGS.items()
     ]

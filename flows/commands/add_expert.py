@@ -1,0 +1,50 @@
+"""`funnel-router add-expert`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from flows.commands import options as opt
+from flows.commands.data_options import reads_data
+from flows.commands.launching import import_flows, launching, run_name, with_scorer
+from flows.commands.summary import print_summary
+from flows.config_file import train_config
+from router_core.bundle.folder import Bundle
+
+
+@reads_data
+def add_expert(
+    bundle: opt.BundlePath,
+    files: opt.DataFiles,
+    out: opt.Out,
+    name: Annotated[
+        str | None,
+        Option(help="The expert's name. Default: its most common topic or endpoint, or the file's name."),
+    ] = None,
+    adapter: Annotated[
+        str | None, Option(metavar="FOLDER", help="Use this PEFT adapter instead of training one.")
+    ] = None,
+    model: opt.BaseCopy = None,
+    workspace: opt.WorkspacePath = "workspace",
+    overrides: opt.Overrides = None,
+    scorer: opt.Scorer = None,
+    **reading: Any,
+) -> None:
+    """Add an expert for new data to a bundle, and count the old prompts that change expert."""
+    opened = Bundle.open(bundle)
+    base = model or opened.manifest.base.model
+    config = train_config(files, base, with_scorer(overrides, scorer), name=run_name("add", out), **reading)
+
+    import_flows()
+    from flows.extend import add_expert as flow
+    from flows.extend import plan_addition
+
+    with launching(workspace, lambda: plan_addition(config, opened, out, workspace, adapter)):
+        added = flow(config, bundle, out, workspace, name, adapter)
+    print_summary(workspace, added.run_id, "scores")
+    moved = ", ".join(f"{count} from {expert}" for expert, count in added.moved.items())
+    print(f"The expert {added.expert} gets {added.reached} of the {added.new_prompts} new test prompts.")
+    print(
+        f"Of {added.old_prompts} old test prompts, {sum(added.moved.values())} change expert"
+        + (f": {moved}." if moved else ".")
+    )

@@ -1,0 +1,22 @@
+"""`funnel-router demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from flows.commands import options as opt
+from flows.commands.launching import train_bundle
+from flows.commands.summary import print_summary
+from flows.config_file import load_config
+
+
+def demo(
+    workspace: opt.WorkspacePath = "workspace",
+    out: Annotated[str | None, Option(metavar="BUNDLE", help="Default: `bundle` in the workspace.")] = None,
+    overrides: opt.Overrides = None,
+) -> None:
+    """Run a small study on built-in, model-written data. Needs no key, server or GPU."""
+    config = load_config("demo", overrides or [])
+    out = out or ("bundle" if "://" in workspace else str(Path(workspace) / "bundle"))
+    print_summary(workspace, train_bundle(config, out, workspace), "clusters", "partitions", "scores")

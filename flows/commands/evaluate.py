@@ -1,0 +1,34 @@
+"""`funnel-router evaluate`."""
+
+from typing import Any
+
+from flows.commands import options as opt
+from flows.commands.data_options import reads_data
+from flows.commands.output import print_records
+from router_core import read_samples
+
+
+@reads_data
+def evaluate(
+    bundle: opt.BundlePath,
+    file: opt.DataFile,
+    scorer: opt.Scorer = None,
+    format: opt.RowFormat = "table",
+    model: opt.BaseCopy = None,
+    device: opt.Device = "auto",
+    dtype: opt.Dtype = "auto",
+    **reading: Any,
+) -> None:
+    """Score a bundle on every row of a file."""
+    samples = read_samples(file, **reading)
+
+    from router_core import Router
+    from router_core.evaluation import bundle_scores
+    from router_core.evaluation.scorers import find_scorer
+    from router_core.evaluation.scoring import check_formats
+
+    chosen = None if scorer is None else find_scorer(scorer)
+    if chosen:
+        check_formats(chosen, samples)
+    router = Router.load(bundle, model=model, device=device, dtype=dtype)
+    print_records(format, bundle_scores.evaluate(router, samples, chosen))

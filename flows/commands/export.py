@@ -1,0 +1,35 @@
+"""`funnel-router export`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from flows.commands import options as opt
+from router_core.experts.config import Regime
+
+
+def export(
+    out: opt.Out,
+    workspace: opt.WorkspacePath = "workspace",
+    run: Annotated[
+        str | None, Option(metavar="NAME|ID", help="The run, if the workspace has several.")
+    ] = None,
+    representation: Annotated[str | None, Option(metavar="NAME", help="Such as funnel or average.")] = None,
+    layer: Annotated[int | None, Option(help="The routing layer.")] = None,
+    k: Annotated[int | None, Option(help="The number of clusters.")] = None,
+    regime: Annotated[Regime | None, Option(help="Which blocks the adapters change.")] = None,
+    examples: opt.Examples = 0,
+) -> None:
+    """Write a study's experts as a bundle. If it trained several sets, select one with the options."""
+    from flows.export import export as export_bundle
+
+    export_bundle(
+        out,
+        workspace,
+        run=run,
+        representation=representation,
+        layer=layer,
+        k=k,
+        regime=regime,
+        examples=examples,
+    )

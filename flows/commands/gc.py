@@ -1,0 +1,33 @@
+"""`funnel-router gc`."""
+
+from collections import defaultdict
+from typing import Annotated
+
+from typer import Option
+
+from flows.commands import options as opt
+from flows.commands.output import print_table
+
+
+def gc(
+    workspace: opt.WorkspacePath = "workspace",
+    states: Annotated[
+        bool, Option("--states", help="Include all hidden states. They are recomputed when needed.")
+    ] = False,
+    delete: Annotated[
+        bool, Option("--delete", help="Delete the files. Without this, only list them.")
+    ] = False,
+) -> None:
+    """List or delete cached files that only older runs needed."""
+    from storage.garbage import collect
+    from storage.workspace import Workspace
+
+    sizes = defaultdict(list)
+    found = collect(Workspace.open(workspace), states, delete)
+    for garbage in found:
+        sizes[garbage.kind].append(garbage.size)
+    rows = [(kind, len(own), round(sum(own) / 1e6, 1)) for kind, own in sizes.items()]
+    if rows:
+        print_table(["kind", "items", "MB"], rows)
+    total = f"{sum(garbage.size for garbage in found) / 1e6:,.1f} MB"
+    print(f"Freed {total}." if delete else f"--delete would free {total}.")

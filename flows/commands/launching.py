@@ -1,0 +1,58 @@
+"""What the commands that run a flow have in common."""
+
+import gc
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from flows.commands.console import quiet_prefect, warnings_only
+from flows.config import StudyConfig, TrainConfig
+
+
+def import_flows() -> None:
+    """Import with the garbage collector off. The libraries create millions of objects that it would scan."""
+    gc.disable()
+    try:
+        import_module("flows.train")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def launching(workspace: str, check: Callable[[], object]) -> Iterator[None]:
+    """Run `check`, then start Prefect. The flow checks its input too, but only once the server is up."""
+    from storage.workspace import Workspace
+
+    Workspace.at(workspace)
+    with warnings_only():
+        check()
+
+    from flows.runtime.server import prefect_server
+
+    quiet_prefect()
+    with prefect_server():
+        yield
+
+
+def train_bundle(config: StudyConfig, out: str, workspace: str, examples: int = 0) -> str:
+    """Returns the run's id."""
+    import_flows()
+    from flows.train import plan_training, train
+
+    with launching(workspace, lambda: plan_training(config, out, workspace)):
+        return train(TrainConfig.model_validate(config), out, workspace, examples)
+
+
+def run_name(command: str, out: str) -> str:
+    return f"{command}-{Path(out).resolve().name}"
+
+
+def with_scorer(overrides: list[str] | None, scorer: str | None) -> list[str]:
+    """`--scorer X` is short for `--set scorer=X`."""
+    return [
+        *(overrides or []),
+        *([] if scorer is None else [f"scorer={json.dumps(scorer, ensure_ascii=False)}"]),
+    ]

@@ -1,0 +1,27 @@
+"""`funnel-router report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from flows.commands import options as opt
+
+
+def report(
+    workspace: opt.WorkspacePath = "workspace",
+    run: opt.Run = None,
+    svg: Annotated[
+        Path | None, Option(metavar="DIR", help="Also write each figure as an SVG file into this folder.")
+    ] = None,
+) -> None:
+    """Write a run's findings, tables and figures to report.html in the workspace."""
+    from storage.report.page import render_report, save_report, write_figures
+    from storage.warehouse import run_results
+    from storage.workspace import Workspace
+
+    space = Workspace.open(workspace)
+    with run_results(space, run) as results:
+        print(save_report(render_report(results, space), space))
+        for path in write_figures(results, svg) if svg else ():
+            print(path)

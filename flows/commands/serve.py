@@ -1,0 +1,51 @@
+"""`funnel-router serve`."""
+
+from typing import Annotated, Literal
+
+from typer import Option
+
+from flows.commands import options as opt
+from router_core import InputError
+from router_core.bundle.folder import Bundle
+from router_core.errors import require
+from router_core.vllm.config import VllmConfig
+
+
+def serve(
+    bundle: opt.BundlePath,
+    engine: Annotated[
+        Literal["transformers", "vllm"] | None,
+        Option(help="What generates the replies. Default: transformers, in this process."),
+    ] = None,
+    upstream: Annotated[
+        str | None,
+        Option(metavar="URL", help="Only route here, and generate on the vLLM server at this URL."),
+    ] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8000,
+    model: opt.BaseCopy = None,
+    device: opt.Device = "auto",
+    dtype: opt.Dtype = "auto",
+    max_requests: Annotated[
+        int, Option(min=1, help="The most requests at once. Further ones get status 429.")
+    ] = 64,
+    max_reply_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 1024,
+    vllm_executable: Annotated[
+        str, Option(metavar="PATH", envvar="FUNNEL_ROUTER_VLLM", help="The `vllm` command to start.")
+    ] = "vllm",
+    vllm_arg: Annotated[
+        list[str] | None, Option(help="An extra argument for `vllm serve`. Can be repeated.")
+    ] = None,
+) -> None:
+    """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
+    if upstream is not None and engine is not None:
+        raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
+    require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client")
+    opened = Bundle.open(bundle)
+
+    from router_core.engines import EngineOptions
+    from router_core.serving.server import serve as run_server
+
+    vllm = VllmConfig(executable=vllm_executable, arguments=vllm_arg or [])
+    options = EngineOptions(engine or "transformers", upstream, model, device, dtype, max_reply_tokens, vllm)
+    run_server(opened, options, host, port, max_requests)

@@ -1,0 +1,35 @@
+"""`funnel-router synthesize`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flows.commands import options as opt
+from flows.commands.launching import launching
+from flows.commands.output import print_table
+from flows.config_file import with_overrides
+from router_core.synthesis.config import Kind, SynthesisConfig
+
+
+def synthesize(
+    kind: Annotated[Kind, Argument(help="Function calls, or questions on manuals.")],
+    out: Annotated[str, Option(metavar="FILE", help="The .jsonl file to write.")],
+    files: Annotated[
+        list[str] | None, Argument(help="For `manual`: PDF or Markdown files, or folders.")
+    ] = None,
+    url: Annotated[str | None, Option(help="The URL of an OpenAI-compatible API.")] = None,
+    model: Annotated[str | None, Option(metavar="ID", help="The model that writes the data.")] = None,
+    workspace: opt.WorkspacePath = "workspace",
+    overrides: opt.Overrides = None,
+) -> None:
+    """Have a model write training data. A rerun continues where the last one stopped."""
+    endpoint = {name: value for name, value in (("url", url), ("model", model)) if value is not None}
+    values = {"kind": kind, "files": files or [], "endpoint": endpoint}
+    config = SynthesisConfig.parse(with_overrides(values, overrides or []))
+
+    from flows.synthesize import plan_synthesis
+    from flows.synthesize import synthesize as flow
+
+    with launching(workspace, lambda: plan_synthesis(config, out, workspace)):
+        counts = flow(config, out, workspace)
+    print_table(["outcome", "count"], list(counts.items()), out)

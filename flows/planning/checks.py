@@ -1,0 +1,139 @@
+"""What is checked before a run starts. Each check raises `InputError` with the cause and the remedy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from flows.config import StudyConfig, Until
+from router_core.backbone.architecture import Architecture
+from router_core.backbone.prompts import Prompter
+from router_core.bundle.packing import check_destination
+from router_core.data.sample import StudySample
+from router_core.errors import InputError
+from router_core.evaluation.judge import JUDGE
+from router_core.evaluation.scoring import check_formats, score_answer
+from router_core.experts.config import PROJECTIONS, ExpertsConfig
+from router_core.extensions import Extension
+from router_core.partition.reduce import MIN_TRAIN_ROWS
+from router_core.partition.selection import MIN_VALIDATION_ROWS
+from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
+from router_core.pooling.poolers import has_weights
+from tasks.stages.evaluation.scores import OVERALL
+
+
+def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: Until | None) -> None:
+    if any(source.name == OVERALL for source in config.sources):
+        raise InputError(f"sources: {OVERALL!r} names the scores over all sources. Choose another `name`.")
+    train = [row for row in rows if row.split == "train"]
+    distinct = len({row.user_turn for row in train})
+    if isinstance(config.partition.k, list) and k > distinct:
+        raise InputError(
+            f"partition.k is {k}, but the training split has only {distinct} different questions "
+            f"(of {len(rows)} rows). Lower K or add data."
+        )
+    if distinct < MIN_TRAIN_ROWS:
+        raise InputError(
+            f"The training split has {distinct} different questions (of {len(rows)} rows); "
+            f"clustering needs at least {MIN_TRAIN_ROWS}."
+        )
+    held_out = sum(row.split == "validation" for row in rows)
+    if "auto" in (config.layers, config.partition.k) and held_out < MIN_VALIDATION_ROWS:
+        raise InputError(
+            f"`auto` chooses on the validation split, which has {held_out} rows and needs "
+            f"{MIN_VALIDATION_ROWS}. Add data, or give layers and partition.k as numbers."
+        )
+    if until is not None:
+        return
+    if not any(row.split == "test" for row in rows):
+        raise InputError(
+            f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} groups, is in the test "
+            "split, so nothing could be scored. Add data, mark test rows in a `split` column, "
+            "or pass --until partition."
+        )
+    untrained = {row.source for row in rows} - {row.source for row in train}
+    if untrained and "by_source" in config.experts.baselines:
+        raise InputError(
+            f"The source {min(untrained)!r} has no training rows, so it cannot have its own adapter. "
+            "Take by_source out of experts.baselines."
+        )
+
+
+def check_poolers(poolers: Sequence[Extension]) -> None:
+    for pooler in poolers:
+        if has_weights(pooler) and pooler.name != "funnel" and not hasattr(pooler.load(), "fit"):
+            raise InputError(
+                f"The pooler {pooler.name} is a class, so it needs a static method fit(examples, seed). "
+                "A pooler without weights is a plain function."
+            )
+
+
+def check_scorer(scorer: Extension, rows: Sequence[StudySample]) -> None:
+    """Scoring comes after training, so try the scorer now, on one gold answer."""
+    if scorer.name == JUDGE:
+        raise InputError(f"The name {JUDGE!r} is reserved for the judge's scores. Rename your scorer.")
+    check_formats(scorer, rows)
+    score_answer(rows[0], rows[0].reply, scorer)
+
+
+def check_model(model: str, architecture: Architecture, layer: int, experts: ExpertsConfig | None) -> None:
+    """`experts` is None if the run trains none."""
+    if layer >= architecture.depth:
+        raise InputError(
+            f"layers has {layer}, but {model} has {architecture.depth} blocks, "
+            f"numbered 0 to {architecture.depth - 1}."
+        )
+    if experts:
+        regimes = {*experts.regimes, *(experts.baseline_regimes or ())}
+        check_adaptable(model, architecture, layer if "plugin" in regimes else None)
+
+
+def check_adaptable(model: str, architecture: Architecture, plugin_layer: int | None) -> None:
+    if not architecture.causal:
+        raise InputError(f"{model} is an encoder and cannot generate answers. Pass --until partition.")
+    if missing := [name for name in PROJECTIONS if name not in architecture.linear_layers]:
+        raise InputError(
+            f"The blocks of {model} lack {', '.join(missing)}, which the experts adapt. "
+            "Use a Llama-like model, or pass --until partition."
+        )
+    if plugin_layer == architecture.depth - 1:
+        raise InputError(
+            f"layers has {plugin_layer}, the last block of {model}, which leaves no block for a plugin "
+            "adapter. Choose a lower layer, or experts.regimes: [all_layers]."
+        )
+
+
+def check_template(prompter: Prompter, rows: Sequence[StudySample]) -> None:
+    """Render one chat for each sequence of roles, because a chat template may reject some."""
+    for row in {tuple(turn["role"] for turn in row.history): row for row in rows}.values():
+        prompter.question(row)
+
+
+def check_one_bundle(config: StudyConfig) -> None:
+    """The config must give exactly one set of experts."""
+    settings: dict[str, Sequence[object]] = {
+        "experts.representations": config.routed,
+        "layers": config.layers if isinstance(config.layers, list) else [None],
+        "partition.k": config.partition.k if isinstance(config.partition.k, list) else [None],
+        "experts.regimes": config.experts.regimes,
+    }
+    for key, values in settings.items():
+        if len(values) != 1:
+            raise InputError(
+                f"One bundle needs one value in {key}, not {values}. Compare several with `study`."
+            )
+    check_servable(config.routed)
+
+
+def check_servable(representations: Sequence[str]) -> None:
+    """A bundle may come from anyone, so it never names code to import."""
+    for name in representations:
+        if name not in BUILT_IN_REPRESENTATIONS:
+            raise InputError(
+                f"A bundle can only use a built-in pooler, and {name} is your own. Compare it with `study`. "
+                "To serve it, add it to the table in router_core/pooling/poolers."
+            )
+
+
+def check_out(out: str, workspace: str) -> None:
+    check_destination(Path(out))
+    if "://" not in workspace and Path(workspace).resolve().is_relative_to(Path(out).resolve()):
+        raise InputError(f"--out {out} would hold the workspace {workspace}. Keep the two apart.")

@@ -1,0 +1,37 @@
+"""The table of scorers. To add one, write a file in this folder and a line in `SCORERS`.
+
+A scorer gives one answer a number, and higher is better:
+
+    def my_scorer(sample: Sample, answer: str) -> float:
+"""
+
+from typing import NamedTuple
+
+from router_core.data.sample import Format
+from router_core.extensions import Extension, find_extension
+
+
+class BuiltIn(NamedTuple):
+    reference: str
+    title: str
+    """What the report calls its mean."""
+    binary: bool = True
+    """Whether an answer is either right or wrong. Only such scores count towards the overall accuracy."""
+    only_for: Format | None = None
+
+
+SCORERS = {
+    "endpoint": BuiltIn(f"{__name__}.endpoint:endpoint_match", "endpoint accuracy", only_for="call"),
+    "choice": BuiltIn(f"{__name__}.choice:choice_match", "multiple-choice accuracy", only_for="mcq"),
+    "chrf": BuiltIn(f"{__name__}.chrf:chrf", "chrF", binary=False),
+}
+DEFAULT_SCORERS: dict[Format, str] = {"call": "endpoint", "mcq": "choice", "qa": "chrf"}
+
+
+def find_scorer(choice: str) -> Extension:
+    return find_extension("scorer", choice, {name: entry.reference for name, entry in SCORERS.items()})
+
+
+def graded_scorers() -> list[str]:
+    """The built-in scorers that give partial credit."""
+    return [name for name, entry in SCORERS.items() if not entry.binary]
