@@ -1,9 +1,13 @@
 """The manual keeps up with the product."""
 
 import re
+import shlex
+import sys
 from pathlib import Path
 
-from studies import values
+import yaml
+from studies import small_config, values
+from tiny import DEMO_ROWS, SMOLLM, write_jsonl
 
 from flows.cli import app
 from flows.config import StudyConfig
@@ -38,3 +42,45 @@ def test_the_python_example_runs(bundle, capsys):
     code = re.search(r"```python\n(.*?)```", page("bundles"), re.DOTALL)[1]
     exec(code.replace('"bundle"', repr(str(bundle()))))
     assert len(capsys.readouterr().out.splitlines()) >= 3
+
+
+def test_the_examples_of_extending_run(cli, tiny, tmp_path, prefect_api, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    *functions, library = re.findall(r"```python\n(.*?)```", page("extending"), re.DOTALL)
+    (tmp_path / "mine.py").write_text("\n".join(functions))
+    config = small_config(tmp_path, tiny("llama"), encoder={"model": tiny("xlm_roberta")})
+    (tmp_path / "faq.yaml").write_text(yaml.safe_dump(config))
+    command = shlex.split(re.search(r"```sh\nfunnel-router (.*?)```", page("extending"), re.DOTALL)[1])
+    assert re.search(r"routed max_pool .* exact", cli(*command))
+    assert "Ridge" in cli("study", "faq.yaml", "--until=partition", "--set=representations=mine.py:Ridge")
+
+    write_jsonl(tmp_path / "faq.jsonl", DEMO_ROWS[:20])
+    small = f"{tiny('llama')!r}, encoder={tiny('xlm_roberta')!r}"
+    exec(library.replace(f'"{SMOLLM}"', small).replace("faq.csv", "faq.jsonl"), found := {})
+    assert found["vectors"].shape == (2, 128)
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.+)$", path.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for source in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        for file, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text(encoding="utf-8")
+        ):
+            target = source.parent / file if file else source
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((source.name, file, anchor))
+    assert broken == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    packages = ("flows", "tasks", "storage", "router_core")
+    files = [path.as_posix() for package in packages for path in (DOCS.parent / package).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", page("architecture"))
+    assert (
+        len(named) > 40 and [name for name in named if not any(f.endswith(f"/{name}") for f in files)] == []
+    )
