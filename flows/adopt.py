@@ -6,7 +6,7 @@ from typing import get_args
 
 from flows.config import StudyConfig
 from flows.pipeline import pipeline
-from flows.planning.checks import check_out, check_servable
+from flows.planning.checks import check_out, check_servable, warn_of_cluster_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from flows.runtime.building import build_poolers, build_samples
 from flows.runtime.flow import managed_flow
@@ -37,6 +37,7 @@ Adapters = dict[str, ImportedAdapter]  # by their id in the bundle
 def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "workspace") -> str:
     """Each adapter is a PEFT folder or a Hub id, optionally with `NAME=` in front. Returns the run's id."""
     plan, imported = plan_adoption(config, adapters, out, workspace)
+    warn_of_cluster_settings(config, "adopt")
     config = plan.config
 
     with start_run("study", config.name, plan.recorded_config(), workspace, config.compute, out) as run:
@@ -52,7 +53,7 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
         build_poolers(run, [head.vectors for head in heads.values()])
 
         name = next(iter(heads))
-        if len(heads) > 1:
+        if len(heads) > 1 and _has_validation_rows(plan):
             name = run.decide(RepresentationChoice(heads, _score_adapters(plan, imported, "validation")))
         head, ids = heads[name], list(imported)
         _compare_policies(run, head, imported, test, config.seed)
@@ -74,11 +75,12 @@ def plan_adoption(
     check_out(out, workspace)
     if len(adapters) < 2:
         raise InputError(f"Routing needs at least 2 adapters to choose from, not {len(adapters)}.")
-    if "representations" not in config.model_fields_set and not config.experts.representations:
+    explicit = "representations" in config.model_fields_set or config.experts.representations
+    if not explicit:
         config = config.model_copy(update={"representations": _DEFAULT_REPRESENTATIONS})
     check_servable(config.representations)
     plan = plan_without_clusters(config)
-    if len(config.representations) > 1 and all(row.split != "validation" for row in plan.samples.rows):
+    if explicit and len(config.representations) > 1 and not _has_validation_rows(plan):
         raise InputError(
             "The representation is chosen on the validation split, which is empty. Name just one, with "
             "--set representations=funnel."
@@ -95,6 +97,10 @@ def plan_adoption(
                 raise InputError(f"Two adapters are named {name!r}. Name each, as in NAME={place}.")
         imported[f"c{number}"] = adapter
     return plan, imported
+
+
+def _has_validation_rows(plan: Plan) -> bool:
+    return any(row.split == "validation" for row in plan.samples.rows)
 
 
 def _score_adapters(plan: Plan, imported: Adapters, split: Split) -> Feedback:

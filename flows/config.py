@@ -20,6 +20,7 @@ from router_core.vllm.config import VllmConfig
 from tasks.engine.config import ComputeConfig
 
 Until = Literal["partition"]
+_STUDIED = ["average", "attention", "funnel", "encoder"]  # the paper's comparison
 
 
 class StudyConfig(Settings):
@@ -33,9 +34,7 @@ class StudyConfig(Settings):
     """Seeds for the Funnel, UMAP and clustering, on the same splits. The first gets experts."""
     backbone: BackboneConfig
     sources: list[SourceConfig] = Field(min_length=1)
-    representations: Several[Representation] = Field(
-        default=["average", "attention", "funnel", "encoder"], min_length=1
-    )
+    representations: Several[Representation] = Field(default=_STUDIED, min_length=1)
     """The ways to turn a prompt into a vector: built-in names, or your own pooler as module:function."""
     layers: SeveralOrAuto[NonNegativeInt] | None = None
     """The blocks whose output is pooled, counted from 0, or `auto`. Default: the middle block."""
@@ -113,8 +112,6 @@ class TrainConfig(StudyConfig):
     A `StudyConfig` is accepted in its place. The settings that it leaves unset get these defaults.
     """
 
-    name: str = Field(default="train", min_length=1)
-    """The `run` column in SQL."""
     representations: Several[Representation] = Field(default=["funnel"], min_length=1)
     """The ways to turn a prompt into a vector."""
     experts: TrainExpertsConfig = TrainExpertsConfig()
@@ -128,7 +125,8 @@ class TrainConfig(StudyConfig):
         values = {key: _explicit(value) for key, value in values.items()}
         experts = values.get("experts")
         routed = experts.get("representations") if isinstance(experts, Mapping) else None
-        return {"representations": routed, **values} if routed else values
+        # A config that only says which representation gets experts chooses it among a study's.
+        return {"representations": _STUDIED, **values} if routed else values
 
 
 def _explicit(value: Any) -> Any:

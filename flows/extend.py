@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flows.config import StudyConfig
 from flows.pipeline import pipeline
-from flows.planning.checks import check_out
+from flows.planning.checks import check_out, warn_of_cluster_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.flow import managed_flow
@@ -16,7 +16,7 @@ from router_core.bundle.editing import Addition, extend_bundle, free_id, read_re
 from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config, encoder_config
 from router_core.bundle.naming import cluster_title
-from router_core.bundle.packing import ExpertFolder
+from router_core.bundle.writing import ExpertFolder
 from router_core.errors import InputError
 from tasks.stages.evaluation.answers import generate_answers
 from tasks.stages.evaluation.scores import score_answers
@@ -44,6 +44,7 @@ def add_expert(
     """Train the expert on the config's sources, unless `adapter` names a finished one."""
     opened = Bundle.open(bundle)
     plan, imported = plan_addition(config, opened, out, workspace, adapter)
+    warn_of_cluster_settings(config, "add-expert")
     config, samples, expert_id = plan.config, plan.samples, free_id(opened)
 
     with start_run("study", config.name, plan.recorded_config(), workspace, config.compute, out) as run:

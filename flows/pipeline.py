@@ -1,11 +1,11 @@
-"""The pipeline, from samples to scores. Every flow and the `plan` command start from this function."""
+"""The pipeline, from samples to scores. `train`, `study`, `plan` and the others all start from here."""
 
 from flows.planning.plan import Plan
 from flows.planning.steps import Steps
 from tasks.stages.evaluation.answers import generate_answers
 from tasks.stages.evaluation.scores import score_answers
 from tasks.stages.evaluation.tags import tag_topics
-from tasks.stages.experts.systems import Training, train_baselines, train_experts
+from tasks.stages.experts.systems import LoraTraining, train_baselines, train_experts
 from tasks.stages.partition.choices import Decide, choose_k, choose_layer
 from tasks.stages.partition.clusters import cluster, reduce_dimensions
 from tasks.stages.partition.head import fit_heads
@@ -17,7 +17,10 @@ from tasks.stages.pooling.vectors import pool_states
 
 
 def pipeline(plan: Plan, decide: Decide) -> Steps:
-    """Each stage returns steps, which are recipes. Only `decide` runs any, for a setting that is `auto`."""
+    """Describe the work as steps. Nothing is computed here, except by `decide` for a setting that is `auto`.
+
+    `flows.runtime.building` builds the steps, and `flows.export` then makes a bundle from them.
+    """
     config, samples, layers, ks = plan.config, plan.samples, plan.layers, plan.ks
 
     # One vector per question
@@ -37,7 +40,9 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
     heads = fit_heads(partitions, config.routing)
 
     # One LoRA per cluster, and the baselines to compare with
-    training = Training(samples, config.backbone, config.experts, layers, ks, plan.train_rows, config.seed)
+    training = LoraTraining(
+        samples, config.backbone, config.experts, layers, ks, plan.train_rows, config.seed
+    )
     systems = train_experts(heads, config.routed, training, config.routing) + train_baselines(training)
     if plan.until == "partition":
         systems = []

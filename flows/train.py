@@ -13,6 +13,7 @@ from flows.runtime.run import start_run
 def train(config: TrainConfig, out: str, workspace: str = "workspace", examples: int = 0) -> str:
     """Write a bundle to `out`, and return the run's id. `train_config` makes a config from data files."""
     plan = plan_training(config, out, workspace)
+    # SQL shows its results as those of a study.
     with start_run(
         "study", plan.config.name, plan.recorded_config(), workspace, plan.config.compute, out
     ) as run:
@@ -22,7 +23,7 @@ def train(config: TrainConfig, out: str, workspace: str = "workspace", examples:
 
 
 def plan_training(config: StudyConfig, out: str, workspace: str) -> Plan:
-    config = TrainConfig.model_validate(config)
+    config = TrainConfig.parse(config)
     check_one_bundle(config)
     check_out(out, workspace)
     return plan_study(config, None)

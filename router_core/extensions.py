@@ -19,6 +19,7 @@ from typing import Any
 from router_core.errors import InputError, suggest
 
 REFERENCE_PATTERN = r"^.+:[A-Za-z_]\w*$"
+_imported: dict[str, str] = {}  # the hash of each user's module when it was last imported
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,24 @@ def _load(extension: Extension) -> Any:
 
 
 def _source_digest(kind: str, reference: str) -> str:
+    """The hash of the code that `_load` will run."""
     place = reference.rpartition(":")[0]
     with _loading(kind, reference):
-        file = place if place.endswith(".py") else getattr(importlib.import_module(place), "__file__", None)
-        if file is None:
+        if place.endswith(".py"):
+            return _file_digest(place)
+        module = importlib.import_module(place)
+        if (file := getattr(module, "__file__", None)) is None:
             raise ImportError("it must be defined in a file, so that the cache can notice edits")
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
+        digest = _file_digest(file)
+        # Python keeps the old code of an edited module, as in a notebook. A script cannot be reloaded.
+        if _imported.setdefault(place, digest) != digest and place != "__main__":
+            importlib.reload(module)
+            _imported[place] = digest
+        return _imported[place]
+
+
+def _file_digest(file: str) -> str:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
 
 
 @contextmanager

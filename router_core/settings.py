@@ -89,7 +89,7 @@ class Settings(BaseModel):
         }
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: "Mapping[str, Any] | Settings") -> Self:
         """Build from what a user wrote. One `InputError` lists every bad value with its dotted key."""
         try:
             return cls.model_validate(values)

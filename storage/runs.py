@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any, Self
 
 from router_core.errors import InputError, suggest
 from storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
+
+_ANY_BUNDLE = object()
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,16 @@ class RecordedRun:
     artifacts: list[dict[str, Any]]
     tasks: list[dict[str, Any]]
     needs: list[str]
+
+    @property
+    def stands_apart(self) -> bool:
+        """Whether it stays current beside a later run with the same name and another bundle.
+
+        That is not so once its bundle has been deleted, or if the record is too old to name the bundle.
+        """
+        bundle = self.run.get("bundle")
+        deleted = bundle and self.run["state"] == "completed" and not Path(bundle).exists()
+        return "bundle" in self.run and not deleted
 
 
 @cache
@@ -95,10 +108,10 @@ def current_runs(workspace: Workspace) -> list[RecordedRun]:
     """The runs that no later run has replaced. A run replaces one with the same name, flow and bundle."""
     current: dict[tuple[Any, ...], RecordedRun] = {}
     for found in all_runs(workspace):
-        name = found.run["run"], found.run["flow"]
-        # The first release did not record the bundle, so any later run of that name replaces such a record.
-        current.pop((*name, ...), None)
-        current[*name, found.run.get("bundle", ...)] = found
+        name, bundle = (found.run["run"], found.run["flow"]), found.run.get("bundle")
+        current.pop((*name, _ANY_BUNDLE), None)
+        current.pop((*name, bundle), None)
+        current[*name, bundle if found.stands_apart else _ANY_BUNDLE] = found
     return list(current.values())
 
 

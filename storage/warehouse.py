@@ -75,6 +75,7 @@ class RunResults:
 
     database: duckdb.DuckDBPyConnection
     run: str
+    run_id: str
 
     def rows(self, name: str, *parameters: Any) -> list[dict[str, Any]]:
         return self.database.sql(read_sql(name), params=[self.run, *parameters]).to_arrow_table().to_pylist()
@@ -93,7 +94,7 @@ def run_results(workspace: Workspace, name_or_id: str | None = None) -> Iterator
             raise InputError(f"The workspace has no run {name_or_id!r}. {suggest(str(name_or_id), names)}")
         run_id, name = matching[0]
         database.execute(read_sql("show_only_run"), [run_id])
-        yield RunResults(database, name)
+        yield RunResults(database, name, run_id)
 
 
 def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:

@@ -47,13 +47,20 @@ def test_the_python_example_runs(bundle, capsys):
 def test_the_examples_of_extending_run(cli, tiny, tmp_path, prefect_api, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    *functions, library = re.findall(r"```python\n(.*?)```", page("extending"), re.DOTALL)
-    (tmp_path / "mine.py").write_text("\n".join(functions))
+    scorer, pooler, trained, clusters, library = re.findall(
+        r"```python\n(.*?)```", page("extending"), re.DOTALL
+    )
+    for name, code in (("scorer", scorer), ("pooler", pooler + trained), ("clusters", clusters)):
+        (tmp_path / f"my_{name}.py").write_text(code)
     config = small_config(tmp_path, tiny("llama"), encoder={"model": tiny("xlm_roberta")})
     (tmp_path / "faq.yaml").write_text(yaml.safe_dump(config))
-    command = shlex.split(re.search(r"```sh\nfunnel-router (.*?)```", page("extending"), re.DOTALL)[1])
+    command = shlex.split(
+        re.search(r"```sh\nfunnel-router (.*?)```", page("extending"), re.DOTALL)[1].replace("\\\n", "")
+    )
     assert re.search(r"routed max_pool .* exact", cli(*command))
-    assert "Ridge" in cli("study", "faq.yaml", "--until=partition", "--set=representations=mine.py:Ridge")
+    assert "Ridge" in cli(
+        "study", "faq.yaml", "--until=partition", "--set=representations=my_pooler.py:Ridge"
+    )
 
     write_jsonl(tmp_path / "faq.jsonl", DEMO_ROWS[:20])
     small = f"{tiny('llama')!r}, encoder={tiny('xlm_roberta')!r}"

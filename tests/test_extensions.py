@@ -127,7 +127,7 @@ def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(
     for row in scored:
         assert (row["scorer"], row["score"]) == ("length", len(row["answer"]) + len(row["question"]) / 1000)
 
-    with pytest.raises(InputError, match="can only use a built-in pooler"):
+    with pytest.raises(InputError, match="Only a built-in pooler can go into a bundle"):
         export(tmp_path / "bundle", str(workspace))
 
 
@@ -147,6 +147,15 @@ def test_moving_a_users_code_rebuilds_nothing_and_editing_it_only_what_uses_it(
     assert run(moved) == ({}, longest)
     moved.write_text(CODE.replace("return len(answer)", "return 100 + len(answer)"))
     assert run(moved) == ({"scores": 1}, pytest.approx(100 + longest))
+
+
+def test_a_module_that_is_edited_between_two_runs_in_one_process_is_reloaded(mine, monkeypatch):
+    monkeypatch.chdir(mine.parent)
+    before = find_extension("scorer", "mine:length", {})
+    mine.write_text(CODE.replace("return len(answer)", "return 100 + len(answer)"))
+    after = find_extension("scorer", "mine:length", {})
+    assert before.identity != after.identity
+    assert [found.load()(Sample("", ""), "abc") for found in (before, after)] == [3, 103]
 
 
 def test_train_and_evaluate_take_a_scorer_from_a_module_in_the_current_folder(

@@ -54,7 +54,7 @@ def skilled(tiny, tmp_path_factory):
 
 
 def test_feedback_routing_closes_the_gap_to_the_oracle_and_is_served_as_scored(
-    skilled, tiny, tmp_path, cli, prefect_api
+    skilled, tiny, tmp_path, cli, prefect_api, caplog
 ):
     rows = [{"question": q, "answer": s} for n, s in enumerate(WORDS) for q in questions(s, 100 + 20 * n)]
     workspace, out = tmp_path / "workspace", tmp_path / "bundle"
@@ -62,8 +62,10 @@ def test_feedback_routing_closes_the_gap_to_the_oracle_and_is_served_as_scored(
         *("adopt", write_jsonl(tmp_path / "data.jsonl", rows), "--model", tiny("llama"), "--out", out),
         *("--adapter", skilled / "x", "--adapter", f"Numbers={skilled / 'q'}", "--adapter", skilled / "z"),
         *settings("backbone.max_answer_tokens=1", "funnel={recipe: encoder_free, width: 8, epochs: 2}"),
-        *("--workspace", workspace),
+        *("--workspace", workspace, "--set", "partition.k=4"),
     )
+    assert "so it ignores partition.k." in caplog.text
+    assert values(workspace, "SELECT value FROM choices ORDER BY ALL") == [("average",), ("funnel",)]
     scores = dict(values(workspace, "SELECT system, score FROM scores WHERE source = 'overall'"))
     assert scores["best_single"] == scores["adapter z"] < 0.6 and scores["oracle"] > 0.95
     assert scores["nearest_centroid"] > scores["best_single"]

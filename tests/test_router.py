@@ -15,7 +15,7 @@ from router_core import InputError, Router, Sample
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch
 from router_core.bundle.manifest import Routing
-from router_core.bundle.packing import ExpertFolder, write_bundle
+from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import train_adapter
 from router_core.partition.head import NoveltyVectors, RoutingHead

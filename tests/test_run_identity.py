@@ -1,6 +1,7 @@
 """Runs are found by their id, and each keeps its own results. These tests use the public interface only."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -136,11 +137,12 @@ def test_the_command_python_and_the_deployment_run_the_same_job(
 
 def test_train_keeps_the_settings_that_a_config_states(tiny, tmp_path, prefect_api):
     config = small_config(tmp_path, tiny("llama"), routing={"method": "centroid"})
-    del config["representations"]
+    del config["representations"], config["name"]
+    config["encoder"] = {"model": tiny("xlm_roberta")}
     config["experts"] |= {"representations": ["average"], "baselines": ["majority"]}
     train(StudyConfig.parse(config), str(tmp_path / "bundle"), str(tmp_path / "w"))
     assert values(tmp_path / "w", "SELECT run, config ->> '$.routing.method' FROM runs") == [
-        ("small", "centroid")
+        ("study", "centroid")
     ]
     found = values(tmp_path / "w", "SELECT DISTINCT system, representation FROM scores ORDER BY ALL")
     assert found == [("majority", None), ("routed", "average")]
@@ -155,6 +157,10 @@ def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(
     cli("gc", "--delete", "--workspace", workspace)
     assert len(values(workspace, f"FROM history.adapters WHERE run_id = '{run_id}'")) == 3
     assert f"The run {run_id} is also named 'small'" in caplog.text
+
+    shutil.rmtree(tmp_path / "bundle")
+    cli("gc", "--delete", "--workspace", workspace)
+    assert not list(workspace.glob("artifacts/adapter/*"))
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, ValueError])
@@ -181,6 +187,11 @@ def test_each_run_keeps_its_report_and_a_stopped_one_replaces_none(
     ((stopped, state),) = values(workspace, "SELECT run_id, state FROM runs")
     assert f"state is {state}" in (workspace / f"reports/{stopped}.html").read_text() and state != "completed"
 
-    (workspace / "report.html").unlink()
+    reports = [workspace / "report.html", workspace / f"reports/{finished}.html"]
+    for report in reports:
+        report.unlink()
     cli("report", "--run", finished, "--workspace", workspace)
-    assert (workspace / "report.html").read_text() == page
+    assert [report.read_text() for report in reports] == [page, page]
+    cli("gc", "--delete", "--workspace", workspace)
+    cli("report", "--run", finished, "--workspace", workspace)
+    assert reports[1].read_text() == page != reports[0].read_text()

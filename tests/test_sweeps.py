@@ -115,6 +115,20 @@ def test_a_sweep_reuses_what_lies_before_it_and_measures_stability(config, tmp_p
     )
 
 
+def test_auto_k_is_chosen_on_the_first_layer_and_gives_every_layer_enough_rows(config, tmp_path):
+    config |= AUTO | {"representations": ["average"]}
+
+    def scores(name, layers):
+        run(config | {"layers": layers}, tmp_path / name)
+        return values(tmp_path / name, "SELECT value, score FROM choices ORDER BY ALL")
+
+    assert scores("both", [2, 0]) == scores("first", [2]) != scores("last", [0])
+    sizes = values(
+        tmp_path / "both", "SELECT layer, min(size) FROM purity WHERE split = 'train' GROUP BY layer"
+    )
+    assert len(sizes) == 2 and all(size >= 40 for _, size in sizes)
+
+
 def test_a_second_reducer_is_a_sweep_on_the_same_vectors(config, tmp_path):
     config["partition"]["reducer"] = ["none", "umap"]
     stages = {

@@ -19,7 +19,7 @@ def add_expert(
     out: opt.Out,
     name: Annotated[
         str | None,
-        Option(help="The expert's name. Default: its most common topic or endpoint, or the file's name."),
+        Option(help="The expert's name. Default: the data's most common topic, or the file's name."),
     ] = None,
     adapter: Annotated[
         str | None, Option(metavar="FOLDER", help="Use this PEFT adapter instead of training one.")
@@ -30,7 +30,7 @@ def add_expert(
     scorer: opt.Scorer = None,
     **reading: Any,
 ) -> None:
-    """Add an expert for new data to a bundle, and count the old prompts that change expert."""
+    """Add an expert for new data to a bundle. It reports how many old prompts move to the new expert."""
     opened = Bundle.open(bundle)
     base = model or opened.manifest.base.model
     config = train_config(files, base, with_scorer(overrides, scorer), name=run_name("add", out), **reading)

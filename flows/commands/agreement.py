@@ -14,7 +14,7 @@ def agreement(
     run: opt.Run = None,
     format: opt.RowFormat = "table",
 ) -> None:
-    """Compare a run's topic tags with a file of labels."""
+    """Check the topics that a run gave its samples against a file of your own topic labels."""
     from router_core.evaluation.agreement import tag_agreement
     from storage.warehouse import run_results
     from storage.workspace import Workspace

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, signature
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from typer import Option
 
@@ -13,15 +13,33 @@ from router_core.errors import InputError
 
 # Except for `column`, each flag has the name of a source's config key.
 _FLAGS: dict[str, tuple[Any, str | None, str]] = {
-    "column": (list[str], "FIELD=NAME", "Which column holds a field. Repeat it to join several columns."),
-    "answer_as": (Reading, None, "How multiple-choice answers name their option."),
+    "column": (
+        list[str],
+        "FIELD=NAME",
+        "Which column holds a field, such as question=Prompt. Fields include question, answer, choices, "
+        "messages, language and topic. Repeat it to join several columns.",
+    ),
+    "answer_as": (
+        Reading,
+        None,
+        "How a multiple-choice answer names its option: by its text, its letter (label), or its number "
+        "counted from 0 or from 1.",
+    ),
     "encoding": (str, None, "The encoding of a text file that is not UTF-8."),
     "delimiter": (str, None, "The delimiter of a CSV file."),
     "quoted": (bool, None, "Whether double quotes enclose cells."),
     "sheet": (str, None, "Read only this sheet of a workbook."),
     "turns": (Literal["last", "all"], None, "Which replies of a chat to learn. Default: the last."),
-    "max_bad_rows": (float, "SHARE", "Skip malformed rows, up to this share (0 to 1) of all rows."),
-    "reader": (ReaderName, None, "Read the file as this public data set."),
+    "max_bad_rows": (
+        float,
+        "SHARE",
+        "Skip malformed rows, up to this share (0 to 1) of all rows. Default: 0.",
+    ),
+    "reader": (
+        ReaderName,
+        "NAME",
+        f"Read the file as this public data set: {', '.join(get_args(ReaderName))}.",
+    ),
 }
 
 

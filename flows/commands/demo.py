@@ -8,6 +8,7 @@ from typer import Option
 from flows.commands import options as opt
 from flows.commands.launching import train_bundle
 from flows.commands.summary import print_summary
+from flows.config import TrainConfig
 from flows.config_file import load_config
 
 
@@ -16,7 +17,7 @@ def demo(
     out: Annotated[str | None, Option(metavar="BUNDLE", help="Default: `bundle` in the workspace.")] = None,
     overrides: opt.Overrides = None,
 ) -> None:
-    """Run a small study on built-in, model-written data. Needs no key, server or GPU."""
-    config = load_config("demo", overrides or [])
+    """Train a small bundle on built-in, model-written data. Needs no key, server or GPU."""
+    config = TrainConfig.parse(load_config("demo", overrides or []))
     out = out or ("bundle" if "://" in workspace else str(Path(workspace) / "bundle"))
     print_summary(workspace, train_bundle(config, out, workspace), "clusters", "partitions", "scores")

@@ -12,12 +12,14 @@ def export(
     out: opt.Out,
     workspace: opt.WorkspacePath = "workspace",
     run: Annotated[
-        str | None, Option(metavar="NAME|ID", help="The run, if the workspace has several.")
+        str | None, Option(metavar="NAME|ID", help="The run. Needed if there are several run names.")
     ] = None,
     representation: Annotated[str | None, Option(metavar="NAME", help="Such as funnel or average.")] = None,
     layer: Annotated[int | None, Option(help="The routing layer.")] = None,
     k: Annotated[int | None, Option(help="The number of clusters.")] = None,
-    regime: Annotated[Regime | None, Option(help="Which blocks the adapters change.")] = None,
+    regime: Annotated[
+        Regime | None, Option(help="Adapters above the routing layer (plugin), or on all layers.")
+    ] = None,
     examples: opt.Examples = 0,
 ) -> None:
     """Write a study's experts as a bundle. If it trained several sets, select one with the options."""

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from flows.commands.console import quiet_prefect, warnings_only
-from flows.config import StudyConfig, TrainConfig
+from flows.config import TrainConfig
 
 
 def import_flows() -> None:
@@ -37,13 +37,13 @@ def launching(workspace: str, check: Callable[[], object]) -> Iterator[None]:
         yield
 
 
-def train_bundle(config: StudyConfig, out: str, workspace: str, examples: int = 0) -> str:
+def train_bundle(config: TrainConfig, out: str, workspace: str, examples: int = 0) -> str:
     """Returns the run's id."""
     import_flows()
     from flows.train import plan_training, train
 
     with launching(workspace, lambda: plan_training(config, out, workspace)):
-        return train(TrainConfig.model_validate(config), out, workspace, examples)
+        return train(config, out, workspace, examples)
 
 
 def run_name(command: str, out: str) -> str:

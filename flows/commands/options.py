@@ -5,33 +5,45 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from flows.config import Until
+from router_core.evaluation.scorers import SCORERS
 
-Config = Annotated[str, Argument(help="A YAML file, or a preset's name.")]
+Config = Annotated[str, Argument(help="A YAML file, or a preset: demo or paper.")]
 BundlePath = Annotated[str, Argument(metavar="BUNDLE", help="A bundle's folder.")]
 DataFile = Annotated[str, Argument(help="A data file, a folder, a glob pattern, or a Hub data set's id.")]
 DataFiles = Annotated[
-    list[str], Argument(help="One or more data files, folders, glob patterns or Hub data sets.")
+    list[str],
+    Argument(metavar="FILE...", help="One or more data files, folders, glob patterns or Hub data sets."),
 ]
 BaseModel = Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a local folder.")]
 
 WorkspacePath = Annotated[str, Option(metavar="DIR", help="The folder or URL for artifacts and results.")]
 Overrides = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change a setting, such as partition.k=4. Can be repeated."),
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a setting, such as seed=1. Can be repeated. The settings are listed in docs/.",
+    ),
 ]
 StopAt = Annotated[Until | None, Option(help="Stop after clustering, before any LoRA training.")]
 Run = Annotated[str | None, Option(metavar="NAME|ID", help="The run. Default: the one that started last.")]
 Out = Annotated[str, Option(metavar="BUNDLE", help="The folder to write the bundle to.")]
 Examples = Annotated[
-    int, Option(min=0, help="How many training questions to copy into the bundle per expert.")
+    int,
+    Option(
+        min=0,
+        metavar="N",
+        help="Copy this many training questions per expert into bundle.json, to show what it is for.",
+    ),
 ]
 RowFormat = Annotated[Literal["table", "csv", "json"], Option(help="The output format.")]
 Scorer = Annotated[
     str | None,
     Option(
         metavar="NAME|MODULE:FUNCTION",
-        help="A built-in scorer, or your own function(sample, answer) that returns a number. "
-        "MODULE can be a .py file. Default: chosen by each row's format.",
+        help=f"{', '.join(SCORERS)}, or your own function(sample, answer) that returns a number. "
+        "MODULE can be a .py file. Default: endpoint for function calls, choice for multiple choice, "
+        "and chrf for free text.",
     ),
 ]
 

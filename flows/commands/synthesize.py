@@ -12,13 +12,20 @@ from router_core.synthesis.config import Kind, SynthesisConfig
 
 
 def synthesize(
-    kind: Annotated[Kind, Argument(help="Function calls, or questions on manuals.")],
+    kind: Annotated[
+        Kind, Argument(help="What to write: function calls, or questions and answers about your manuals.")
+    ],
     out: Annotated[str, Option(metavar="FILE", help="The .jsonl file to write.")],
     files: Annotated[
         list[str] | None, Argument(help="For `manual`: PDF or Markdown files, or folders.")
     ] = None,
-    url: Annotated[str | None, Option(help="The URL of an OpenAI-compatible API.")] = None,
-    model: Annotated[str | None, Option(metavar="ID", help="The model that writes the data.")] = None,
+    url: Annotated[
+        str | None,
+        Option(help="An OpenAI-compatible API. Required, unless --set endpoint.launch=true starts vLLM."),
+    ] = None,
+    model: Annotated[
+        str | None, Option(metavar="ID", help="The model that writes the data. Default: Gemma 3 27B.")
+    ] = None,
     workspace: opt.WorkspacePath = "workspace",
     overrides: opt.Overrides = None,
 ) -> None:

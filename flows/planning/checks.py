@@ -1,12 +1,13 @@
 """What is checked before a run starts. Each check raises `InputError` with the cause and the remedy."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from flows.config import StudyConfig, Until
 from router_core.backbone.architecture import Architecture
 from router_core.backbone.prompts import Prompter
-from router_core.bundle.packing import check_destination
+from router_core.bundle.writing import check_destination
 from router_core.data.sample import StudySample
 from router_core.errors import InputError
 from router_core.evaluation.judge import JUDGE
@@ -18,6 +19,8 @@ from router_core.partition.selection import MIN_VALIDATION_ROWS
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
 from router_core.pooling.poolers import has_weights
 from tasks.stages.evaluation.scores import OVERALL
+
+logger = logging.getLogger(__name__)
 
 
 def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: Until | None) -> None:
@@ -128,9 +131,22 @@ def check_servable(representations: Sequence[str]) -> None:
     for name in representations:
         if name not in BUILT_IN_REPRESENTATIONS:
             raise InputError(
-                f"A bundle can only use a built-in pooler, and {name} is your own. Compare it with `study`. "
-                "To serve it, add it to the table in router_core/pooling/poolers."
+                f"Only a built-in pooler can go into a bundle or be timed, and {name} is your own. "
+                "Compare it with `study`. To serve it, add it to the table in router_core/pooling/poolers."
             )
+
+
+def warn_of_cluster_settings(config: StudyConfig, command: str) -> None:
+    """Only a warning, so that a study's config can be reused."""
+    unused = [
+        f"{name}.{key}"
+        for name in ("partition", "tagger")
+        for key in sorted(getattr(config, name).model_fields_set)
+    ]
+    if unused := unused + ["experts.baselines"] * ("baselines" in config.experts.model_fields_set):
+        logger.warning(
+            "`%s` makes no clusters, tags or baselines, so it ignores %s.", command, ", ".join(unused)
+        )
 
 
 def check_out(out: str, workspace: str) -> None:

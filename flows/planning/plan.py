@@ -30,7 +30,7 @@ from router_core.vllm.process import find_vllm
 from tasks.engine.workers import check_compute
 from tasks.stages.data.omissions import Omissions
 from tasks.stages.data.samples import Samples
-from tasks.stages.experts.systems import Training
+from tasks.stages.experts.systems import LoraTraining
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Plan:
     def omissions(self, learns_answers: bool) -> Omissions:
         return Omissions.of(self.samples, self.config.backbone, learns_answers)
 
-    def recorded_config(self, training: Training | None = None) -> dict[str, Any]:
+    def recorded_config(self, training: LoraTraining | None = None) -> dict[str, Any]:
         """The config for the run's record. `training` adds the values that the pipeline has chosen."""
         values = self.config.model_dump(mode="json")
         values["experts"]["representations"] = self.config.with_experts

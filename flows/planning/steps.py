@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tasks.engine.step import Columns, Step
 from tasks.stages.evaluation.scores import Scores
 from tasks.stages.experts.adapters import Adapter
-from tasks.stages.experts.systems import System, Training
+from tasks.stages.experts.systems import LoraTraining, System
 from tasks.stages.partition.clusters import Partition, Points
 from tasks.stages.partition.head import FitHeadToClusters
 
@@ -16,7 +16,7 @@ class Steps:
 
     partitions: list[Partition]
     heads: list[FitHeadToClusters]
-    training: Training
+    training: LoraTraining
     systems: list[System]
     scores: list[tuple[Scores, Columns]]
     tags: list[Step]

@@ -17,11 +17,12 @@ _UI_TABLES = ("partitions", "scores", "latency")  # none has text from the data,
 def write_run_report(workspace: Workspace, run_id: str, completed: bool) -> None:
     """Every run gets its own report. Only a completed run also replaces `report.html`."""
     with _only_warning(f"The report could not be written (%s). Try `funnel-router report --run {run_id}`."):
-        from storage.report.page import render_report, save_report  # even importing the libraries can fail
+        # Even importing the drawing libraries can fail.
+        from storage.report.page import render_report, save_own_report, save_report
 
         with run_results(workspace, run_id) as results:
             page = render_report(results, workspace)
-        logger.info("The report is %s", save_report(page, workspace, run_id))
+        logger.info("The report is %s", save_own_report(page, workspace, run_id))
         if completed:
             save_report(page, workspace)
 

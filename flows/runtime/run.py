@@ -106,6 +106,7 @@ def start_run(
         with lock(workspace, "start"):
             _warn_of_shared_name(workspace, flow, name, bundle)
             record.start(flow, name, config, bundle)
+        logger.info("Started the run %r with the id %s.", name, record.run_id)
         try:
             with Workers(compute) as workers:
                 yield (run := Run(workspace, record, workers))
@@ -115,21 +116,19 @@ def start_run(
                 end("failed" if isinstance(error, Exception) else "interrupted", str(error) or None)
             raise
         outcomes = run.builder.outcomes
-        logger.info(
-            "Done: %d built, %d cached. The run's id is %s.", outcomes["built"], outcomes["cached"], run.id
-        )
+        logger.info("Done: %d built, %d cached.", outcomes["built"], outcomes["cached"])
         end("completed")
 
 
 def _warn_of_shared_name(workspace: Workspace, flow: str, name: str, bundle: str | None) -> None:
     """The main SQL views show one run per name, so say when this run hides one that did another job."""
     earlier = [
-        found.run for found in all_runs(workspace) if (found.run["run"], found.run["flow"]) == (name, flow)
+        found for found in all_runs(workspace) if (found.run["run"], found.run["flow"]) == (name, flow)
     ]
-    if earlier and earlier[-1].get("bundle", bundle) != bundle:
+    if earlier and earlier[-1].stands_apart and earlier[-1].run["bundle"] != bundle:
         logger.warning(
             "The run %s is also named %r, and the main SQL views will show this run in its place. It keeps "
             "its report, its artifacts and its rows in the `history` views. To see both, set `name`.",
-            earlier[-1]["run_id"],
+            earlier[-1].run["run_id"],
             name,
         )

@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import GATES, HEAD, REFERENCE
-from router_core.bundle.packing import ExpertFolder, write_bundle
+from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.data.sample import Split
 from router_core.errors import InputError
 from router_core.partition.config import RoutingConfig

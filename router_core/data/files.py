@@ -1,6 +1,9 @@
-"""The table of file formats. To add one, write a reader and a line in `FORMATS`.
+"""The table of file formats. To add one, write a function like `_read_parquet` and a line in `FORMATS`.
 
-A reader turns a file into rows of raw values. It never guesses a cell's type, so "007" stays "007".
+The function turns an open binary file into `Row`s, each with its place in the file and its raw values by
+column. It never guesses a cell's type, so "007" stays "007", and it passes each row's values through
+`rows.within_limits`. Later code finds the question and the answer among the columns. `is_header` is only
+for formats whose header may not be the first line.
 """
 
 import io

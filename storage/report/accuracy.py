@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import altair as alt
 
 from router_core.evaluation.scorers import graded_scorers
-from storage.report.parts import DATA, Figure, Row, Table, by_method, cell_name, measure_title, several
+from storage.report.names import Row, measure_title, partition_name, several
+from storage.report.parts import DATA, Figure, Table, by_method
 from storage.warehouse import RunResults
 
 _REGIMES = {"all_layers": "adapters on all layers", "plugin": "plugin adapters", None: "no adapters"}
@@ -16,7 +17,7 @@ def accuracy(results: RunResults) -> Iterator[Figure | Table]:
     with_k = several(scores, "k")
     for row in scores:
         row["method"] = row["representation"] or row["system"]
-        row["name"] = cell_name(row | {"representation": row["method"]}, with_k)
+        row["name"] = partition_name(row | {"representation": row["method"]}, with_k)
         row["measure"] = measure_title(row["scorer"])
     # `accuracy` pools all right-or-wrong scorers, and is shown in their place.
     pooled = any(row["scorer"] == "accuracy" for row in scores)

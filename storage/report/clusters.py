@@ -5,18 +5,8 @@ from collections.abc import Iterator
 
 import altair as alt
 
-from storage.report.parts import (
-    DATA,
-    OTHER,
-    Figure,
-    Row,
-    Table,
-    by_method,
-    cell_names,
-    commonest,
-    palette,
-    several,
-)
+from storage.report.names import Row, partition_names, several
+from storage.report.parts import DATA, OTHER, Figure, Table, by_method, commonest, palette
 from storage.warehouse import RunResults
 
 
@@ -53,7 +43,7 @@ def ari_by_layer(results: RunResults) -> Iterator[Figure]:
 def purity(results: RunResults) -> Iterator[Figure | Table]:
     if not (clusters := results.rows("report_purity")):
         return
-    names, mixes = cell_names(clusters), results.rows("report_mix")
+    names, mixes = partition_names(clusters), results.rows("report_mix")
     for kind in ("language", "format"):
         if several(mix := [row for row in mixes if row["kind"] == kind], "label") or kind == "language":
             yield _purity_with_mix(kind, clusters, mix, names)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from storage.report.parts import Row, cell_name, several
+from storage.report.names import Row, partition_name, several
 from storage.warehouse import RunResults
 
 
@@ -28,31 +28,37 @@ def general_findings(results: RunResults, runs: list[Row]) -> Iterator[str]:
 
 def _clusters(results: RunResults) -> Iterator[str]:
     rows = results.rows("report_ari")
-    cells: dict[str, Row] = {}
+    partitions: dict[str, Row] = {}
     for row in rows:
-        cells.setdefault(row["partition_id"], dict(row))[row["against"]] = row["ari"]
+        partitions.setdefault(row["partition_id"], dict(row))[row["against"]] = row["ari"]
     # Purity rises with K by itself, so it is compared within one K.
-    by_topic = [cell for cell in cells.values() if "topic" in cell and cell["k"] == rows[0]["k"]]
-    ranked = sorted(by_topic, key=lambda cell: -cell["purity"])
+    by_topic = [
+        partition
+        for partition in partitions.values()
+        if "topic" in partition and partition["k"] == rows[0]["k"]
+    ]
+    ranked = sorted(by_topic, key=lambda partition: -partition["purity"])
     bests = [
         next(c for c in ranked if c["representation"] == name)
         for name in dict.fromkeys(c["representation"] for c in ranked)
     ]
     if bests:
-        purities = ", ".join(f"{cell_name(cell)} {cell['purity']:.2f}" for cell in bests)
+        purities = ", ".join(f"{partition_name(partition)} {partition['purity']:.2f}" for partition in bests)
         yield (
             f"Topic purity on {bests[0]['size']:,} {bests[0]['split']} rows in {bests[0]['k']} clusters"
             f"{', for each representation at its best layer' if several(rows, 'layer') else ''}: {purities}. "
             f"Without any clustering it is {bests[0]['floor']:.2f}."
         )
-    for cell in bests or cells.values():
+    for partition in bests or partitions.values():
         if aris := {
-            label: cell[label] for label in ("topic", "language", "source", "format") if label in cell
+            label: partition[label]
+            for label in ("topic", "language", "source", "format")
+            if label in partition
         }:
             leader = max(aris, key=aris.__getitem__)
             verdict = f"follow {leader} most" if aris[leader] >= 0.1 else "follow none of the labels"
             yield (
-                f"The clusters of {cell_name(cell)} {verdict} (ARI: "
+                f"The clusters of {partition_name(partition)} {verdict} (ARI: "
                 f"{', '.join(f'{k} {v:.2f}' for k, v in aris.items())})."
             )
     if any("encoder:" in (source["topics from"] or "") for source in results.rows("report_sources")):

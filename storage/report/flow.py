@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import altair as alt
 
-from storage.report.parts import DATA, Figure, Row, palette, several
+from storage.report.names import Row, several
+from storage.report.parts import DATA, Figure, palette
 from storage.warehouse import RunResults
 
 _HEIGHT, _GAP, _LABEL = 340, 7, 11  # pixels

@@ -50,10 +50,20 @@ def render_report(results: RunResults, workspace: Workspace) -> bytes:
     return page.encode()
 
 
-def save_report(page: bytes, workspace: Workspace, run_id: str | None = None) -> str:
-    """Save it as that run's own report, or else as the workspace's `report.html`. Returns its path or URL."""
-    name = f"reports/{run_id}.html" if run_id else "report.html"
-    workspace.write_bytes(name, page)
+def save_report(page: bytes, workspace: Workspace) -> str:
+    """Save it as the workspace's `report.html`. Returns its path or URL."""
+    workspace.write_bytes("report.html", page)
+    return _location(workspace, "report.html")
+
+
+def save_own_report(page: bytes, workspace: Workspace, run_id: str) -> str:
+    """Returns its path or URL. It is never replaced, because after `gc` a new one could lack rows."""
+    if not workspace.exists(name := f"reports/{run_id}.html"):
+        workspace.write_bytes(name, page)
+    return _location(workspace, name)
+
+
+def _location(workspace: Workspace, name: str) -> str:
     return workspace.path(name) if workspace.is_local else workspace.fs.unstrip_protocol(workspace.path(name))
 
 

@@ -1,4 +1,4 @@
-"""What a report is made of, and the names and colours that its parts share."""
+"""What a report is made of, and the colours that its parts share."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,9 +8,7 @@ from typing import Any
 
 import altair as alt
 
-from router_core.evaluation.scorers import SCORERS
-
-Row = dict[str, Any]
+from storage.report.names import Row
 
 OTHER, NONE = "(other)", "(none)"
 DATA = alt.NamedData("rows")
@@ -61,29 +59,6 @@ class Figure:
         """The Vega-Lite spec. Users' text appears only as data, never as a field name or an expression."""
         datasets = {"rows": self.rows, **(self.lookups or {})}
         return self.chart.to_dict(validate=False) | {"config": _STYLE, "datasets": datasets}
-
-
-def measure_title(scorer: str) -> str:
-    """What the mean of a scorer is called. A user's own scorer goes by its function's name."""
-    return SCORERS[scorer].title if scorer in SCORERS else "judged accuracy" if scorer == "judge" else scorer
-
-
-def cell_name(row: Row, with_k: bool = False) -> str:
-    """Such as `funnel L15`."""
-    layer = None if row["layer"] is None else f"L{row['layer']}"
-    return " ".join(
-        filter(None, [row["representation"], layer, f"k{row['k']}" if with_k and row["k"] else None])
-    )
-
-
-def cell_names(rows: Sequence[Row]) -> dict[str, str]:
-    """By `partition_id`, in the rows' order. K shows only where there are several."""
-    with_k = several(rows, "k")
-    return {row["partition_id"]: cell_name(row, with_k) for row in rows}
-
-
-def several(rows: Iterable[Row], column: str) -> bool:
-    return len({row[column] for row in rows} - {None}) > 1
 
 
 def commonest(counts: Counter[str]) -> list[str]:

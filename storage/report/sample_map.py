@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import altair as alt
 
-from storage.report.parts import DATA, NONE, OTHER, Figure, cell_names, commonest
+from storage.report.names import partition_names
+from storage.report.parts import DATA, NONE, OTHER, Figure, commonest
 from storage.warehouse import RunResults
 
 _LABELS = ("language", "topic", "source")
@@ -14,7 +15,7 @@ _LABELS = ("language", "topic", "source")
 def sample_map(results: RunResults) -> Iterator[Figure]:
     if not (points := results.rows("report_points")):
         return
-    names, texts = cell_names(points), results.rows("report_texts")
+    names, texts = partition_names(points), results.rows("report_texts")
     numbers = {text.pop("sample_id"): number for number, text in enumerate(texts)}
     for label in _LABELS:
         shown = [*commonest(Counter(text[label] or NONE for text in texts)), NONE]

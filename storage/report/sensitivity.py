@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import altair as alt
 
-from storage.report.parts import DATA, Figure, Table, by_method, cell_name, several
+from storage.report.names import partition_name, several
+from storage.report.parts import DATA, Figure, Table, by_method
 from storage.warehouse import RunResults
 
 
@@ -23,7 +24,7 @@ def sensitivity(results: RunResults) -> Iterator[Figure | Table]:
         return
     stability = "Stability is the ARI between two seeds' clusters: 1 if the seed changes nothing."
     rows = [
-        row | {"line": cell_name(row), "measure": measure, "value": row[measure]}
+        row | {"line": partition_name(row), "measure": measure, "value": row[measure]}
         for row in settings
         for measure in ("topic purity", "stability")
         if row[measure] is not None

@@ -7,7 +7,7 @@ from typing import Any
 
 from router_core.evaluation.bootstrap import Estimate, bootstrap_mean
 from router_core.evaluation.scorers import graded_scorers
-from storage.report.parts import cell_name, measure_title
+from storage.report.names import measure_title, partition_name
 from storage.warehouse import RunResults
 
 _RIVALS = {
@@ -31,7 +31,7 @@ def verdict(results: RunResults) -> Iterator[str]:
         if best["among"] > 1:
             yield (
                 f"The best of {best['among']} routed systems in the {best['regime']} regime is "
-                f"{cell_name(best)} with K = {best['k']}. "
+                f"{partition_name(best)} with K = {best['k']}. "
                 "It was picked on the test questions, so its score is optimistic."
             )
         subject = "Routing" if len(systems) == 1 else f"Routing ({best['regime']})"

@@ -10,7 +10,7 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.prompts import Prompter
 from router_core.bundle.identity import pin
 from router_core.bundle.manifest import HEAD, REFERENCE, Manifest, Prompting, Routing, pooler_file
-from router_core.bundle.packing import ExpertFolder, write_bundle
+from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.errors import InputError
 from router_core.pooling.config import EncoderConfig
 from storage.artifacts import Artifact
@@ -61,6 +61,7 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
         head = folder(router.head)
         files = {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
         # The weights come from the head's own recipe, so they are the ones that the head was fitted on.
+        # A recipe lists any pooler's weights under "funnel".
         vectors = input_of(router.head, "vectors")
         if weights := vectors and input_of(vectors, "funnel"):
             files[pooler_file(router.representation)] = folder(weights) / WEIGHTS

@@ -42,6 +42,8 @@ os.environ.update(
 import released
 import torch
 import yaml
+from flows.server import prefect_server
+from router_core.serving.extending import Addition
 from safetensors.torch import load_file, save_file
 from serving import chat, reference, served
 from stub import completion, endpoint
@@ -51,12 +53,10 @@ import router_core
 from flows.cli import app
 from flows.config import StudyConfig
 from flows.export import export
-from flows.server import prefect_server
 from flows.synthesize import SynthesisConfig
 from router_core import Router
 from router_core.data.columns import FIELDS
 from router_core.data.source import SourceConfig
-from router_core.serving.extending import Addition
 from router_core.settings import Settings
 
 URL = "http://127.0.0.1:8001/v1"  # a placeholder: `execute` puts a stub's address in its place

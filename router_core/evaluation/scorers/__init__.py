@@ -3,6 +3,8 @@
 A scorer gives one answer a number, and higher is better:
 
     def my_scorer(sample: Sample, answer: str) -> float:
+
+A config selects it as `scorer`, or `DEFAULT_SCORERS` does by the kind of row. docs/extending.md says more.
 """
 
 from typing import NamedTuple
@@ -15,14 +17,18 @@ class BuiltIn(NamedTuple):
     reference: str
     title: str
     """What the report calls its mean."""
-    binary: bool = True
+    binary: bool
     """Whether an answer is either right or wrong. Only such scores count towards the overall accuracy."""
     only_for: Format | None = None
 
 
 SCORERS = {
-    "endpoint": BuiltIn(f"{__name__}.endpoint:endpoint_match", "endpoint accuracy", only_for="call"),
-    "choice": BuiltIn(f"{__name__}.choice:choice_match", "multiple-choice accuracy", only_for="mcq"),
+    "endpoint": BuiltIn(
+        f"{__name__}.endpoint:endpoint_match", "endpoint accuracy", binary=True, only_for="call"
+    ),
+    "choice": BuiltIn(
+        f"{__name__}.choice:choice_match", "multiple-choice accuracy", binary=True, only_for="mcq"
+    ),
     "chrf": BuiltIn(f"{__name__}.chrf:chrf", "chrF", binary=False),
 }
 DEFAULT_SCORERS: dict[Format, str] = {"call": "endpoint", "mcq": "choice", "qa": "chrf"}

@@ -7,9 +7,11 @@ A pooler turns the hidden states of B prompts into one vector per prompt:
 `states` is float32 and zero at padding, where `mask` is false. A third parameter named `attention` [B, T]
 gets the attention that each token received.
 
-A pooler with weights is a class. Its `fit(examples, seed)` reads pairs of a training question's states
-[T, d] and its target vector, and returns the weights as a dict of tensors. The constructor takes that
-dict, and the instance is called like the function above.
+A pooler with weights is a class. Its static method `fit(examples, seed)` reads pairs of a training
+question's states [T, d] and its target vector, and returns the weights as a dict of tensors. The
+constructor takes that dict, and the instance is called like the function above.
+
+A config selects a pooler in `representations`. docs/extending.md has examples, and says how to develop one.
 """
 
 from router_core.extensions import Extension, find_extension

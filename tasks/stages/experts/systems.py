@@ -52,7 +52,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Training:
+class LoraTraining:
     """The settings that all adapters of a run share, so that its systems can be compared."""
 
     samples: Samples
@@ -91,7 +91,7 @@ class Training:
 
 
 def train_experts(
-    heads: Sequence[FitHeadToClusters], routed: Sequence[str], training: Training, config: RoutingConfig
+    heads: Sequence[FitHeadToClusters], routed: Sequence[str], training: LoraTraining, config: RoutingConfig
 ) -> list[System]:
     """One adapter per cluster, for the representations named in `routed`."""
     return [
@@ -102,12 +102,12 @@ def train_experts(
     ]
 
 
-def train_baselines(training: Training) -> list[System]:
+def train_baselines(training: LoraTraining) -> list[System]:
     return [system for baseline in training.config.baselines for system in _baseline(baseline, training)]
 
 
 def _routed_system(
-    head: FitHeadToClusters, place: Placement, training: Training, config: RoutingConfig
+    head: FitHeadToClusters, place: Placement, training: LoraTraining, config: RoutingConfig
 ) -> System:
     samples, partition = training.samples, head.partition
     name = training.name(head.vectors.representation, partition.k, place)
@@ -132,7 +132,7 @@ def _routed_system(
     return System(name, {"system": "routed", **partition.columns, **vars(place)}, samples, experts)
 
 
-def _baseline(baseline: Baseline, training: Training) -> Iterator[System]:
+def _baseline(baseline: Baseline, training: LoraTraining) -> Iterator[System]:
     samples, columns = training.samples, {"system": baseline}
     if baseline == "base":
         yield System(baseline, columns, samples, {baseline: Expert(Subset(samples), None)})
@@ -150,7 +150,7 @@ def _baseline(baseline: Baseline, training: Training) -> Iterator[System]:
                 yield System(name, {**columns, "k": k, **vars(place)}, samples, experts)
 
 
-def _multi_task(baseline: Baseline, k: int | None, place: Placement, training: Training) -> Adapter:
+def _multi_task(baseline: Baseline, k: int | None, place: Placement, training: LoraTraining) -> Adapter:
     samples, k = training.samples, k if baseline == "multi_task_equal_compute" else None
     adapter = training.adapter(Subset(samples), place.first_block, training.name(baseline, k, place), k or 1)
     return replace(
@@ -158,7 +158,7 @@ def _multi_task(baseline: Baseline, k: int | None, place: Placement, training: T
     )
 
 
-def _by_source(name: str, place: Placement, training: Training) -> dict[str, Expert]:
+def _by_source(name: str, place: Placement, training: LoraTraining) -> dict[str, Expert]:
     # With only one source, its adapter has the multi-task adapter's key, and is trained only once.
     samples, several = training.samples, len(training.samples.sources) > 1
     subsets = {source: Subset(samples, source if several else None) for source in samples.sources}

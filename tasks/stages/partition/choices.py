@@ -119,11 +119,11 @@ def choose_k(
     reduced: Sequence[Reduced], routed: Sequence[str], ks: list[int], config: PartitionConfig, decide: Decide
 ) -> list[int]:
     """`routed` names the representations whose clusters get experts."""
-    spaces = {space.vectors.representation: space for space in reduced if not space.sweep}
-    with_experts = {spaces[name].vectors.name: spaces[name] for name in routed}
-    choice = KChoice(
-        spaces[_lead(routed or spaces)], with_experts, ks, config.min_rows, find_clusterer(config.method)
-    )
+    spaces = [space for space in reduced if not space.sweep]
+    with_experts = {space.vectors.name: space for space in spaces if space.vectors.representation in routed}
+    deciding = _lead(routed or [space.vectors.representation for space in spaces])
+    lead = next(space for space in spaces if space.vectors.representation == deciding)  # its first layer
+    choice = KChoice(lead, with_experts, ks, config.min_rows, find_clusterer(config.method))
     return [int(decide(choice) or median_low(ks))]
 
 
