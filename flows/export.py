@@ -76,15 +76,10 @@ def export(
             BundleExpert(expert_id, title, adapter, [sample.question for sample in own[:examples]])
         )
 
-    router = BundleRouter(
-        config.backbone,
-        config.encoder,
-        head,
-        selected["representation"],
-        selected["layer"],
-        clusters,
-        fallback,
-    )
+    # The encoder's plugin experts are above a layer too, but its router reads none.
+    name = selected["representation"]
+    routing_layer = None if name == "encoder" else selected["layer"]
+    router = BundleRouter(config.backbone, config.encoder, head, name, routing_layer, clusters, fallback)
     names = ", ".join(expert.name for expert in assemble_bundle(Path(out), router, experts).experts)
     logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
 

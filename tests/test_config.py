@@ -4,6 +4,7 @@ from prefect.utilities.schema_tools import validate
 from studies import small_config
 
 from flows.config_file import load_config
+from flows.pipeline import pipeline
 from flows.planning.plan import plan_study
 from flows.study import study
 from router_core import InputError
@@ -102,8 +103,12 @@ def test_defaults_follow_the_model_and_the_data(config_file):
     unset = ["layers=null", "partition.k=null", "experts.steps=null", "experts.learning_rate=null"]
     plan = plan_study(load_config(config_file, unset), None)
     train = sum(row.split == "train" for row in plan.samples.rows)
-    assert (plan.layers, plan.ks) == ([1], [6])
-    assert 2 * train / 6 / 8 < plan.steps == 20 and plan.config.experts.learning_rate == 2e-3
+    recorded = plan.recorded_config(pipeline(plan, decide=None).training)
+    assert (recorded["layers"], recorded["partition"]["k"]) == ([1], [6])
+    assert (
+        2 * train / 6 / 8 < recorded["experts"]["steps"] == 20
+        and recorded["experts"]["learning_rate"] == 2e-3
+    )
     assert [ExpertsConfig().default_steps(rows, 8) for rows in (3200, 10**6)] == [100, 2000]
     assert [ExpertsConfig().lora(steps).learning_rate for steps in (1, 100, 2000)] == [2e-3, 4e-4, 2e-4]
     assert ExpertsConfig(learning_rate=1e-5).lora(20).learning_rate == 1e-5

@@ -112,7 +112,7 @@ def test_a_given_adapter_computes_what_it_did(tiny, tmp_path, options):
     [
         ("llama", LoraConfig(target_modules=["q_proj"], use_dora=True), "it sets use_dora"),
         ("llama", LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa"), "init_lora_weights"),
-        ("llama", LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]), "holds .*lm_head"),
+        ("llama", LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]), "has .*lm_head"),
         ("llama", IA3Config(target_modules=["k_proj"], feedforward_modules=[]), "of the kind IA3"),
         ("qwen3", LoraConfig(target_modules=["q_proj"]), "made for another model"),
     ],
