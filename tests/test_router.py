@@ -14,7 +14,8 @@ from tiny import CAUSAL, DEMO_ROWS, backbone_of
 from router_core import InputError, Router, Sample
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch
-from router_core.bundle.manifest import Routing
+from router_core.bundle.identity import pin
+from router_core.bundle.manifest import Prompting, Routing
 from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import train_adapter
@@ -100,7 +101,9 @@ def test_every_family_routes_in_its_prefill_among_experts_of_different_shapes(ti
         fallback="base",
     )
     files = {"head.safetensors": tmp_path / "head"}
-    manifest = write_bundle(tmp_path / "out", backbone.config, routing, files, experts)
+    limits = backbone.config.model_dump(include={"span", "max_tokens", "max_answer_tokens"})
+    prompting = Prompting(template=backbone.prompter.template, **limits)
+    manifest = write_bundle(tmp_path / "out", pin(backbone.config), prompting, routing, files, experts)
     assert [(e.name, e.rank, e.layers) for e in manifest.experts] == [("x", 4, [3]), ("x-2", 12, [1, 2, 3])]
 
     replies = Router.load(tmp_path / "out").generate(samples, max_new_tokens=8)

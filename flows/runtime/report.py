@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from prefect.artifacts import create_table_artifact
 
+from flows.runtime.outage import ServerLost
 from storage.warehouse import SUMMARIES, run_results
 from storage.workspace import Workspace
 
@@ -40,5 +41,7 @@ def _only_warning(message: str) -> Iterator[None]:
     """The results are already stored, so a failure to display them does not fail the run."""
     try:
         yield
+    except ServerLost:
+        pass  # the run has already warned of that
     except Exception as error:
         logger.warning(message, f"{type(error).__name__}: {error}")

@@ -1,18 +1,23 @@
-"""A worker process that has one of this machine's devices to itself."""
+"""Set up a worker process, and give it one of this machine's CUDA devices."""
 
+import logging
 import multiprocessing
 import os
+import signal
 import threading
+from multiprocessing.connection import Connection, wait
 from multiprocessing.queues import SimpleQueue
 
 import torch
+
+from tasks.engine.monitoring import SENDER_LOGGERS
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _own: list[str] = []
 
 
 def share_out(workers: int) -> "SimpleQueue[str]":
-    """For each worker, a device as the environment names it; empty without CUDA."""
+    """A queue with one CUDA_VISIBLE_DEVICES value per worker. Without CUDA the values are empty."""
     count, named = torch.cuda.device_count(), os.environ.get(_VISIBLE)
     devices = (named.split(",") if named else list(map(str, range(count))))[:count] or [""]
     queue: SimpleQueue[str] = multiprocessing.get_context("spawn").SimpleQueue()
@@ -21,20 +26,23 @@ def share_out(workers: int) -> "SimpleQueue[str]":
     return queue
 
 
-def start_worker(devices: "SimpleQueue[str]", threads: int) -> None:
+def start_worker(devices: "SimpleQueue[str]", threads: int, parent: Connection) -> None:
+    """The worker exits as soon as the other end of the pipe `parent` is closed."""
     _own.append(devices.get())
     torch.set_num_threads(threads)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
+    signal.signal(signal.SIGINT, lambda *_: None)  # on Ctrl-C the parent ends its workers
+    for name in SENDER_LOGGERS:  # the parent warns if the Prefect server is gone
+        logging.getLogger(name).addFilter(lambda record: record.levelno < logging.WARNING)
 
 
 def use_own_device() -> None:
-    """Before each task, since Prefect gives each the parent's environment."""
+    """Call this at the start of each task, because Prefect gives each task the parent's environment."""
     if _own:
         os.environ[_VISIBLE] = _own[0]
 
 
-def _end_with_parent() -> None:
-    """A killed run must not leave a worker that holds a device and a lock."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _end_with_parent(parent: Connection) -> None:
+    """A stopped or killed run must not leave a worker that holds a device and a lock."""
+    wait([parent])
+    os._exit(1)

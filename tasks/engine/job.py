@@ -1,4 +1,4 @@
-"""Steps as one Prefect task, with their key as its cache key. A worker on any machine can run it."""
+"""A group of steps as one Prefect task, cached by the steps' keys. A worker on any machine can run it."""
 
 import hashlib
 import logging
@@ -19,13 +19,14 @@ from storage.locks import lock
 from storage.workspace import Workspace
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import use_own_device
-from tasks.engine.monitoring import measured, shown_in_ui
+from tasks.engine.monitoring import in_background, measured, shown_in_ui
 from tasks.engine.step import Step, Weight
 
 logger = logging.getLogger(__name__)
 
 _RESULTS = "prefect"
-Storage = Path | RemoteFileSystem
+_SAVE_SECONDS = 20
+Storage = Path | RemoteFileSystem | None
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Job:
     workspace: Workspace
     batches: Sequence[Sequence[Step]]
     reuse: bool = False
-    """Whether the artifact is current, and the task only shows that."""
+    """The artifact is up to date, so the task only appears as Cached in the Prefect UI."""
 
     @property
     def steps(self) -> list[Step]:
@@ -51,7 +52,7 @@ class Job:
         keys, title = [step.key for step in self.steps], self.title
         key = keys[0] if len(keys) == 1 else hashlib.sha256(repr(keys).encode()).hexdigest()
 
-        def make() -> dict[str, Any]:  # a closure: Prefect would walk through a parameter's every field
+        def make() -> dict[str, Any]:  # a closure, because Prefect inspects every field of a parameter
             return self._run()
 
         return task(
@@ -64,11 +65,11 @@ class Job:
             result_storage=storage,
             retries=config.retries,
             retry_delay_seconds=[config.retry_seconds * 2**attempt for attempt in range(config.retries)],
-            retry_condition_fn=_may_pass,
+            retry_condition_fn=_worth_retrying,
         )(make)
 
     def _run(self) -> dict[str, Any]:
-        """Returns what it cost."""
+        """Build the steps, and return the time and memory that this took."""
         if self.reuse:
             return {}
         use_own_device()
@@ -87,10 +88,10 @@ class Job:
     def _make(self, batch: Sequence[Step]) -> None:
         workspace = self.workspace
         with ExitStack() as locks:
-            # In one order, so that no two runs block each other.
+            # Always lock in the same order, so that two runs cannot deadlock.
             for key in sorted(step.key for step in batch):
                 locks.enter_context(lock(workspace, key))
-            # Another run, or an earlier try, may have built it by now.
+            # Another run, or an earlier attempt, may have built it by now.
             steps = [step for step in batch if not step.is_current(workspace)]
             with ExitStack() as drafts:
                 outs = []
@@ -104,14 +105,14 @@ class Job:
                     step.checkpoint(workspace).remove()
 
     def _has_result(self, key: str) -> bool:
-        """Prefect writes a result in place, so a crash can leave half of one."""
+        """Prefect writes a result in place, so a crash can leave a half-written file."""
         try:
             return bool(self.workspace.read_json(f"{_RESULTS}/{key}"))
         except (FileNotFoundError, ValueError):
             return False
 
 
-def _may_pass(task: object, run: object, state: State[Any]) -> bool:
+def _worth_retrying(task: object, run: object, state: State[Any]) -> bool:
     if isinstance(error := state.data, InputError) and not isinstance(error, Unavailable):
         return False
     logger.warning("%s: %s. Trying again.", type(error).__name__, error)
@@ -119,10 +120,15 @@ def _may_pass(task: object, run: object, state: State[Any]) -> bool:
 
 
 def result_storage(workspace: Workspace) -> Storage:
+    """Where Prefect keeps task results. They only serve to show a task as Cached in the UI."""
     if workspace.is_local:
         return Path(workspace.path(_RESULTS))
     url = workspace.fs.unstrip_protocol(workspace.path(_RESULTS).lstrip("/"))
     block = RemoteFileSystem(basepath=url)
-    # Prefect takes remote storage only as a block that its server knows.
-    block.save(f"funnel-router-{hashlib.sha256(url.encode()).hexdigest()[:16]}", overwrite=True)
+    # Prefect accepts remote storage only as a block that is saved on its server.
+    name = f"funnel-router-{hashlib.sha256(url.encode()).hexdigest()[:16]}"
+    try:
+        in_background(lambda: block.save(name, overwrite=True)).result(_SAVE_SECONDS)
+    except Exception:  # the server is down: use Prefect's default folder for this run
+        return None
     return block

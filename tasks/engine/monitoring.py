@@ -1,15 +1,17 @@
-"""What a running task tells: its log and progress to the Prefect UI, and its cost to the run's record."""
+"""What a running task reports: logs and progress to the Prefect UI, time and memory to the run's record."""
 
 import logging
 import platform
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import cache, partial
+from typing import Any, TypeVar, cast
+from uuid import UUID
 
-import httpx
 import psutil
 import torch
 from prefect import get_run_logger
@@ -21,12 +23,34 @@ from tqdm import tqdm
 from router_core.loggers import PACKAGES
 from router_core.progress import WATCHER
 
+T = TypeVar("T")
+
 REPORT_SECONDS = 10.0
+_LAST_REPORT_SECONDS = 3
+# Where Prefect logs each event that it could not send to its server.
+SENDER_LOGGERS = ("prefect.events.clients", "prefect._internal.concurrency")
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Call the Prefect server from another thread, so that the caller decides how long to wait.
+
+    Unlike a thread pool's threads, this one does not keep the process from exiting.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return future
 
 
 @cache
 def forward_logs() -> None:
-    """From now on, this process's messages also go to the flow or task run that they come from."""
+    """From now on, also send this process's log messages to the Prefect flow or task that wrote them."""
     handler = APILogHandler()
     handler.addFilter(lambda _: bool(TaskRunContext.get() or FlowRunContext.get()))
     handler.addFilter(lambda record: record.name != "router_core.progress")  # `shown_in_ui` sends the bars
@@ -38,41 +62,54 @@ def forward_logs() -> None:
 
 @contextmanager
 def shown_in_ui(title: str) -> Iterator[None]:
-    """A long task's outermost bar becomes a progress artifact, and its loss and pace a log line."""
+    """Show a long task's outermost progress bar as a Prefect artifact, and log its loss and speed.
+
+    Training never waits for an update of the artifact, and a failed update is ignored.
+    """
     forward_logs()
     outermost: list[tqdm] = []
-    shown: list[Any] = []
+    artifact: UUID | None = None
+    sending: Future[None] | None = None
     last = time.monotonic()
 
     def show(percent: float) -> None:
-        with suppress(httpx.HTTPError):  # a restarting server must not cost hours of training
-            if shown:
-                update_progress_artifact(shown[0], percent)
-            else:
-                shown.append(create_progress_artifact(percent, description=title))
+        nonlocal artifact
+        if artifact:
+            update_progress_artifact(artifact, percent)
+        else:
+            artifact = cast(UUID, create_progress_artifact(percent, description=title))
+
+    def show_finished(previous: Future[None]) -> None:
+        wait([previous])
+        show(100.0)
 
     def watch(bar: tqdm) -> None:
-        nonlocal last
-        if not outermost or outermost[0].disable:  # as a closed bar is
+        nonlocal last, sending
+        if not outermost or outermost[0].disable:  # tqdm disables a bar when it closes
             outermost[:] = [bar]
         if time.monotonic() - last >= REPORT_SECONDS:
             last = time.monotonic()
             figures: dict[str, Any] = {**bar.format_dict, "ncols": 0}
             get_run_logger().info("%s", bar.format_meter(**figures))
-            show(min(100.0, 100 * outermost[0].n / (outermost[0].total or 1)))
+            if sending is None or sending.done():
+                percent = min(100.0, 100 * outermost[0].n / (outermost[0].total or 1))
+                sending = in_background(partial(show, percent))
 
     token = WATCHER.set(watch)
     try:
         yield
     finally:
         WATCHER.reset(token)
-    if shown:
-        show(100.0)
+    if sending:
+        wait([in_background(partial(show_finished, sending))], _LAST_REPORT_SECONDS)
 
 
 @contextmanager
 def measured() -> Iterator[dict[str, Any]]:
-    """Filled in when the block ends. Memory is the whole process's, sampled 20 times a second."""
+    """Yield a dict that holds the block's time and peak memory once the block has ended.
+
+    Memory is that of the whole process, sampled 20 times per second.
+    """
     process, ended, started = psutil.Process(), threading.Event(), time.perf_counter()
     peak = process.memory_info().rss
 

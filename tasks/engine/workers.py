@@ -1,19 +1,34 @@
-"""Where a heavy task runs: here, in a process for each device, or on Ray."""
+"""Where a heavy task runs: in this process, in one worker process per device, or on Ray."""
 
 import logging
+import multiprocessing
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from prefect import Task
+from prefect.context import SettingsContext, get_settings_context
+from prefect.settings import (
+    PREFECT_API_REQUEST_TIMEOUT,
+    PREFECT_CLIENT_MAX_RETRIES,
+    PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED,
+    temporary_settings,
+)
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
 from router_core.errors import InputError, require
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import share_out, start_worker
 from tasks.engine.step import Weight
+
+# A worker asks the Prefect server only for display purposes, so it must not fail or wait if that is down.
+_WORKER_SETTINGS: dict[Any, Any] = {
+    PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
+    PREFECT_CLIENT_MAX_RETRIES: 0,
+    PREFECT_API_REQUEST_TIMEOUT: 10,
+}
 
 
 def check_compute(config: ComputeConfig) -> None:
@@ -30,7 +45,7 @@ def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float])
 
 
 class Workers(ExitStack):
-    """Nothing is started or contacted before the first heavy task."""
+    """The workers of one run. No process is started, and Ray is not contacted, until a task needs it."""
 
     def __init__(self, config: ComputeConfig) -> None:
         super().__init__()
@@ -41,32 +56,30 @@ class Workers(ExitStack):
         return bool(self.config.ray_address) or self.count > 1
 
     def restart(self) -> None:
-        # The dead worker may hold the lock of Prefect's message queue, which would keep us from ever exiting.
-        if queue := getattr(self._runner, "_subprocess_message_queue", None):
-            queue.cancel_join_thread()
+        """Replace the pool after one of its processes has died."""
+        _abandon_messages(self._runner)
         self.close()
         del self._runner
 
     def submit(self, task: Task[[], Any], needs: Weight) -> Callable[[], Any]:
-        """Returns what waits for the task's result. Without other workers, that runs it."""
+        """Return a function that waits for the task's result. A task for this process runs in that call."""
         if needs == "light" or not self.elsewhere:
             return task
         runner = self._runner
-        if not self.config.ray_address:
-            return runner.submit(task, {}).result
+        with temporary_settings(_WORKER_SETTINGS):  # Prefect sends the current settings along with the task
+            if not self.config.ray_address:
+                return runner.submit(task, {}).result
 
-        import ray
-        from prefect_ray.context import remote_options
+            import ray
+            from prefect_ray.context import remote_options
 
-        with remote_options(**ray_options(needs, self.config, ray.cluster_resources())):
-            return runner.submit(task, {}).result
+            with remote_options(**ray_options(needs, self.config, ray.cluster_resources())):
+                return runner.submit(task, {}).result
 
     @cached_property
     def _runner(self) -> TaskRunner[Any]:
         if not self.config.ray_address:
-            count = self.count
-            shares = share_out(count), max(1, torch.get_num_threads() // count)
-            return self.enter_context(ProcessPoolTaskRunner(count, initializer=start_worker, initargs=shares))
+            return self._start_processes()
 
         from prefect_ray import RayTaskRunner
 
@@ -75,3 +88,36 @@ class Workers(ExitStack):
             return self.enter_context(RayTaskRunner(self.config.ray_address, quiet))
         except ConnectionError as error:
             raise InputError(f"Cannot reach Ray at {self.config.ray_address}: {error}") from None
+
+    def _start_processes(self) -> TaskRunner[Any]:
+        theirs, ours = map(self.enter_context, multiprocessing.Pipe(duplex=False))
+        runner = ProcessPoolTaskRunner(
+            self.count,
+            [partial(_use_settings_in_thread, get_settings_context())],
+            initializer=start_worker,
+            initargs=(share_out(self.count), max(1, torch.get_num_threads() // self.count), theirs),
+        )
+
+        def end_workers_on_error(error_type: type[BaseException] | None, *_: object) -> None:
+            if error_type:  # such as Ctrl-C or SIGTERM: Prefect would wait for the running tasks to finish
+                _abandon_messages(runner)
+                ours.close()
+
+        self.enter_context(runner)
+        self.push(end_workers_on_error)
+        return runner
+
+
+def _use_settings_in_thread(settings: SettingsContext) -> Callable[..., tuple[str, Any]]:
+    """Prefect calls this once, in the thread that forwards the workers' events and logs to the server.
+
+    That thread does not inherit the run's settings. Without our server's URL it would start another server.
+    """
+    settings.model_copy().__enter__()  # for the life of the thread
+    return lambda message_type, message: (message_type, message)
+
+
+def _abandon_messages(runner: TaskRunner[Any]) -> None:
+    """A dead worker may hold the lock of Prefect's private message queue, and exiting would wait for it."""
+    if queue := getattr(runner, "_subprocess_message_queue", None):
+        queue.cancel_join_thread()
