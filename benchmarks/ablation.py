@@ -31,7 +31,10 @@ from tasks.stages.pooling.targets import BackboneTargets, EncoderTargets
 
 def main(location: str, config_file: str, *overrides: str) -> None:
     plan, workspace = resolve(load_config(config_file, overrides), "partition"), Workspace.open(location)
-    config, states = plan.config, States(plan.samples, plan.config.backbone, plan.layers[0])
+    config, states = (
+        plan.config,
+        States(plan.samples, plan.config.backbone, plan.layers[0], plan.training.trunk()),
+    )
     teacher = EncoderTargets(EncodedVectors(plan.samples, config.encoder))
     rows, shards = teacher.rows(workspace), states.load(workspace)
     ids, (languages, train) = [row.sample_id for row in rows], labels_of(rows)
@@ -47,11 +50,12 @@ def main(location: str, config_file: str, *overrides: str) -> None:
         yield "no neighbours", content_targets(sides, languages, train, neighbors=1), {}
         yield "no scaling", whole, {}
         yield "no dropout", whole, {"dropout": 0}
-        yield (
-            "encoder_free",
-            content_targets(BackboneTargets(states).sides(workspace, rows), languages, train),
-            {},
-        )
+        if len(next(shards.pairs("train")).answer.states):  # stored only by a study with that recipe
+            yield (
+                "encoder_free",
+                content_targets(BackboneTargets(states).sides(workspace, rows), languages, train),
+                {},
+            )
 
     for name, targets, changes in variants():
         by_id = dict(zip(ids, torch.from_numpy(targets), strict=True))

@@ -23,7 +23,8 @@ from router_core.backbone.batching import in_batches
 from router_core.clock import now
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import PROJECTIONS, LoraSettings
-from router_core.experts.training import to_examples, training_steps
+from router_core.experts.loss import to_examples
+from router_core.experts.training import training_steps
 
 STEPS = 13  # the first step is a warm-up
 

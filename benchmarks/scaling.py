@@ -44,6 +44,7 @@ def measure(folder: Path, rows: int) -> dict[str, tuple[float, float | None]]:
         "representations": ["funnel"],
         "funnel": {"recipe": "paper", "width": 32, "epochs": 1},
         "partition": {"dimensions": 16},
+        "experts": {"recipe": "independent"},  # no trunk
     }
     (folder / "study.yaml").write_text(json.dumps(config))
     command = [

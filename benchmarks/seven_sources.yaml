@@ -14,6 +14,7 @@ layers: [14, 23]
 funnel: {recipe: paper, epochs: 6, batch_size: 32}
 partition: {k: [4]}
 experts:
+  recipe: independent
   representations: [funnel]
   regimes: [plugin, all_layers]
   baselines: [base, multi_task]

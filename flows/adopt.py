@@ -14,7 +14,6 @@ from flows.runtime.run import Run, start_run
 from router_core.data.sample import Split
 from router_core.errors import InputError
 from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
-from tasks.stages.evaluation.answers import generate_answers
 from tasks.stages.evaluation.feedback import (
     Feedback,
     FitHeadToScores,
@@ -22,7 +21,6 @@ from tasks.stages.evaluation.feedback import (
     Policy,
     RepresentationChoice,
 )
-from tasks.stages.evaluation.scores import score_answers
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
@@ -45,7 +43,9 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
         steps = pipeline(plan, run.decide)
         train, test = _score_adapters(plan, imported, "train"), _score_adapters(plan, imported, "test")
         heads = {
-            h.vectors.representation: FitHeadToScores(h.vectors, h.novelty, h.false_alarms, train)
+            h.vectors.representation: FitHeadToScores(
+                h.vectors, h.novelty, h.false_alarms, train, max_rows=h.max_rows, combined=h.combined
+            )
             for h in steps.heads
         }
         run.record_plan([*heads.values(), *test.values()], plan.recorded_config(steps.training))
@@ -53,7 +53,7 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
         build_poolers(run, [head.vectors for head in heads.values()])
 
         name = next(iter(heads))
-        if len(heads) > 1 and _has_validation_rows(plan):
+        if len(heads) > 1 and plan.has_validation_rows:
             name = run.decide(RepresentationChoice(heads, _score_adapters(plan, imported, "validation")))
         head, ids = heads[name], list(imported)
         _compare_policies(run, head, imported, test, config.seed)
@@ -80,7 +80,7 @@ def plan_adoption(
         config = config.model_copy(update={"representations": _DEFAULT_REPRESENTATIONS})
     check_servable(config.representations)
     plan = plan_without_clusters(config)
-    if explicit and len(config.representations) > 1 and not _has_validation_rows(plan):
+    if explicit and len(config.representations) > 1 and not plan.has_validation_rows:
         raise InputError(
             "The representation is chosen on the validation split, which is empty. Name just one, with "
             "--set representations=funnel."
@@ -99,19 +99,14 @@ def plan_adoption(
     return plan, imported
 
 
-def _has_validation_rows(plan: Plan) -> bool:
-    return any(row.split == "validation" for row in plan.samples.rows)
-
-
 def _score_adapters(plan: Plan, imported: Adapters, split: Split) -> Feedback:
     """Every adapter answers every question of the split."""
-    config, samples = plan.config, plan.samples
+    samples = plan.samples
     systems = [
         System(f"{adapter.name} {split}", {}, samples, {expert_id: Expert(Subset(samples), adapter)}, split)
         for expert_id, adapter in imported.items()
     ]
-    answers = generate_answers(systems, config.backbone, config.experts, config.vllm)
-    scores = score_answers(answers, plan.scorer, plan.judge, config.vllm, config.seed)
+    scores = plan.evaluator(systems)
     return {expert_id: step for expert_id, (step, _) in zip(imported, scores, strict=True)}
 
 

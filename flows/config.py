@@ -13,7 +13,7 @@ from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.experts.config import Baseline, ExpertsConfig
 from router_core.extensions import short_name
 from router_core.latency.config import LatencyConfig
-from router_core.partition.config import PartitionConfig, RoutingConfig
+from router_core.partition.config import PartitionConfig, Reducer, RoutingConfig
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS, EncoderConfig, FunnelConfig, Representation
 from router_core.settings import NameOrReference, Seed, Settings, Several, SeveralOrAuto
 from router_core.vllm.config import VllmConfig
@@ -61,6 +61,20 @@ class StudyConfig(Settings):
         """The same representations, by the names that they have in SQL."""
         return [short_name(representation) for representation in self.with_experts]
 
+    @property
+    def fallback(self) -> str:
+        return self.routing.fallback or ("trunk" if self.experts.recipe == "shared" else "base")
+
+    @property
+    def resolved_routing(self) -> RoutingConfig:
+        distance = self.routing.distance or ("combined" if self.experts.recipe == "shared" else "novelty")
+        return self.routing.model_copy(update={"fallback": self.fallback, "distance": distance})
+
+    @property
+    def distils_encoder(self) -> bool:
+        given = self.encoder.distilled
+        return self.funnel.recipe == "distilled" if given is None else given
+
     def layers_of(self, depth: int) -> list[int]:
         """With `auto`, the candidates: a quarter, half and three quarters of the way up."""
         if self.layers == "auto":
@@ -87,15 +101,28 @@ class StudyConfig(Settings):
                     f"experts.representations has {representation!r}, but representations has only "
                     f"{self.representations}."
                 )
+        if self.routing.fallback == "trunk" and self.experts.recipe != "shared":
+            raise ValueError("routing.fallback is trunk, but only `experts.recipe: shared` trains one.")
         if self.layers == "auto" and self.representations == ["encoder"]:
             raise ValueError("layers is auto, but the encoder, the only representation, has no layer.")
         return self
 
 
+def _train_baselines(values: dict[str, Any]) -> list[Baseline]:
+    return ["base", "multi_task_equal_compute" if values.get("recipe") == "independent" else "single_adapter"]
+
+
+class TrainPartitionConfig(PartitionConfig):
+    """The `partition` section, with the defaults of `train`."""
+
+    reducer: Several[Reducer] = Field(default=["none"], min_length=1)
+    """`none` clusters the L2-normalised vectors themselves. The paper's `umap` can tear a topic in two."""
+
+
 class TrainExpertsConfig(ExpertsConfig):
     """The `experts` section, with the defaults of `train`."""
 
-    baselines: Several[Baseline] = Field(default=["base", "multi_task_equal_compute"])
+    baselines: Several[Baseline] = Field(default_factory=_train_baselines)
     """The systems to compare with."""
 
 
@@ -114,6 +141,7 @@ class TrainConfig(StudyConfig):
 
     representations: Several[Representation] = Field(default=["funnel"], min_length=1)
     """The ways to turn a prompt into a vector."""
+    partition: TrainPartitionConfig = TrainPartitionConfig()
     experts: TrainExpertsConfig = TrainExpertsConfig()
     routing: TrainRoutingConfig = TrainRoutingConfig()
 

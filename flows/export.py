@@ -7,7 +7,7 @@ from typing import Any
 
 from flows.config import StudyConfig
 from flows.planning.checks import check_servable
-from router_core.bundle.manifest import BASE
+from router_core.bundle.manifest import BASE, Trunk
 from router_core.bundle.naming import cluster_title
 from router_core.errors import InputError
 from storage.artifacts import Artifact
@@ -15,6 +15,8 @@ from storage.runs import RecordedRun, find_study
 from storage.tables import read_samples, read_table
 from storage.workspace import Workspace
 from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, check_built_from, intact
+from tasks.stages.experts.budget import Placement
+from tasks.stages.trunk import TRUNK
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +43,14 @@ def export(
     study = find_study(space, run)
     config = StudyConfig.parse(study.run["config"])
     adapters = _select_adapters(study, (representation, layer, k, regime))
-    selected, fallback = next(iter(adapters.values())), config.routing.fallback
+    selected, fallback = next(iter(adapters.values())), config.fallback
     check_servable([selected["representation"]])
 
     clusters = [f"c{cluster}" for cluster in range(selected["k"])]
-    expert_ids = clusters if fallback == BASE else [*clusters, fallback]
+    general = dict.fromkeys(
+        name for name in (TRUNK, fallback) if name in adapters or name == fallback != BASE
+    )
+    expert_ids = [*clusters, *general]
     if missing := [expert_id for expert_id in expert_ids if expert_id not in adapters]:
         raise InputError(
             f"The run {config.name!r} has not finished training {', '.join(missing)} (its state is "
@@ -69,7 +74,8 @@ def export(
     experts = []
     for expert_id in expert_ids:
         adapter = intact(Artifact(space, "adapter", adapters[expert_id]["key"]))
-        check_built_from(adapter, partition)
+        for source in (partition, *artifacts("adapter", expert=TRUNK)[:1]):
+            check_built_from(adapter, source)
         own = [sample for sample in train if expert_of[sample.sample_id] == expert_id]
         title = cluster_title(own, tags) if own else "general"
         experts.append(
@@ -79,7 +85,11 @@ def export(
     # The encoder's plugin experts are above a layer too, but its router reads none.
     name = selected["representation"]
     routing_layer = None if name == "encoder" else selected["layer"]
-    router = BundleRouter(config.backbone, config.encoder, head, name, routing_layer, clusters, fallback)
+    first_block = Placement(selected["regime"], selected["layer"]).first_block
+    trunk = Trunk(expert=TRUNK, first_branch_block=first_block) if TRUNK in adapters else None
+    router = BundleRouter(
+        config.backbone, config.encoder, head, name, routing_layer, clusters, fallback, trunk
+    )
     names = ", ".join(expert.name for expert in assemble_bundle(Path(out), router, experts).experts)
     logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
 

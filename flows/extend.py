@@ -1,5 +1,6 @@
 """Add an expert to a bundle, from new data. The other experts and the router stay as they are."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from flows.config import StudyConfig
 from flows.pipeline import pipeline
 from flows.planning.checks import check_out, warn_of_cluster_settings
 from flows.planning.plan import Plan, plan_without_clusters
+from flows.planning.steps import Steps
 from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
@@ -18,13 +20,14 @@ from router_core.bundle.identity import base_config, encoder_config
 from router_core.bundle.naming import cluster_title
 from router_core.bundle.writing import ExpertFolder
 from router_core.errors import InputError
-from tasks.stages.evaluation.answers import generate_answers
-from tasks.stages.evaluation.scores import score_answers
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.experts.systems import Expert, System
+from tasks.stages.experts.systems import Expert, System, TrainedAdapter
 from tasks.stages.pooling.vectors import read_novelty
+from tasks.stages.trunk import BundleTrunk
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,7 @@ def add_expert(
     with start_run("study", config.name, plan.recorded_config(), workspace, config.compute, out) as run:
         steps = pipeline(plan, run.decide)
         novelty, layer = steps.heads[0].novelty, opened.manifest.routing.layer
-        first_block = min(min(expert.layers) for expert in opened.manifest.experts)
-        lora = imported or steps.training.adapter(Subset(samples), first_block, "added")
+        lora = imported or _new_expert(config, opened, steps)
         regime = "plugin" if layer is not None and lora.first_block > layer else "all_layers"
         system = System(
             "added",
@@ -59,8 +61,7 @@ def add_expert(
             samples,
             {expert_id: Expert(Subset(samples), lora)},
         )
-        answers = generate_answers([system], config.backbone, config.experts, config.vllm)
-        ((scores, columns),) = score_answers(answers, plan.scorer, plan.judge, config.vllm, config.seed)
+        ((scores, columns),) = plan.evaluator([system])
 
         run.record_plan([novelty, scores], plan.recorded_config(steps.training))
         check_judge([scores.verdicts], run.workspace)
@@ -77,6 +78,17 @@ def add_expert(
                 opened, Path(out), expert, vectors, [row.split for row in rows], config.routing
             )
     return AddedExpert(**vars(added), run_id=run.id)
+
+
+def _new_expert(config: StudyConfig, bundle: Bundle, steps: Steps) -> TrainedAdapter:
+    """A branch of the bundle's trunk, or else an adapter on the same blocks as the other experts."""
+    rows, trunk = Subset(steps.training.samples), bundle.manifest.trunk
+    if trunk and steps.trunk and config.experts.recipe == "shared":
+        if fixed := [key for key in ("rank", "alpha", "dropout") if key in config.experts.model_fields_set]:
+            logger.warning("A branch has its trunk's %s, so your value is ignored.", " and ".join(fixed))
+        return steps.training.branch(steps.trunk, rows, trunk.first_branch_block, "added")
+    first_block = min(min(expert.layers) for expert in bundle.manifest.experts)
+    return steps.training.adapter(rows, first_block, "added")
 
 
 def plan_addition(
@@ -98,5 +110,5 @@ def plan_addition(
     }
     if routing.encoder:
         sections["encoder"] = encoder_config(routing.encoder, config.encoder.device, config.encoder.dtype)
-    plan = plan_without_clusters(config.model_copy(update=sections))
+    plan = plan_without_clusters(config.model_copy(update=sections), BundleTrunk.of(bundle))
     return plan, ImportedAdapter.of(adapter, "added", plan.config.backbone) if adapter else None

@@ -4,7 +4,7 @@ from flows.config import StudyConfig
 from flows.pipeline import pipeline
 from flows.planning.checks import check_adaptable, check_servable
 from flows.planning.plan import Plan, plan_study
-from flows.runtime.building import build_routers
+from flows.runtime.building import build_routers, build_trunk
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
 from router_core.backbone.architecture import read_architecture
@@ -16,7 +16,7 @@ from tasks.stages.latency import Latency
 
 @managed_flow("latency", run_name="{config.name}")
 def latency(config: StudyConfig, workspace: str = "workspace") -> str:
-    """Time the first layer and the first K of a study. No expert is trained. Returns the run's id."""
+    """Time the first layer and the first K of a study. Only a trunk is trained. Returns the run's id."""
     plan = plan_latency(config)
     config = plan.config
 
@@ -26,6 +26,7 @@ def latency(config: StudyConfig, workspace: str = "workspace") -> str:
         heads = [h for h in steps.heads if h.vectors.layer in (None, layer) and h.partition.k == k]
         run.record_plan(heads, plan.recorded_config(steps.training))
         run.build([plan.samples])
+        build_trunk(run, steps)
         build_routers(run, [head.partition for head in heads], heads)
 
         pooled = [head for head in heads if head.vectors.layer is not None]
@@ -40,6 +41,7 @@ def latency(config: StudyConfig, workspace: str = "workspace") -> str:
                 encoder=config.encoder,
                 lora=steps.training.lora,
                 config=config.latency,
+                with_trunk=steps.trunk is not None,
                 run_id=run.id,
                 vllm=config.vllm,
             )

@@ -1,15 +1,17 @@
 """The pipeline, from samples to scores. `train`, `study`, `plan` and the others all start from here."""
 
+from dataclasses import replace
+
 from flows.planning.plan import Plan
 from flows.planning.steps import Steps
-from tasks.stages.evaluation.answers import generate_answers
-from tasks.stages.evaluation.scores import score_answers
+from tasks.stages.evaluation.single_adapter import train_single_adapter
 from tasks.stages.evaluation.tags import tag_topics
-from tasks.stages.experts.systems import LoraTraining, train_baselines, train_experts
+from tasks.stages.experts.systems import train_baselines, train_experts
 from tasks.stages.partition.choices import Decide, choose_k, choose_layer
 from tasks.stages.partition.clusters import cluster, reduce_dimensions
 from tasks.stages.partition.head import fit_heads
 from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.projected import distil_encoder
 from tasks.stages.pooling.states import hidden_states
 from tasks.stages.pooling.targets import training_targets
 from tasks.stages.pooling.training import train_poolers
@@ -21,14 +23,18 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
 
     `flows.runtime.building` builds the steps, and `flows.export` then makes a bundle from them.
     """
-    config, samples, layers, ks = plan.config, plan.samples, plan.layers, plan.ks
+    config, samples, layers, ks, training = plan.config, plan.samples, plan.layers, plan.ks, plan.training
+
+    # One LoRA on all rows, which every expert continues. The paper's recipe has none.
+    trunk = plan.given_trunk or training.trunk()
 
     # One vector per question
-    states = hidden_states(samples, config.backbone, layers)
+    states = hidden_states(samples, config.backbone, trunk, layers, config.funnel)
     encoded = EncodedVectors(samples, config.encoder)
-    targets = training_targets(states, encoded, config.funnel)
+    targets = training_targets(states, encoded, config.funnel, plan.train_rows)
     trained = train_poolers(states, targets, plan.poolers, config.funnel, plan.seeds)
-    vectors = pool_states(states, trained, encoded, config.representations, plan.seeds)
+    encoder = distil_encoder(encoded, targets) if config.distils_encoder else encoded
+    vectors = pool_states(states, trained, encoder, config.representations, plan.seeds)
     if config.layers == "auto":
         layers = choose_layer(vectors, targets, decide)
 
@@ -37,18 +43,15 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
     if config.partition.k == "auto":
         ks = choose_k(reduced, config.routed, ks, config.partition, decide)
     partitions = cluster(reduced, ks, config.partition)
-    heads = fit_heads(partitions, config.routing)
+    heads = fit_heads(partitions, config.routing, plan.train_rows)
 
     # One LoRA per cluster, and the baselines to compare with
-    training = LoraTraining(
-        samples, config.backbone, config.experts, layers, ks, plan.train_rows, config.seed
-    )
-    systems = train_experts(heads, config.routed, training, config.routing) + train_baselines(training)
-    if plan.until == "partition":
-        systems = []
+    training = replace(training, layers=layers, ks=ks)
+    experts = train_experts(heads, config.routed, training, config.routing)
+    single_adapter = train_single_adapter(training, plan.evaluator, plan.has_validation_rows)
+    systems = [] if plan.until == "partition" else experts + single_adapter + train_baselines(training)
 
     # How well each system answers, and which topics the clusters hold
-    answers = generate_answers(systems, config.backbone, config.experts, config.vllm)
-    scores = score_answers(answers, plan.scorer, plan.judge, config.vllm, config.seed)
+    scores = plan.evaluator(systems)
     tags = tag_topics(encoded, plan.categories, config.tagger, config.vllm)
-    return Steps(partitions, heads, training, systems, scores, tags)
+    return Steps(trunk, partitions, heads, training, systems, scores, tags)

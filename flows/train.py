@@ -7,6 +7,7 @@ from flows.planning.plan import Plan, plan_study
 from flows.runtime.building import build_study
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
+from flows.shipping import ship_single_adapter, ships_experts
 
 
 @managed_flow("train", run_name="{config.name}")
@@ -17,8 +18,11 @@ def train(config: TrainConfig, out: str, workspace: str = "workspace", examples:
     with start_run(
         "study", plan.config.name, plan.recorded_config(), workspace, plan.config.compute, out
     ) as run:
-        build_study(run, plan)
-        export(out, workspace, run=run.id, examples=examples)
+        steps = build_study(run, plan)
+        if ships_experts(run, plan, steps):
+            export(out, workspace, run=run.id, examples=examples)
+        else:
+            ship_single_adapter(run, plan, steps, out, examples)
     return run.id
 
 

@@ -2,13 +2,14 @@
 
 `question` and `answer` are lists with one item per token. An item is the token's vector as raw little-endian
 bytes, because Parquet has no bfloat16. The file's metadata gives the dtype. The `_attention` columns hold the
-attention that each token receives.
+attention that each token receives. The answer columns are left out unless the Funnel's recipe reads them.
 """
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from router_core.data.sample import Split
 from storage.artifacts import Artifact
 from storage.tables import read_table
 
-STAGE, _FILE = "shards", "states.parquet"
+STAGE, _FILE, _NO_ANSWERS = "shards", "states.parquet", "questions_only"
+_NO_STATES = TokenStates(torch.empty(0, 0), torch.empty(0))
 _SHUFFLE_WINDOW = 4  # shards in memory at once
 
 
@@ -31,10 +33,12 @@ def write_shard(
     folder: Path,
     sample_ids: Sequence[str],
     questions: Sequence[TokenStates],
-    answers: Sequence[TokenStates],
+    answers: Sequence[TokenStates] | None,
 ) -> None:
     columns = {"sample_id": pa.array(sample_ids)}
-    for side, texts in (("question", questions), ("answer", answers)):
+    if answers is None:
+        (folder / _NO_ANSWERS).touch()
+    for side, texts in [("question", questions), *([("answer", answers)] if answers else [])]:
         offsets = np.cumsum([0, *(len(text.states) for text in texts)])
         raw = torch.cat([text.states for text in texts]).view(torch.uint8).numpy()
         tokens = pa.Array.from_buffers(pa.binary(raw.shape[1]), len(raw), [None, pa.py_buffer(raw)])
@@ -45,6 +49,10 @@ def write_shard(
     # States barely compress and never repeat, so these Parquet features would only cost time.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     pq.write_table(table, folder / _FILE, **options)
+
+
+def has_answers(shard: Artifact) -> bool:
+    return _NO_ANSWERS not in shard.manifest()["files"]
 
 
 @dataclass(frozen=True)
@@ -78,9 +86,8 @@ class Shards:
         for window in in_batches(keys, _SHUFFLE_WINDOW):
             pairs: list[Pair] = []
             for table in map(self._table, window):
-                pairs += map(
-                    Pair, table["sample_id"].to_pylist(), _texts(table, "question"), _texts(table, "answer")
-                )
+                answers = _texts(table, "answer") if "answer" in table.column_names else repeat(_NO_STATES)
+                pairs += map(Pair, table["sample_id"].to_pylist(), _texts(table, "question"), answers)
             if shuffle:
                 shuffle.shuffle(pairs)
             yield from pairs

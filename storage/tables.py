@@ -26,7 +26,7 @@ _SCHEMAS = {
         flag="language_detected",
     ).append(pa.field("choices", pa.list_(pa.string()))),
     "omissions": _schema("source file place kind reason sample_id"),
-    "shard_index": _schema("key split", "start stop bytes"),
+    "shard_index": _schema("key split", "start stop bytes question_bytes"),
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
     "lengths": _schema("sample_id", "tokens"),
     "assignments": _schema("sample_id", "cluster"),
@@ -37,7 +37,10 @@ _SCHEMAS = {
     "verdicts": _schema("sample_id failure reason", "", "score"),
     "failures": _schema("failure", "count"),
     "latency": _schema("method engine stage", "prompt_tokens repeat", "milliseconds"),
-    "adapters": _schema("", "first_block steps train_rows validation_rows", "train_loss validation_loss"),
+    "adapters": _schema(
+        "", "first_block steps train_rows validation_rows kept_step", "train_loss validation_loss"
+    ),
+    "compute": _schema("part", "steps", "seconds"),
     "generated": _schema("sample_id answer"),
     "answers": _schema("sample_id expert answer scorer failure reason", "", "score"),
     "scores": _schema("source scorer", "n failed", "score ci_low ci_high"),

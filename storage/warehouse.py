@@ -28,6 +28,7 @@ SUMMARIES = {
     "partitions": "Do the clusters follow topic or language? (test split)",
     "choices": "What the run chose (validation split)",
     "sensitivity": "Over K, reducers and seeds (test split)",
+    "compute": "Training compute",
     "scores": "Scores (test split)",
     "latency": "Latency",
 }

@@ -1,5 +1,7 @@
 import os
 import secrets
+import shutil
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -28,13 +30,18 @@ os.environ.update(
 def pytest_collection_modifyitems(items):
     """Tests that share a costly fixture run in one process."""
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group("trained" if "trained" in item.fixturenames else item.path.stem)
-        )
+        costly = [name for name in ("trained", "shared") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(costly[0] if costly else item.path.stem))
 
 
 def pytest_unconfigure():
     _HOME.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a user's scorer adds its folder to the path, where it could hide a later test's file."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
 
 
 @pytest.fixture(scope="session")
@@ -102,3 +109,30 @@ def bundle(trained, tmp_path_factory):
         return out
 
     return exported
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory, tiny, prefect_api):
+    """A folder with the `workspace` and the `bundle` of a `train` run with the default recipe."""
+    from studies import shared_config
+
+    from flows.config import TrainConfig
+    from flows.train import train
+
+    folder = tmp_path_factory.mktemp("shared")
+    train(TrainConfig.parse(shared_config(tiny)), str(folder / "bundle"), str(folder / "workspace"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def base_fallback(shared, tmp_path_factory, tiny):
+    """The same, but its fallback is the base model, which does not have the trunk."""
+    from studies import shared_config
+
+    from flows.config import TrainConfig
+    from flows.train import train
+
+    folder, config = shutil.copytree(shared, tmp_path_factory.mktemp("base") / "copy"), shared_config(tiny)
+    config["routing"]["fallback"] = "base"
+    train(TrainConfig.parse(config), str(folder / "bundle"), str(folder / "workspace"))
+    return folder

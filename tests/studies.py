@@ -34,7 +34,7 @@ def small_config(folder, model, **changes):
         "layers": [1],
         "funnel": {"recipe": "paper", "width": 8, "epochs": 2},
         "partition": {"k": [3], "reducer": "none"},
-        "experts": {"steps": 2, "baselines": [], "learning_rate": 0.01},
+        "experts": {"recipe": "independent", "steps": 2, "baselines": [], "learning_rate": 0.01},
         "compute": {"retry_seconds": 0},
     } | changes
 
@@ -75,6 +75,17 @@ def served_config(tiny):
         "funnel": {"width": 16, "epochs": 3},
         "encoder": {"model": tiny("xlm_roberta")},
         "partition": {"k": [3], "reducer": "none"},
-        "experts": {"steps": 2, "learning_rate": 0.02, "baselines": [], "regimes": ["plugin", "all_layers"]},
+        "experts": {
+            "recipe": "independent",
+            "steps": 2,
+            "learning_rate": 0.02,
+            "baselines": [],
+            "regimes": ["plugin", "all_layers"],
+        },
         "routing": {"method": "head", "false_alarms": 0.15},
     }
+
+
+def shared_config(tiny):
+    experts = {"total_steps": 24, "learning_rate": 0.01, "baselines": ["single_adapter"], "ship": "experts"}
+    return served_config(tiny) | {"representations": ["funnel"], "experts": experts}

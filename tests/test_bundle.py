@@ -15,7 +15,6 @@ from tiny import DEMO_ROWS, reference_model, save_model, write_jsonl
 from flows.export import export
 from router_core import InputError, Router
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import FORMAT_VERSION
 from router_core.evaluation.bootstrap import Estimate
 from router_core.vllm.client import adapter_name
 from storage.report.verdict import outcome
@@ -36,7 +35,7 @@ def test_a_bundle_is_relocatable_json_and_safetensors_without_training_text(trai
     content = b"".join(path.read_bytes() for path in files)
     assert str(trained).encode() not in content
     assert not any(row["question"].encode() in content for row in DEMO_ROWS)
-    assert manifest(copy)["format_version"] == FORMAT_VERSION
+    assert manifest(copy)["format_version"] == 1  # without a trunk, the first release reads it too
     assert [(e["id"], e["rank"], e["layers"]) for e in manifest(copy)["experts"]] == [
         (f"c{c}", 16, [2, 3]) for c in range(3)
     ]
@@ -103,7 +102,7 @@ def test_export_replaces_a_bundle_but_never_a_users_file(trained, copy):
         ("bundle.json", lambda data: re.sub(rb'"name": ".*"', b'"name": "auto"', data), "'auto' is reserved"),
         ("bundle.json", lambda data: re.sub(rb'"layers": [^]]*', b'"layers": [', data), "experts.0.layers"),
         ("bundle.json", lambda data: data.replace(b'"clusters": [', b'"clusters": ["c0",'), "3 clusters"),
-        ("bundle.json", lambda _: b'{"format_version": 2, "new": 1}', "format version 2.*Upgrade"),
+        ("bundle.json", lambda _: b'{"format_version": 3, "new": 1}', "format version 3.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_bundle_is_refused_with_the_reason(copy, name, change, message):
@@ -200,7 +199,11 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
     )
     settings = ["partition.k=2", "partition.reducer=none", "funnel.width=8", "backbone.max_answer_tokens=6"]
     settings += ["experts.steps=2", "experts.learning_rate=0.02", "routing.fallback=multi_task_equal_compute"]
-    settings += [f"encoder.model={tiny('xlm_roberta')}", "tagger.categories=[one, two]"]
+    settings += [
+        "experts.recipe=independent",
+        f"encoder.model={tiny('xlm_roberta')}",
+        "tagger.categories=[one, two]",
+    ]
     workspace, out = tmp_path / "workspace", tmp_path / "out"
     printed = cli(
         "train",

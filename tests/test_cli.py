@@ -28,7 +28,7 @@ def sql(cli, tmp_path):
 
 def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
     settings = [f"backbone.model={tiny('llama')}", "layers=1", "sources.0.limit=150", "funnel.epochs=1"]
-    settings += ["backbone.max_answer_tokens=64", "experts.steps=1", "partition.dimensions=8"]
+    settings += ["backbone.max_answer_tokens=64", "experts.steps=1"]
     settings += [f"encoder.model={tiny('xlm_roberta')}"]
     done = subprocess.run(
         [COMMAND, "demo", *(part for setting in settings for part in ("--set", setting))],
@@ -42,7 +42,7 @@ def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
     assert "Estimated time" in done.stderr
     for expected in ("What each cluster holds", "average", "topic purity", "routed funnel", "base"):
         assert expected in done.stdout
-    assert len(Router.load(tmp_path / "workspace/bundle").experts) == 4
+    assert len(Router.load(tmp_path / "workspace/bundle").experts) == 4 + 1  # and the trunk
 
 
 def test_an_error_is_one_line_on_stderr_and_a_non_zero_exit(tmp_path):

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 from pathlib import Path
 
 import yaml
@@ -46,7 +45,6 @@ def test_the_python_example_runs(bundle, capsys):
 
 def test_the_examples_of_extending_run(cli, tiny, tmp_path, prefect_api, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
     scorer, pooler, trained, clusters, library = re.findall(
         r"```python\n(.*?)```", page("extending"), re.DOTALL
     )

@@ -12,9 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from router_core import Sample
 from router_core.backbone.states import read_states
 from router_core.experts.adapters import new_adapter, saved_adapter
+from router_core.experts.batches import repeat_shuffled
 from router_core.experts.config import LoraSettings
 from router_core.experts.generation import generate
-from router_core.experts.training import mean_loss, repeat_shuffled, reply_losses, to_examples, train_adapter
+from router_core.experts.loss import mean_loss, reply_losses, to_examples
+from router_core.experts.training import train_adapter
 
 SAMPLES = [Sample(row["question"], row["answer"]) for row in DEMO_ROWS[::137]]
 

@@ -72,9 +72,8 @@ def average(states, mask):
 
 
 @pytest.fixture
-def mine(tmp_path, monkeypatch):
-    """The user's file. Loading it extends `sys.path`, and importing it `sys.modules`."""
-    monkeypatch.setattr(sys, "path", [*sys.path])
+def mine(tmp_path):
+    """The user's file. Importing it extends `sys.modules`."""
     (tmp_path / "mine.py").write_text(CODE)
     yield tmp_path / "mine.py"
     sys.modules.pop("mine", None)
@@ -163,10 +162,10 @@ def test_train_and_evaluate_take_a_scorer_from_a_module_in_the_current_folder(
 ):
     monkeypatch.chdir(tmp_path)
     data = write_jsonl(tmp_path / "data.jsonl", DEMO_ROWS[::5])
-    settings = ["representations=average", "partition={k: 2, reducer: none}", "experts.steps=1"]
+    settings = ["representations=average", "partition.k=2", "experts={steps: 1, ship: experts}"]
     flags = [f"--set={setting}" for setting in (*settings, "backbone.max_answer_tokens=4")]
     said = cli("train", data, "--model", tiny("llama"), "--out", "bundle", "--scorer", "mine:length", *flags)
-    assert "one adapter at equal compute: length" in said
+    assert "one adapter on all blocks: length" in said
 
     test = rows(tmp_path / "workspace", "SELECT question, answer FROM samples WHERE split = 'test'")
     flags = ["--scorer", "mine:length", "--format", "json"]

@@ -101,3 +101,29 @@ def test_one_prompt_gets_what_it_gets_in_a_batch():
     torch.testing.assert_close({name: torch.cat([row[name] for row in alone]) for name in together}, together)
     assert together["far"].any()
     assert head.spread.all()
+
+
+def test_a_bounded_head_keeps_enough_rows_of_a_rare_cluster():
+    clusters = torch.cat([torch.arange(2000) % 2, torch.full([20], 2)])
+    vectors = 5 * torch.eye(8)[clusters] + torch.randn(2020, 8)
+    votes = torch.eye(3)[clusters]
+    head = RoutingHead.fit(vectors, votes, general(2020), general(100), 0.05, max_rows=100)
+    assert len(head.points) == 100
+    assert (head(vectors, general(2020)).cluster == clusters)[-20:].float().mean() >= 0.95
+
+
+@pytest.mark.parametrize("combined", [True, False])
+def test_a_prompt_between_the_clusters_is_far_only_by_the_combined_distance(combined):
+    def pooled(rows):
+        return 5 * torch.eye(8)[torch.arange(rows) % 2] + 0.3 * torch.randn(rows, 8)
+
+    votes, held_out = torch.eye(2)[torch.arange(500) % 2], pooled(2000) if combined else None
+    head = RoutingHead.fit(pooled(500), votes, general(500), general(2000), 0.05, None, held_out)
+    between = pooled(1000) + pooled(1001)[1:]
+    assert head(pooled(4000), general(4000)).far.float().mean() == pytest.approx(0.05, abs=0.015)
+    assert head(pooled(1000), general(1000, 0.5 * torch.eye(24)[-1])).far.float().mean() > 0.95
+    assert head(between, general(1000)).far.float().mean() == pytest.approx(1 if combined else 0.05, abs=0.03)
+
+    novelty, reloaded = general(2), RoutingHead(**head.tensors())
+    alone = reloaded(between[:1], novelty[:1]).distance
+    torch.testing.assert_close(alone, head(between[:2], novelty).distance[:1])

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from flows.config_file import load_config
 from flows.study import study
 from router_core.data.sample import StudySample
-from router_core.experts.training import balance_sources
+from router_core.experts.batches import balance_sources
 from router_core.pooling.config import EncoderConfig
 from router_core.pooling.encoder import encode, load_encoder
 

@@ -127,11 +127,11 @@ def test_a_damaged_checkpoint_or_one_of_other_inputs_is_not_used(tmp_path):
 def test_out_of_memory_halves_a_lora_micro_batch_and_keeps_the_step(adapter, monkeypatch):
     expected, losses, sizes = adapter(dropout=0), lora.reply_losses, []
 
-    def small(backbone, batch):
+    def small(backbone, batch, lower=None):
         sizes.append(len(batch))
         if len(batch) > 4 or sizes == [8, 4, 4]:  # the second time, after half of a gradient
             raise torch.OutOfMemoryError
-        return losses(backbone, batch)
+        return losses(backbone, batch, lower)
 
     monkeypatch.setattr(lora, "reply_losses", small)
     torch.testing.assert_close(adapter(dropout=0), expected, rtol=0, atol=2e-3)

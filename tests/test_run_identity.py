@@ -29,6 +29,7 @@ SMALL = {
 }
 FLAGS = [f"--set={key}={json.dumps(value)}" for key, value in SMALL.items()]
 OVERRIDES = [flag.removeprefix("--set=") for flag in FLAGS]
+ALWAYS_EXPERTS = "--set=experts.ship=experts"
 SYSTEMS = "SELECT system, expert, sample_id, answer FROM history.answers WHERE run_id = '{}' ORDER BY ALL"
 
 
@@ -50,7 +51,7 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
 
     def command(topic):
         place = ["--out", tmp_path / topic / "bundle", "--workspace", workspace]
-        return ["train", data_file(tmp_path, topic), "--model", tiny("llama"), *place, *FLAGS]
+        return ["train", data_file(tmp_path, topic), "--model", tiny("llama"), *place, *FLAGS, ALWAYS_EXPERTS]
 
     def save_after_other_run(*arguments, **options):
         if not others:
@@ -63,7 +64,7 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
     printed = cli(*command("faq"))
     assert others[0].returncode == 0, others[0].stderr
     for topic in ("faq", "calls"):
-        assert Router.load(tmp_path / topic / "bundle").experts == [topic, f"{topic}-2"]
+        assert Router.load(tmp_path / topic / "bundle").experts == [topic, f"{topic}-2", "general"]
 
     sizes = values(
         workspace,
@@ -114,7 +115,7 @@ def test_the_command_python_and_the_deployment_run_the_same_job(
     cli("train", data, "--model", model, "--out", "by-command", *FLAGS)
     ((by_command,),) = values(workspace, "SELECT run_id FROM runs")
     expected, built = values(workspace, SYSTEMS.format(by_command)), written(workspace)
-    assert {row[0] for row in expected} == {"routed", "base", "multi_task_equal_compute"}
+    assert {row[0] for row in expected} == {"routed", "base", "single_adapter"}
 
     flow, parameters = deployment("flows.train:train", model, data)
     plain = {key: value for key, value in parameters["config"].items() if key != "name"}
@@ -132,7 +133,7 @@ def test_the_command_python_and_the_deployment_run_the_same_job(
     shown = values(
         workspace, f"SELECT DISTINCT system FROM scores WHERE run = '{parameters['config']['name']}'"
     )
-    assert ("multi_task_equal_compute",) in shown
+    assert ("single_adapter",) in shown
 
 
 def test_train_keeps_the_settings_that_a_config_states(tiny, tmp_path, prefect_api):

@@ -40,6 +40,7 @@ def workspace(tmp_path_factory, tiny, prefect_api):
         encoder={"model": tiny("xlm_roberta")},
         partition={"k": [2], "dimensions": 8},
         experts={
+            "recipe": "independent",
             "steps": 2,
             "learning_rate": 0.05,
             "representations": ["funnel", "encoder"],

@@ -1,9 +1,16 @@
 import numpy as np
 import pytest
+import torch
 from sklearn.cluster import KMeans
+from sklearn.linear_model import Ridge
 from sklearn.metrics import adjusted_rand_score
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import normalize
 
-from router_core.pooling.targets import content_targets, shared_parts
+from router_core import Sample
+from router_core.pooling.config import DEFAULT_ENCODER, FunnelConfig
+from router_core.pooling.projection import Projection
+from router_core.pooling.targets import content_targets, labels_of, shared_parts
 
 ROWS = 640
 TOPICS, LANGUAGES = np.arange(ROWS) % 4, np.arange(ROWS) // 4 % 4
@@ -69,3 +76,30 @@ def test_a_few_rows_with_one_answer_still_give_targets(rows):
     for given in (sides, shared_parts(sides, NAMES[:rows], train)):
         targets = content_targets(given, NAMES[:rows], train)
         assert len(targets) == rows and np.isfinite(targets).all()
+
+
+def test_neighbours_are_searched_among_a_bounded_number_of_rows(monkeypatch):
+    searched, fit = [], NearestNeighbors.fit
+    monkeypatch.setattr(NearestNeighbors, "fit", lambda self, x: searched.append(len(x)) or fit(self, x))
+    assert follows(content_targets([side(0), side(1)], NAMES, TRAIN, neighbor_rows=200), TOPICS) > 0.95
+    assert max(searched) == 200
+
+
+def test_the_encoders_projection_is_scikit_learns_ridge_regression():
+    vectors, targets = torch.tensor(side(0), dtype=torch.float32), torch.tensor(side(1)[:, :5])
+    expected = Ridge(alpha=1).fit(normalize(vectors), targets).predict(normalize(vectors))
+    np.testing.assert_allclose(Projection.fit(vectors, targets)(vectors), expected, atol=1e-4)
+
+
+def test_with_the_default_encoder_a_topic_of_one_language_stays_a_topic():
+    """Topic 0 is all of one language and nothing else. The others are spread over three languages."""
+    languages = ["ko" if topic == 0 else str(row // 4 % 3) for row, topic in enumerate(TOPICS)]
+    rows = [Sample("q", "a", language=name, split="train") for name in languages]
+
+    def found(config):
+        labels = labels_of(rows, config.removes_language(DEFAULT_ENCODER))
+        return follows(content_targets([side(0), side(1)], *labels), TOPICS)
+
+    assert found(FunnelConfig()) > 0.95 > 0.8 > found(FunnelConfig(remove_language=True))
+    assert FunnelConfig().removes_language("google-bert/bert-base-multilingual-cased")
+    assert FunnelConfig(recipe="encoder_free").removes_language(DEFAULT_ENCODER)

@@ -108,6 +108,20 @@ def test_the_plugin_equals_peft_concurrently_and_through_preemption(trained, bun
     assert not private.exists()
 
 
+def test_the_plugin_runs_the_trunk_and_starts_again_for_a_fallback_without_it(base_fallback):
+    folder, questions = base_fallback / "bundle", routed_questions(base_fallback / "workspace", each=3)
+    flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--max-reply-tokens=160"]
+    with served(folder, *flags, *(f"--vllm-arg={flag}" for flag in SMALL_CACHE)) as client:
+        check_replies(client, folder, questions)
+        check_replies(client, folder, questions, LONG)
+        assert ask(client, "hello", model="trunk") == (reference_text(folder, "trunk", "hello"), "trunk")
+
+
+def test_an_upstream_serves_branches_as_ordinary_adapters(shared, upstream):
+    with served(shared / "bundle", f"--upstream={upstream.base_url}") as client:
+        check_replies(client, shared / "bundle", routed_questions(shared / "workspace", fallback="trunk"))
+
+
 @pytest.mark.parametrize("regime", ["plugin", "all_layers"])
 def test_an_upstream_equals_peft_concurrently_and_through_preemption(trained, bundle, upstream, regime):
     # The second bundle's experts have the first one's ids and other weights, as after retraining.

@@ -46,6 +46,11 @@ def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: 
         )
     if until is not None:
         return
+    if len(config.experts.single_adapter_rates or ()) > 1 and not held_out:
+        raise InputError(
+            "experts.single_adapter_rates are compared on the validation split, which is empty. "
+            "Give one rate, or add data."
+        )
     if not any(row.split == "test" for row in rows):
         raise InputError(
             f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} groups, is in the test "
@@ -104,6 +109,18 @@ def check_adaptable(model: str, architecture: Architecture, plugin_layer: int | 
         )
 
 
+def can_have_trunk(config: StudyConfig, architecture: Architecture) -> bool:
+    """A study with `--until partition` may use a model that LoRA cannot adapt, such as an encoder."""
+    if architecture.causal and all(name in architecture.linear_layers for name in PROJECTIONS):
+        return True
+    logger.log(
+        logging.WARNING if "recipe" in config.experts.model_fields_set else logging.INFO,
+        "%s cannot have a trunk, so its own hidden states are clustered.",
+        config.backbone.model,
+    )
+    return False
+
+
 def check_template(prompter: Prompter, rows: Sequence[StudySample]) -> None:
     """Render one chat for each sequence of roles, because a chat template may reject some."""
     for row in {tuple(turn["role"] for turn in row.history): row for row in rows}.values():
@@ -143,7 +160,12 @@ def warn_of_cluster_settings(config: StudyConfig, command: str) -> None:
         for name in ("partition", "tagger")
         for key in sorted(getattr(config, name).model_fields_set)
     ]
-    if unused := unused + ["experts.baselines"] * ("baselines" in config.experts.model_fields_set):
+    given = config.experts.model_fields_set
+    own = ("baselines", "single_adapter_rates", "ship", "trunk_share", "other_rows")
+    unused += [f"experts.{key}" for key in own if key in given]
+    unused += ["routing.fallback"] if config.routing.fallback else []
+    unused += ["experts.recipe"] if command == "adopt" and "recipe" in given else []
+    if unused:
         logger.warning(
             "`%s` makes no clusters, tags or baselines, so it ignores %s.", command, ", ".join(unused)
         )

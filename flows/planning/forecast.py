@@ -37,9 +37,11 @@ _ORDER = (
     "head",
     "points",
     "adapter",
+    "chosen",
     "answers",
     "verdicts",
     "scores",
+    "compute",
 )
 
 
@@ -72,7 +74,9 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
         return None
 
     study = pipeline(plan, decide)
-    steps = with_inputs([*([plan.omissions(until is None)] if resolved else []), *choices, *study.goals])
+    steps = with_inputs(
+        [*([plan.omissions(plan.learns_answers)] if resolved else []), *choices, *study.goals]
+    )
     # Keys depend on the data and the models. Without those we cannot tell what a workspace has cached.
     to_build = _to_build(steps, space) if resolved or not space.names_in("artifacts") else None
     disk_estimate = DiskEstimate(plan, resolved)
@@ -88,9 +92,8 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
             sizes = [disk_estimate.of(step) for step in group]
             disk = None if None in sizes else round(sum(filter(None, sizes)) / 1e9, 3)
             stages.append({"stage": stage, **counts(group), "disk GB": disk})
-    return Forecast(
-        stages, _adapter_rows(study.systems, counts, resolved or config.experts.steps is not None), unknown
-    )
+    steps_known = resolved or bool(config.experts.steps or config.experts.total_steps)
+    return Forecast(stages, _adapter_rows(study.systems, counts, steps_known), unknown)
 
 
 def _adapter_rows(
@@ -143,9 +146,12 @@ def _sketch(config: StudyConfig, until: Until | None) -> Plan:
     categories = config.tagger.names() if config.tagger.enabled else None
     judge = config.judge if until is None and config.judge.available else None
     layers = config.layers_of(_TYPICAL_DEPTH)
-    return Plan(
-        config, until, samples, _TYPICAL_ROWS, layers, config.partition.ks(_TYPICAL_ROWS), categories, judge
+    ks, routing = (
+        config.partition.ks(_TYPICAL_ROWS),
+        config.routing.model_copy(update={"fallback": config.fallback}),
     )
+    config = config.model_copy(update={"routing": routing})
+    return Plan(config, until, samples, _TYPICAL_ROWS, layers, ks, categories, judge, True)
 
 
 def _unavailable(config: StudyConfig, until: Until | None) -> list[str]:

@@ -5,7 +5,7 @@ No weights are loaded here, so a bad setting is reported before any heavy work.
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -30,7 +30,9 @@ from router_core.vllm.process import find_vllm
 from tasks.engine.workers import check_compute
 from tasks.stages.data.omissions import Omissions
 from tasks.stages.data.samples import Samples
-from tasks.stages.experts.systems import LoraTraining
+from tasks.stages.evaluation.evaluator import Evaluator
+from tasks.stages.experts.budget import LoraTraining
+from tasks.stages.trunk import BundleTrunk
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,27 @@ class Plan:
     """The topics to tag with. None if no row needs a tag."""
     judge: EndpointConfig | None
     """None if no answer is judged."""
+    has_validation_rows: bool
+    given_trunk: BundleTrunk | None = None
+    """For `add-expert`: the trunk of the bundle that it extends."""
+
+    @property
+    def training(self) -> LoraTraining:
+        config, trunk_k = self.config, None
+        if config.experts.recipe == "shared":
+            auto = config.partition.k == "auto"
+            trunk_k = config.partition.default_k(self.train_rows) if auto else min(self.ks)
+        sizes = self.layers, self.ks, self.train_rows
+        return LoraTraining(self.samples, config.backbone, config.experts, *sizes, config.seed, trunk_k)
+
+    @property
+    def learns_answers(self) -> bool:
+        return self.until is None or self.config.experts.recipe == "shared"
+
+    @property
+    def evaluator(self) -> Evaluator:
+        config = self.config
+        return Evaluator(config.backbone, config.experts, config.vllm, self.scorer, self.judge, config.seed)
 
     @property
     def seeds(self) -> list[int]:
@@ -76,7 +99,9 @@ class Plan:
         values["experts"]["representations"] = self.config.with_experts
         if training:
             values["layers"], values["partition"]["k"] = list(training.layers), list(training.ks)
-            values["experts"] |= {"steps": training.steps, "learning_rate": training.lora.learning_rate}
+            values["experts"]["learning_rate"] = training.lora.learning_rate
+            if not self.config.experts.total_steps:
+                values["experts"]["steps"] = training.steps
         return values
 
 
@@ -89,16 +114,18 @@ def plan_study(config: StudyConfig, until: Until | None) -> Plan:
     return plan
 
 
-def plan_without_clusters(config: StudyConfig) -> Plan:
-    """For `adopt` and `add-expert`, which need no clusters, tags or baselines."""
+def plan_without_clusters(config: StudyConfig, trunk: BundleTrunk | None = None) -> Plan:
+    """For `adopt` and `add-expert`, which need no clusters, tags or baselines, and train no trunk."""
     if isinstance(config.layers, list) and len(config.layers) > 1:
         raise InputError(f"One bundle needs one value in layers, not {config.layers}.")
+    experts = config.experts if trunk else config.experts.without_trunk()
     unused = {
         "partition": PartitionConfig(k=[1]),
         "tagger": TaggerConfig(enabled=False),
-        "experts": config.experts.model_copy(update={"baselines": []}),
+        "experts": experts.model_copy(update={"baselines": [], "single_adapter_rates": None}),
+        "routing": config.routing.model_copy(update={"fallback": None}),
     }
-    return plan_study(config.model_copy(update=unused), None)
+    return replace(plan_study(config.model_copy(update=unused), None), given_trunk=trunk)
 
 
 def resolve(config: StudyConfig, until: Until | None) -> Plan:
@@ -120,6 +147,8 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
     architecture = read_architecture(backbone)
     layers = config.layers_of(architecture.depth)
     checks.check_model(backbone.model, architecture, max(layers), config.experts if until is None else None)
+    if config.experts.recipe == "shared" and not checks.can_have_trunk(config, architecture):
+        config = config.model_copy(update={"experts": config.experts.without_trunk()})
     prompter = Prompter(backbone, architecture)
     checks.check_template(prompter, rows)
 
@@ -132,13 +161,16 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
             "compute": config.compute.model_copy(update={"workers": config.compute.workers or devices or 1}),
             "backbone": backbone.model_copy(update={"max_tokens": prompter.max_tokens}),
             "encoder": encoder,
+            "routing": config.resolved_routing,
             "funnel": config.funnel.with_defaults(sizes["train"]),
             "tagger": pin_endpoint(config.tagger) if tagged else config.tagger,
             "judge": pin_endpoint(config.judge) if judged else config.judge,
         }
     )
     categories, judge = topics if tagged else None, resolved.judge if judged else None
-    return Plan(resolved, until, samples, sizes["train"], layers, ks, categories, judge)
+    return Plan(
+        resolved, until, samples, sizes["train"], layers, ks, categories, judge, sizes["validation"] > 0
+    )
 
 
 def pin_endpoint(endpoint: Endpoint) -> Endpoint:

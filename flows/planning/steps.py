@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 
 from tasks.engine.step import Columns, Step
+from tasks.stages.evaluation.compute import Compute
 from tasks.stages.evaluation.scores import Scores
-from tasks.stages.experts.adapters import Adapter
-from tasks.stages.experts.systems import LoraTraining, System
+from tasks.stages.experts.budget import LoraTraining
+from tasks.stages.experts.chosen import ChosenAdapter
+from tasks.stages.experts.systems import System, TrainedAdapter
 from tasks.stages.partition.clusters import Partition, Points
 from tasks.stages.partition.head import FitHeadToClusters
+from tasks.stages.trunk import Trunk
 
 
 @dataclass(frozen=True)
 class Steps:
     """The steps whose results a study shows. The others, such as hidden states, are inputs of these."""
 
+    trunk: Trunk | None
     partitions: list[Partition]
     heads: list[FitHeadToClusters]
     training: LoraTraining
@@ -22,8 +26,21 @@ class Steps:
     tags: list[Step]
 
     @property
-    def adapters(self) -> list[tuple[Adapter, Columns]]:
+    def adapters(self) -> list[tuple[TrainedAdapter, Columns]]:
         return [entry for system in self.systems for entry in system.adapters()]
+
+    @property
+    def single_adapters(self) -> list[ChosenAdapter]:
+        adapters = (expert.adapter for system in self.systems for expert in system.experts.values())
+        return [adapter for adapter in adapters if isinstance(adapter, ChosenAdapter)]
+
+    @property
+    def compute(self) -> list[tuple[Step, Columns]]:
+        """What the experts and `single_adapter` took to train, if the run compares the two."""
+        compared = ("routed", "single_adapter") if self.single_adapters else ()
+        return [
+            (Compute(scores), columns) for scores, columns in self.scores if columns["system"] in compared
+        ]
 
     @property
     def maps(self) -> list[tuple[Step, Columns]]:
@@ -33,5 +50,5 @@ class Steps:
     @property
     def goals(self) -> list[Step]:
         """Building these builds the whole study."""
-        last = (step for step, _ in (*self.maps, *self.scores))
+        last = (step for step, _ in (*self.maps, *self.scores, *self.compute))
         return [*self.tags, *self.heads, *self.partitions, *last]

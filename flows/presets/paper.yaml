@@ -15,6 +15,7 @@ funnel: {recipe: paper, width: 4096, epochs: 3, temperature: 0.25, ema: 0.95}
 encoder: {model: Qwen/Qwen3-Embedding-8B, dtype: bfloat16, batch_size: 16}
 partition: {k: [8], reducer: umap, dimensions: 256}
 experts:
+  recipe: independent
   regimes: [all_layers, plugin]
   baseline_regimes: [all_layers]
   multi_task_draws: sources

@@ -4,29 +4,47 @@ from collections.abc import Sequence
 
 from flows.pipeline import pipeline
 from flows.planning.plan import Plan
+from flows.planning.steps import Steps
 from flows.runtime.run import Run
 from router_core.data.omissions import announce
-from tasks.engine.step import Columns
+from tasks.engine.step import Columns, with_inputs
 from tasks.stages.evaluation.verdicts import check_judge
-from tasks.stages.experts.adapters import Adapter
 from tasks.stages.experts.estimate import announce_training
-from tasks.stages.partition.clusters import Partition
+from tasks.stages.experts.systems import TrainedAdapter
+from tasks.stages.partition.clusters import Partition, warn_of_catch_all
 from tasks.stages.partition.head import FitHeadToClusters
 from tasks.stages.pooling.encoder import EncodedVectors
 from tasks.stages.pooling.vectors import Vectors
+from tasks.stages.trunk import FullAdapter
 
 
-def build_study(run: Run, plan: Plan) -> None:
-    build_samples(run, plan, learns_answers=plan.until is None)
+def build_study(run: Run, plan: Plan) -> Steps:
+    build_samples(run, plan, plan.learns_answers)
     steps = pipeline(plan, run.decide)
     run.record_plan(steps.goals, plan.recorded_config(steps.training))
     check_judge((scores.verdicts for scores, _ in steps.scores), run.workspace)
 
     run.build(steps.tags)
+    build_trunk(run, steps)
     build_routers(run, steps.partitions, steps.heads)
+    for head in steps.heads:
+        if head.vectors.representation in plan.config.routed:
+            warn_of_catch_all(head.partition, run.workspace)
     run.build(steps.maps)
     build_adapters(run, steps.adapters)
-    run.build(steps.scores)
+    choices = [adapter.choice for adapter in steps.single_adapters if adapter.choice]
+    run.build([*choices, *steps.scores])
+    run.build(steps.compute)
+    return steps
+
+
+def build_trunk(run: Run, steps: Steps) -> None:
+    if isinstance(steps.trunk, FullAdapter):
+        needed = with_inputs(steps.heads).values()
+        run.build(step for step in needed if isinstance(step, EncodedVectors))  # so a bad encoder fails early
+        announce_training(run.builder.outdated([steps.trunk]), run.workspace, run.builder.workers)
+        run.builder.build([steps.trunk])  # SQL shows it later, as part of each system that has it
+        run.builder.raise_failures()
 
 
 def build_samples(run: Run, plan: Plan, learns_answers: bool) -> None:
@@ -47,7 +65,7 @@ def build_routers(run: Run, partitions: Sequence[Partition], heads: Sequence[Fit
     run.build([*((p, p.columns) for p in partitions), *((head, head.partition.columns) for head in heads)])
 
 
-def build_adapters(run: Run, adapters: Sequence[tuple[Adapter, Columns]]) -> None:
+def build_adapters(run: Run, adapters: Sequence[tuple[TrainedAdapter, Columns]]) -> None:
     """After a failed adapter the run goes on, so that the systems without it are still scored."""
     announce_training(run.builder.outdated(step for step, _ in adapters), run.workspace, run.builder.workers)
     run.build(adapters, keep_going=True)

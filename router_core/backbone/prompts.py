@@ -121,8 +121,10 @@ class Prompter:
         """The answer alone, templated like a question. The `paper` and `encoder_free` recipes use it."""
         return self.chat([], sample.answer, [])
 
-    def pooled_tokens(self, sample: Sample) -> int:
-        return sum(len(prompt.ids[prompt.span]) for prompt in (self.question(sample), self.answer(sample)))
+    def pooled_tokens(self, sample: Sample) -> tuple[int, int]:
+        """The number of pooled tokens in the question, and in the answer."""
+        question, answer = self.question(sample), self.answer(sample)
+        return len(question.ids[question.span]), len(answer.ids[answer.span])
 
     def text(self, reply: Sequence[int]) -> str:
         """Decode generated tokens, up to the first stop token."""

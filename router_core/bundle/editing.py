@@ -74,7 +74,9 @@ def extend_bundle(
     for name, own in parts.items():
         files[name] = save({key: torch.cat([part[key] for part in own]) for key in own[0]})
     extended = routing.model_copy(update={"added": [*routing.added, expert.id]})
-    manifest = write_bundle(out, before.base, before.prompting, extended, files, [expert], before.experts)
+    manifest = write_bundle(
+        out, before.base, before.prompting, extended, files, [expert], before.experts, before.trunk
+    )
 
     experts[FALLBACK] = routing.fallback
     left = Counter(bundle.names[experts[route]] for route in old.route[moved & old.rows("test")].tolist())

@@ -43,9 +43,21 @@ class Bundle:
 
     @property
     def single_prefill(self) -> bool:
-        """Whether all adapters are above the routing layer, so that routing fits inside the prefill."""
-        layer = self.manifest.routing.layer
-        return layer is not None and all(min(expert.layers) > layer for expert in self.manifest.experts)
+        """Whether the experts agree up to the routing layer, so that routing fits inside the prefill."""
+        routing = self.manifest.routing
+        if routing.layer is None:
+            return False
+        if self.manifest.trunk:
+            return all(map(self.continues_prefill, routing.clusters))
+        return all(min(expert.layers) > routing.layer for expert in self.manifest.experts)
+
+    def continues_prefill(self, expert_id: str) -> bool:
+        """False for a fallback or an added adapter without the trunk. Its prompts are run a second time."""
+        return self.manifest.trunk is None or expert_id in self.manifest.trunk.shared_by
+
+    @property
+    def trunk_id(self) -> str | None:
+        return self.manifest.trunk.expert if self.manifest.trunk else None
 
     @property
     def names(self) -> dict[str, str]:

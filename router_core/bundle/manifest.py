@@ -13,9 +13,10 @@ from router_core.experts.files import ADAPTER_FILES
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
 from router_core.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the highest that this release reads
 MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
+PROJECTION = "encoder.safetensors"
 AUTO, BASE = "auto", "base"
 
 
@@ -57,11 +58,23 @@ class Expert(Settings):
     examples: list[str] = Field(default_factory=list)
 
 
+class Trunk(Settings):
+    """The adapter that a prompt runs with until it is routed."""
+
+    expert: str
+    """The id of the expert that holds the trunk's weights."""
+    first_branch_block: NonNegativeInt
+    """The lowest block that an added expert trains."""
+    shared_by: list[str] = Field(default_factory=list)
+    """The experts that equal the trunk up to the routing layer. Any other needs a second prefill."""
+
+
 class Manifest(Settings):
     format_version: int
     base: PinnedModel
     prompting: Prompting
     routing: Routing
+    trunk: Trunk | None = None
     experts: list[Expert] = Field(min_length=1)
     files: dict[str, str]
     """The SHA-256 of every other file."""
@@ -82,6 +95,8 @@ class Manifest(Settings):
         known = {BASE, *(expert.id for expert in self.experts)}
         if unknown := {*self.routing.clusters, *self.routing.added, self.routing.fallback} - known:
             raise ValueError(f"routing names the expert {min(unknown)!r}, which experts lacks")
+        if self.trunk and (unknown := {self.trunk.expert, *self.trunk.shared_by} - (known - {BASE})):
+            raise ValueError(f"trunk names the expert {min(unknown)!r}, which experts lacks")
         if self.routing.representation not in BUILT_IN_REPRESENTATIONS:
             raise ValueError(f"this release has no pooler {self.routing.representation!r}")
         if (self.routing.representation == "encoder") != (self.routing.layer is None) or (

@@ -9,22 +9,28 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors.torch import load_file
+
 from router_core.bundle.manifest import (
     AUTO,
     BASE,
-    FORMAT_VERSION,
+    HEAD,
     MANIFEST,
+    PROJECTION,
     Expert,
     Manifest,
     PinnedModel,
     Prompting,
     Routing,
+    Trunk,
     read_manifest,
 )
 from router_core.bundle.replacing import replacing
+from router_core.bundle.trunk import with_sharers
 from router_core.errors import InputError
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, file_digest
 from router_core.output_files import writing_to
+from router_core.partition.head import NEAREST_WEIGHT
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ def write_bundle(
     files: Mapping[str, Path | bytes],
     experts: Sequence[ExpertFolder],
     kept: Sequence[Expert] = (),
+    trunk: Trunk | None = None,
 ) -> Manifest:
     """Write the bundle beside `out`, and then move it into place.
 
@@ -87,15 +94,20 @@ def write_bundle(
                 (draft / name).write_bytes(content)
             else:
                 shutil.copyfile(content, draft / name)
+        if trunk:
+            folders = {expert.id: draft / "experts" / expert.id for expert in (*kept, *described)}
+            trunk = with_sharers(trunk, folders, routing.layer)
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=2 if trunk or _has_newer_router(draft) else 1,
             base=base,
             prompting=prompting,
             routing=routing,
+            trunk=trunk,
             experts=[*kept, *described],
             files={name: file_digest(draft / name) for name in contents},
         )
-        (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        text = manifest.model_dump_json(indent=2, exclude=None if trunk else {"trunk"})
+        (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
     return manifest
 
 
@@ -120,3 +132,8 @@ def _names(titles: Iterable[str], taken: set[str]) -> list[str]:
             name = f"{stem}-{number}"
         names.append(name)
     return names
+
+
+def _has_newer_router(folder: Path) -> bool:
+    """Whether a reader of format version 1 would route wrongly."""
+    return (folder / PROJECTION).exists() or NEAREST_WEIGHT in load_file(folder / HEAD)

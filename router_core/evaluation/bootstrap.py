@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 RESAMPLES = 2000
+MIN_UNITS = 10  # below this an interval means little
 
 
 @dataclass(frozen=True)

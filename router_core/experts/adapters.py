@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch.nn import Dropout
 
 from router_core.backbone.model import Backbone
 from router_core.backbone.resolve import hub_revision
@@ -37,6 +38,17 @@ def new_adapter(backbone: Backbone, settings: LoraSettings, first_block: int) ->
     with _removing(
         backbone, get_peft_model(backbone.model, config, revision=hub_revision(backbone.config))
     ) as model:
+        yield model
+
+
+@contextmanager
+def branch_of(backbone: Backbone, trunk: Path, first_block: int) -> Iterator[PeftModel]:
+    """The adapter in the folder `trunk`, trainable from `first_block` up."""
+    with _removing(backbone, PeftModel.from_pretrained(backbone.model, trunk, is_trainable=True)) as model:
+        frozen = backbone.blocks[:first_block].requires_grad_(False)
+        for name, module in frozen.named_modules():
+            if "lora_dropout" in name and isinstance(module, Dropout):
+                module.p = 0.0  # a branch must learn from the states that it will get when it is served
         yield model
 
 

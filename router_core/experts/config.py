@@ -1,17 +1,20 @@
 """Settings of the experts and their baselines."""
 
 import math
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from router_core.pooling.config import Representation
 from router_core.settings import Settings, Several
 
 Regime = Literal["plugin", "all_layers"]
-Baseline = Literal["base", "by_source", "multi_task", "multi_task_equal_compute", "majority"]
+Baseline = Literal[
+    "base", "single_adapter", "by_source", "multi_task", "multi_task_equal_compute", "majority"
+]
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "gate_proj")
+TRUNK_SETTINGS = ("trunk_share", "other_rows", "branch_rate")
 
 
 class _SharedSettings(Settings):
@@ -37,29 +40,62 @@ class LoraSettings(_SharedSettings):
     learning_rate: PositiveFloat = 2e-4
 
 
+def _default_baselines(values: dict[str, Any]) -> list[Baseline]:
+    if values.get("recipe") == "independent":
+        return ["base", "by_source", "multi_task", "multi_task_equal_compute"]
+    return ["base", "single_adapter"]
+
+
 class ExpertsConfig(_SharedSettings):
     """The `experts` section."""
 
+    recipe: Literal["shared", "independent"] = "shared"
+    """`shared` trains a trunk on all rows, then a branch per cluster. `independent` is the paper's recipe."""
     representations: Several[Representation] | None = None
     """The representations whose clusters get experts. Default: all of the study's."""
-    baselines: Several[Baseline] = Field(
-        default=["base", "by_source", "multi_task", "multi_task_equal_compute"]
-    )
-    """The systems to compare with."""
+    baselines: Several[Baseline] = Field(default_factory=_default_baselines)
+    """The systems to compare with. Default: `base` and `single_adapter`; for `independent`, the paper's."""
     regimes: Several[Regime] = Field(default=["plugin"], min_length=1)
-    """`plugin` adapts the blocks above the routing layer; `all_layers` adapts every block."""
+    """The blocks in which experts differ: those above the routing layer (`plugin`), or `all_layers`."""
     baseline_regimes: Several[Regime] | None = Field(default=None, min_length=1)
     """The regimes of the baselines and of the encoder's experts. Default: the same as `regimes`."""
     multi_task_draws: Literal["rows", "sources"] = "rows"
     """Whether the multi-task adapters sample every row equally often, or every source."""
     steps: PositiveInt | None = None
-    """Optimiser steps of every adapter. Default: two passes over an average cluster, from 20 to 2,000."""
+    """Optimiser steps per expert. Default: two passes over an average cluster, from 20 to 2,000."""
+    total_steps: PositiveInt | None = None
+    """Optimiser steps of all experts together, including the trunk. Default: `steps` x K."""
+    trunk_share: float = Field(default=0.5, gt=0, lt=1)
+    """For `shared`: the share of the total steps that the trunk takes."""
+    other_rows: float = Field(default=0, ge=0, lt=1)
+    """For `shared`: the share of a branch's examples that come from other clusters."""
+    branch_rate: PositiveFloat = 1.0
+    """For `shared`: a branch's peak learning rate, as a multiple of the trunk's."""
+    single_adapter_rates: Several[PositiveFloat] | None = Field(default=None, min_length=1)
+    """The learning rates that `single_adapter` tries. Default: `learning_rate`, half of it, and double."""
+    ship: Literal["best", "experts"] = "best"
+    """With `best`, `train` ships `single_adapter` unless the experts beat it on the validation split."""
     learning_rate: PositiveFloat | None = None
-    """The peak learning rate of AdamW. Default: 0.04 / steps, from 2e-4 to 2e-3."""
+    """The peak learning rate of AdamW. Default: 0.04 / steps per expert, from 2e-4 to 2e-3."""
     engine: Literal["transformers", "vllm"] = "transformers"
     """The engine that answers the test questions."""
     generation_batch_size: PositiveInt = 32
     """Prompts per batch when transformers answers the test questions."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.steps and self.total_steps:
+            raise ValueError("steps and total_steps both set the length of training. Set only one of them")
+        for name in TRUNK_SETTINGS:
+            if self.recipe != "shared" and getattr(self, name) != ExpertsConfig.model_fields[name].default:
+                raise ValueError(f"{name} needs `recipe: shared`")
+        if self.single_adapter_rates and "single_adapter" not in self.baselines:
+            raise ValueError("single_adapter_rates needs single_adapter among the baselines")
+        return self
+
+    def without_trunk(self) -> Self:
+        defaults = {name: ExpertsConfig.model_fields[name].default for name in TRUNK_SETTINGS}
+        return self.model_copy(update={"recipe": "independent", **defaults})
 
     def lora(self, steps: int) -> LoraSettings:
         """Short runs get a higher rate: at the paper's, a few dozen steps do not even teach the format."""

@@ -1,29 +1,30 @@
-"""Train one LoRA expert (section 5.2, A.4)."""
+"""Train one LoRA adapter: an independent expert (section 5.2, A.4), a trunk, or a branch of a trunk."""
 
 import logging
 import math
-import random
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
 from router_core.checkpoints import Checkpoints, CheckpointStore
-from router_core.data.sample import Sample, StudySample
+from router_core.data.sample import Sample
 from router_core.errors import InputError
-from router_core.experts.adapters import new_adapter
+from router_core.experts.adapters import branch_of, new_adapter
+from router_core.experts.batches import mix_in, repeat_shuffled
+from router_core.experts.best_checkpoint import MAX_VALIDATION_ROWS, BestCheckpoint, steps_to_check
 from router_core.experts.config import LoraSettings
+from router_core.experts.loss import Example, mean_loss, reply_losses, to_example, to_examples
+from router_core.experts.lower_states import LowerStates
+from router_core.experts.optimizer import load_optimizer, new_optimizer, save_optimizer
 from router_core.memory import AdaptiveBatchSize
 from router_core.progress import progress
 
@@ -31,93 +32,23 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Example:
-    prompt: list[int]
-    reply: list[int]
-
-
-@dataclass(frozen=True)
 class Losses:
     """Mean loss per answer token."""
 
-    train_loss: float
+    train_loss: float | None
     """The mean over the last tenth of the steps."""
     validation_loss: float | None
+    kept_step: int
+    """The step whose weights were saved. 0 means that a branch did not improve on its trunk."""
 
 
-def to_examples(backbone: Backbone, samples: Sequence[Sample]) -> list[Example]:
-    return [Example(backbone.prompter.question(s).ids, backbone.prompter.reply(s)) for s in samples]
+@dataclass(frozen=True)
+class Branching:
+    """What a branch starts from, and what keeps it from forgetting the other clusters."""
 
-
-def reply_losses(backbone: Backbone, batch: Sequence[Example]) -> Tensor:
-    """The loss per answer token. Prompt tokens have no loss, so their logits are never computed."""
-    packing = backbone.pack([example.prompt + example.reply[:-1] for example in batch])
-    predicting_slots = torch.cat(
-        [packing.slots[row, len(e.prompt) - 1 :][: len(e.reply)] for row, e in enumerate(batch)]
-    )
-    targets = torch.tensor(
-        [token for example in batch for token in example.reply], device=predicting_slots.device
-    )
-    logits = backbone.model(**packing.model_inputs(), logits_to_keep=predicting_slots).logits[0]
-    return F.cross_entropy(logits.float(), targets, reduction="none")
-
-
-def repeat_shuffled(examples: Sequence[Example], seed: int) -> Iterator[Example]:
-    """Repeat the examples forever, reshuffled per epoch, so that a small cluster can fill as many steps."""
-    shuffle = random.Random(seed)
-    while True:
-        yield from shuffle.sample(examples, len(examples))
-
-
-def balance_sources(samples: Sequence[StudySample]) -> list[StudySample]:
-    """Repeat each source to the size of the largest, so that batches draw uniformly from them (A.4)."""
-    sizes = Counter(sample.source for sample in samples)
-    repeated = (cycle([sample for sample in samples if sample.source == source]) for source in sizes)
-    return [sample for rows in repeated for sample in islice(rows, max(sizes.values()))]
-
-
-def new_optimizer(backbone: Backbone, settings: LoraSettings) -> torch.optim.Optimizer:
-    parameters = [parameter for parameter in backbone.model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(parameters, lr=settings.learning_rate, weight_decay=0, fused=True)
-
-
-def training_steps(
-    backbone: Backbone,
-    batches: Iterator[list[Example]],
-    settings: LoraSettings,
-    steps: int,
-    optimizer: torch.optim.Optimizer | None = None,
-    done: int = 0,
-) -> Iterator[float]:
-    """Train the attached adapter and yield each step's loss. The first `done` steps are skipped."""
-    optimizer = optimizer or new_optimizer(backbone, settings)
-    (group,), micro_batch = optimizer.param_groups, AdaptiveBatchSize(settings.batch_size, "examples")
-
-    def backward(batch: list[Example], size: int) -> float:
-        optimizer.zero_grad()
-        tokens, total = sum(len(example.reply) for example in batch), 0.0
-        with backbone.packed(), _checkpointing(backbone, settings.gradient_checkpointing):
-            for part in in_batches(batch, size):
-                loss = reply_losses(backbone, part).sum() / tokens
-                loss.backward()
-                total += loss.item()
-        return total
-
-    backbone.model.train()
-    # The defaults of transformers' Trainer: no weight decay, linear decay to zero, clipping at 1.
-    for step, batch in islice(enumerate(batches), done, steps):
-        loss = micro_batch.run(partial(backward, batch))
-        torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
-        group["lr"] = settings.learning_rate * (1 - step / steps)
-        optimizer.step()
-        yield loss
-
-
-@torch.no_grad()
-def mean_loss(backbone: Backbone, examples: Sequence[Example], batch_size: int) -> float:
-    backbone.model.eval()
-    with backbone.packed():
-        return torch.cat([reply_losses(backbone, b) for b in in_batches(examples, batch_size)]).mean().item()
+    trunk: Path
+    other_rows: Sequence[Sample] = ()
+    other_share: float = 0.0
 
 
 def train_adapter(
@@ -132,38 +63,116 @@ def train_adapter(
     folder: Path,
     label: str = "lora",
     store: CheckpointStore | None = None,
+    branching: Branching | None = None,
+    is_trunk: bool = False,
+    keep_best: bool = False,
 ) -> Losses:
-    """Train an adapter on the blocks from `first_block` up, and save it as a PEFT folder."""
+    """Train the blocks from `first_block` up, and save the adapter as a PEFT folder.
+
+    A trunk's rate does not decay, because its branches finish the schedule. With `keep_best`, the saved
+    weights are those with the lowest validation loss.
+    """
     torch.manual_seed(seed)
-    batches = in_batches(repeat_shuffled(to_examples(backbone, train), seed), settings.batch_size)
-    with new_adapter(backbone, settings, first_block) as adapter:
+    rows = repeat_shuffled(train, seed)
+    if branching and branching.other_rows:
+        rows = mix_in(rows, repeat_shuffled(branching.other_rows, seed), branching.other_share)
+    lower = LowerStates(backbone, first_block) if branching and first_block else None
+    held_out = to_examples(
+        backbone, validation[:MAX_VALIDATION_ROWS] if keep_best or is_trunk else validation
+    )
+    validate = partial(
+        AdaptiveBatchSize(settings.batch_size, "examples").run,
+        partial(mean_loss, backbone, held_out, lower=lower),
+    )
+    checks = steps_to_check(steps, math.ceil(len(train) / settings.batch_size))
+
+    with (
+        branch_of(backbone, branching.trunk, first_block)
+        if branching
+        else new_adapter(backbone, settings, first_block)
+    ) as adapter:
         optimizer = new_optimizer(backbone, settings)
+        if branching:
+            load_optimizer(backbone, optimizer, branching.trunk)
+        weights = optimizer.param_groups[0]["params"]
+        best = BestCheckpoint(weights, validate) if keep_best and held_out else None
         checkpoints = Checkpoints(
-            store, settings.checkpoint_seconds, optimizer.param_groups[0]["params"], optimizer
+            store, settings.checkpoint_seconds, [*weights, *(best.weights if best else ())], optimizer
         )
-        losses: list[float] = (checkpoints.restore() or {"losses": []})["losses"]
+        position = checkpoints.restore()
+        losses: list[float] = position["losses"] if position else []
         done, started = len(losses), time.perf_counter()
-        if done:
+        if position:
             logger.info("%s: resuming after step %d", label, done)
+        if best and position:
+            best.position = position["best"]
+        elif best and branching:
+            best.check(0)
+
+        remaining = islice(rows, done * settings.batch_size, None)
+        batches = in_batches(map(partial(to_example, backbone), remaining), settings.batch_size)
         with progress(label, steps, "step", done) as bar:
-            for loss in training_steps(backbone, batches, settings, steps, optimizer, done):
+            for loss in training_steps(
+                backbone, batches, settings, steps, optimizer, done, lower, not is_trunk
+            ):
                 if not math.isfinite(loss):
                     raise InputError(
                         f"{label} diverged at step {len(losses) + 1}. Lower experts.learning_rate."
                     )
                 losses.append(loss)
-                checkpoints.save_if_due({"losses": losses})
+                if best and len(losses) in checks:
+                    best.check(len(losses))
+                checkpoints.save_if_due({"losses": losses, "best": best.position if best else None})
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
-        throughput = (steps - done) * settings.batch_size / (time.perf_counter() - started)
-        logger.info("%s: loss %.3f, %.1f examples per second", label, losses[-1], throughput)
-        held_out = partial(mean_loss, backbone, to_examples(backbone, validation))
-        validation_loss = (
-            AdaptiveBatchSize(settings.batch_size, "examples").run(held_out) if validation else None
-        )
+        if losses:
+            throughput = (steps - done) * settings.batch_size / (time.perf_counter() - started)
+            logger.info("%s: loss %.3f, %.1f examples per second", label, losses[-1], throughput)
+
+        if best:
+            best.restore()
+            validation_loss, kept_step = best.position["loss"], best.position["step"]
+        else:
+            validation_loss, kept_step = validate() if held_out else None, steps
         adapter.save_pretrained(str(folder), save_embedding_layers=False)
+        if is_trunk:
+            save_optimizer(backbone, optimizer, folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
-    return Losses(fmean(losses[-math.ceil(steps / 10) :]), validation_loss)
+    return Losses(fmean(losses[-math.ceil(steps / 10) :]) if losses else None, validation_loss, kept_step)
+
+
+def training_steps(
+    backbone: Backbone,
+    batches: Iterator[list[Example]],
+    settings: LoraSettings,
+    steps: int,
+    optimizer: torch.optim.Optimizer | None = None,
+    done: int = 0,
+    lower: LowerStates | None = None,
+    decay: bool = True,
+) -> Iterator[float]:
+    """Train the attached adapter from step `done` on, and yield each step's loss."""
+    optimizer = optimizer or new_optimizer(backbone, settings)
+    (group,), micro_batch = optimizer.param_groups, AdaptiveBatchSize(settings.batch_size, "examples")
+
+    def backward(batch: list[Example], size: int) -> float:
+        optimizer.zero_grad()
+        tokens, total = sum(len(example.reply) for example in batch), 0.0
+        with backbone.packed(), _checkpointing(backbone, settings.gradient_checkpointing):
+            for part in in_batches(batch, size):
+                loss = reply_losses(backbone, part, lower).sum() / tokens
+                loss.backward()
+                total += loss.item()
+        return total
+
+    backbone.model.train()
+    # The defaults of transformers' Trainer: no weight decay, linear decay to zero, clipping at 1.
+    for step, batch in zip(range(done, steps), batches, strict=False):
+        loss = micro_batch.run(partial(backward, batch))
+        torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
+        group["lr"] = settings.learning_rate * (1 - step / steps if decay else 1)
+        optimizer.step()
+        yield loss
 
 
 def seconds_per_step(

@@ -8,10 +8,12 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from safetensors.torch import load
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from router_core.bundle.folder import Bundle
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -23,13 +25,14 @@ class _Stack:
 
     down: Tensor  # [R, in]
     up: Tensor  # [R, out], scaled
-    owners: Tensor  # [R]: the expert of each row
+    users: Tensor  # [experts + 1, R]: the rows that each expert uses; the last line is the base model's
     rows: dict[int, range]  # the rows of each expert
 
 
 class AdapterBank:
-    def __init__(self, bundle: Bundle, device: torch.device) -> None:
-        self._numbers = {expert.id: number for number, expert in enumerate(bundle.manifest.experts)}
+    def __init__(self, bundle: Bundle, device: torch.device, only: str | None = None) -> None:
+        ids = [only] if only else [expert.id for expert in bundle.manifest.experts]
+        self._numbers = {expert_id: number for number, expert_id in enumerate(ids)}
         parts: dict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
         for expert, number in self._numbers.items():
             config = json.loads(bundle.read(f"experts/{expert}/{ADAPTER_CONFIG}"))
@@ -43,7 +46,7 @@ class AdapterBank:
                     )
                     name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
                     parts[name][number] = down.float().to(device), up.T.to(device)
-        self._stacks = {name: _stack(pairs) for name, pairs in parts.items()}
+        self._stacks = {name: _stack(pairs, len(ids)) for name, pairs in parts.items()}
         self._device = device
         self.select([], [])
 
@@ -51,6 +54,16 @@ class AdapterBank:
     def modules(self) -> list[str]:
         """The dotted names of the linear layers that any expert adapts."""
         return list(self._stacks)
+
+    def attach(self, model: torch.nn.Module) -> list[RemovableHandle]:
+        """Hook into a transformers model."""
+
+        def adapt(name: str, linear: torch.nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
+            self.add(name, inputs[0], outputs)
+
+        return [
+            model.get_submodule(name).register_forward_hook(partial(adapt, name)) for name in self.modules
+        ]
 
     def select(self, experts: Sequence[str | None], lengths: Sequence[int]) -> None:
         """Set the expert of each sequence in the batch. An id without an adapter gets the base model."""
@@ -70,15 +83,22 @@ class AdapterBank:
             rows = slice(min(part.start for part in used), max(part.stop for part in used))
             hidden = inputs.float() @ stack.down[rows].T
             if self._expert_per_token is not None:
-                hidden = hidden.where(self._expert_per_token[:, None] == stack.owners[rows], 0)
+                hidden = hidden.where(stack.users[self._expert_per_token, rows], 0)
             outputs += hidden @ stack.up[rows]
 
 
-def _stack(pairs: dict[int, tuple[Tensor, Tensor]]) -> _Stack:
-    owners: list[int] = []
-    rows = {}
-    for number, (down, _) in pairs.items():
-        rows[number] = range(len(owners), len(owners) + len(down))
-        owners += [number] * len(down)
-    downs, ups = (torch.cat(side) for side in zip(*pairs.values(), strict=True))
-    return _Stack(downs, ups, torch.tensor(owners, device=downs.device), rows)
+def _stack(pairs: dict[int, tuple[Tensor, Tensor]], experts: int) -> _Stack:
+    """Equal adapters, such as every expert's copy of the trunk, are stored and computed once."""
+    distinct: list[tuple[Tensor, Tensor]] = []
+    rows: dict[int, range] = {}
+    for number, pair in pairs.items():
+        twin = next((other for other in rows if all(map(torch.equal, pairs[other], pair))), None)
+        if twin is None:
+            start = sum(len(down) for down, _ in distinct)
+            distinct.append(pair)
+        rows[number] = range(start, start + len(pair[0])) if twin is None else rows[twin]
+    downs, ups = (torch.cat(side) for side in zip(*distinct, strict=True))
+    users = torch.zeros(experts + 1, len(downs), dtype=torch.bool)
+    for number, own in rows.items():
+        users[number, own.start : own.stop] = True
+    return _Stack(downs, ups, users.to(downs.device), rows)

@@ -69,14 +69,13 @@ class _Row:
 class Decoder:
     def __init__(self, bundle: Bundle, backbone: Backbone, selector: Selector) -> None:
         self._backbone, self._selector, self._layer = backbone, selector, bundle.manifest.routing.layer
-        self._bank = AdapterBank(bundle, backbone.model.device)
-        for name in self._bank.modules:
-            backbone.model.get_submodule(name).register_forward_hook(partial(self._adapt, name))
+        self._bundle, self._bank = bundle, AdapterBank(bundle, backbone.model.device)
+        self._bank.attach(backbone.model)
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
         """Generate one token for each. Those without a route need a bundle that routes inside the prefill."""
-        model = self._backbone.model
+        model, unrouted = self._backbone.model, [g for g in generations if g.route is None]
         row = _Row(generations, [len(generation.next_input_ids) for generation in generations])
         ends = [len(generation.job.prompt.ids) + len(generation.tokens) for generation in generations]
         positions = [
@@ -86,7 +85,7 @@ class Decoder:
         with ExitStack() as cleanup, self._backbone.packed():
             cleanup.callback(self._bank.select, [], [])
             self._select(row)
-            if self._layer is not None and any(generation.route is None for generation in generations):
+            if self._layer is not None and unrouted:
                 block = self._backbone.blocks[self._layer]
                 cleanup.enter_context(block.register_forward_pre_hook(partial(self._before_routing, row)))
                 cleanup.enter_context(block.register_forward_hook(partial(self._route, row)))
@@ -99,13 +98,19 @@ class Decoder:
                 use_cache=False,
                 layout=row,
             ).logits[0]
-        return [self._advance(g, scores) for g, scores in zip(generations, logits.float().cpu(), strict=True)]
 
-    def _adapt(self, name: str, linear: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
-        self._bank.add(name, inputs[0], outputs)
+        again = [g for g in unrouted if g.route and not self._bundle.continues_prefill(g.route.expert_id)]
+        for generation in again:
+            generation.past.clear()
+        redone = dict(zip(again, self.step(again), strict=True)) if again else {}
+        return [
+            redone.get(generation) or self._advance(generation, scores)
+            for generation, scores in zip(generations, logits.float().cpu(), strict=True)
+        ]
 
     def _select(self, row: _Row) -> None:
-        self._bank.select([g.route.expert_id if g.route else None for g in row.generations], row.lengths)
+        trunk = self._bundle.trunk_id
+        self._bank.select([g.route.expert_id if g.route else trunk for g in row.generations], row.lengths)
 
     def _before_routing(self, row: _Row, *_: Any) -> None:
         row.record = self._selector.needs_attention

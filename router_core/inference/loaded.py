@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 
 import torch
@@ -11,6 +12,7 @@ from router_core.backbone.prompts import Prompt
 from router_core.backbone.states import read_states
 from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config, encoder_config
+from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.decoder import Decoder, Generation
 from router_core.inference.request import Delta, Route
 from router_core.inference.selector import Selector
@@ -29,6 +31,10 @@ class LoadedBundle:
         self.selector = Selector(bundle, self.backbone.model.device)
         pinned = manifest.routing.encoder
         self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
+        self._trunk: AdapterBank | None = None
+        if bundle.trunk_id and not pinned:
+            self._trunk = AdapterBank(bundle, self.backbone.model.device, only=bundle.trunk_id)
+            self._trunk.select([bundle.trunk_id], [])
         self._lock = threading.RLock()  # a forward pass registers hooks on the shared model
 
     @cached_property
@@ -37,15 +43,16 @@ class LoadedBundle:
         return Decoder(self.bundle, self.backbone, self.selector)
 
     def route(self, prompts: Sequence[Prompt]) -> list[Route]:
-        """Route in a separate forward pass, without any adapter."""
+        """Route in a separate forward pass, with no adapter but the trunk."""
         layer = self.bundle.manifest.routing.layer
         with self._lock:
             if layer is None:
                 return self.selector.from_encoder(self.encode([prompt.text for prompt in prompts]))
-            return [
-                self.selector.from_states([text])[0]
-                for text in read_states(self.backbone, prompts, [layer])[layer]
-            ]
+            with ExitStack() as hooks:
+                for hook in self._trunk.attach(self.backbone.model) if self._trunk else ():
+                    hooks.enter_context(hook)
+                texts = read_states(self.backbone, prompts, [layer])[layer]
+            return [self.selector.from_states([text])[0] for text in texts]
 
     def encode(self, texts: Sequence[str]) -> torch.Tensor:
         return torch.from_numpy(encode(self._encoder, texts, batch_size=32))

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import GATES, HEAD, pooler_file
+from router_core.bundle.manifest import GATES, HEAD, PROJECTION, pooler_file
 from router_core.inference.request import Route
 from router_core.partition.gates import Gates
 from router_core.partition.head import NoveltyVectors, RoutingHead
 from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler, has_weights
+from router_core.pooling.projection import Projection
 
 
 class Selector:
@@ -33,6 +34,7 @@ class Selector:
         # A bundle that routes by the encoder has no layer, and never calls its pooler.
         pooler = find_pooler("average" if self._routing.layer is None else self._routing.representation)
         self.pool = Pooler(pooler, tensors(pooler_file(pooler.name)) if has_weights(pooler) else None)
+        self._projection = Projection(**tensors(PROJECTION)) if PROJECTION in bundle.manifest.files else None
         self.needs_attention = self.pool.reads_attention
 
     def from_states(self, texts: Sequence[TokenStates]) -> list[Route]:
@@ -46,7 +48,9 @@ class Selector:
 
     def from_encoder(self, vectors: Tensor) -> list[Route]:
         vectors = vectors.to(self._device)
-        return self._route(vectors, NoveltyVectors.whole(vectors))
+        return self._route(
+            self._projection(vectors) if self._projection else vectors, NoveltyVectors.whole(vectors)
+        )
 
     def _route(self, vectors: Tensor, novelty: NoveltyVectors) -> list[Route]:
         decisions = self.head(vectors, novelty)

@@ -44,10 +44,12 @@ class PartitionConfig(_UmapSettings):
 
     def ks(self, train_rows: int) -> list[int]:
         """The values of K to cluster with. For `auto`, the candidates."""
-        most = train_rows // self.min_rows
         if self.k == "auto":
-            return list(range(1, max(1, min(LARGEST_AUTO_K, most)) + 1))
-        return self.k or [max(2, min(DEFAULT_K, most))]
+            return list(range(1, max(1, min(LARGEST_AUTO_K, train_rows // self.min_rows)) + 1))
+        return self.k or [self.default_k(train_rows)]
+
+    def default_k(self, train_rows: int) -> int:
+        return max(2, min(DEFAULT_K, train_rows // self.min_rows))
 
 
 class RoutingConfig(Settings):
@@ -55,8 +57,12 @@ class RoutingConfig(Settings):
 
     method: Literal["centroid", "head"] = "centroid"
     """How test questions reach an expert: as in the paper, or as a bundle serves them, fallback included."""
-    fallback: Literal["base", "multi_task", "multi_task_equal_compute"] = "base"
-    """What answers a prompt that is far from the training data."""
+    fallback: Literal["trunk", "base", "multi_task", "multi_task_equal_compute"] | None = None
+    """What answers a prompt that is far from the training data. Default: the trunk if any, or `base`."""
+    distance: Literal["combined", "novelty"] | None = None
+    """`combined` adds the nearest training prompt's distance. Default: that if there is a trunk."""
+    head_rows: PositiveInt = 10_000
+    """The most training rows that the routing head stores. This bounds its size and its time per prompt."""
     false_alarms: float = Field(default=0.03, ge=0, lt=1)
     """The share of ordinary prompts that may count as far. 0 switches the fallback off."""
     max_moved: float = Field(default=0.03, ge=0, le=1)

@@ -20,10 +20,11 @@ from router_core.backbone.tokens import TokenBatch
 from router_core.pooling.poolers.average import average_pool
 
 _VOTERS = 15
-_MIN_CONSTANT_SHARE = (
-    0.1  # the lower bound of `a` in `_spread`: the part that does not shrink with prompt length
-)
+# The lower bound of `a` in `_spread`: the part that does not shrink with prompt length.
+_MIN_CONSTANT_SHARE = 0.1
+_ROUNDING = 1e-4  # of a distance between unit vectors
 MAX_DIMENSIONS = 256
+NEAREST_WEIGHT = "nearest_weight"
 
 # The few operations whose names differ between torch and NumPy. `einsum` is used because it starts no threads
 # that would compete with the model's.
@@ -77,7 +78,8 @@ class RoutingHead:
     """Takes two vectors per prompt: the pooled one chooses a cluster, and the other detects novelty.
 
     A Funnel learns to discard everything except the training topics, so an out-of-distribution prompt lands
-    inside some cluster like any other. Its average hidden state still shows that it is different.
+    inside some cluster like any other. Its average hidden state still shows that it is different. That state
+    misses a prompt in the usual style on an unknown subject, which lands between the training prompts.
     """
 
     centre: Tensor  # [d]
@@ -89,6 +91,7 @@ class RoutingHead:
     whitening: Tensor  # [g, g]
     spread: Tensor  # [2]: a and b of `_spread`
     threshold: Tensor  # []
+    nearest_weight: Tensor | None = None  # []: how much the distance to the nearest of `points` adds
 
     def __call__(self, vectors: Tensor, novelty: NoveltyVectors) -> Decisions:
         inputs = vectors, novelty.vectors, novelty.tokens
@@ -99,14 +102,16 @@ class RoutingHead:
 
     @cached_property
     def _arrays(self) -> SimpleNamespace:
-        return SimpleNamespace(**{name: tensor.numpy() for name, tensor in self.tensors().items()})
+        arrays = {name: tensor.numpy() for name, tensor in self.tensors().items()}
+        return SimpleNamespace(**{NEAREST_WEIGHT: None} | arrays)
 
     def whiten(self, novelty: NoveltyVectors) -> Tensor:
         """Map to the space in which a vector's norm is its distance from the training prompts."""
         return _whiten(_TORCH, self, novelty.vectors, novelty.tokens)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name).contiguous() for field in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: tensor.contiguous() for name, tensor in values.items() if tensor is not None}
 
     @classmethod
     def fit(
@@ -116,8 +121,17 @@ class RoutingHead:
         novelty: NoveltyVectors,
         held_out: NoveltyVectors,
         false_alarms: float,
+        max_rows: int | None = None,
+        held_out_vectors: Tensor | None = None,
     ) -> Self:
-        """Fit on the training prompts. `held_out` has the novelty vectors of the validation split."""
+        """Fit on the training prompts. `held_out` has the novelty vectors of the validation split.
+
+        With `max_rows`, the prompts must be in random order. With that split's pooled vectors too, a prompt's
+        distance includes that from the nearest training prompt.
+        """
+        if max_rows:
+            kept = _voters_to_keep(votes.argmax(dim=1), max_rows)
+            vectors, votes = vectors[kept], votes[kept]
         centre, _, directions = _principal_axes(vectors)
         axes = directions[:, -MAX_DIMENSIONS:]
         points = (F.normalize(vectors, dim=1) - centre) @ axes
@@ -133,7 +147,20 @@ class RoutingHead:
             *voting_tensors, general_centre, whitening, torch.tensor([1.0, 0.0]), torch.tensor(torch.inf)
         )
         head = replace(head, spread=_spread(head.whiten(held_out).square().sum(dim=1), held_out.tokens))
-        return replace(head, threshold=conformal_threshold(head.whiten(held_out).norm(dim=1), false_alarms))
+        distances = head.whiten(held_out).norm(dim=1)
+        if held_out_vectors is not None and len(distances) > 1:
+            parts = held_out_vectors.split(256)
+            nearest = torch.cat([_neighbors(_TORCH, head, part)[1].amin(dim=1) for part in parts]).sqrt()
+            if nearest.std() > _ROUNDING:  # both distances then vary equally
+                weight = distances.std() / nearest.std()
+                head, distances = replace(head, nearest_weight=weight), distances + weight * nearest
+        return replace(head, threshold=conformal_threshold(distances, false_alarms))
+
+
+def _voters_to_keep(clusters: Tensor, max_rows: int) -> Tensor:
+    """The first rows, except that every cluster first gets enough of them to win a vote."""
+    rank_in_cluster = F.one_hot(clusters).cumsum(dim=0).gather(1, clusters[:, None])[:, 0]
+    return rank_in_cluster.clamp(max=_VOTERS + 1).argsort(stable=True)[:max_rows].sort().values
 
 
 def conformal_threshold(held_out: Tensor, share: float) -> Tensor:
@@ -169,15 +196,23 @@ def _principal_axes(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return unit.mean(dim=0).float(), variances.clamp(min=0).float(), directions.float()
 
 
-def _choose(ops: SimpleNamespace, head: Any, vectors: Any, novelty: Any, tokens: Any) -> tuple[Any, ...]:
+def _neighbors(ops: SimpleNamespace, head: Any, vectors: Any) -> tuple[Any, Any]:
+    """The nearest training prompts, and their squared distances."""
     points = ops.product(_unit(vectors) - head.centre, head.axes)
     ranking = head.squares - 2 * ops.product(points, head.points.T)
     voters = ops.smallest(ranking, min(_VOTERS, len(head.points)))
     # Recompute the distances: the expanded form in `ranking` loses precision near zero, where an exact match
     # with a training prompt must outvote the others.
-    weights = 1 / (((head.points[voters] - points[:, None]) ** 2).sum(2) + 1e-12)
+    return voters, ((head.points[voters] - points[:, None]) ** 2).sum(2)
+
+
+def _choose(ops: SimpleNamespace, head: Any, vectors: Any, novelty: Any, tokens: Any) -> tuple[Any, ...]:
+    voters, squares = _neighbors(ops, head, vectors)
+    weights = 1 / (squares + 1e-12)
     tally = (weights[:, :, None] * head.votes[voters]).sum(1)
     distance = (_whiten(ops, head, novelty, tokens) ** 2).sum(1) ** 0.5
+    if head.nearest_weight is not None:
+        distance = distance + head.nearest_weight * ops.amax(weights, 1) ** -0.5
     return tally.argmax(1), ops.amax(tally, 1) / tally.sum(1), distance, distance > head.threshold
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import ChainMap
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -14,13 +15,15 @@ from router_core.settings import NameOrReference, Seed, Settings
 BUILT_IN_REPRESENTATIONS = ChainMap({"encoder": ""}, POOLERS).keys()
 Representation = Annotated[str, NameOrReference(BUILT_IN_REPRESENTATIONS)]
 
+DEFAULT_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _EPOCHS, _MAX_EPOCHS, _MIN_STEPS = 8, 40, 300
 
 
 class FunnelConfig(Settings):
     """The `funnel` section."""
 
-    operational = frozenset({"checkpoint_seconds", "seed"})  # a step takes its seed separately
+    # Steps take all but the first as fields of their own.
+    operational = frozenset({"checkpoint_seconds", "seed", "neighbor_rows", "remove_language"})
 
     recipe: Literal["distilled", "encoder_free", "paper"] = "distilled"
     """What the Funnel learns: targets from the encoder or from the backbone, or the paper's alignment."""
@@ -38,10 +41,20 @@ class FunnelConfig(Settings):
     """For `paper`: tau of the InfoNCE loss."""
     ema: float = Field(default=0.95, ge=0, le=1)
     """For `paper`: beta, how much of itself the teacher keeps at each step."""
+    neighbor_rows: PositiveInt = 20_000
+    """The most training rows among which a target's neighbours are searched. This keeps the time linear."""
+    remove_language: bool | None = None
+    """Whether the targets subtract each language's mean. Default: yes, except with the default encoder."""
     seed: Seed | None = None
     """Train one Funnel with this seed, so that `seeds` varies only UMAP and the clustering."""
     checkpoint_seconds: NonNegativeFloat = 300
     """Seconds between two checkpoints, which is the most training time that a crash can lose."""
+
+    def removes_language(self, encoder: str) -> bool:
+        """The default encoder already ignores language. A mean would only erase a topic of one language."""
+        if self.remove_language is not None:
+            return self.remove_language
+        return self.recipe == "encoder_free" or Path(encoder).name != Path(DEFAULT_ENCODER).name
 
     def with_defaults(self, train_rows: int) -> Self:
         """With the recipe's own defaults filled in."""
@@ -55,9 +68,11 @@ class FunnelConfig(Settings):
 class EncoderConfig(ModelConfig):
     """The `encoder` section."""
 
-    operational = ModelConfig.operational | {"batch_size"}
+    operational = ModelConfig.operational | {"batch_size", "distilled"}  # the last one chooses the step
 
-    model: str = Field(default="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", min_length=1)
+    model: str = Field(default=DEFAULT_ENCODER, min_length=1)
     """A sentence-transformers model: a Hub id or a local folder."""
     batch_size: PositiveInt = 64
     """Texts per forward pass."""
+    distilled: bool | None = None
+    """Whether the `encoder` representation learns the Funnel's targets too. Default: if the Funnel does."""

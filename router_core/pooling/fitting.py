@@ -18,7 +18,7 @@ from router_core.backbone.tokens import Pair, TokenBatch, TokenStates
 from router_core.data.languages import detect_language
 from router_core.data.sample import Sample, Split
 from router_core.errors import InputError
-from router_core.pooling.config import EncoderConfig, FunnelConfig
+from router_core.pooling.config import DEFAULT_ENCODER, EncoderConfig, FunnelConfig
 from router_core.pooling.encoder import encode, load_encoder
 from router_core.pooling.folded import FoldedFunnel
 from router_core.pooling.funnel_training import train_funnel
@@ -74,6 +74,8 @@ def fit_funnel(
     rows = [replace(sample, split="train") for sample in samples if sample.split in (None, "train")]
     if len(rows) < _MIN_ROWS:
         raise InputError(f"Fitting a Funnel needs at least {_MIN_ROWS} training samples, not {len(rows)}.")
+    if len(rows) > config.neighbor_rows:
+        random.Random(seed).shuffle(rows)  # the targets' neighbours come from the first rows
     backbone = load_backbone(resolve_model(BackboneConfig.parse({"model": model, "device": device})))
     depth = backbone.architecture.depth
     layer = (depth - 1) // 2 if layer is None else layer
@@ -91,11 +93,13 @@ def fit_funnel(
 
     targets = None
     if config.recipe != "paper":
-        labels = labels_of([replace(row, language=row.language or detect_language(row)) for row in rows])
+        detected = [replace(row, language=row.language or detect_language(row)) for row in rows]
+        labels = labels_of(detected, config.removes_language(encoder or DEFAULT_ENCODER))
         sides = (
             _encode(rows, encoder, device) if distilled else shared_parts(mean_states(pairs, ids), *labels)
         )
-        targets = dict(zip(ids, torch.from_numpy(content_targets(sides, *labels)).float(), strict=True))
+        vectors = content_targets(sides, *labels, neighbor_rows=config.neighbor_rows)
+        targets = dict(zip(ids, torch.from_numpy(vectors).float(), strict=True))
     funnel, _ = train_funnel(_InMemory(pairs), targets, config, seed, backbone.model.device)
     return FittedFunnel(layer, backbone, FoldedFunnel(funnel), config.width)
 

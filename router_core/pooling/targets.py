@@ -22,23 +22,29 @@ def content_targets(
     languages: Sequence[str | None],
     train: np.ndarray,
     neighbors: int = NEIGHBORS,
+    neighbor_rows: int | None = None,
 ) -> np.ndarray:
-    """`sides` has the questions' vectors and the answers'. Only the rows marked in `train` are fitted on."""
+    """`sides` has the questions' vectors and the answers'. Only the rows marked in `train` are fitted on.
+
+    Neighbours are searched among the first `neighbor_rows` of those, so the rows must be in random order.
+    """
     pairs = normalize(sum(_without_language(side, languages, train) for side in sides))
 
     # Two rounds of averaging over neighbours keep what a pair shares with its topic. They remove the detail
     # that the Funnel could only memorise. They also pull in small isolated groups, such as questions from
     # one template, which UMAP would place so far away that K-means spends a cluster on them.
-    count = max(1, min(neighbors, train.sum() // _ROWS_PER_NEIGHBOR))
-    graph = NearestNeighbors(n_neighbors=count, metric="cosine").fit(pairs[train]).kneighbors_graph(pairs)
-    smooth = (graph @ (graph[train] @ pairs[train])).astype(np.float32)
+    anchors = np.flatnonzero(train)[:neighbor_rows]
+    count = max(1, min(neighbors, len(anchors) // _ROWS_PER_NEIGHBOR))
+    graph = NearestNeighbors(n_neighbors=count, metric="cosine").fit(pairs[anchors]).kneighbors_graph(pairs)
+    smooth = (graph @ (graph[anchors] @ pairs[anchors])).astype(np.float32)
     smooth = normalize(smooth - smooth[train].mean(axis=0))
     return normalize(smooth @ randomized_svd(smooth[train], DIMENSIONS, random_state=0)[2].T)
 
 
-def labels_of(rows: Sequence[Sample]) -> tuple[list[str | None], np.ndarray]:
+def labels_of(rows: Sequence[Sample], remove_language: bool = True) -> tuple[list[str | None], np.ndarray]:
     """All that the targets use apart from the text: each row's language, and whether it is a training row."""
-    return [row.language for row in rows], np.array([row.split == "train" for row in rows])
+    languages = [row.language if remove_language else None for row in rows]
+    return languages, np.array([row.split == "train" for row in rows])
 
 
 def mean_states(pairs: Iterable[Pair], sample_ids: Sequence[str]) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,8 +31,8 @@ _USE_UPSTREAM = "Use --upstream URL to serve the bundle on an unmodified vLLM."
 class PluginEngine(asyncio.DatagramProtocol):
     """vLLM's reply has no field for a route, so the worker sends it here, with the request's ticket (id)."""
 
-    def __init__(self, client: VllmClient, stops: list[int], context: int) -> None:
-        self._client, self._stops, self.context = client, stops, context
+    def __init__(self, bundle: Bundle, client: VllmClient, stops: list[int], context: int) -> None:
+        self._bundle, self._client, self._stops, self.context = bundle, client, stops, context
         self._waiting: dict[str, asyncio.Future[Route]] = {}
 
     def datagram_received(self, data: bytes, address: Any) -> None:
@@ -48,11 +49,19 @@ class PluginEngine(asyncio.DatagramProtocol):
             async with aclosing(self._client.complete(None, job, self._stops, extra)) as replies:
                 async for tokens, finish in replies:
                     route = route or await asyncio.wait_for(reported, 10)
+                    if job.route is None and not self._bundle.continues_prefill(route.expert_id):
+                        break
                     yield Delta(route, tokens, finish)
+                else:
+                    return
         except TimeoutError:
             raise EngineError("vLLM generated tokens, but its worker reported no route.") from None
         finally:
             del self._waiting[ticket]
+        # The expert does not have the trunk that the prompt has run with, so start again with that expert.
+        async with aclosing(self.stream(replace(job, route=route))) as deltas:
+            async for delta in deltas:
+                yield delta
 
     async def healthy(self) -> bool:
         return await self._client.healthy()
@@ -106,7 +115,9 @@ async def plugin_engine(
         async with vllm_server(config, backbone, context, flags, environment) as client:
             context = min(context, (await client.models())[0]["max_model_len"])  # a user's flag may lower it
             transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
-                lambda: PluginEngine(client, stops, context), local_addr=reports, family=socket.AF_UNIX
+                lambda: PluginEngine(bundle, client, stops, context),
+                local_addr=reports,
+                family=socket.AF_UNIX,
             )
             with closing(transport):
                 yield engine

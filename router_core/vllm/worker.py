@@ -1,5 +1,7 @@
 """A vLLM worker that routes after block L and applies each request's adapter in the blocks above.
 
+In the blocks up to L, a request that is not routed yet runs with the bundle's trunk, if it has one.
+
 vLLM's own LoRA support fixes the adapter when a request is admitted, so the adapters are applied through
 forward hooks instead. This module runs in vLLM's environment, and imports only packages that vLLM installs.
 """
@@ -65,7 +67,10 @@ class RoutedWorker(Worker):
         blocks[layer].register_forward_hook(self._route)
         if self._selector.needs_attention:
             blocks[layer].self_attn.attn.register_forward_pre_hook(self._keep_rotated)
-        for number in range(layer + 1, len(blocks)):
+        self._trunk = bundle.trunk_id
+        if self._trunk:
+            blocks[0].register_forward_pre_hook(lambda *_: self._select())
+        for number in range(0 if self._trunk else layer + 1, len(blocks)):
             for fused, parts in _FUSED.items():
                 names = [f"model.layers.{number}.{part}" for part in parts]
                 blocks[number].get_submodule(fused).register_forward_hook(partial(self._adapt, names))
@@ -90,12 +95,18 @@ class RoutedWorker(Worker):
             part.unflatten(1, (-1, attention.head_size)).transpose(0, 1)[None] for part in inputs[:2]
         ]
 
-    def _route(self, block: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    def _batch(self) -> tuple[list[_Request], list[int]]:
+        """The requests of this forward pass in their order, and the number of tokens of each."""
         order = self.model_runner.input_batch.req_ids if self._scheduled else []
-        requests = [self._requests[name] for name in order]
-        lengths = [self._scheduled[name] for name in order]
+        return [self._requests[name] for name in order], [self._scheduled[name] for name in order]
+
+    def _select(self) -> None:
+        requests, lengths = self._batch()
+        self._bank.select([request.expert or self._trunk for request in requests], lengths)
+
+    def _route(self, block: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
         start = 0
-        for request, length in zip(requests, lengths, strict=True):
+        for request, length in zip(*self._batch(), strict=True):
             rows = slice(start, start := start + length)
             if request.expert is None:
                 weights = None
@@ -108,7 +119,7 @@ class RoutedWorker(Worker):
                 report = json.dumps({"ticket": request.ticket, **asdict(route)}).encode()
                 self._reports.sendto(report, self.vllm_config.additional_config["reports"])
         self._rotated = []
-        self._bank.select([request.expert for request in requests], lengths)
+        self._select()
 
     def _adapt(
         self, names: list[str], linear: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]

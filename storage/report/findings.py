@@ -12,7 +12,7 @@ def general_findings(results: RunResults, runs: list[Row]) -> Iterator[str]:
             yield f"The {run['flow']} flow's state is {run['state']}; only its finished stages are shown."
             yield from filter(None, [run["error"]])
     for row in results.rows("summary_choices"):
-        if row["chosen"]:
+        if row["chosen"] and row["setting"] != "ship":  # the verdict says what was shipped
             yield f"The run chose {row['setting']} {row['value']}: {row['reason']}."
     yield from _clusters(results)
     yield from _latency(results.rows("summary_latency"), runs[-1]["model"])

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from router_core.evaluation.bootstrap import Estimate, bootstrap_mean
+from router_core.evaluation.bootstrap import MIN_UNITS, Estimate, bootstrap_mean
 from router_core.evaluation.scorers import graded_scorers
 from storage.report.names import measure_title, partition_name
 from storage.warehouse import RunResults
 
 _RIVALS = {
     "base": "the base model",
+    "single_adapter": "one adapter on all blocks",
     "multi_task_equal_compute": "one adapter at equal compute",
     "multi_task": "one adapter at one expert's compute",
     "by_source": "one adapter per source",
@@ -20,7 +21,6 @@ _RIVALS = {
     "nearest_centroid": "nearest-centroid routing",
     "oracle": "the oracle",
 }
-_MIN_UNITS = 10  # below this a bootstrap interval means little
 
 
 def verdict(results: RunResults) -> Iterator[str]:
@@ -38,12 +38,22 @@ def verdict(results: RunResults) -> Iterator[str]:
         pairs = defaultdict(list)
         for row in results.rows("paired_answers", best["partition_id"], best["regime"], best["layer"]):
             if row["system"] in _RIVALS:
-                other_blocks = "" if row["regime"] in (None, best["regime"]) else f" ({row['regime']})"
+                same = row["regime"] in (None, best["regime"]) or row["system"] == "single_adapter"
+                other_blocks = "" if same else f" ({row['regime']})"
                 pairs[row["scorer"], _RIVALS[row["system"]] + other_blocks].append(row)
         for (scorer, rival), rows in pairs.items():
             yield _sentence(subject, rival, measure_title(scorer), rows, seed)
             if rival == _RIVALS["oracle"] and (single := pairs.get((scorer, _RIVALS["best_single"]))):
                 yield from _gap_closed(single, rows)
+    yield from _shipped(results)
+
+
+def _shipped(results: RunResults) -> Iterator[str]:
+    """What `train` put into the bundle, if it had the choice."""
+    for row in results.rows("summary_choices"):
+        if row["setting"] == "ship" and row["chosen"]:
+            content = "the experts" if row["value"] == "experts" else "one adapter"
+            yield f"The bundle has {content}, because {row['reason']}."
 
 
 def _gap_closed(single: list[dict[str, Any]], oracle: list[dict[str, Any]]) -> Iterator[str]:
@@ -65,7 +75,7 @@ def _sentence(subject: str, name: str, measure: str, rows: list[dict[str, Any]],
 
 
 def outcome(gain: Estimate, units: int) -> str:
-    if units < _MIN_UNITS:
+    if units < MIN_UNITS:
         return "has too few test questions to be compared with"
     return (
         "beats" if gain.ci_low > 0 else "loses to" if gain.ci_high < 0 else "shows no clear difference from"

@@ -58,9 +58,13 @@ CREATE VIEW history.latency AS
 SELECT run, run_id, partition_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.latency t USING (key);
 
 CREATE VIEW history.adapters AS
-SELECT run, run_id, system, partition_id, representation, layer, k, regime, expert, t.* EXCLUDE (key),
-       'artifacts/adapter/' || t.key AS path
+SELECT run, run_id, system, partition_id, representation, layer, k, regime, expert, t.* EXCLUDE (key, kept_step),
+       'artifacts/adapter/' || t.key AS path, coalesce(kept_step, steps) AS kept_step
 FROM stored.uses JOIN stored.adapters t USING (key);
+
+CREATE VIEW history.compute AS
+SELECT run, run_id, system, partition_id, representation, layer, k, regime, t.* EXCLUDE (key)
+FROM stored.uses JOIN stored.compute t USING (key);
 
 CREATE VIEW history.answers AS
 SELECT run, run_id, system, partition_id, representation, layer, k, regime, t.* EXCLUDE (key)

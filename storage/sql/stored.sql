@@ -52,8 +52,10 @@ CREATE TABLE stored.latency (
 
 CREATE TABLE stored.adapters (
     key VARCHAR, first_block INTEGER, steps INTEGER, train_rows INTEGER, validation_rows INTEGER,
-    train_loss DOUBLE, validation_loss DOUBLE
+    train_loss DOUBLE, validation_loss DOUBLE, kept_step INTEGER
 );
+
+CREATE TABLE stored.compute (key VARCHAR, part VARCHAR, steps INTEGER, seconds DOUBLE);
 
 CREATE TABLE stored.answers (
     key VARCHAR, sample_id VARCHAR, expert VARCHAR, answer VARCHAR, scorer VARCHAR, score DOUBLE,

@@ -2,4 +2,4 @@
 SELECT setting, value, round(score, 3) AS score, if(chosen, 'yes', '') AS chosen, reason
 FROM choices
 WHERE run = $1
-ORDER BY setting = 'k', setting, try_cast(value AS INTEGER), value;
+ORDER BY setting = 'k', setting, try_cast(value AS DOUBLE), value;

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -94,12 +95,16 @@ class Job:
             # Another run, or an earlier attempt, may have built it by now.
             steps = [step for step in batch if not step.is_current(workspace)]
             with ExitStack() as drafts:
-                outs = []
-                for step in steps:
-                    about = {**step.recipe, "inputs": step.input_digests(workspace)}
-                    outs.append((step, drafts.enter_context(step.artifact(workspace).draft(about))))
+                abouts = [{**step.recipe, "inputs": step.input_digests(workspace)} for step in steps]
+                outs = [
+                    (step, drafts.enter_context(step.artifact(workspace).draft(about)))
+                    for step, about in zip(steps, abouts, strict=True)
+                ]
+                started = time.perf_counter()
                 if steps:
                     steps[0].build_together(workspace, outs)
+                for about in abouts:  # the manifests are written when the drafts close
+                    about["seconds"] = (time.perf_counter() - started) / len(steps)
             for step in steps:
                 if step.resumable:
                     step.checkpoint(workspace).remove()

@@ -96,7 +96,13 @@ class Step(Keyed, ABC):
 
     @cached_property
     def inputs(self) -> list["Step"]:
-        return list(_steps_in([getattr(self, field.name) for field in fields(self)]))
+        direct = list(_steps_in([getattr(self, field.name) for field in fields(self)]))
+        return direct + [passed for step in direct for passed in step.passes_on]
+
+    @property
+    def passes_on(self) -> list["Step"]:
+        """The content of an evictable step is never compared, so its readers compare these inputs of it."""
+        return []
 
     def artifact(self, workspace: Workspace) -> Artifact:
         return Artifact(workspace, self.stage, self.key)

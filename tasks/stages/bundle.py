@@ -9,7 +9,16 @@ from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.prompts import Prompter
 from router_core.bundle.identity import pin
-from router_core.bundle.manifest import HEAD, REFERENCE, Manifest, Prompting, Routing, pooler_file
+from router_core.bundle.manifest import (
+    HEAD,
+    PROJECTION,
+    REFERENCE,
+    Manifest,
+    Prompting,
+    Routing,
+    Trunk,
+    pooler_file,
+)
 from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.errors import InputError
 from router_core.pooling.config import EncoderConfig
@@ -29,6 +38,7 @@ class BundleRouter:
     clusters: list[str]
     """The id of each cluster's expert."""
     fallback: str
+    trunk: Trunk | None = None
 
 
 @dataclass(frozen=True)
@@ -65,8 +75,10 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
         vectors = input_of(router.head, "vectors")
         if weights := vectors and input_of(vectors, "funnel"):
             files[pooler_file(router.representation)] = folder(weights) / WEIGHTS
+        if vectors and PROJECTION in vectors.manifest()["files"]:
+            files[PROJECTION] = folder(vectors) / PROJECTION
         folders = [ExpertFolder(e.id, e.title, folder(e.adapter), e.examples) for e in experts]
-        return write_bundle(out, pin(backbone), prompting, routing, files, folders)
+        return write_bundle(out, pin(backbone), prompting, routing, files, folders, trunk=router.trunk)
 
 
 def intact(artifact: Artifact) -> Artifact:

@@ -12,6 +12,7 @@ from safetensors.numpy import load
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
 from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import Trunk
 from router_core.engines import EngineOptions, start_service
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
@@ -46,6 +47,7 @@ class Latency(Step):
     encoder: EncoderConfig
     lora: LoraSettings
     config: LatencyConfig
+    with_trunk: bool
     run_id: str
     vllm: VllmConfig = field(compare=False)
 
@@ -56,9 +58,8 @@ class Latency(Step):
     def build(self, workspace: Workspace, out: Path) -> None:
         with workspace.scratch() as folder:
             # An adapter's cost depends on its shape alone, so an untrained one stands for every expert.
-            with new_adapter(
-                shared_backbone(self.backbone), self.lora, (self.head.vectors.layer or 0) + 1
-            ) as adapter:
+            first_block = 0 if self.with_trunk else (self.head.vectors.layer or 0) + 1
+            with new_adapter(shared_backbone(self.backbone), self.lora, first_block) as adapter:
                 adapter.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
             release_backbone()
             write_table(out, "latency", asyncio.run(self._measure(workspace, folder)))
@@ -120,6 +121,7 @@ class Latency(Step):
             vectors.layer,
             ids,
             ids[0],
+            Trunk(expert=ids[0], first_branch_block=0) if self.with_trunk else None,
         )
         assemble_bundle(
             folder / head.key, router, [BundleExpert(name, "", folder / "adapter") for name in ids]

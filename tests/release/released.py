@@ -63,10 +63,19 @@ def with_url(config, url):
     }
 
 
+def as_released(config):
+    """A study's config, with the old value of each setting that was added later with another default."""
+    if "backbone" not in config:  # a synthesis
+        return config
+    for section, key, value in [("experts", "recipe", "independent"), ("encoder", "distilled", False)]:
+        config = config | {section: {key: value, **config.get(section, {})}}
+    return config
+
+
 def execute(run, url, **changes):
     """Call the flow of an entry of runs.json, in the working folder."""
     kind = SynthesisConfig if run["flow"] == "synthesize" else StudyConfig
-    config = kind.parse(with_url(run["config"], url))
+    config = kind.parse(with_url(as_released(run["config"]), url))
     return FLOWS[run["flow"]](config=config, workspace="workspace", **run["arguments"] | changes)
 
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from released import (
     RELEASES,
+    as_released,
     digest,
     each,
     execute,
@@ -97,7 +98,7 @@ def test_a_rerun_builds_nothing(release, name, prefect_api, unasked_url):
 
 @pytest.mark.parametrize(("version", "name"), runs_of("study", "train"))
 def test_plan_finds_nothing_to_build(release, name, cli, unasked_url):
-    config = with_url(release.read("runs")[name]["config"], unasked_url)
+    config = with_url(as_released(release.read("runs")[name]["config"]), unasked_url)
     Path("config.yaml").write_text(yaml.safe_dump(config))
     plan = json.loads(cli("plan", "config.yaml", "--format", "json"))
     assert {row["to build"] for row in [*plan["stages"], *plan["adapters"]]} == {0}

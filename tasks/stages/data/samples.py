@@ -50,5 +50,8 @@ class Samples(Step):
     def load(self, workspace: Workspace) -> list[StudySample]:
         return read_samples(self.artifact(workspace))
 
+    def of_split(self, workspace: Workspace, split: Split) -> list[StudySample]:
+        return [row for row in self.load(workspace) if row.split == split]
+
     def ids(self, workspace: Workspace, split: Split) -> list[str]:
-        return [row.sample_id for row in self.load(workspace) if row.split == split]
+        return [row.sample_id for row in self.of_split(workspace, split)]

@@ -12,10 +12,10 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
 from router_core.data.sample import Split, StudySample
 from router_core.evaluation.scoring import majority_answer
-from router_core.experts.adapters import saved_adapter
 from router_core.experts.config import ExpertsConfig
 from router_core.experts.generation import generate
 from router_core.memory import AdaptiveBatchSize
+from router_core.settings import AddedLater
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.generation import generate_with_vllm
 from storage.tables import read_table, write_table
@@ -23,9 +23,11 @@ from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
-from tasks.stages.experts.adapters import Adapter, ImportedAdapter
+from tasks.stages.experts.adapters import ImportedAdapter
+from tasks.stages.experts.chosen import ChosenAdapter
 from tasks.stages.experts.subsets import RoutedSubset, Subset
-from tasks.stages.experts.systems import Expert, System
+from tasks.stages.experts.systems import Expert, System, TrainedAdapter
+from tasks.stages.trunk import with_adapter
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,10 @@ class Answers(Step):
 
     subset: Annotated[Subset | RoutedSubset, RenamedFrom("domain")]
     backbone: BackboneConfig
-    adapter: Adapter | ImportedAdapter | None
+    adapter: TrainedAdapter | ImportedAdapter | ChosenAdapter | None
     batch_size: int = field(compare=False)
     split: Split = "test"
+    limit: Annotated[int | None, AddedLater(None)] = None
 
     @property
     def label(self) -> str:
@@ -48,15 +51,13 @@ class Answers(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         samples, backbone = self.questions(workspace), shared_backbone(self.backbone)
-        with (
-            self.adapter_folder(workspace) as folder,
-            saved_adapter(backbone, folder) if folder else nullcontext(),
-        ):
+        with with_adapter(backbone, self.adapter, workspace):
             answer = partial(generate, backbone, samples, label=self.label)
             _write(out, samples, AdaptiveBatchSize(self.batch_size, "prompts").run(answer))
 
     def questions(self, workspace: Workspace) -> list[StudySample]:
-        return [sample for sample in self.subset.load(workspace) if sample.split == self.split]
+        asked = set(self.subset.samples.ids(workspace, self.split)[: self.limit])
+        return [sample for sample in self.subset.load(workspace) if sample.sample_id in asked]
 
     def adapter_folder(self, workspace: Workspace) -> AbstractContextManager[Path | None]:
         return self.adapter.artifact(workspace).on_disk() if self.adapter else nullcontext()
@@ -122,7 +123,8 @@ def generate_answers(
     systems: Sequence[System], backbone: BackboneConfig, config: ExpertsConfig, vllm: VllmConfig
 ) -> list[SystemAnswers]:
     def answer(system: System, expert: Expert) -> Answers:
-        common = expert.questions, backbone, expert.adapter, config.generation_batch_size, system.split
+        size = config.generation_batch_size
+        common = expert.questions, backbone, expert.adapter, size, system.split, system.limit
         return (
             VllmAnswers(*common, system=system.name, vllm=vllm)
             if config.engine == "vllm"

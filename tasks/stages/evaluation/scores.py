@@ -39,6 +39,7 @@ class Scores(Step):
     split: Split = "test"
     scorer: Annotated[Extension | None, AddedLater(None)] = None
     """By default, each sample's format chooses the scorer."""
+    limit: Annotated[int | None, AddedLater(None)] = None
 
     @property
     def label(self) -> str:
@@ -48,7 +49,7 @@ class Scores(Step):
         given = load_answers(self.answers, workspace)
         for verdict in read_table(self.verdicts.artifact(workspace), "verdicts") if self.verdicts else ():
             given[verdict["sample_id"]] |= {**verdict, "scorer": JUDGE}
-        samples = [sample for sample in self.samples.load(workspace) if sample.split == self.split]
+        samples = self.samples.of_split(workspace, self.split)[: self.limit]
         for sample in samples:
             if "scorer" not in (row := given[sample.sample_id]):
                 row["scorer"], row["score"] = score_answer(sample, row["answer"], self.scorer)
@@ -69,11 +70,15 @@ def score_answers(
     """Each system's scores. If there is a `judge`, it scores all answers except function calls."""
     scores = []
     for system, by_expert in answers:
-        samples, name, split = system.samples, system.name, system.split
+        samples, name, split, limit = system.samples, system.name, system.split, system.limit
         verdicts = (
-            Verdicts(samples, by_expert, seed, name, split, endpoint=judge, vllm=vllm) if judge else None
+            Verdicts(samples, by_expert, seed, name, split, limit, endpoint=judge, vllm=vllm)
+            if judge
+            else None
         )
-        scores.append((Scores(samples, by_expert, verdicts, seed, name, split, scorer), system.columns))
+        scores.append(
+            (Scores(samples, by_expert, verdicts, seed, name, split, scorer, limit), system.columns)
+        )
     return scores
 
 

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from router_core.data.sample import Split
 from router_core.endpoint.requests import Request, count_failures
 from router_core.evaluation.judge import is_judged, judge_request
+from router_core.settings import AddedLater
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.step import BatchedStep
@@ -28,6 +29,7 @@ class Verdicts(BatchedStep, EndpointStep):
     seed: int
     name: str = field(compare=False)
     split: Split = "test"
+    limit: Annotated[int | None, AddedLater(None)] = None
 
     @property
     def label(self) -> str:
@@ -36,12 +38,12 @@ class Verdicts(BatchedStep, EndpointStep):
     @property
     def batch(self) -> str:
         """All systems form one batch, so the judge starts once and sees each distinct answer once."""
-        return f"{self.stage} {self.split}"
+        return f"{self.stage} {self.split} {self.limit}"
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
         first = outs[0][0]
-        samples = [s for s in first.samples.load(workspace) if s.split == first.split and is_judged(s)]
+        samples = [s for s in first.samples.of_split(workspace, first.split)[: first.limit] if is_judged(s)]
         requests: list[Request] = []
         for step, _ in outs:
             given = load_answers(step.answers, workspace)

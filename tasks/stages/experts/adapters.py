@@ -9,13 +9,15 @@ from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import shared_backbone
 from router_core.errors import InputError
+from router_core.experts.batches import balance_sources
 from router_core.experts.config import LoraSettings
 from router_core.experts.imported import ImportedLora
-from router_core.experts.training import balance_sources, train_adapter
+from router_core.experts.training import train_adapter
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
 from tasks.stages.experts.subsets import Subset
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,10 @@ class Adapter(Step):
     @property
     def rank(self) -> int:
         return self.settings.rank
+
+    @property
+    def samples(self) -> Samples:
+        return self.subset.samples
 
     def build(self, workspace: Workspace, out: Path) -> None:
         rows = self.subset.load(workspace)

@@ -33,6 +33,10 @@ class RoutedSubset:
     head: FitHeadToClusters
     cluster: int | None
 
+    @property
+    def samples(self) -> Samples:
+        return self.head.samples
+
     def load(self, workspace: Workspace) -> list[StudySample]:
         clusters = self.head.load(workspace)
-        return [row for row in self.head.samples.load(workspace) if clusters[row.sample_id] == self.cluster]
+        return [row for row in self.samples.load(workspace) if clusters[row.sample_id] == self.cluster]

@@ -4,20 +4,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from router_core.backbone.config import BackboneConfig
 from router_core.data.sample import Split
-from router_core.experts.config import Baseline, ExpertsConfig, LoraSettings, Regime
+from router_core.experts.config import Baseline
 from router_core.partition.config import RoutingConfig
 from tasks.engine.step import Columns
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.adapters import Adapter, ImportedAdapter
+from tasks.stages.experts.branches import Branch
+from tasks.stages.experts.budget import LoraTraining, Placement
+from tasks.stages.experts.chosen import ChosenAdapter
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.partition.head import FitHeadToClusters
+from tasks.stages.trunk import TRUNK, FullAdapter
+
+TrainedAdapter = Adapter | Branch | FullAdapter
 
 
 class Expert(NamedTuple):
     questions: Subset | RoutedSubset
-    adapter: Adapter | ImportedAdapter | None
+    adapter: TrainedAdapter | ImportedAdapter | ChosenAdapter | None
     """None means the base model."""
 
 
@@ -31,69 +36,26 @@ class System:
     experts: Mapping[str, Expert]
     """By id. It is empty for the `majority` baseline, which uses no model."""
     split: Split = "test"
+    limit: int | None = None
+    """If given, it answers only this many questions: the first in the samples' seeded order."""
 
-    def adapters(self) -> Iterator[tuple[Adapter, Columns]]:
-        """The adapters that have to be trained."""
-        for expert_id, expert in self.experts.items():
-            if isinstance(expert.adapter, Adapter):
-                yield expert.adapter, {**self.columns, "expert": expert_id}
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Which blocks a system's adapters change."""
-
-    regime: Regime
-    layer: int | None
-
-    @property
-    def first_block(self) -> int:
-        return self.layer + 1 if self.regime == "plugin" and self.layer is not None else 0
-
-
-@dataclass(frozen=True)
-class LoraTraining:
-    """The settings that all adapters of a run share, so that its systems can be compared."""
-
-    samples: Samples
-    backbone: BackboneConfig
-    config: ExpertsConfig
-    layers: Sequence[int]
-    ks: Sequence[int]
-    train_rows: int
-    seed: int
-
-    @property
-    def steps(self) -> int:
-        """Optimiser steps of one expert."""
-        return self.config.steps or self.config.default_steps(self.train_rows, min(self.ks))
-
-    @property
-    def lora(self) -> LoraSettings:
-        """A baseline that trains longer gets the same learning rate: a lower one would handicap it."""
-        return self.config.lora(self.steps)
-
-    def adapter(self, subset: Subset, first_block: int, name: str, experts: int = 1) -> Adapter:
-        """It trains for as many steps as this number of `experts` together."""
-        return Adapter(subset, self.backbone, self.lora, first_block, experts * self.steps, self.seed, name)
-
-    def placements(self, own_layer: int | None) -> Iterator[Placement]:
-        """A plugin system without a routing layer of its own is trained above each of the study's layers."""
-        for regime in (own_layer is None and self.config.baseline_regimes) or self.config.regimes:
-            for layer in self.layers if regime == "plugin" and own_layer is None else [own_layer]:
-                yield Placement(regime, layer)
-
-    def name(self, kind: str, k: int | None, place: Placement) -> str:
-        layer = None if place.layer is None else f"L{place.layer}"
-        return " ".join(
-            filter(None, [kind, layer, f"k{k}" if k and len(self.ks) > 1 else None, place.regime])
-        )
+    def adapters(self) -> Iterator[tuple[TrainedAdapter, Columns]]:
+        """The adapters that have to be trained, including a trunk that answers no question itself."""
+        found: dict[str, object] = {expert_id: expert.adapter for expert_id, expert in self.experts.items()}
+        for adapter in list(found.values()):
+            if isinstance(adapter, Branch):
+                found[TRUNK] = adapter.trunk
+            elif isinstance(adapter, ChosenAdapter):
+                found |= {f"rate {rate}": candidate for rate, candidate in adapter.candidates.items()}
+        for expert_id, adapter in found.items():
+            if isinstance(adapter, TrainedAdapter):
+                yield adapter, {**self.columns, "expert": expert_id}
 
 
 def train_experts(
     heads: Sequence[FitHeadToClusters], routed: Sequence[str], training: LoraTraining, config: RoutingConfig
 ) -> list[System]:
-    """One adapter per cluster, for the representations named in `routed`."""
+    """One adapter per cluster, for the representations named in `routed`: a branch, if there is a trunk."""
     return [
         _routed_system(head, place, training, config)
         for head in heads
@@ -103,13 +65,15 @@ def train_experts(
 
 
 def train_baselines(training: LoraTraining) -> list[System]:
-    return [system for baseline in training.config.baselines for system in _baseline(baseline, training)]
+    """All but `single_adapter`, which needs scores to choose its learning rate."""
+    baselines = [baseline for baseline in training.config.baselines if baseline != "single_adapter"]
+    return [system for baseline in baselines for system in _baseline(baseline, training)]
 
 
 def _routed_system(
     head: FitHeadToClusters, place: Placement, training: LoraTraining, config: RoutingConfig
 ) -> System:
-    samples, partition = training.samples, head.partition
+    samples, partition, trunk = training.samples, head.partition, training.trunk()
     name = training.name(head.vectors.representation, partition.k, place)
 
     def members(cluster: int | None) -> Subset:
@@ -118,12 +82,15 @@ def _routed_system(
     def questions(cluster: int | None) -> Subset | RoutedSubset:
         return RoutedSubset(head, cluster) if config.method == "head" else members(cluster)
 
-    experts = {
-        f"c{c}": Expert(questions(c), training.adapter(members(c), place.first_block, f"{name} c{c}"))
-        for c in range(partition.k)
-    }
+    def adapter(cluster: int) -> TrainedAdapter:
+        own = members(cluster), place.first_block, f"{name} c{cluster}"
+        return training.branch(trunk, *own) if trunk else training.adapter(*own)
+
+    experts = {f"c{c}": Expert(questions(c), adapter(c)) for c in range(partition.k)}
     # A fallback adapter belongs to the system, and to its bundle, even if no test question reaches it.
-    if config.fallback != "base":
+    if config.fallback == "trunk":
+        experts[TRUNK] = Expert(questions(None), trunk)
+    elif config.fallback and config.fallback != "base":
         experts[config.fallback] = Expert(
             questions(None), _multi_task(config.fallback, partition.k, place, training)
         )
@@ -152,7 +119,7 @@ def _baseline(baseline: Baseline, training: LoraTraining) -> Iterator[System]:
 
 def _multi_task(baseline: Baseline, k: int | None, place: Placement, training: LoraTraining) -> Adapter:
     samples, k = training.samples, k if baseline == "multi_task_equal_compute" else None
-    adapter = training.adapter(Subset(samples), place.first_block, training.name(baseline, k, place), k or 1)
+    adapter = training.adapter(Subset(samples), place.first_block, training.name(baseline, k, place), k)
     return replace(
         adapter, even_sources=training.config.multi_task_draws == "sources" and len(samples.sources) > 1
     )

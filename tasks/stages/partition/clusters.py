@@ -1,5 +1,6 @@
 """Reduce the vectors and cluster them. The reduction is its own step, so that another K reuses it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -21,6 +22,8 @@ from storage.workspace import Workspace
 from tasks.engine.step import Columns, Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.pooling.vectors import Vectors, VectorsBySeed
+
+logger = logging.getLogger(__name__)
 
 CENTROIDS = "centroids.safetensors"
 _MAP_ROWS = 1000
@@ -133,6 +136,19 @@ def reduce_dimensions(
 def cluster(reduced: Sequence[Reduced], ks: Sequence[int], config: PartitionConfig) -> list[Partition]:
     method = find_clusterer(config.method)
     return [Partition(space, k, method) for space, k in product(reduced, ks)]
+
+
+def warn_of_catch_all(partition: Partition, workspace: Workspace) -> None:
+    clusters = partition.load(workspace)
+    sizes = np.bincount([clusters[name] for name in partition.vectors.samples.ids(workspace, "train")])
+    if (share := sizes.max() / sizes.sum()) > max(2 / partition.k, 0.3):
+        logger.warning(
+            "In %s, cluster c%d has %.0f%% of the training rows. Unless one topic really is that large, it "
+            "is a catch-all for several. A higher partition.k may split it.",
+            partition.label,
+            sizes.argmax(),
+            100 * share,
+        )
 
 
 def _ids_and_train(samples: Samples, workspace: Workspace) -> tuple[list[str], np.ndarray]:

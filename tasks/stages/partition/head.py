@@ -4,7 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +17,7 @@ from router_core.bundle.manifest import HEAD, REFERENCE
 from router_core.partition.config import RoutingConfig
 from router_core.partition.gates import FALLBACK, Reference
 from router_core.partition.head import Decisions, RoutingHead
+from router_core.settings import AddedLater
 from storage.tables import read_table, read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
@@ -38,6 +39,10 @@ class FitHead(Step):
     vectors: Vectors
     novelty: Annotated[Vectors, RenamedFrom("general")]
     false_alarms: float
+    max_rows: Annotated[int | None, AddedLater(None)] = field(default=None, kw_only=True)
+    """None if the training split is within the limit."""
+    combined: Annotated[bool, AddedLater(False)] = field(default=False, kw_only=True)
+    """Whether a prompt's distance includes that from the nearest training prompt."""
 
     @abstractmethod
     def votes(self, workspace: Workspace) -> tuple[list[str], Tensor]:
@@ -55,7 +60,8 @@ class FitHead(Step):
         )
         novelty = read_novelty(self.novelty, workspace, ids)
         train, validation = (novelty[[s == split for s in splits]] for split in ("train", "validation"))
-        head = RoutingHead.fit(voting, votes, train, validation, self.false_alarms)
+        held_out = vectors[[split == "validation" for split in splits]] if self.combined else None
+        head = RoutingHead.fit(voting, votes, train, validation, self.false_alarms, self.max_rows, held_out)
         if self.false_alarms and math.isinf(head.threshold):
             logger.info(
                 "%s: %d validation rows are too few to calibrate a fallback, so it is off",
@@ -93,11 +99,19 @@ class FitHeadToClusters(FitHead):
         return ids, F.one_hot(torch.tensor([clusters[name] for name in ids]), self.partition.k).float()
 
 
-def fit_heads(partitions: Sequence[Partition], config: RoutingConfig) -> list[FitHeadToClusters]:
+def fit_heads(
+    partitions: Sequence[Partition], config: RoutingConfig, train_rows: int
+) -> list[FitHeadToClusters]:
     """A head for each partition that is not part of a sweep."""
+    limit = config.head_rows if train_rows > config.head_rows else None
     return [
         FitHeadToClusters(
-            partition.vectors, novelty_vectors(partition.vectors), config.false_alarms, partition
+            partition.vectors,
+            novelty_vectors(partition.vectors),
+            config.false_alarms,
+            partition,
+            max_rows=limit,
+            combined=config.distance == "combined",
         )
         for partition in partitions
         if not partition.reduced.sweep

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,19 +20,28 @@ from router_core.backbone.prompts import Prompter
 from router_core.backbone.states import read_states
 from router_core.data.sample import SPLITS
 from router_core.memory import AdaptiveBatchSize
+from router_core.pooling.config import FunnelConfig
 from router_core.progress import progress
+from router_core.settings import AddedLater
 from storage.artifacts import Artifact
-from storage.shards import STAGE, Shards, write_shard
+from storage.shards import STAGE, Shards, has_answers, write_shard
 from storage.tables import to_samples, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
+from tasks.stages.trunk import with_adapter
 
 _IGNORED = frozenset({"max_answer_tokens"})  # planning has already made room for it in max_tokens
 
 
-def hidden_states(samples: Samples, backbone: BackboneConfig, layers: Sequence[int]) -> "list[States]":
-    return [States(samples, backbone, layer) for layer in layers]
+def hidden_states(
+    samples: Samples,
+    backbone: BackboneConfig,
+    trunk: Step | None,
+    layers: Sequence[int],
+    config: FunnelConfig,
+) -> "list[States]":
+    return [States(samples, backbone, layer, trunk, config.recipe != "distilled") for layer in layers]
 
 
 @dataclass(frozen=True)
@@ -47,10 +56,18 @@ class States(BatchedStep):
     samples: Samples
     backbone: BackboneConfig
     layer: int
+    trunk: Annotated[Step | None, AddedLater(None)] = None
+    """The adapter that the backbone runs with, because it will when the prompts are served."""
+    answers: bool = field(default=False, compare=False)
+    """Whether the answers' states are needed too. A shard that lacks them is then built again."""
 
     @property
     def label(self) -> str:
         return f"index L{self.layer}"
+
+    @property
+    def passes_on(self) -> list[Step]:
+        return [self.trunk] if self.trunk else []
 
     @property
     def batch(self) -> str:
@@ -60,35 +77,35 @@ class States(BatchedStep):
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
         ranges = list(outs[0][0]._ranges(workspace))
         for step, out in outs:
-            shards = [Shard(step.samples, step.backbone, step.layer, *part, 0) for part in ranges]
-            write_table(out, "shard_index", ({**vars(shard), "key": shard.key} for shard in shards))
+            write_table(out, "shard_index", (part | {"key": step._shard(part, 0).key} for part in ranges))
 
-    def _ranges(self, workspace: Workspace) -> Iterator[tuple[str, int, int, int]]:
-        """For each shard: its split, its first row, the row after its last, and its size in bytes."""
+    def _ranges(self, workspace: Workspace) -> Iterator[dict[str, Any]]:
+        """Each shard's rows and size. The rows are the same with or without the answers' states."""
         architecture = read_architecture(self.backbone)
         prompter, splits = Prompter(self.backbone, architecture), _splits(self.samples, workspace)
         bytes_per_token = architecture.width * getattr(torch, self.backbone.dtype).itemsize
         with progress("tokens", sum(map(len, splits.values())), "row") as bar:
             for split, table in splits.items():
-                start = filled = 0
+                part: dict[str, Any] = {"split": split, "start": 0, "bytes": 0, "question_bytes": 0}
                 rows = (sample for batch in table.to_batches(1000) for sample in to_samples(batch))
                 for row, sample in enumerate(rows):
-                    size = prompter.pooled_tokens(sample) * bytes_per_token
-                    if filled and filled + size > self.backbone.shard_mb * 1e6:
-                        yield split, start, row, filled
-                        start, filled = row, 0
-                    filled += size
+                    question, answer = (n * bytes_per_token for n in prompter.pooled_tokens(sample))
+                    if part["bytes"] and part["bytes"] + question + answer > self.backbone.shard_mb * 1e6:
+                        yield part | {"stop": row}
+                        part |= {"start": row, "bytes": 0, "question_bytes": 0}
+                    part["bytes"] += question + answer
+                    part["question_bytes"] += question
                     bar.update()
-                if filled:
-                    yield split, start, len(table), filled
+                if part["bytes"]:
+                    yield part | {"stop": len(table)}
 
     def parts(self, workspace: Workspace) -> list[Step]:
-        return [
-            Shard(
-                self.samples, self.backbone, self.layer, s["split"], s["start"], s["stop"], s["bytes"], number
-            )
-            for number, s in enumerate(self.load(workspace).listed)
-        ]
+        return [self._shard(part, number) for number, part in enumerate(self.load(workspace).listed)]
+
+    def _shard(self, part: dict[str, Any], number: int) -> "Shard":
+        size = part["bytes"] if self.answers else part.get("question_bytes", part["bytes"])
+        rows = part["split"], part["start"], part["stop"]
+        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, self.trunk, self.answers)
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
@@ -109,6 +126,11 @@ class Shard(BatchedStep):
     stop: int
     bytes: int = field(compare=False)
     number: int = field(compare=False)
+    trunk: Annotated[Step | None, AddedLater(None)] = None
+    answers: bool = field(default=False, compare=False)
+
+    def is_final(self, workspace: Workspace) -> bool:
+        return not self.answers or has_answers(self.artifact(workspace))
 
     @property
     def label(self) -> str:
@@ -129,7 +151,8 @@ class Shard(BatchedStep):
 
     @property
     def task_group(self) -> str:
-        return f"{States(self.samples, self.backbone, 0).key} {self.number // self.backbone.shards_a_task}"
+        index = States(self.samples, self.backbone, 0, self.trunk)
+        return f"{index.key} {self.number // self.backbone.shards_a_task}"
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
@@ -139,15 +162,18 @@ class Shard(BatchedStep):
             AdaptiveBatchSize(first.backbone.batch_tokens, "tokens"),
         )
         samples = to_samples(_splits(first.samples, workspace)[first.split][first.start : first.stop])
-        with progress("hidden states", 2 * len(samples), "text") as bar:
-            asked, answered = (
+        sides = [backbone.prompter.question, *([backbone.prompter.answer] if first.answers else [])]
+        with (
+            with_adapter(backbone, first.trunk, workspace),
+            progress("hidden states", len(sides) * len(samples), "text") as bar,
+        ):
+            asked, *answered = (
                 tokens.run(partial(read_states, backbone, list(map(render, samples)), layers, bar.update))
-                for render in (backbone.prompter.question, backbone.prompter.answer)
+                for render in sides
             )
         for step, out in outs:
-            write_shard(
-                out, [sample.sample_id for sample in samples], asked[step.layer], answered[step.layer]
-            )
+            answers = answered[0][step.layer] if answered else None
+            write_shard(out, [sample.sample_id for sample in samples], asked[step.layer], answers)
 
 
 def _splits(samples: Samples, workspace: Workspace) -> dict[str, pa.Table]:

@@ -2,8 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ import torch
 from router_core.data.sample import SPLITS, StudySample
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.encoder import encode, load_encoder
-from router_core.pooling.targets import content_targets, labels_of, mean_states, shared_parts
+from router_core.pooling.targets import NEIGHBORS, content_targets, labels_of, mean_states, shared_parts
+from router_core.settings import AddedLater
 from storage.tables import read_vectors, write_vectors
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -27,6 +29,10 @@ class Targets(Step):
     stage = "targets"
     version = 1
 
+    neighbor_rows: Annotated[int | None, AddedLater(None)] = field(default=None, kw_only=True)
+    """None if the training split is within the limit."""
+    remove_language: Annotated[bool, AddedLater(True)] = field(default=True, kw_only=True)
+
     @property
     @abstractmethod
     def samples(self) -> Samples: ...
@@ -40,7 +46,8 @@ class Targets(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         rows = self.rows(workspace)
-        targets = content_targets(self.sides(workspace, rows), *labels_of(rows))
+        labels = labels_of(rows, self.remove_language)
+        targets = content_targets(self.sides(workspace, rows), *labels, NEIGHBORS, self.neighbor_rows)
         write_vectors(out, [row.sample_id for row in rows], targets)
 
     def load(self, workspace: Workspace) -> dict[str, torch.Tensor]:
@@ -84,13 +91,17 @@ class BackboneTargets(Targets):
     def sides(self, workspace: Workspace, rows: list[StudySample]) -> list[np.ndarray]:
         shards = self.states.load(workspace)
         pairs = (pair for split in SPLITS[:2] for pair in shards.pairs(split))
-        return shared_parts(mean_states(pairs, [row.sample_id for row in rows]), *labels_of(rows))
+        means = mean_states(pairs, [row.sample_id for row in rows])
+        return shared_parts(means, *labels_of(rows, self.remove_language))
 
 
 def training_targets(
-    states: Sequence[States], encoded: EncodedVectors, config: FunnelConfig
+    states: Sequence[States], encoded: EncodedVectors, config: FunnelConfig, train_rows: int
 ) -> dict[int, Targets]:
     """The targets for each layer. The encoder's are the same for all layers."""
+    limit = config.neighbor_rows if train_rows > config.neighbor_rows else None
+    remove = config.removes_language(encoded.encoder.model)
     if config.recipe == "encoder_free":
-        return {layer_states.layer: BackboneTargets(layer_states) for layer_states in states}
-    return dict.fromkeys((layer_states.layer for layer_states in states), EncoderTargets(encoded))
+        return {s.layer: BackboneTargets(s, neighbor_rows=limit, remove_language=remove) for s in states}
+    targets = EncoderTargets(encoded, neighbor_rows=limit, remove_language=remove)
+    return dict.fromkeys((step.layer for step in states), targets)

@@ -24,6 +24,7 @@ from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.projected import ProjectedVectors
 from tasks.stages.pooling.states import States
 from tasks.stages.pooling.training import WEIGHTS, TrainedPooler, TrainedPoolers
 
@@ -86,7 +87,7 @@ class PooledVectors(Step):
             return {name: tensor.to(device) for name, tensor in load_file(folder / WEIGHTS).items()}
 
 
-Vectors = PooledVectors | EncodedVectors
+Vectors = PooledVectors | EncodedVectors | ProjectedVectors
 # For each of the study's seeds, the vectors of every representation at every layer.
 VectorsBySeed = dict[int, list[Vectors]]
 
@@ -94,7 +95,7 @@ VectorsBySeed = dict[int, list[Vectors]]
 def pool_states(
     states: Sequence[States],
     trained: TrainedPoolers,
-    encoded: EncodedVectors,
+    encoded: EncodedVectors | ProjectedVectors,
     representations: Sequence[str],
     seeds: Sequence[int],
 ) -> VectorsBySeed:
@@ -109,11 +110,9 @@ def pool_states(
 
 def novelty_vectors(vectors: Vectors) -> Vectors:
     """The second input of a routing head, which it uses to detect prompts unlike the training data."""
-    return (
-        PooledVectors(vectors.states, find_pooler("average"))
-        if isinstance(vectors, PooledVectors)
-        else vectors
-    )
+    if isinstance(vectors, PooledVectors):
+        return PooledVectors(vectors.states, find_pooler("average"))
+    return vectors.encoded if isinstance(vectors, ProjectedVectors) else vectors
 
 
 def read_novelty(step: Vectors, workspace: Workspace, sample_ids: list[str]) -> NoveltyVectors:

@@ -1,0 +1,37 @@
+"""Keep the weights that had the lowest loss on validation rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_VALIDATION_ROWS = 256
+_MAX_CHECKS = 8
+
+
+def steps_to_check(steps: int, steps_per_epoch: int) -> set[int]:
+    """An adapter overfits only on rows that it has seen before, so one check per epoch is enough."""
+    interval = max(steps_per_epoch, math.ceil(steps / _MAX_CHECKS), 1)
+    return {*range(interval, steps, interval), steps}
+
+
+class BestCheckpoint:
+    def __init__(self, parameters: Sequence[Tensor], measure: Callable[[], float]) -> None:
+        self._parameters, self._measure = parameters, measure
+        self.weights = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
+        self.position: dict[str, Any] = {"loss": None, "step": None}
+
+    @torch.no_grad()
+    def check(self, step: int) -> None:
+        loss = self._measure()
+        if self.position["loss"] is None or loss < self.position["loss"]:
+            self.position = {"loss": loss, "step": step}
+            for kept, parameter in zip(self.weights, self._parameters, strict=True):
+                kept.copy_(parameter)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for kept, parameter in zip(self.weights, self._parameters, strict=True):
+            parameter.copy_(kept)

@@ -1,0 +1,30 @@
+"""From systems to their scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from router_core.backbone.config import BackboneConfig
+from router_core.endpoint.config import EndpointConfig
+from router_core.experts.config import ExpertsConfig
+from router_core.extensions import Extension
+from router_core.vllm.config import VllmConfig
+from tasks.engine.step import Columns
+from tasks.stages.evaluation.answers import generate_answers
+from tasks.stages.evaluation.scores import Scores, score_answers
+from tasks.stages.experts.systems import System
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Every system of a run is answered and scored with these settings."""
+
+    backbone: BackboneConfig
+    experts: ExpertsConfig
+    vllm: VllmConfig
+    scorer: Extension | None
+    judge: EndpointConfig | None
+    seed: int
+
+    def __call__(self, systems: Sequence[System]) -> list[tuple[Scores, Columns]]:
+        answers = generate_answers(systems, self.backbone, self.experts, self.vllm)
+        return score_answers(answers, self.scorer, self.judge, self.vllm, self.seed)

@@ -1,0 +1,110 @@
+"""Train one LoRA on all blocks and all rows: the experts' trunk, or the one adapter that they must beat."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import ClassVar, Self
+
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.model import Backbone, shared_backbone
+from router_core.bundle.folder import Bundle
+from router_core.errors import InputError
+from router_core.experts.adapters import saved_adapter
+from router_core.experts.config import LoraSettings
+from router_core.experts.files import ADAPTER_FILES, adapter_digest
+from router_core.experts.training import train_adapter
+from storage.tables import write_table
+from storage.workspace import Workspace
+from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
+
+TRUNK = "trunk"
+
+
+@dataclass(frozen=True)
+class FullAdapter(Step):
+    stage = "adapter"
+    version = 1
+    weight = "gpu"
+    resumable = True
+    ignores = frozenset({"span"})
+    first_block: ClassVar[int] = 0
+
+    samples: Samples
+    backbone: BackboneConfig
+    settings: LoraSettings
+    steps: int
+    seed: int
+    is_trunk: bool
+    """A trunk stops at its peak learning rate. Otherwise the rate decays, and the best checkpoint is kept."""
+    name: str = field(compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"lora {self.name}"
+
+    @property
+    def rank(self) -> int:
+        return self.settings.rank
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        train, validation = (self.samples.of_split(workspace, split) for split in ("train", "validation"))
+        losses = train_adapter(
+            shared_backbone(self.backbone),
+            train,
+            validation,
+            self.settings,
+            first_block=0,
+            steps=self.steps,
+            seed=self.seed,
+            folder=out,
+            label=self.label,
+            store=self.checkpoint(workspace),
+            is_trunk=self.is_trunk,
+            keep_best=not self.is_trunk,
+        )
+        sizes = {"train_rows": len(train), "validation_rows": len(validation)}
+        write_table(out, "adapters", [{"first_block": 0, "steps": self.steps, **sizes, **asdict(losses)}])
+
+
+@dataclass(frozen=True)
+class BundleTrunk(Step):
+    """An exact copy of a bundle's trunk, for `add-expert` to branch from."""
+
+    stage = "given"
+    version = 1
+    label = "copy trunk"
+    name = TRUNK
+
+    trunk_digest: str
+    folder: Path = field(compare=False)
+    rank: int = field(compare=False)
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self | None:
+        trunk = next((expert for expert in bundle.manifest.experts if expert.id == bundle.trunk_id), None)
+        if trunk is None:
+            return None
+        folder = bundle.adapter_folders()[trunk.id]
+        return cls(adapter_digest(folder), folder, trunk.rank)
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        for name in ADAPTER_FILES:
+            shutil.copyfile(self.folder / name, out / name)
+        if adapter_digest(out) != self.trunk_digest:
+            raise InputError("The bundle changed during the run. Run it again.")
+
+
+Trunk = FullAdapter | BundleTrunk
+
+
+@contextmanager
+def with_adapter(backbone: Backbone, adapter: Step | None, workspace: Workspace) -> Iterator[None]:
+    """Inside this context the backbone runs with the adapter that a step has made, if one is given."""
+    if adapter is None:
+        yield
+        return
+    with adapter.artifact(workspace).on_disk() as folder, saved_adapter(backbone, folder):
+        yield
