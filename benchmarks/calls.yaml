@@ -1,4 +1,4 @@
-# The study of docs/benchmarks.md on function calls. Name the data with --set sources.0.path=FILE.
+# The paper's study on function calls; see docs/benchmarks.md. Name the data with --set sources.0.path=FILE.
 name: calls
 seeds: [0, 1, 2]
 # An answer opens with its endpoint, which is all that is scored.
@@ -7,8 +7,11 @@ sources:
   - {name: calls, path: calls.jsonl}
 representations: [average, funnel, encoder]
 layers: [14]
+funnel: {remove_language: true}
+encoder: {distilled: false}
 partition: {k: [8]}
 experts:
+  recipe: independent
   representations: [funnel, average]
   baselines: [multi_task_equal_compute, majority]
   steps: 20

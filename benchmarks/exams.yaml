@@ -6,4 +6,7 @@ sources:
   - {name: exams, path: exams.jsonl}
 representations: [funnel, encoder]
 layers: [7]
+funnel: {remove_language: true}
+encoder: {distilled: false}
 partition: {k: [5]}
+experts: {recipe: independent}

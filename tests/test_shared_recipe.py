@@ -13,6 +13,7 @@ from tiny import write_jsonl
 
 from flows.config import StudyConfig, TrainConfig
 from flows.export import export
+from flows.latency import latency
 from flows.study import study
 from flows.train import train
 from router_core import InputError, Router
@@ -191,3 +192,28 @@ def test_plan_knows_that_nothing_is_left_to_build(cli, copy, tiny, tmp_path):
 def test_a_setting_that_would_do_nothing_is_refused(tiny, changes, message):
     with pytest.raises(InputError, match=message):
         StudyConfig.parse(shared_config(tiny) | changes)
+
+
+def test_latency_is_timed_with_the_trunk_that_the_run_has_trained(copy, tiny):
+    config, before = shared_config(tiny) | {"latency": {"prompt_tokens": [17], "repeats": 1}}, written(copy)
+    latency(StudyConfig.parse(config), str(copy))
+    methods = values(copy, "SELECT method FROM latency WHERE stage = 'prefill' ORDER BY ALL")
+    assert methods == [("funnel",), ("none",), ("two_pass",)]
+    assert stages_built(copy, before) == {"latency": 1}
+
+
+@pytest.mark.parametrize(("largest", "warned"), [(0.8, True), (0.4, False)])
+def test_a_catch_all_cluster_is_named(copy, tiny, tmp_path, caplog, largest, warned):
+    (tmp_path / "mine.py").write_text(
+        "import numpy as np\n"
+        "def split(points, k, seed):\n"
+        f"    return np.digitize(np.linspace(0, 1, len(points)), [{largest}, (1 + {largest}) / 2])"
+    )
+    config = shared_config(tiny)
+    config["partition"]["method"] = f"{tmp_path}/mine.py:split"
+    study(StudyConfig.parse(config), str(copy), until="partition")
+    assert (
+        ("cluster c0 has 80% of the training rows" in caplog.text)
+        == warned
+        == ("catch-all for" in caplog.text)
+    )
