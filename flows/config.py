@@ -75,6 +75,10 @@ class StudyConfig(Settings):
         given = self.encoder.distilled
         return self.funnel.recipe == "distilled" if given is None else given
 
+    @property
+    def uses_ngrams(self) -> bool:
+        return self.experts.recipe == "shared" if self.funnel.ngrams is None else self.funnel.ngrams
+
     def layers_of(self, depth: int) -> list[int]:
         """With `auto`, the candidates: a quarter, half and three quarters of the way up."""
         if self.layers == "auto":

@@ -34,7 +34,7 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
     targets = training_targets(states, encoded, config.funnel, plan.train_rows)
     trained = train_poolers(states, targets, plan.poolers, config.funnel, plan.seeds)
     encoder = distil_encoder(encoded, targets) if config.distils_encoder else encoded
-    vectors = pool_states(states, trained, encoder, config.representations, plan.seeds)
+    vectors = pool_states(states, trained, encoder, config.representations, plan.seeds, config.uses_ngrams)
     if config.layers == "auto":
         layers = choose_layer(vectors, targets, decide)
 

@@ -15,6 +15,7 @@ from router_core.experts.config import PROJECTIONS
 from router_core.partition.gates import KEPT
 from router_core.partition.head import MAX_DIMENSIONS
 from router_core.pooling.funnel import Funnel
+from router_core.pooling.ngrams import MAX_ROWS, stored_bytes
 from router_core.pooling.targets import DIMENSIONS
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
@@ -27,7 +28,7 @@ from tasks.stages.pooling.projected import ProjectedVectors
 from tasks.stages.pooling.states import States
 from tasks.stages.pooling.targets import Targets
 from tasks.stages.pooling.training import TrainedFunnel
-from tasks.stages.pooling.vectors import Vectors
+from tasks.stages.pooling.vectors import PooledVectors, Vectors
 from tasks.stages.trunk import FullAdapter
 
 _SAMPLE_ROWS = 1000  # rows are in a seeded random order, so the first ones are a fair sample
@@ -65,6 +66,9 @@ class DiskEstimate:
                 return len(rows) * step.config.dimensions * _FLOAT
             case Reduced():
                 return self.of(step.vectors)
+            case PooledVectors() if step.ngram_targets:
+                ngrams = stored_bytes([row.user_turn for row in rows[:MAX_ROWS]], DIMENSIONS)
+                return len(rows) * self._width(step) * _FLOAT + ngrams
             case Targets():
                 return len(rows) * DIMENSIONS * _FLOAT
             case FitHeadToClusters():

@@ -16,7 +16,7 @@ from router_core.settings import Settings
 FORMAT_VERSION = 2  # the highest that this release reads
 MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
-PROJECTION = "encoder.safetensors"
+PROJECTION, NGRAMS = "encoder.safetensors", "ngrams.safetensors"
 AUTO, BASE = "auto", "base"
 
 
@@ -80,11 +80,11 @@ class Manifest(Settings):
     """The SHA-256 of every other file."""
 
     def file_names(self) -> list[str]:
-        weights = pooler_file(self.routing.representation)
+        weights = pooler_file(self.routing.representation)  # for the encoder, this is PROJECTION
         names = (
             [HEAD, weights] if weights in self.files or self.routing.representation == "funnel" else [HEAD]
         )
-        names += [GATES] * bool(self.routing.added) + [REFERENCE] * (REFERENCE in self.files)
+        names += [GATES] * bool(self.routing.added) + [n for n in (REFERENCE, NGRAMS) if n in self.files]
         return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
 
     @model_validator(mode="after")

@@ -16,6 +16,7 @@ from router_core.bundle.manifest import (
     BASE,
     HEAD,
     MANIFEST,
+    NGRAMS,
     PROJECTION,
     Expert,
     Manifest,
@@ -136,4 +137,5 @@ def _names(titles: Iterable[str], taken: set[str]) -> list[str]:
 
 def _has_newer_router(folder: Path) -> bool:
     """Whether a reader of format version 1 would route wrongly."""
-    return (folder / PROJECTION).exists() or NEAREST_WEIGHT in load_file(folder / HEAD)
+    has_new_file = any((folder / name).exists() for name in (PROJECTION, NGRAMS))
+    return has_new_file or NEAREST_WEIGHT in load_file(folder / HEAD)

@@ -119,8 +119,8 @@ class Decoder:
         row.record = False
         for generation, states in zip(row.generations, block_states(output).split(row.lengths), strict=True):
             if generation.route is None:
-                weights = row.weights.pop(generation, None)
-                generation.route = self._selector.from_prefill(states, weights, generation.job.prompt.span)
+                weights, prompt = row.weights.pop(generation, None), generation.job.prompt
+                generation.route = self._selector.from_prefill(states, weights, prompt.span, prompt.text)
         self._select(row)
 
     def _advance(self, generation: Generation, logits: Tensor) -> Delta:

@@ -51,8 +51,8 @@ class LoadedBundle:
             with ExitStack() as hooks:
                 for hook in self._trunk.attach(self.backbone.model) if self._trunk else ():
                     hooks.enter_context(hook)
-                texts = read_states(self.backbone, prompts, [layer])[layer]
-            return [self.selector.from_states([text])[0] for text in texts]
+                states = read_states(self.backbone, prompts, [layer])[layer]
+            return [self.selector.from_states(own, p.text) for own, p in zip(states, prompts, strict=True)]
 
     def encode(self, texts: Sequence[str]) -> torch.Tensor:
         return torch.from_numpy(encode(self._encoder, texts, batch_size=32))

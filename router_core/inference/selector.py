@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 import torch
+from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
 from torch import Tensor
 
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import GATES, HEAD, PROJECTION, pooler_file
+from router_core.bundle.manifest import GATES, HEAD, NGRAMS, PROJECTION, pooler_file
 from router_core.inference.request import Route
 from router_core.partition.gates import Gates
 from router_core.partition.head import NoveltyVectors, RoutingHead
+from router_core.pooling.ngrams import Ngrams
 from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler, has_weights
 from router_core.pooling.projection import Projection
@@ -33,18 +35,23 @@ class Selector:
         self._experts = [*self._routing.clusters, *self._routing.added]
         # A bundle that routes by the encoder has no layer, and never calls its pooler.
         pooler = find_pooler("average" if self._routing.layer is None else self._routing.representation)
-        self.pool = Pooler(pooler, tensors(pooler_file(pooler.name)) if has_weights(pooler) else None)
+        self._pooler = Pooler(pooler, tensors(pooler_file(pooler.name)) if has_weights(pooler) else None)
         self._projection = Projection(**tensors(PROJECTION)) if PROJECTION in bundle.manifest.files else None
-        self.needs_attention = self.pool.reads_attention
+        self._ngrams = Ngrams(**load_arrays(bundle.read(NGRAMS))) if NGRAMS in bundle.manifest.files else None
+        self.needs_attention = self._pooler.reads_attention
 
-    def from_states(self, texts: Sequence[TokenStates]) -> list[Route]:
-        tokens = TokenBatch.of(texts, self._device)
-        return self._route(self.pool(tokens), NoveltyVectors.average(tokens))
+    def pool(self, tokens: TokenBatch, texts: Sequence[str]) -> Tensor:
+        """The vectors that choose a cluster. `texts` are the prompts' last user turns."""
+        return self._ngrams(self._pooler(tokens), texts) if self._ngrams else self._pooler(tokens)
 
-    def from_prefill(self, states: Tensor, weights: Tensor | None, span: slice) -> Route:
+    def from_states(self, states: TokenStates, text: str) -> Route:
+        tokens = TokenBatch.of([states], self._device)
+        return self._route(self.pool(tokens, [text]), NoveltyVectors.average(tokens))[0]
+
+    def from_prefill(self, states: Tensor, weights: Tensor | None, span: slice, text: str) -> Route:
         """From one prompt's states [T, d] and, if `needs_attention`, its attention [1, heads, T, T]."""
         received = states.new_zeros(len(states)) if weights is None else weights[0].mean(dim=(0, 1))
-        return self.from_states([TokenStates(states[span], received[span])])[0]
+        return self.from_states(TokenStates(states[span], received[span]), text)
 
     def from_encoder(self, vectors: Tensor) -> list[Route]:
         vectors = vectors.to(self._device)

@@ -63,7 +63,7 @@ def parts(
         novelty = NoveltyVectors.whole(vector)
     else:
         tokens = TokenBatch.of(read_states(core.backbone, [prompt], [layer])[layer], device)
-        pool = partial(core.selector.pool, tokens)
+        pool = partial(core.selector.pool, tokens, [prompt.text])
         vector, novelty = pool(), NoveltyVectors.average(tokens)
     work: Work = {"pooling": pool, "head": partial(core.selector.head, vector, novelty)}
     if nearest_centroid:

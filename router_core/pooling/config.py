@@ -5,7 +5,7 @@ from collections import ChainMap
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from router_core.backbone.config import ModelConfig
 from router_core.pooling.poolers import POOLERS
@@ -23,7 +23,7 @@ class FunnelConfig(Settings):
     """The `funnel` section."""
 
     # Steps take all but the first as fields of their own.
-    operational = frozenset({"checkpoint_seconds", "seed", "neighbor_rows", "remove_language"})
+    operational = frozenset({"checkpoint_seconds", "seed", "neighbor_rows", "remove_language", "ngrams"})
 
     recipe: Literal["distilled", "encoder_free", "paper"] = "distilled"
     """What the Funnel learns: targets from the encoder or from the backbone, or the paper's alignment."""
@@ -45,10 +45,18 @@ class FunnelConfig(Settings):
     """The most training rows among which a target's neighbours are searched. This keeps the time linear."""
     remove_language: bool | None = None
     """Whether the targets subtract each language's mean. Default: yes, except with the default encoder."""
+    ngrams: bool | None = None
+    """Whether a model of character n-grams is blended into the vector. Default: if there is a trunk."""
     seed: Seed | None = None
     """Train one Funnel with this seed, so that `seeds` varies only UMAP and the clustering."""
     checkpoint_seconds: NonNegativeFloat = 300
     """Seconds between two checkpoints, which is the most training time that a crash can lose."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.ngrams and self.recipe == "paper":
+            raise ValueError("ngrams learn the Funnel's targets, and `recipe: paper` has none")
+        return self
 
     def removes_language(self, encoder: str) -> bool:
         """The default encoder already ignores language. A mean would only erase a topic of one language."""

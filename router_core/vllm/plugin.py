@@ -20,6 +20,7 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import MANIFEST
 from router_core.errors import EngineError, InputError
 from router_core.inference.request import Delta, GenerationRequest, Route
+from router_core.pooling.ngrams import text_ends
 from router_core.vllm.client import VllmClient
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.process import find_vllm, vllm_server
@@ -43,7 +44,8 @@ class PluginEngine(asyncio.DatagramProtocol):
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
         ticket, route, span = secrets.token_hex(8), job.route, job.prompt.span
-        extra = {"expert": route.expert_id} if route else {"ticket": ticket, "span": [span.start, span.stop]}
+        to_route = {"ticket": ticket, "span": [span.start, span.stop], "text": text_ends(job.prompt.text)}
+        extra = {"expert": route.expert_id} if route else to_route
         reported = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         try:
             async with aclosing(self._client.complete(None, job, self._stops, extra)) as replies:

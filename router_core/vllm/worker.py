@@ -42,6 +42,7 @@ class _Request:
     """Kept once it is chosen, so that the prefill after a preemption does not route again."""
     ticket: str
     span: slice
+    text: str
 
 
 class RoutedWorker(Worker):
@@ -80,7 +81,8 @@ class RoutedWorker(Worker):
             self._requests.pop(request_id, None)
         for new in scheduler_output.scheduled_new_reqs:
             extra = new.sampling_params.extra_args or {"expert": "base"}
-            request = _Request(extra.get("expert"), extra.get("ticket", ""), slice(*extra.get("span", [0])))
+            span = slice(*extra.get("span", [0]))
+            request = _Request(extra.get("expert"), extra.get("ticket", ""), span, extra.get("text", ""))
             self._requests.setdefault(new.req_id, request)
         self._scheduled = scheduler_output.num_scheduled_tokens
         try:
@@ -114,7 +116,7 @@ class RoutedWorker(Worker):
                     q, k = (part[:, :, rows] for part in self._rotated)
                     weights = Attention(block.self_attn.scaling).weights(q, k)
                 states = output[0][rows] + output[1][rows]  # vLLM defers the residual addition
-                route = self._selector.from_prefill(states, weights, request.span)
+                route = self._selector.from_prefill(states, weights, request.span, request.text)
                 request.expert = route.expert_id
                 report = json.dumps({"ticket": request.ticket, **asdict(route)}).encode()
                 self._reports.sendto(report, self.vllm_config.additional_config["reports"])

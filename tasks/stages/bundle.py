@@ -11,6 +11,7 @@ from router_core.backbone.prompts import Prompter
 from router_core.bundle.identity import pin
 from router_core.bundle.manifest import (
     HEAD,
+    NGRAMS,
     PROJECTION,
     REFERENCE,
     Manifest,
@@ -75,8 +76,9 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
         vectors = input_of(router.head, "vectors")
         if weights := vectors and input_of(vectors, "funnel"):
             files[pooler_file(router.representation)] = folder(weights) / WEIGHTS
-        if vectors and PROJECTION in vectors.manifest()["files"]:
-            files[PROJECTION] = folder(vectors) / PROJECTION
+        for name in (PROJECTION, NGRAMS):
+            if vectors and name in vectors.manifest()["files"]:
+                files[name] = folder(vectors) / name
         folders = [ExpertFolder(e.id, e.title, folder(e.adapter), e.examples) for e in experts]
         return write_bundle(out, pin(backbone), prompting, routing, files, folders, trunk=router.trunk)
 

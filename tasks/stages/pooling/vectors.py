@@ -18,15 +18,18 @@ from router_core.partition.head import NoveltyVectors
 from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler
 from router_core.progress import progress
+from router_core.settings import AddedLater
 from storage.tables import read_table, read_vectors, write_table, write_vectors
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.ngrams import blend_ngrams
 from tasks.stages.pooling.projected import ProjectedVectors
 from tasks.stages.pooling.states import States
-from tasks.stages.pooling.training import WEIGHTS, TrainedPooler, TrainedPoolers
+from tasks.stages.pooling.targets import Targets
+from tasks.stages.pooling.training import WEIGHTS, TrainedFunnel, TrainedPooler, TrainedPoolers
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class PooledVectors(Step):
     pooler: Annotated[Extension, RenamedFrom("representation")]
     trained: Annotated[TrainedPooler | None, RenamedFrom("funnel")] = None
     """The pooler's weights, if it has any."""
+    ngram_targets: Annotated[Targets | None, AddedLater(None)] = None
+    """If given, an n-gram model learns them too, and adds its prediction to the pooler's."""
 
     @property
     def samples(self) -> Samples:
@@ -77,7 +82,10 @@ class PooledVectors(Step):
             raise InputError(
                 f"The pooler {self.representation} must give every prompt a finite vector of the same width."
             )
-        write_vectors(out, sample_ids, torch.cat(batches).numpy())
+        vectors = torch.cat(batches)
+        if self.ngram_targets:
+            vectors = blend_ngrams(sample_ids, vectors, self.ngram_targets, workspace, out)
+        write_vectors(out, sample_ids, vectors.numpy())
         write_table(out, "lengths", lengths)
 
     def _weights(self, workspace: Workspace, device: torch.device) -> dict[str, torch.Tensor] | None:
@@ -98,12 +106,17 @@ def pool_states(
     encoded: EncodedVectors | ProjectedVectors,
     representations: Sequence[str],
     seeds: Sequence[int],
+    ngrams: bool,
 ) -> VectorsBySeed:
+    def pooled(pooler: Extension, layer_states: States, seed: int) -> PooledVectors:
+        weights = trained.get((pooler.name, layer_states.layer, seed))
+        targets = weights.targets if ngrams and isinstance(weights, TrainedFunnel) else None
+        return PooledVectors(layer_states, pooler, weights, targets)
+
     def vectors(representation: str, seed: int) -> list[Vectors]:
         if representation == "encoder":
             return [encoded]
-        pooler = find_pooler(representation)
-        return [PooledVectors(s, pooler, trained.get((pooler.name, s.layer, seed))) for s in states]
+        return [pooled(find_pooler(representation), layer_states, seed) for layer_states in states]
 
     return {seed: [step for name in representations for step in vectors(name, seed)] for seed in seeds}
 
