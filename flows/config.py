@@ -79,6 +79,10 @@ class StudyConfig(Settings):
     def uses_ngrams(self) -> bool:
         return self.experts.recipe == "shared" if self.funnel.ngrams is None else self.funnel.ngrams
 
+    @property
+    def fine_clusters(self) -> bool:
+        return False
+
     def layers_of(self, depth: int) -> list[int]:
         """With `auto`, the candidates: a quarter, half and three quarters of the way up."""
         if self.layers == "auto":
@@ -148,6 +152,11 @@ class TrainConfig(StudyConfig):
     partition: TrainPartitionConfig = TrainPartitionConfig()
     experts: TrainExpertsConfig = TrainExpertsConfig()
     routing: TrainRoutingConfig = TrainRoutingConfig()
+
+    @property
+    def fine_clusters(self) -> bool:
+        """Whether the default K may exceed the paper's."""
+        return self.experts.recipe == "shared"
 
     @model_validator(mode="before")
     @classmethod

@@ -14,8 +14,9 @@ from tiny import CAUSAL, backbone_of, reference_model
 from router_core import Sample
 from router_core.experts.adapters import branch_of, saved_adapter
 from router_core.experts.batches import mix_in, share_steps
+from router_core.experts.best_checkpoint import BestCheckpoint
 from router_core.experts.config import LoraSettings
-from router_core.experts.loss import mean_loss, reply_losses, to_examples
+from router_core.experts.loss import Fit, measure_fit, reply_losses, to_examples
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.optimizer import OPTIMIZER
 from router_core.experts.training import Branching, train_adapter
@@ -87,7 +88,7 @@ def test_the_lower_blocks_run_once_per_example_while_memory_lasts(llama, trunk, 
     calls, examples = Counter(), to_examples(llama, SAMPLES)
     with branch_of(llama, trunk, 2), llama.blocks[1].mlp.register_forward_hook(lambda *_: calls.update("x")):
         lower = LowerStates(llama, 2, max_bytes)
-        losses = [mean_loss(llama, examples, len(examples), lower) for _ in range(3)]
+        losses = [measure_fit(llama, examples, len(examples), lower) for _ in range(3)]
     assert calls["x"] == passes and len(set(losses)) == 1
 
 
@@ -98,6 +99,38 @@ def test_a_branch_changes_only_the_upper_blocks_and_goes_on_from_the_trunks_opti
     (trunk / OPTIMIZER).unlink()
     train(llama, tmp_path / "b", YES, YES, **options)
     assert changed_blocks(tmp_path / "b", tmp_path / "a") == {2, 3}
+
+
+def test_a_trunk_is_the_start_of_one_adapters_training(llama, tmp_path):
+    train(llama, tmp_path / "trunk", steps=4, later_steps=2, is_trunk=True)
+    train(llama, tmp_path / "alone", steps=4, is_trunk=True)
+    store = CheckpointStore(kill_at=4)
+    with pytest.raises(KeyboardInterrupt):
+        train(llama, tmp_path / "whole", steps=6, store=store)
+    train(llama, tmp_path / "stopped", steps=4, store=store)  # saves the checkpoint's weights
+    assert changed_blocks(tmp_path / "stopped", tmp_path / "trunk") == set()
+    assert changed_blocks(tmp_path / "stopped", tmp_path / "alone") == {0, 1, 2, 3}
+
+
+def test_a_branch_of_one_step_learns_from_its_own_rows_and_not_from_the_trunks_last(llama, trunk, tmp_path):
+    """Every weight moves against its own gradient. With the trunk's momentum, many would not."""
+    with branch_of(llama, trunk, 2) as adapter, llama.packed():
+        reply_losses(llama, to_examples(llama, YES)).mean().backward()
+        gradients = {
+            n.replace(".default", ""): p.grad for n, p in adapter.named_parameters() if p.requires_grad
+        }
+    train(llama, tmp_path / "a", YES, steps=1, first_block=2, branching=Branching(trunk))
+    before, after = weights(trunk), weights(tmp_path / "a")
+    gains = torch.cat([((before[name] - after[name]) * own).flatten() for name, own in gradients.items()])
+    assert (gains > 0).float().mean() > 0.99
+
+
+def test_a_checkpoint_with_more_right_tokens_wins_even_at_a_higher_loss():
+    fits = iter([Fit(10, 0.5), Fit(7, 0.9), Fit(7, 0.8), Fit(8, 0.1)])
+    best = BestCheckpoint([], lambda: next(fits))
+    for step in range(4):
+        best.check(step)
+    assert best.position["step"] == 2
 
 
 def test_a_branch_that_does_harm_keeps_the_trunks_weights(llama, trunk, tmp_path):
@@ -112,7 +145,9 @@ def test_the_best_checkpoint_is_saved_and_not_the_last(llama, tmp_path):
     best, last = (train(llama, tmp_path / str(k), rows, validation, 40, keep_best=k) for k in (True, False))
     assert 0 < best.kept_step < last.kept_step == 40 and best.validation_loss < last.validation_loss
     with saved_adapter(llama, tmp_path / "True"):
-        assert mean_loss(llama, to_examples(llama, validation), 8) == pytest.approx(best.validation_loss)
+        assert measure_fit(llama, to_examples(llama, validation), 8).loss == pytest.approx(
+            best.validation_loss
+        )
 
 
 def test_other_clusters_rows_keep_a_branch_from_forgetting_them(llama, trunk, tmp_path):

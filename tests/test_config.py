@@ -3,6 +3,7 @@ import yaml
 from prefect.utilities.schema_tools import validate
 from studies import small_config
 
+from flows.config import StudyConfig, TrainConfig
 from flows.config_file import load_config
 from flows.pipeline import pipeline
 from flows.planning.plan import plan_study
@@ -122,3 +123,15 @@ def test_the_demo_preset_plans_on_varied_grouped_data():
     assert len({(row.group, row.answer, row.split) for row in rows}) == len(rows) / 5
     assert (plan.config.experts.representations, plan.config.experts.baselines) == (["funnel"], ["base"])
     assert len(plan.config.backbone.revision) == 40
+
+
+def test_train_makes_more_branches_than_the_papers_k_where_the_rows_allow():
+    def default_ks(kind, recipe):
+        config = kind.parse(
+            {"backbone": {"model": "m"}, "sources": [{"path": "a.csv"}], "experts": {"recipe": recipe}}
+        )
+        return [config.partition.ks(rows, config.fine_clusters)[0] for rows in (100, 800, 1200, 10**6)]
+
+    assert default_ks(TrainConfig, "shared") == [4, 8, 12, 16]
+    assert default_ks(TrainConfig, "independent") == default_ks(StudyConfig, "shared") == [4, 8, 8, 8]
+    assert [ExpertsConfig().lora(1, total).learning_rate for total in (80, 640, 10**4)] == [3e-3, 1e-3, 2e-4]

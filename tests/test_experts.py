@@ -15,7 +15,7 @@ from router_core.experts.adapters import new_adapter, saved_adapter
 from router_core.experts.batches import repeat_shuffled
 from router_core.experts.config import LoraSettings
 from router_core.experts.generation import generate
-from router_core.experts.loss import mean_loss, reply_losses, to_examples
+from router_core.experts.loss import measure_fit, reply_losses, to_examples
 from router_core.experts.training import train_adapter
 
 SAMPLES = [Sample(row["question"], row["answer"]) for row in DEMO_ROWS[::137]]
@@ -121,7 +121,7 @@ def test_an_expert_learns_its_answers_and_where_to_stop(tiny, tmp_path, dtype):
     with saved_adapter(backbone, tmp_path):
         assert generate(backbone, samples, batch_size=2) == ["no", "music on"]
     assert generate(backbone, samples, batch_size=2) != ["no", "music on"]
-    assert losses.validation_loss < mean_loss(backbone, to_examples(backbone, samples), 2) / 4
+    assert losses.validation_loss < measure_fit(backbone, to_examples(backbone, samples), 2).loss / 4
 
 
 @pytest.mark.parametrize("family", [*CAUSAL, "real"])

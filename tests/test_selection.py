@@ -11,8 +11,15 @@ def chosen(candidates):
 
 
 def test_the_rate_is_chosen_by_score_and_then_by_loss():
-    scores = {"a": {"x": 1.0, "y": 0.0}, "b": {"x": 1.0, "y": 1.0}, "c": {"x": 1.0, "y": 1.0}}
-    assert chosen(choose_rate(scores, {"a": 0.1, "b": 0.3, "c": 0.2})).value == "c"
+    scores = {"0.5": {"x": 1.0, "y": 0.0}, "1": {"x": 1.0, "y": 1.0}, "2": {"x": 1.0, "y": 1.0}}
+    assert chosen(choose_rate(scores, {"0.5": 0.1, "1": 0.3, "2": 0.2})).value == "2"
+
+
+@pytest.mark.parametrize(("best", "advice"), [("5e-05", "No lower"), ("0.0001", ""), ("0.0002", "No higher")])
+def test_a_best_rate_at_the_end_of_the_range_is_pointed_out(best, advice):
+    rates = ["5e-05", "0.0001", "0.0002"]
+    reason = chosen(choose_rate({r: {"x": float(r == best)} for r in rates}, dict.fromkeys(rates, 0))).reason
+    assert advice in reason and ("single_adapter_rates" in reason) == bool(advice)
 
 
 @pytest.mark.parametrize(

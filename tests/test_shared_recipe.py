@@ -80,8 +80,8 @@ def test_one_adapter_gets_all_blocks_as_many_steps_and_its_best_rate(shared):
     workspace = shared / "workspace"
     steps = {(s, p): n for s, p, n in values(workspace, "SELECT system, part, steps FROM compute")}
     assert steps == {
-        ("routed", "trunk"): 12,
-        ("routed", "adapters"): 12,
+        ("routed", "trunk"): 16,
+        ("routed", "adapters"): 8,
         ("routed", "router"): None,
         ("single_adapter", "adapters"): 24,
         ("single_adapter", "rate search"): 48,

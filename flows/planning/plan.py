@@ -65,9 +65,19 @@ class Plan:
         config, trunk_k = self.config, None
         if config.experts.recipe == "shared":
             auto = config.partition.k == "auto"
-            trunk_k = config.partition.default_k(self.train_rows) if auto else min(self.ks)
+            trunk_k = (
+                config.partition.default_k(self.train_rows, config.fine_clusters) if auto else min(self.ks)
+            )
         sizes = self.layers, self.ks, self.train_rows
-        return LoraTraining(self.samples, config.backbone, config.experts, *sizes, config.seed, trunk_k)
+        return LoraTraining(
+            self.samples,
+            config.backbone,
+            config.experts,
+            *sizes,
+            config.seed,
+            trunk_k,
+            self.given_trunk is not None,
+        )
 
     @property
     def learns_answers(self) -> bool:
@@ -132,7 +142,7 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
     """The plan, whether or not this machine has the software to run it."""
     samples = Samples.of(config.sources, config.seed)
     rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
-    ks = config.partition.ks(sizes["train"])
+    ks = config.partition.ks(sizes["train"], config.fine_clusters)
     checks.check_data(config, rows, max(ks), until)
     checks.check_poolers(_poolers(config))
     find_clusterer(config.partition.method)
@@ -153,7 +163,7 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
     checks.check_template(prompter, rows)
 
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
-    if config.partition.k is None and ks != [DEFAULT_K]:
+    if config.partition.k is None and ks[0] < DEFAULT_K:
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
     devices = torch.cuda.device_count() if {backbone.device, encoder.device} <= {"auto", "cuda"} else 1
     resolved = config.model_copy(

@@ -17,6 +17,9 @@ def choose_rate(scores: Mapping[str, RowScores], losses: Mapping[str, float]) ->
     means = {rate: fmean([own[name] or 0.0 for name in ids] or [0.0]) for rate, own in scores.items()}
     best = max(means, key=lambda rate: (means[rate], -losses[rate]))
     reasons = {True: "it gives the best answers", False: "it gives no better answers"}
+    for edge, word in ((max, "higher"), (min, "lower")):
+        if best == edge(means, key=float):
+            reasons[True] += f". No {word} rate was tried, so add one to experts.single_adapter_rates"
     return [Candidate(rate, mean, rate == best, reasons[rate == best]) for rate, mean in means.items()]
 
 

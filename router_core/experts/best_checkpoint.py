@@ -1,4 +1,4 @@
-"""Keep the weights that had the lowest loss on validation rows."""
+"""Keep the weights that did best on validation rows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from router_core.experts.loss import Fit
 
 MAX_VALIDATION_ROWS = 256
 _MAX_CHECKS = 8
@@ -18,16 +20,16 @@ def steps_to_check(steps: int, steps_per_epoch: int) -> set[int]:
 
 
 class BestCheckpoint:
-    def __init__(self, parameters: Sequence[Tensor], measure: Callable[[], float]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], measure: Callable[[], Fit]) -> None:
         self._parameters, self._measure = parameters, measure
         self.weights = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
-        self.position: dict[str, Any] = {"loss": None, "step": None}
+        self.position: dict[str, Any] = {"wrong_tokens": math.inf, "loss": None, "step": None}
 
     @torch.no_grad()
     def check(self, step: int) -> None:
-        loss = self._measure()
-        if self.position["loss"] is None or loss < self.position["loss"]:
-            self.position = {"loss": loss, "step": step}
+        fit = self._measure()
+        if fit < (self.position["wrong_tokens"], self.position["loss"]):
+            self.position = {**fit._asdict(), "step": step}
             for kept, parameter in zip(self.weights, self._parameters, strict=True):
                 kept.copy_(parameter)
 

@@ -65,18 +65,18 @@ class ExpertsConfig(_SharedSettings):
     """Optimiser steps per expert. Default: two passes over an average cluster, from 20 to 2,000."""
     total_steps: PositiveInt | None = None
     """Optimiser steps of all experts together, including the trunk. Default: `steps` x K."""
-    trunk_share: float = Field(default=0.5, gt=0, lt=1)
+    trunk_share: float = Field(default=2 / 3, gt=0, lt=1)
     """For `shared`: the share of the total steps that the trunk takes."""
     other_rows: float = Field(default=0, ge=0, lt=1)
     """For `shared`: the share of a branch's examples that come from other clusters."""
     branch_rate: PositiveFloat = 1.0
-    """For `shared`: a branch's peak learning rate, as a multiple of the trunk's."""
+    """For `shared`: a branch's first learning rate, as a multiple of the one at which the trunk stops."""
     single_adapter_rates: Several[PositiveFloat] | None = Field(default=None, min_length=1)
     """The learning rates that `single_adapter` tries. Default: `learning_rate`, half of it, and double."""
     ship: Literal["best", "experts"] = "best"
     """With `best`, `train` ships `single_adapter` unless the experts beat it on the validation split."""
     learning_rate: PositiveFloat | None = None
-    """The peak learning rate of AdamW. Default: 0.04 / steps per expert, from 2e-4 to 2e-3."""
+    """The peak learning rate of AdamW. Default: from 2e-4 to 3e-3, and higher for fewer steps."""
     engine: Literal["transformers", "vllm"] = "transformers"
     """The engine that answers the test questions."""
     generation_batch_size: PositiveInt = 32
@@ -97,9 +97,14 @@ class ExpertsConfig(_SharedSettings):
         defaults = {name: ExpertsConfig.model_fields[name].default for name in TRUNK_SETTINGS}
         return self.model_copy(update={"recipe": "independent", **defaults})
 
-    def lora(self, steps: int) -> LoraSettings:
-        """Short runs get a higher rate: at the paper's, a few dozen steps do not even teach the format."""
+    def lora(self, steps: int, total_steps: int | None = None) -> LoraSettings:
+        """Short runs get a higher rate: at the paper's, a few dozen steps do not even teach the format.
+
+        With a trunk, one schedule spans the `total_steps`, so they set the rate instead of an expert's.
+        """
         rate = self.learning_rate or min(2e-3, max(2e-4, 0.04 / steps))
+        if total_steps and not self.learning_rate:
+            rate = min(3e-3, max(2e-4, 0.64 / total_steps))
         return LoraSettings(**self.model_dump(include=set(_SharedSettings.model_fields)), learning_rate=rate)
 
     def default_steps(self, train_rows: int, k: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,19 @@ class Example:
     reply: list[int]
 
 
+class Fit(NamedTuple):
+    """How well an adapter predicts answers. A smaller tuple is better.
+
+    The loss only breaks ties. An expert is very sure of its topic, so the few rows that are routed to it
+    wrongly raise its mean loss even where it gives more right answers.
+    """
+
+    wrong_tokens: int
+    """Answer tokens that are not the model's first choice."""
+    loss: float
+    """The mean per answer token."""
+
+
 def to_example(backbone: Backbone, sample: Sample) -> Example:
     return Example(backbone.prompter.question(sample).ids, backbone.prompter.reply(sample))
 
@@ -29,7 +43,14 @@ def to_examples(backbone: Backbone, samples: Sequence[Sample]) -> list[Example]:
 
 
 def reply_losses(backbone: Backbone, batch: Sequence[Example], lower: LowerStates | None = None) -> Tensor:
-    """The loss per answer token. Prompt tokens have no loss, so their logits are never computed."""
+    """The loss per answer token."""
+    return F.cross_entropy(*_predict(backbone, batch, lower), reduction="none")
+
+
+def _predict(
+    backbone: Backbone, batch: Sequence[Example], lower: LowerStates | None
+) -> tuple[Tensor, Tensor]:
+    """The logits and the id of each answer token. Prompt tokens have no loss, so they get no logits."""
     sequences = [example.prompt + example.reply[:-1] for example in batch]
     packing = backbone.pack(sequences)
     predicting_slots = torch.cat(
@@ -40,19 +61,23 @@ def reply_losses(backbone: Backbone, batch: Sequence[Example], lower: LowerState
     )
     with lower.in_place_of_blocks(sequences, packing) if lower else nullcontext():
         logits = backbone.model(**packing.model_inputs(), logits_to_keep=predicting_slots).logits[0]
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+    return logits.float(), targets
 
 
 @torch.no_grad()
-def mean_loss(
+def measure_fit(
     backbone: Backbone, examples: Sequence[Example], batch_size: int, lower: LowerStates | None = None
-) -> float:
+) -> Fit:
     """Measured without dropout. Training can go on afterwards."""
     was_training = backbone.model.training
     backbone.model.eval()
+    wrong, losses = 0, []
     try:
         with backbone.packed():
-            losses = [reply_losses(backbone, batch, lower) for batch in in_batches(examples, batch_size)]
+            for batch in in_batches(examples, batch_size):
+                logits, targets = _predict(backbone, batch, lower)
+                wrong += int((logits.argmax(dim=1) != targets).sum())
+                losses.append(F.cross_entropy(logits, targets, reduction="none"))
     finally:
         backbone.model.train(was_training)
-    return torch.cat(losses).mean().item()
+    return Fit(wrong, torch.cat(losses).mean().item())

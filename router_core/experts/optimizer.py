@@ -12,9 +12,11 @@ from router_core.experts.config import LoraSettings
 OPTIMIZER = "optimizer.safetensors"
 
 
-def new_optimizer(backbone: Backbone, settings: LoraSettings) -> torch.optim.Optimizer:
+def new_optimizer(backbone: Backbone, settings: LoraSettings, momentum: float = 0.9) -> torch.optim.Optimizer:
     parameters = list(_trainable(backbone).values())
-    return torch.optim.AdamW(parameters, lr=settings.learning_rate, weight_decay=0, fused=True)
+    return torch.optim.AdamW(
+        parameters, settings.learning_rate, (momentum, 0.999), weight_decay=0, fused=True
+    )
 
 
 def save_optimizer(backbone: Backbone, optimizer: torch.optim.Optimizer, folder: Path) -> None:
@@ -26,15 +28,21 @@ def save_optimizer(backbone: Backbone, optimizer: torch.optim.Optimizer, folder:
     save_file(state, folder / OPTIMIZER)
 
 
-def load_optimizer(backbone: Backbone, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    """Load the state of the parameters that are trainable now. A bundle's trunk has none."""
-    if (folder / OPTIMIZER).exists():
-        saved = load_file(folder / OPTIMIZER)
+def branch_optimizer(backbone: Backbone, settings: LoraSettings, trunk: Path) -> torch.optim.Optimizer:
+    """With the trunk's estimate of each gradient's size, if it has one. A bundle's trunk has none.
+
+    It has no momentum. Momentum spreads a batch's update over the next ten steps or so, and a branch may end
+    before that, with most of its rows unlearned.
+    """
+    optimizer = new_optimizer(backbone, settings, momentum=0.0)
+    if (trunk / OPTIMIZER).exists():
+        saved = load_file(trunk / OPTIMIZER)
         state = {
             number: {part: saved[f"{name}/{part}"] for part in ("step", "exp_avg", "exp_avg_sq")}
             for number, name in enumerate(_trainable(backbone))
         }
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return optimizer
 
 
 def _trainable(backbone: Backbone) -> dict[str, Tensor]:

@@ -22,9 +22,9 @@ from router_core.experts.adapters import branch_of, new_adapter
 from router_core.experts.batches import mix_in, repeat_shuffled
 from router_core.experts.best_checkpoint import MAX_VALIDATION_ROWS, BestCheckpoint, steps_to_check
 from router_core.experts.config import LoraSettings
-from router_core.experts.loss import Example, mean_loss, reply_losses, to_example, to_examples
+from router_core.experts.loss import Example, measure_fit, reply_losses, to_example, to_examples
 from router_core.experts.lower_states import LowerStates
-from router_core.experts.optimizer import load_optimizer, new_optimizer, save_optimizer
+from router_core.experts.optimizer import branch_optimizer, new_optimizer, save_optimizer
 from router_core.memory import AdaptiveBatchSize
 from router_core.progress import progress
 
@@ -65,12 +65,13 @@ def train_adapter(
     store: CheckpointStore | None = None,
     branching: Branching | None = None,
     is_trunk: bool = False,
+    later_steps: int = 0,
     keep_best: bool = False,
 ) -> Losses:
     """Train the blocks from `first_block` up, and save the adapter as a PEFT folder.
 
-    A trunk's rate does not decay, because its branches finish the schedule. With `keep_best`, the saved
-    weights are those with the lowest validation loss.
+    A trunk stops `later_steps` before its rate reaches zero, because its branches finish the schedule. With
+    `keep_best`, the saved weights are those that do best on the validation rows.
     """
     torch.manual_seed(seed)
     rows = repeat_shuffled(train, seed)
@@ -82,7 +83,7 @@ def train_adapter(
     )
     validate = partial(
         AdaptiveBatchSize(settings.batch_size, "examples").run,
-        partial(mean_loss, backbone, held_out, lower=lower),
+        partial(measure_fit, backbone, held_out, lower=lower),
     )
     checks = steps_to_check(steps, math.ceil(len(train) / settings.batch_size))
 
@@ -91,9 +92,11 @@ def train_adapter(
         if branching
         else new_adapter(backbone, settings, first_block)
     ) as adapter:
-        optimizer = new_optimizer(backbone, settings)
-        if branching:
-            load_optimizer(backbone, optimizer, branching.trunk)
+        optimizer = (
+            branch_optimizer(backbone, settings, branching.trunk)
+            if branching
+            else new_optimizer(backbone, settings)
+        )
         weights = optimizer.param_groups[0]["params"]
         best = BestCheckpoint(weights, validate) if keep_best and held_out else None
         checkpoints = Checkpoints(
@@ -113,7 +116,7 @@ def train_adapter(
         batches = in_batches(map(partial(to_example, backbone), remaining), settings.batch_size)
         with progress(label, steps, "step", done) as bar:
             for loss in training_steps(
-                backbone, batches, settings, steps, optimizer, done, lower, not is_trunk
+                backbone, batches, settings, steps, optimizer, done, lower, later_steps
             ):
                 if not math.isfinite(loss):
                     raise InputError(
@@ -133,7 +136,7 @@ def train_adapter(
             best.restore()
             validation_loss, kept_step = best.position["loss"], best.position["step"]
         else:
-            validation_loss, kept_step = validate() if held_out else None, steps
+            validation_loss, kept_step = validate().loss if held_out else None, steps
         adapter.save_pretrained(str(folder), save_embedding_layers=False)
         if is_trunk:
             save_optimizer(backbone, optimizer, folder)
@@ -149,7 +152,7 @@ def training_steps(
     optimizer: torch.optim.Optimizer | None = None,
     done: int = 0,
     lower: LowerStates | None = None,
-    decay: bool = True,
+    later_steps: int = 0,
 ) -> Iterator[float]:
     """Train the attached adapter from step `done` on, and yield each step's loss."""
     optimizer = optimizer or new_optimizer(backbone, settings)
@@ -170,7 +173,7 @@ def training_steps(
     for step, batch in zip(range(done, steps), batches, strict=False):
         loss = micro_batch.run(partial(backward, batch))
         torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
-        group["lr"] = settings.learning_rate * (1 - step / steps if decay else 1)
+        group["lr"] = settings.learning_rate * (1 - step / (steps + later_steps))
         optimizer.step()
         yield loss
 

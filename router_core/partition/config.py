@@ -8,6 +8,7 @@ from router_core.partition.clusterers import CLUSTERERS
 from router_core.settings import NameOrReference, Settings, Several, SeveralOrAuto
 
 DEFAULT_K, LARGEST_AUTO_K = 8, 16
+_ROWS_PER_BRANCH = 100
 Reducer = Literal["umap", "none"]
 
 
@@ -32,7 +33,7 @@ class PartitionConfig(_UmapSettings):
     method: Annotated[str, NameOrReference(CLUSTERERS)] = "kmeans"
     """The clustering method: a built-in name, or your own as module:function or FILE.py:function."""
     k: SeveralOrAuto[PositiveInt] | None = None
-    """Numbers of clusters, or `auto`. Default: 8, lowered until an average cluster has `min_rows`."""
+    """Numbers of clusters, or `auto`. Default: 8, fewer on small data, and up to 16 for `train`."""
     min_rows: PositiveInt = 25
     """The fewest training rows that a cluster needs to get its own expert."""
 
@@ -42,14 +43,16 @@ class PartitionConfig(_UmapSettings):
             for name in self.reducer
         ]
 
-    def ks(self, train_rows: int) -> list[int]:
+    def ks(self, train_rows: int, fine: bool = False) -> list[int]:
         """The values of K to cluster with. For `auto`, the candidates."""
         if self.k == "auto":
             return list(range(1, max(1, min(LARGEST_AUTO_K, train_rows // self.min_rows)) + 1))
-        return self.k or [self.default_k(train_rows)]
+        return self.k or [self.default_k(train_rows, fine)]
 
-    def default_k(self, train_rows: int) -> int:
-        return max(2, min(DEFAULT_K, train_rows // self.min_rows))
+    def default_k(self, train_rows: int, fine: bool = False) -> int:
+        """`fine` is for branches: they start from a trunk, so a narrow cluster is enough to train one."""
+        largest = min(LARGEST_AUTO_K, max(DEFAULT_K, train_rows // _ROWS_PER_BRANCH)) if fine else DEFAULT_K
+        return max(2, min(largest, train_rows // self.min_rows))
 
 
 class RoutingConfig(Settings):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import Backbone, shared_backbone
@@ -15,6 +15,7 @@ from router_core.experts.adapters import saved_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.files import ADAPTER_FILES, adapter_digest
 from router_core.experts.training import train_adapter
+from router_core.settings import AddedLater
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -38,8 +39,10 @@ class FullAdapter(Step):
     steps: int
     seed: int
     is_trunk: bool
-    """A trunk stops at its peak learning rate. Otherwise the rate decays, and the best checkpoint is kept."""
+    """A trunk keeps its last weights and its optimiser's state. Otherwise the best checkpoint is kept."""
     name: str = field(compare=False)
+    later_steps: Annotated[int, AddedLater(0)] = 0
+    """The steps that its branches will take. The learning rate reaches zero only after them."""
 
     @property
     def label(self) -> str:
@@ -63,6 +66,7 @@ class FullAdapter(Step):
             label=self.label,
             store=self.checkpoint(workspace),
             is_trunk=self.is_trunk,
+            later_steps=self.later_steps,
             keep_best=not self.is_trunk,
         )
         sizes = {"train_rows": len(train), "validation_rows": len(validation)}

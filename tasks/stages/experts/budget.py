@@ -38,6 +38,8 @@ class LoraTraining:
     seed: int
     trunk_k: int | None = None
     """The K that the budget is computed for, if there is a trunk. It is trained before K can be chosen."""
+    trunk_is_given: bool = False
+    """Whether the trunk came with a bundle. It then takes no part of this run's steps or schedule."""
 
     @property
     def steps(self) -> int:
@@ -56,7 +58,9 @@ class LoraTraining:
     @property
     def lora(self) -> LoraSettings:
         """A baseline that trains longer gets the same learning rate: a lower one would handicap it."""
-        return self.config.lora(self.steps)
+        return self.config.lora(
+            self.steps, self.total_steps(self.trunk_k) if self.trunk_k and not self.trunk_is_given else None
+        )
 
     def at_rate(self, rate: float) -> LoraSettings:
         return self.lora.model_copy(update={"learning_rate": rate})
@@ -64,13 +68,17 @@ class LoraTraining:
     def trunk(self) -> FullAdapter | None:
         if not self.trunk_k:
             return None
-        steps = math.ceil(self.config.trunk_share * self.total_steps(self.trunk_k))
-        return FullAdapter(self.samples, self.backbone, self.lora, steps, self.seed, True, TRUNK)
+        total = self.total_steps(self.trunk_k)
+        steps = math.ceil(self.config.trunk_share * total)
+        return FullAdapter(
+            self.samples, self.backbone, self.lora, steps, self.seed, True, TRUNK, total - steps
+        )
 
     def branch(self, trunk: Trunk, subset: Subset, first_block: int, name: str) -> Branch:
-        """A trunk that came with a bundle took none of this run's steps."""
-        steps = self.total_steps(self.trunk_k or 1) - (trunk.steps if isinstance(trunk, FullAdapter) else 0)
-        settings = self.at_rate(self.config.branch_rate * self.lora.learning_rate)
+        """It starts at the learning rate at which the trunk stops."""
+        total = self.total_steps(self.trunk_k or 1)
+        steps = trunk.later_steps if isinstance(trunk, FullAdapter) else total
+        settings = self.at_rate(self.config.branch_rate * self.lora.learning_rate * max(steps, 1) / total)
         return Branch(
             trunk,
             subset,
