@@ -80,8 +80,15 @@ class StudyConfig(Settings):
         return self.experts.recipe == "shared" if self.funnel.ngrams is None else self.funnel.ngrams
 
     @property
-    def fine_clusters(self) -> bool:
+    def trains_branches_to_ship(self) -> bool:
+        """Whether to use the defaults that suit a served bundle, instead of the paper's."""
         return False
+
+    @property
+    def resolved_funnel(self) -> FunnelConfig:
+        if self.funnel.restyle is None and self.trains_branches_to_ship:
+            return self.funnel.model_copy(update={"restyle": 0.5})
+        return self.funnel
 
     def layers_of(self, depth: int) -> list[int]:
         """With `auto`, the candidates: a quarter, half and three quarters of the way up."""
@@ -154,8 +161,7 @@ class TrainConfig(StudyConfig):
     routing: TrainRoutingConfig = TrainRoutingConfig()
 
     @property
-    def fine_clusters(self) -> bool:
-        """Whether the default K may exceed the paper's."""
+    def trains_branches_to_ship(self) -> bool:
         return self.experts.recipe == "shared"
 
     @model_validator(mode="before")

@@ -36,7 +36,8 @@ def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: 
     The router has one cluster. It still flags a prompt that is far from the training data.
     """
     config, adapter, layer = plan.config, steps.single_adapters[0], steps.training.layers[0]
-    vectors = PooledVectors(States(plan.samples, config.backbone, layer, adapter), find_pooler("average"))
+    states = States(plan.samples, config.backbone, layer, adapter, restyle=config.funnel.restyle or 0.0)
+    vectors = PooledVectors(states, find_pooler("average"))
     unreduced = PartitionConfig(reducer=["none"])
     partitions = cluster([Reduced(vectors, unreduced.reductions()[0], config.seed)], [1], unreduced)
     (head,) = fit_heads(partitions, config.routing, plan.train_rows)

@@ -21,12 +21,15 @@ COMMAND = Path(sys.executable).with_name("funnel-router")
 
 
 def routed_questions(workspace, representation="funnel", each=2, fallback="base"):
-    """Questions for each expert and for the fallback, with the expert id that the study gave them."""
+    """Questions for each expert and for the fallback, with the expert id that the study gave them.
+
+    Held-out questions come first, because `train` routes restyled copies of the others.
+    """
     found = rows(
         workspace,
         f"""SELECT question, if(fallback, '{fallback}', 'c' || cluster) AS expert
             FROM routes JOIN samples USING (run, sample_id) WHERE representation = '{representation}'
-            QUALIFY row_number() OVER (PARTITION BY expert ORDER BY sample_id) <= {each}
+            QUALIFY row_number() OVER (PARTITION BY expert ORDER BY split = 'train', sample_id) <= {each}
             ORDER BY sample_id""",
     )
     assert {row["expert"] for row in found} == {"c0", "c1", "c2", fallback}

@@ -135,8 +135,9 @@ def test_a_checkpoint_with_more_right_tokens_wins_even_at_a_higher_loss():
 
 def test_a_branch_that_does_harm_keeps_the_trunks_weights(llama, trunk, tmp_path):
     options = {"first_block": 2, "steps": 8, "branching": Branching(trunk), "keep_best": True}
-    assert train(llama, tmp_path / "a", YES, NO, **options).kept_step == 0
+    assert train(llama, tmp_path / "a", YES, NO * 3, **options).kept_step == 0
     assert changed_blocks(tmp_path / "a", trunk) == set()
+    assert train(llama, tmp_path / "few", YES, NO, **options).kept_step > 0  # too few rows to tell
 
 
 def test_the_best_checkpoint_is_saved_and_not_the_last(llama, tmp_path):
@@ -159,7 +160,7 @@ def test_other_clusters_rows_keep_a_branch_from_forgetting_them(llama, trunk, tm
 
 
 def test_a_killed_branch_resumes_with_its_best_checkpoint(llama, trunk, tmp_path):
-    for validation in (YES, NO):  # the best is the last step, or the trunk
+    for validation in (YES, NO * 3):  # the best is the last step, or the trunk
         options = {"first_block": 2, "steps": 6, "branching": Branching(trunk), "keep_best": True}
         whole, store = train(llama, tmp_path / "a", YES, validation, **options), CheckpointStore(kill_at=4)
         with pytest.raises(KeyboardInterrupt):

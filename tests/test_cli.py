@@ -42,7 +42,7 @@ def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
     assert "Estimated time" in done.stderr
     for expected in ("What each cluster holds", "average", "topic purity", "routed funnel", "base"):
         assert expected in done.stdout
-    assert len(Router.load(tmp_path / "workspace/bundle").experts) == 4 + 1  # and the trunk
+    assert len(Router.load(tmp_path / "workspace/bundle").experts) == 8 + 1  # and the trunk
 
 
 def test_an_error_is_one_line_on_stderr_and_a_non_zero_exit(tmp_path):

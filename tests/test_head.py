@@ -127,3 +127,17 @@ def test_a_prompt_between_the_clusters_is_far_only_by_the_combined_distance(comb
     novelty, reloaded = general(2), RoutingHead(**head.tensors())
     alone = reloaded(between[:1], novelty[:1]).distance
     torch.testing.assert_close(alone, head(between[:2], novelty).distance[:1])
+
+
+@pytest.mark.parametrize("are_predictions", [True, False])
+def test_a_short_vector_is_far_only_if_it_is_a_prediction(are_predictions):
+    def pooled(rows):
+        return normalize(torch.eye(8)[0] + 0.1 * torch.randn(rows, 8)) * (0.8 + 0.05 * torch.randn(rows, 1))
+
+    training = pooled(500), torch.ones(500, 1), general(500)
+    head = RoutingHead.fit(*training, general(2000), 0.05, None, pooled(2000), are_predictions)
+    usual, short, novelty = pooled(2000), 0.3 * pooled(2000), general(2000)
+    assert head(usual, novelty).far.float().mean() == pytest.approx(0.05, abs=0.02)
+    assert head(short, novelty).far.float().mean() == pytest.approx(1 if are_predictions else 0.05, abs=0.02)
+    alone = RoutingHead(**head.tensors())(short[:1], novelty[:1]).distance
+    torch.testing.assert_close(alone, head(short, novelty).distance[:1])

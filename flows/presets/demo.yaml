@@ -5,9 +5,9 @@ sources:
   - {name: demo, path: demo.jsonl}
 representations: [average, funnel]
 layers: [14]
-partition: {k: [4]}
+partition: {k: [8]}
 routing: {method: head}
 experts:
   representations: [funnel]
   baselines: [base]
-  steps: 20
+  steps: 10

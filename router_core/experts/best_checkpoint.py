@@ -10,6 +10,7 @@ from torch import Tensor
 from router_core.experts.loss import Fit
 
 MAX_VALIDATION_ROWS = 256
+MIN_ROWS_TO_REJECT = 20  # most branches help, so a check on fewer rows would mostly discard good ones
 _MAX_CHECKS = 8
 
 

@@ -20,7 +20,12 @@ from router_core.data.sample import Sample
 from router_core.errors import InputError
 from router_core.experts.adapters import branch_of, new_adapter
 from router_core.experts.batches import mix_in, repeat_shuffled
-from router_core.experts.best_checkpoint import MAX_VALIDATION_ROWS, BestCheckpoint, steps_to_check
+from router_core.experts.best_checkpoint import (
+    MAX_VALIDATION_ROWS,
+    MIN_ROWS_TO_REJECT,
+    BestCheckpoint,
+    steps_to_check,
+)
 from router_core.experts.config import LoraSettings
 from router_core.experts.loss import Example, measure_fit, reply_losses, to_example, to_examples
 from router_core.experts.lower_states import LowerStates
@@ -109,7 +114,7 @@ def train_adapter(
             logger.info("%s: resuming after step %d", label, done)
         if best and position:
             best.position = position["best"]
-        elif best and branching:
+        elif best and branching and (len(held_out) >= MIN_ROWS_TO_REJECT or not steps):
             best.check(0)
 
         remaining = islice(rows, done * settings.batch_size, None)

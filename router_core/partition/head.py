@@ -92,6 +92,7 @@ class RoutingHead:
     spread: Tensor  # [2]: a and b of `_spread`
     threshold: Tensor  # []
     nearest_weight: Tensor | None = None  # []: how much the distance to the nearest of `points` adds
+    shortfall_weight: Tensor | None = None  # []: how much `_shortfall` adds
 
     def __call__(self, vectors: Tensor, novelty: NoveltyVectors) -> Decisions:
         inputs = vectors, novelty.vectors, novelty.tokens
@@ -103,7 +104,7 @@ class RoutingHead:
     @cached_property
     def _arrays(self) -> SimpleNamespace:
         arrays = {name: tensor.numpy() for name, tensor in self.tensors().items()}
-        return SimpleNamespace(**{NEAREST_WEIGHT: None} | arrays)
+        return SimpleNamespace(**{field.name: None for field in fields(self)} | arrays)
 
     def whiten(self, novelty: NoveltyVectors) -> Tensor:
         """Map to the space in which a vector's norm is its distance from the training prompts."""
@@ -123,11 +124,13 @@ class RoutingHead:
         false_alarms: float,
         max_rows: int | None = None,
         held_out_vectors: Tensor | None = None,
+        are_predictions: bool = False,
     ) -> Self:
         """Fit on the training prompts. `held_out` has the novelty vectors of the validation split.
 
         With `max_rows`, the prompts must be in random order. With that split's pooled vectors too, a prompt's
-        distance includes that from the nearest training prompt.
+        distance includes that from the nearest training prompt. If they `are_predictions` of unit vectors, it
+        also includes their `_shortfall`.
         """
         if max_rows:
             kept = _voters_to_keep(votes.argmax(dim=1), max_rows)
@@ -151,9 +154,13 @@ class RoutingHead:
         if held_out_vectors is not None and len(distances) > 1:
             parts = held_out_vectors.split(256)
             nearest = torch.cat([_neighbors(_TORCH, head, part)[1].amin(dim=1) for part in parts]).sqrt()
-            if nearest.std() > _ROUNDING:  # both distances then vary equally
-                weight = distances.std() / nearest.std()
+            deviation, shortfall = distances.std(), _shortfall(held_out_vectors)
+            if nearest.std() > _ROUNDING:  # all parts of the distance then vary equally
+                weight = deviation / nearest.std()
                 head, distances = replace(head, nearest_weight=weight), distances + weight * nearest
+            if are_predictions and shortfall.std() > _ROUNDING:
+                weight = deviation / shortfall.std()
+                head, distances = replace(head, shortfall_weight=weight), distances + weight * shortfall
         return replace(head, threshold=conformal_threshold(distances, false_alarms))
 
 
@@ -213,7 +220,14 @@ def _choose(ops: SimpleNamespace, head: Any, vectors: Any, novelty: Any, tokens:
     distance = (_whiten(ops, head, novelty, tokens) ** 2).sum(1) ** 0.5
     if head.nearest_weight is not None:
         distance = distance + head.nearest_weight * ops.amax(weights, 1) ** -0.5
+    if head.shortfall_weight is not None:
+        distance = distance + head.shortfall_weight * _shortfall(vectors)
     return tally.argmax(1), ops.amax(tally, 1) / tally.sum(1), distance, distance > head.threshold
+
+
+def _shortfall(vectors: Any) -> Any:
+    """A least-squares prediction of a unit vector is the shorter, the less sure it is."""
+    return (1 - (vectors * vectors).sum(1) ** 0.5).clip(min=0)
 
 
 def _unit(vectors: Any) -> Any:

@@ -24,7 +24,7 @@ from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.partition.clusters import Partition
-from tasks.stages.pooling.vectors import Vectors, novelty_vectors, read_novelty
+from tasks.stages.pooling.vectors import PooledVectors, Vectors, novelty_vectors, read_novelty
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,10 @@ class FitHead(Step):
         novelty = read_novelty(self.novelty, workspace, ids)
         train, validation = (novelty[[s == split for s in splits]] for split in ("train", "validation"))
         held_out = vectors[[split == "validation" for split in splits]] if self.combined else None
-        head = RoutingHead.fit(voting, votes, train, validation, self.false_alarms, self.max_rows, held_out)
+        blended = isinstance(self.vectors, PooledVectors) and self.vectors.ngram_targets is not None
+        head = RoutingHead.fit(
+            voting, votes, train, validation, self.false_alarms, self.max_rows, held_out, blended
+        )
         if self.false_alarms and math.isinf(head.threshold):
             logger.info(
                 "%s: %d validation rows are too few to calibrate a fallback, so it is off",

@@ -21,6 +21,7 @@ from router_core.backbone.states import read_states
 from router_core.data.sample import SPLITS
 from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.config import FunnelConfig
+from router_core.pooling.restyling import restyle
 from router_core.progress import progress
 from router_core.settings import AddedLater
 from storage.artifacts import Artifact
@@ -41,7 +42,8 @@ def hidden_states(
     layers: Sequence[int],
     config: FunnelConfig,
 ) -> "list[States]":
-    return [States(samples, backbone, layer, trunk, config.recipe != "distilled") for layer in layers]
+    answers = config.recipe != "distilled"
+    return [States(samples, backbone, layer, trunk, answers, config.restyle or 0.0) for layer in layers]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class States(BatchedStep):
     """The adapter that the backbone runs with, because it will when the prompts are served."""
     answers: bool = field(default=False, compare=False)
     """Whether the answers' states are needed too. A shard that lacks them is then built again."""
+    restyle: Annotated[float, AddedLater(0.0)] = 0.0
+    """The share of the training questions that are read with another case or punctuation."""
 
     @property
     def label(self) -> str:
@@ -105,7 +109,8 @@ class States(BatchedStep):
     def _shard(self, part: dict[str, Any], number: int) -> "Shard":
         size = part["bytes"] if self.answers else part.get("question_bytes", part["bytes"])
         rows = part["split"], part["start"], part["stop"]
-        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, self.trunk, self.answers)
+        reading = self.trunk, self.answers, self.restyle if part["split"] == "train" else 0.0
+        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, *reading)
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
@@ -128,6 +133,7 @@ class Shard(BatchedStep):
     number: int = field(compare=False)
     trunk: Annotated[Step | None, AddedLater(None)] = None
     answers: bool = field(default=False, compare=False)
+    restyle: Annotated[float, AddedLater(0.0)] = 0.0
 
     def is_final(self, workspace: Workspace) -> bool:
         return not self.answers or has_answers(self.artifact(workspace))
@@ -162,6 +168,7 @@ class Shard(BatchedStep):
             AdaptiveBatchSize(first.backbone.batch_tokens, "tokens"),
         )
         samples = to_samples(_splits(first.samples, workspace)[first.split][first.start : first.stop])
+        samples = [restyle(sample, first.restyle) for sample in samples]
         sides = [backbone.prompter.question, *([backbone.prompter.answer] if first.answers else [])]
         with (
             with_adapter(backbone, first.trunk, workspace),
