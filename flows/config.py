@@ -80,13 +80,13 @@ class StudyConfig(Settings):
         return self.experts.recipe == "shared" if self.funnel.ngrams is None else self.funnel.ngrams
 
     @property
-    def trains_branches_to_ship(self) -> bool:
-        """Whether to use the defaults that suit a served bundle, instead of the paper's."""
+    def fine_clusters(self) -> bool:
+        """Whether the default K may exceed the paper's."""
         return False
 
     @property
     def resolved_funnel(self) -> FunnelConfig:
-        if self.funnel.restyle is None and self.trains_branches_to_ship:
+        if self.funnel.restyle is None and self.experts.recipe == "shared":
             return self.funnel.model_copy(update={"restyle": 0.5})
         return self.funnel
 
@@ -161,7 +161,7 @@ class TrainConfig(StudyConfig):
     routing: TrainRoutingConfig = TrainRoutingConfig()
 
     @property
-    def trains_branches_to_ship(self) -> bool:
+    def fine_clusters(self) -> bool:
         return self.experts.recipe == "shared"
 
     @model_validator(mode="before")

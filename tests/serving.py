@@ -23,7 +23,7 @@ COMMAND = Path(sys.executable).with_name("funnel-router")
 def routed_questions(workspace, representation="funnel", each=2, fallback="base"):
     """Questions for each expert and for the fallback, with the expert id that the study gave them.
 
-    Held-out questions come first, because `train` routes restyled copies of the others.
+    Held-out questions come first, because a run with a trunk routes restyled copies of the others.
     """
     found = rows(
         workspace,

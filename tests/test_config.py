@@ -130,9 +130,7 @@ def test_train_makes_more_branches_than_the_papers_k_where_the_rows_allow():
         config = kind.parse(
             {"backbone": {"model": "m"}, "sources": [{"path": "a.csv"}], "experts": {"recipe": recipe}}
         )
-        return [
-            config.partition.ks(rows, config.trains_branches_to_ship)[0] for rows in (100, 800, 1200, 10**6)
-        ]
+        return [config.partition.ks(rows, config.fine_clusters)[0] for rows in (100, 800, 1200, 10**6)]
 
     assert default_ks(TrainConfig, "shared") == [4, 8, 12, 16]
     assert default_ks(TrainConfig, "independent") == default_ks(StudyConfig, "shared") == [4, 8, 8, 8]

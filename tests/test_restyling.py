@@ -38,10 +38,9 @@ def test_the_share_is_kept_and_a_row_always_gets_the_same_variant():
     assert set(variants("go", 0)) == {"go"}
 
 
-def test_it_is_a_default_of_train_and_not_of_a_study(tiny):
+def test_it_is_a_default_only_with_a_trunk(tiny):
     config = shared_config(tiny)
     assert TrainConfig.parse(config).resolved_funnel.restyle == 0.5
-    assert not StudyConfig.parse(config).resolved_funnel.restyle
     assert not TrainConfig.parse(config | {"funnel": {"restyle": 0}}).resolved_funnel.restyle
     assert not TrainConfig.parse(config | {"experts": {"recipe": "independent"}}).resolved_funnel.restyle
 

@@ -147,7 +147,7 @@ def _sketch(config: StudyConfig, until: Until | None) -> Plan:
     judge = config.judge if until is None and config.judge.available else None
     layers = config.layers_of(_TYPICAL_DEPTH)
     ks, routing = (
-        config.partition.ks(_TYPICAL_ROWS, config.trains_branches_to_ship),
+        config.partition.ks(_TYPICAL_ROWS, config.fine_clusters),
         config.routing.model_copy(update={"fallback": config.fallback}),
     )
     config = config.model_copy(update={"routing": routing})

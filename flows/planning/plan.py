@@ -66,9 +66,7 @@ class Plan:
         if config.experts.recipe == "shared":
             auto = config.partition.k == "auto"
             trunk_k = (
-                config.partition.default_k(self.train_rows, config.trains_branches_to_ship)
-                if auto
-                else min(self.ks)
+                config.partition.default_k(self.train_rows, config.fine_clusters) if auto else min(self.ks)
             )
         sizes = self.layers, self.ks, self.train_rows
         return LoraTraining(
@@ -144,7 +142,7 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
     """The plan, whether or not this machine has the software to run it."""
     samples = Samples.of(config.sources, config.seed)
     rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
-    ks = config.partition.ks(sizes["train"], config.trains_branches_to_ship)
+    ks = config.partition.ks(sizes["train"], config.fine_clusters)
     checks.check_data(config, rows, max(ks), until)
     checks.check_poolers(_poolers(config))
     find_clusterer(config.partition.method)

@@ -50,7 +50,7 @@ class FunnelConfig(Settings):
     ngrams: bool | None = None
     """Whether a model of character n-grams is blended into the vector. Default: if there is a trunk."""
     restyle: float | None = Field(default=None, ge=0, le=1)
-    """The share of training questions read with another case or final mark. Default: 0; 0.5 for `train`."""
+    """The share of training questions read with another case or final mark. Default: 0.5 with a trunk."""
     seed: Seed | None = None
     """Train one Funnel with this seed, so that `seeds` varies only UMAP and the clustering."""
     checkpoint_seconds: NonNegativeFloat = 300
