@@ -62,6 +62,13 @@ def test_the_better_part_gets_the_larger_share(model):
     assert perfect.shares[1] < 0.1 * perfect.shares[0]
 
 
+def test_a_weak_funnel_gets_less_than_its_least_squares_share(model):
+    texts, _ = texts_and_targets(HELD_OUT)
+    vectors = torch.randn(len(texts), len(TOPICS), generator=torch.Generator().manual_seed(0))
+    targets = 0.3 * torch.nn.functional.normalize(vectors) + 0.7 * spelled(model, texts)
+    assert model.weighed_on(vectors, texts, targets.numpy()).shares == pytest.approx([0.09, 0.91], abs=1e-3)
+
+
 def test_its_size_is_known_in_advance_and_bounded(model, monkeypatch):
     texts, targets = texts_and_targets(TRAIN)
     size = sum(array.nbytes for array in vars(model).values())

@@ -66,7 +66,7 @@ class DiskEstimate:
                 return len(rows) * step.config.dimensions * _FLOAT
             case Reduced():
                 return self.of(step.vectors)
-            case PooledVectors() if step.ngram_targets:
+            case PooledVectors() if step.blend_targets:
                 ngrams = stored_bytes([row.user_turn for row in rows[:MAX_ROWS]], DIMENSIONS)
                 return len(rows) * self._width(step) * _FLOAT + ngrams
             case Targets():

@@ -53,12 +53,16 @@ class Ngrams:
         return replace(model, weight=np.ascontiguousarray(ridge.coef_.T, dtype=np.float16))
 
     def weighed_on(self, vectors: Tensor, texts: Sequence[str], targets: np.ndarray) -> Self:
-        """With the shares that best predict held-out rows. On training rows, both parts are nearly exact."""
+        """With shares that are fitted on held-out rows. On training rows, both parts are nearly exact."""
         from scipy.optimize import nnls
 
         parts = torch.stack(self._parts(vectors, texts), dim=2).flatten(0, 1)
         wanted = _to_width(torch.from_numpy(targets), vectors.shape[1]).flatten()
-        shares = nnls(parts.numpy(), wanted.numpy())[0]
+        pooled, spelled = nnls(parts.numpy(), wanted.numpy())[0]
+        # Only the Funnel's vector changes with case and punctuation. Squaring its share leaves a strong
+        # Funnel in charge, and keeps a weak one from moving routes.
+        kept = pooled * min(pooled, 1)
+        shares = [kept, spelled + pooled - kept]
         return replace(self, shares=np.maximum(shares, 1e-3).astype(np.float32))  # so that no vector is zero
 
     def _parts(self, vectors: Tensor, texts: Sequence[str]) -> tuple[Tensor, Tensor]:

@@ -61,7 +61,7 @@ class FitHead(Step):
         novelty = read_novelty(self.novelty, workspace, ids)
         train, validation = (novelty[[s == split for s in splits]] for split in ("train", "validation"))
         held_out = vectors[[split == "validation" for split in splits]] if self.combined else None
-        blended = isinstance(self.vectors, PooledVectors) and self.vectors.ngram_targets is not None
+        blended = isinstance(self.vectors, PooledVectors) and self.vectors.blend_targets is not None
         head = RoutingHead.fit(
             voting, votes, train, validation, self.false_alarms, self.max_rows, held_out, blended
         )

@@ -42,7 +42,7 @@ class PooledVectors(Step):
     pooler: Annotated[Extension, RenamedFrom("representation")]
     trained: Annotated[TrainedPooler | None, RenamedFrom("funnel")] = None
     """The pooler's weights, if it has any."""
-    ngram_targets: Annotated[Targets | None, AddedLater(None)] = None
+    blend_targets: Annotated[Targets | None, AddedLater(None)] = None
     """If given, an n-gram model learns them too, and adds its prediction to the pooler's."""
 
     @property
@@ -83,8 +83,8 @@ class PooledVectors(Step):
                 f"The pooler {self.representation} must give every prompt a finite vector of the same width."
             )
         vectors = torch.cat(batches)
-        if self.ngram_targets:
-            vectors = blend_ngrams(sample_ids, vectors, self.ngram_targets, workspace, out)
+        if self.blend_targets:
+            vectors = blend_ngrams(sample_ids, vectors, self.blend_targets, workspace, out)
         write_vectors(out, sample_ids, vectors.numpy())
         write_table(out, "lengths", lengths)
 
