@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from router_core.data.sample import StudySample
 from storage.artifacts import Artifact
 
-_AS_JSON = ("history", "tools", "metadata")
+_AS_JSON = ("history", "tools", "metadata", "tool_turns", "message")
 
 
 def _schema(text: str = "", integer: str = "", real: str = "", flag: str = "") -> pa.Schema:
@@ -22,7 +22,7 @@ def _schema(text: str = "", integer: str = "", real: str = "", flag: str = "") -
 
 _SCHEMAS = {
     "samples": _schema(
-        "sample_id source split unit language format topic question answer id group history tools metadata",
+        "sample_id source split unit language format topic question answer id group " + " ".join(_AS_JSON),
         flag="language_detected",
     ).append(pa.field("choices", pa.list_(pa.string()))),
     "omissions": _schema("source file place kind reason sample_id"),
@@ -71,7 +71,8 @@ def read_samples(artifact: Artifact) -> list[StudySample]:
 
 def to_samples(table: pa.Table) -> list[StudySample]:
     return [
-        StudySample(**row | {name: json.loads(row[name]) for name in _AS_JSON}) for row in table.to_pylist()
+        StudySample(**row | {name: json.loads(row[name]) for name in _AS_JSON if name in row})
+        for row in table.to_pylist()
     ]
 
 

@@ -26,6 +26,10 @@ class Sample:
     group: str | None = None
     split: Split | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    tool_turns: list[dict[str, Any]] = field(default_factory=list)
+    """The turns between the question and the answer: the assistant's calls, and their results."""
+    message: dict[str, Any] = field(default_factory=dict)
+    """The assistant's whole turn, if it is more than `answer`: it has `tool_calls` or `reasoning_content`."""
 
     @property
     def user_turn(self) -> str:
@@ -39,6 +43,14 @@ class Sample:
         if self.format == "mcq":
             return f"{LETTERS[self.choices.index(self.answer)]}. {self.answer}"
         return self.answer
+
+    @property
+    def turns(self) -> list[dict[str, Any]]:
+        """The whole chat, which ends with the reply."""
+        reply = self.message or {"role": "assistant", "content": self.reply}
+        if self.format == "mcq":
+            reply = reply | {"content": self.reply}
+        return [*self.history, {"role": "user", "content": self.user_turn}, *self.tool_turns, reply]
 
 
 @dataclass(frozen=True, kw_only=True)

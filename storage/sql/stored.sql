@@ -20,7 +20,8 @@ CREATE TABLE stored.run_artifacts (
 CREATE TABLE stored.samples (
     key VARCHAR, sample_id VARCHAR, source VARCHAR, split VARCHAR, language VARCHAR, format VARCHAR,
     topic VARCHAR, question VARCHAR, answer VARCHAR, choices VARCHAR[], history JSON, tools JSON,
-    metadata JSON, id VARCHAR, "group" VARCHAR, unit VARCHAR, language_detected BOOLEAN
+    metadata JSON, id VARCHAR, "group" VARCHAR, unit VARCHAR, language_detected BOOLEAN, tool_turns JSON,
+    message JSON
 );
 
 CREATE TABLE stored.omissions (
