@@ -29,7 +29,7 @@ FROM pairs;
 -- Each partition against each label, over the rows that have that label.
 CREATE VIEW main.ari AS
 WITH labels AS (
-    UNPIVOT (SELECT run, sample_id, split, source, language, format, topic FROM main.samples)
+    UNPIVOT (SELECT run, sample_id, split, source, nullif(language, 'unknown') AS language, format, topic FROM main.samples)
     ON source, language, format, topic INTO NAME against VALUE label
 ),
 labelled AS (FROM main.assignments JOIN labels USING (run, sample_id))
