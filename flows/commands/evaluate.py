@@ -1,6 +1,8 @@
 """`funnel-router evaluate`."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from typer import Option
 
 from flows.commands import options as opt
 from flows.commands.data_options import reads_data
@@ -13,6 +15,7 @@ def evaluate(
     bundle: opt.BundlePath,
     file: opt.DataFile,
     scorer: opt.Scorer = None,
+    by: Annotated[Literal["expert", "language"], Option(help="What to group the scores by.")] = "expert",
     format: opt.RowFormat = "table",
     model: opt.BaseCopy = None,
     device: opt.Device = "auto",
@@ -31,4 +34,4 @@ def evaluate(
     if chosen:
         check_formats(chosen, samples)
     router = Router.load(bundle, model=model, device=device, dtype=dtype)
-    print_records(format, bundle_scores.evaluate(router, samples, chosen))
+    print_records(format, bundle_scores.evaluate(router, samples, chosen, by))

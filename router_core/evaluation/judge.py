@@ -2,6 +2,7 @@
 
 import random
 
+from router_core.data.reasoning import split_reasoning
 from router_core.data.sample import Sample
 from router_core.endpoint.requests import Request, fenced, record
 
@@ -22,16 +23,13 @@ def is_judged(sample: Sample) -> bool:
 def judge_request(sample: Sample, answer: str, seed: int) -> Request:
     """The criteria are shuffled per question but not per system, so that comparisons stay paired."""
     criteria = random.Random(f"{seed} {sample.user_turn}").sample(CRITERIA, len(CRITERIA))
-    model_input = (
-        [*sample.history, {"role": "user", "content": sample.user_turn}]
-        if sample.history
-        else sample.user_turn
-    )
+    model_input = sample.turns[:-1] if sample.history or sample.tool_turns else sample.user_turn
+    answer, reference = (split_reasoning(reply)[1] for reply in (answer, sample.reply))
     lines = [
         "Decide whether an answer to an input is correct, given the gold reference.",
         "Wording, length and language do not matter. A correct answer meets all of these criteria:",
         *(f"- {criterion}" for criterion in criteria),
-        fenced(input=model_input, answer=answer, reference=sample.reply),
+        fenced(input=model_input, answer=answer, reference=reference),
         'Reply in JSON: "reason", one short sentence, and then "correct", true or false.',
     ]
     return Request("\n".join(lines), _SCHEMA, seed=seed)

@@ -2,20 +2,52 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from router_core.data.sample import LETTERS, Sample
+from router_core.evaluation.boxed import last_boxed
 
-# A letter that opens the answer needs punctuation or a line end after it: "A patient ..." chooses nothing.
-_OPENING_LETTER = re.compile(r"[\s*(\[]*([A-Z])(?:[*)\]:、。]|\.(?!\w\.)|[ \t]*(?:\n|$))")
-_THEN_LETTER = (
-    r"(?i:\s+(?:is|ist|est|es)|[是为은])?[\s:*(\[]*([A-Z])(?![A-Za-z0-9'-])"
-    r"(?!(?<=[AI]) (?!is\b|because\b|since\b)[a-z])"
+_ANSWER = "answer|antwort|lösung|réponse|respuesta|resposta|risposta|ответ|đáp án|答案|答え|正解|解答|정답|답"
+_OPTION = "option|choice|letter|opción|opção|opzione|alternativa|вариант|选项|選項|選択肢"
+_CHOOSE = "choose|pick|select|go with|say|it is|it's|wähle|choisis|elijo|chọn|(?<!不)[选選][择擇]?"
+# The words that may stand between those and the letter. Any others would let in "not A".
+_LINK = (
+    r"(?:\b(?:is|would|should|must|will|be|here|to (?:this|the) question|therefore|clearly|probably|most"
+    r"|likely|ist|lautet|est|serait|es|sería|é|è|la|a|correcta|correcte|correta|corretta|đúng|là|это)\b"
+    rf"|{_OPTION}|应该?|應該?|就|[是为為は은는])"
 )
-# "Option A is wrong. The answer is B." chooses B, so these are tried in this order.
+_GAP = r"""[\s:*_`$"'“「【(\[{>=\u2013\u2014-]{0,12}+"""
+_CLOSE = r"""[*_`$"'”」】)\]}]{0,6}+"""
+_RIGHT = (
+    r"(?:(?:is|ist|est|es|é|è) (?:(?:the|die|la|a) )?(?:correct|right|best|answer|richtig|bonne|corret)"
+    r"|是?正[确確]|是对的|が正(?:解|しい)(?!では)|です(?!か)|[이가] 정답(?!이 아)|입니다)"
+)
+_WRONG = r"(?:\?|(?:is|ist|est|es) (?:wrong|incorrect|false|not\b|falsch|nicht|faux|fausse)|不|是?错)"
+_OR_ANOTHER = r"(?:/|(?i:or|oder|ou|o|或者?|还是) ?\(?[A-Z](?![A-Za-z]))"
+
+# "A patient" and "I think" are words. A small letter needs a mark or the line's end after it.
+_LETTER = (
+    r"([A-Z](?![A-Za-z0-9]|['-]\w)(?!(?<=[AI]) (?!is\b|because\b|since\b)[a-z])"
+    r"""|[a-z](?=[*"')\]}<,。]|\.(?!\w)|[ \t]*+(?:\n|$)))"""
+    rf"(?!{_CLOSE} ?(?:(?i:{_WRONG})|{_OR_ANOTHER}))"
+)
+
+
+def _after(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?i:(?:{words})(?:{_GAP}{_LINK}){{0,5}}){_GAP}(?<![A-Za-z]){_LETTER}")
+
+
+_OPENING_LETTER = re.compile(
+    rf"""{_GAP}([A-Za-z])(?!{_CLOSE} ?{_OR_ANOTHER})"""
+    r"""(?:[*`$"”」】)\]:、。]|'(?!\w)|\.(?!\w\.)|(?<![AIa-z]),(?! ?[A-Z]\b)| [-\u2013(]|[ \t]*+(?:\n|$))"""
+)
+_FINAL = _after(rf"(?:final|actually,? the(?: correct)?|最终|最終) ?(?:{_ANSWER})")
+# "Option A is tempting. The answer is B." chooses B, so these are tried in this order.
 _ANNOUNCEMENTS = [
-    re.compile(rf"(?i:{words}){_THEN_LETTER}")
-    for words in ("answer|antwort|réponse|respuesta|答案|정답|답", "option|choice|选项|选择|选")
+    _after(_ANSWER),
+    re.compile(rf"(?<![A-Za-z0-9])([A-Z]){_CLOSE} ?(?i:{_RIGHT})"),
+    _after(rf"(?:correct|right|best|正确|正確)的? ?(?:{_OPTION}|one)|{_CHOOSE}"),
+    _after(_OPTION),
 ]
 
 
@@ -25,17 +57,47 @@ def choice_match(sample: Sample, answer: str) -> float:
 
 def chosen_option(answer: str, choices: Sequence[str]) -> str | None:
     """The option that an answer names by its letter, or by quoting that option and no other."""
-    text = unicodedata.normalize("NFKC", answer).strip()
+    text = _plain(answer)
     by_letter = dict(zip(LETTERS, choices, strict=False))
-    by_text = {unicodedata.normalize("NFKC", c).strip().casefold().rstrip(".。"): c for c in choices}
-    if text not in by_letter and (whole := by_text.get(text.casefold().rstrip(".。"))):
-        return whole  # before the letters: "E. coli" is not option E
-    echoes_options = sum(bool(_OPENING_LETTER.match(line)) for line in text.splitlines()) > 1
-    announced = (match for pattern in _ANNOUNCEMENTS for match in pattern.finditer(text))
-    for match in (None if echoes_options else _OPENING_LETTER.match(text), *announced):
-        if match and match[1] in by_letter:
-            return by_letter[match[1]]
+    by_text = {_key(choice): choice for choice in choices}
+    replies = {_plain(f"{letter}. {choice}"): choice for letter, choice in by_letter.items()}
+    for whole in filter(None, (text, last_boxed(text))):
+        # Before the letters: "E. coli" is not option E.
+        if option := replies.get(whole) or by_letter.get(whole) or by_text.get(_key(whole)):
+            return option
+    for letter in _letters(_without_lettered_options(text, choices)):
+        if letter.upper() in by_letter:
+            return by_letter[letter.upper()]
     # Longest first, so that "red wine" does not also quote "red".
     options = "|".join(map(re.escape, sorted(filter(None, by_text), key=len, reverse=True)))
     quoted = set(re.findall(rf"(?<![a-z0-9])(?<!\d\.)(?:{options})(?![a-z0-9]|\.\d)", text.casefold()))
     return by_text.get(quoted.pop()) if len(quoted) == 1 else None
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip()
+
+
+def _key(text: str) -> str:
+    return _plain(text).casefold().rstrip(".。")
+
+
+def _without_lettered_options(text: str, choices: Sequence[str]) -> str:
+    """The C in "Vitamin C is correct" belongs to an option's text."""
+    for choice in map(_plain, choices):
+        if len(choice) > 2 and re.search(r"(?<![A-Za-z])[A-Z](?![A-Za-z])", choice):
+            text = text.replace(choice, "…")
+    return text
+
+
+def _letters(text: str) -> Iterator[str]:
+    """The letters that a text may be choosing, the surest first."""
+    if boxed := _OPENING_LETTER.match(last_boxed(text) or ""):
+        yield boxed[1]
+    yield from reversed(_FINAL.findall(text))
+    if opening := _OPENING_LETTER.match(text):
+        letters = {match[1] for match in map(_OPENING_LETTER.match, text.splitlines()) if match}
+        if sum(letter.isupper() == opening[1].isupper() for letter in letters) < 2:  # or it lists the options
+            yield opening[1]
+    for pattern in _ANNOUNCEMENTS:
+        yield from pattern.findall(text)

@@ -1,9 +1,10 @@
-"""Score a function call by its name."""
+"""Score function calls by their names."""
 
-from router_core.data.calls import called_endpoints
 from router_core.data.sample import Sample
+from router_core.evaluation.scorers.call import wanted_and_made
 
 
 def endpoint_match(sample: Sample, answer: str) -> float:
-    """1 if the answer calls the same functions as the gold answer. Arguments do not count."""
-    return float(called_endpoints(answer) == called_endpoints(sample.answer))
+    """1 if the answer calls the gold answer's functions, in any order, and no other."""
+    wanted, made = (sorted(call.name for call in calls) for calls in wanted_and_made(sample, answer))
+    return float(wanted == made)

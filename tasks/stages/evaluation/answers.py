@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
 from router_core.data.sample import Split, StudySample
+from router_core.evaluation.automatic import choose_scorers
 from router_core.evaluation.scoring import majority_answer
 from router_core.experts.config import ExpertsConfig
 from router_core.experts.generation import generate
@@ -100,14 +101,17 @@ class MajorityAnswers(Step):
     adapter = None
 
     samples: Samples
+    from_data: Annotated[bool, AddedLater(False)] = False
+    """Whether to guess for the scorers that the data calls for, such as a whole call and not only a name."""
 
     def build(self, workspace: Workspace, out: Path) -> None:
         samples = self.samples.load(workspace)
         train, test = ([s for s in samples if s.split == split] for split in ("train", "test"))
-        guesses = {
-            kind: majority_answer([s for s in train if (s.source, s.format) == kind])
-            for kind in {(s.source, s.format) for s in test}
-        }
+        guesses = {}
+        for source in {s.source for s in test}:
+            for format, scorer in choose_scorers([s for s in samples if s.source == source]).items():
+                own = [s for s in train if (s.source, s.format) == (source, format)]
+                guesses[source, format] = majority_answer(own, scorer if self.from_data else None)
         _write(out, test, [guesses[sample.source, sample.format] for sample in test])
 
 
@@ -120,7 +124,11 @@ class SystemAnswers(NamedTuple):
 
 
 def generate_answers(
-    systems: Sequence[System], backbone: BackboneConfig, config: ExpertsConfig, vllm: VllmConfig
+    systems: Sequence[System],
+    backbone: BackboneConfig,
+    config: ExpertsConfig,
+    vllm: VllmConfig,
+    from_data: bool = False,
 ) -> list[SystemAnswers]:
     def answer(system: System, expert: Expert) -> Answers:
         size = config.generation_batch_size
@@ -133,7 +141,7 @@ def generate_answers(
 
     def by_expert(system: System) -> ByExpert:
         if not system.experts:
-            return {system.name: MajorityAnswers(system.samples)}
+            return {system.name: MajorityAnswers(system.samples, from_data)}
         return {expert_id: answer(system, expert) for expert_id, expert in system.experts.items()}
 
     return [SystemAnswers(system, by_expert(system)) for system in systems]

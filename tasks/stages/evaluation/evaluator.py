@@ -22,9 +22,10 @@ class Evaluator:
     experts: ExpertsConfig
     vllm: VllmConfig
     scorer: Extension | None
+    """None chooses the scorers from the data."""
     judge: EndpointConfig | None
     seed: int
 
     def __call__(self, systems: Sequence[System]) -> list[tuple[Scores, Columns]]:
-        answers = generate_answers(systems, self.backbone, self.experts, self.vllm)
+        answers = generate_answers(systems, self.backbone, self.experts, self.vllm, self.scorer is None)
         return score_answers(answers, self.scorer, self.judge, self.vllm, self.seed)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +10,8 @@ from router_core.data.sample import Split, StudySample
 from router_core.endpoint.config import EndpointConfig
 from router_core.evaluation.bootstrap import bootstrap_mean
 from router_core.evaluation.judge import JUDGE
-from router_core.evaluation.scorers import graded_scorers
-from router_core.evaluation.scoring import score_answer
+from router_core.evaluation.scorers import graded_scorers, is_by_format
+from router_core.evaluation.scoring import SourceScorers, score_answer, side_scores
 from router_core.extensions import Extension
 from router_core.settings import AddedLater
 from router_core.vllm.config import VllmConfig
@@ -38,8 +37,9 @@ class Scores(Step):
     name: str = field(compare=False)
     split: Split = "test"
     scorer: Annotated[Extension | None, AddedLater(None)] = None
-    """By default, each sample's format chooses the scorer."""
     limit: Annotated[int | None, AddedLater(None)] = None
+    from_data: Annotated[bool, AddedLater(False)] = False
+    """Whether each source's gold answers choose its scorers. If not, `scorer` or else the format does."""
 
     @property
     def label(self) -> str:
@@ -50,14 +50,27 @@ class Scores(Step):
         for verdict in read_table(self.verdicts.artifact(workspace), "verdicts") if self.verdicts else ():
             given[verdict["sample_id"]] |= {**verdict, "scorer": JUDGE}
         samples = self.samples.of_split(workspace, self.split)[: self.limit]
+        automatic = _scorers_by_source(self.samples.load(workspace)) if self.from_data else {}
         for sample in samples:
-            if "scorer" not in (row := given[sample.sample_id]):
+            if "scorer" in (row := given[sample.sample_id]):
+                continue
+            if self.from_data:
+                row["scorer"], row["score"] = automatic[sample.source].score(sample, row["answer"])
+            else:
                 row["scorer"], row["score"] = score_answer(sample, row["answer"], self.scorer)
         write_scores(out, samples, given, self.seed)
 
     def load(self, workspace: Workspace) -> dict[str, dict[str, Any]]:
         """Each question's scored answer."""
         return {row["sample_id"]: row for row in read_table(self.artifact(workspace), "answers")}
+
+
+def _scorers_by_source(samples: Sequence[StudySample]) -> dict[str, SourceScorers]:
+    """From the rows of all splits, so that validation and test answers are scored alike."""
+    sources = defaultdict(list)
+    for sample in samples:
+        sources[sample.source].append(sample)
+    return {name: SourceScorers.of(rows) for name, rows in sources.items()}
 
 
 def score_answers(
@@ -68,6 +81,7 @@ def score_answers(
     seed: int,
 ) -> list[tuple[Scores, Columns]]:
     """Each system's scores. If there is a `judge`, it scores all answers except function calls."""
+    from_data, scorer = scorer is None, None if is_by_format(scorer) else scorer
     scores = []
     for system, by_expert in answers:
         samples, name, split, limit = system.samples, system.name, system.split, system.limit
@@ -76,9 +90,8 @@ def score_answers(
             if judge
             else None
         )
-        scores.append(
-            (Scores(samples, by_expert, verdicts, seed, name, split, scorer, limit), system.columns)
-        )
+        step = Scores(samples, by_expert, verdicts, seed, name, split, scorer, limit, from_data)
+        scores.append((step, system.columns))
     return scores
 
 
@@ -87,14 +100,20 @@ def write_scores(
 ) -> None:
     """Write the scored answers, and their means by source and scorer."""
     groups: dict[tuple[str, str], list[tuple[float | None, str]]] = defaultdict(list)
+    right_or_wrong: dict[str, list[tuple[float | None, str]]] = defaultdict(list)
+    graded = graded_scorers()
     for sample in samples:
         row = scored[sample.sample_id]
-        for source in (sample.source, OVERALL):
-            groups[source, row["scorer"]].append((row["score"], sample.unit))
-    graded = graded_scorers()
-    exact = [own for (source, scorer), own in groups.items() if source == OVERALL and scorer not in graded]
-    if len(exact) > 1:  # the paper's average, over all answers that are either right or wrong
-        groups[OVERALL, "accuracy"] = list(chain(*exact))
+        for scorer, score in (
+            (row["scorer"], row["score"]),
+            *side_scores(sample, row["answer"], row["scorer"]),
+        ):
+            for source in (sample.source, OVERALL):
+                groups[source, scorer].append((score, sample.unit))
+        if row["scorer"] not in graded:
+            right_or_wrong[row["scorer"]].append((row["score"], sample.unit))
+    if len(right_or_wrong) > 1:  # the paper's average
+        groups[OVERALL, "accuracy"] = [answer for own in right_or_wrong.values() for answer in own]
     means = ({"source": s, "scorer": scorer, **_mean(own, seed)} for (s, scorer), own in groups.items())
     write_table(out, "answers", scored.values())
     write_table(out, "scores", means)

@@ -1,0 +1,44 @@
+"""Score whole function calls: their names and their arguments."""
+
+from typing import Any
+
+from router_core.data.calls import Call, read_calls
+from router_core.data.sample import Sample
+
+_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+
+
+def call_match(sample: Sample, answer: str) -> float:
+    """1 if the answer makes the gold answer's calls, in any order, and no other."""
+    wanted, made = wanted_and_made(sample, answer)
+    if len(wanted) != len(made):
+        return 0.0
+    for call in wanted:
+        same = (
+            i for i, own in enumerate(made) if own.name == call.name and _same(call.arguments, own.arguments)
+        )
+        if (index := next(same, None)) is None:
+            return 0.0
+        del made[index]
+    return 1.0
+
+
+def wanted_and_made(sample: Sample, answer: str) -> tuple[list[Call], list[Call]]:
+    """The gold answer's calls, and the answer's. The gold calls stand in for tools that the row lacks."""
+    wanted = read_calls(sample.answer)
+    return wanted, read_calls(answer, [*sample.tools, *map(_as_tool, wanted)])
+
+
+def _as_tool(call: Call) -> dict[str, Any]:
+    arguments = call.arguments if isinstance(call.arguments, dict) else {}
+    properties = {key: {"type": _TYPES.get(type(value))} for key, value in arguments.items()}
+    return {"name": call.name, "parameters": {"properties": properties}}
+
+
+def _same(wanted: Any, given: Any) -> bool:
+    """As in JSON: 2 equals 2.0, but not "2", and 1 is not true."""
+    if isinstance(wanted, dict) and isinstance(given, dict):
+        return wanted.keys() == given.keys() and all(_same(wanted[key], given[key]) for key in wanted)
+    if isinstance(wanted, list) and isinstance(given, list):
+        return len(wanted) == len(given) and all(map(_same, wanted, given))
+    return wanted == given and isinstance(wanted, bool) == isinstance(given, bool)
