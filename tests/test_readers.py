@@ -241,7 +241,7 @@ def test_every_real_file_reads_unaided_or_with_the_reader_that_its_error_names(r
                 assert [s.user_turn.split() for s in samples] == turns
             else:
                 assert [s.question for s in samples] == [r.get("utt") or r["question"] for r in lines(path)]
-    assert asked == {"dolly", "delucionqa", "massive"}
+    assert asked == {"delucionqa", "massive"}
 
 
 def test_cmmlu_reads_the_test_folder_of_its_archive(hub):

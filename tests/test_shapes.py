@@ -20,8 +20,11 @@ ASK, SAY = turn("user", "Why?"), turn("assistant", "So.")
 PLAIN, LONG = Sample("Why?", "So."), Sample("Why?", "So.", history=[SYSTEM, HI, HELLO])
 COLOURS = Sample("Sky?", "blue", "mcq", choices=["red", "blue"])
 CALL = {"name": "weather", "arguments": {"city": "Köln"}}
-CALLED = Sample("Why?", json.dumps(CALL, ensure_ascii=False), "call", tools=[{"name": "weather"}])
-TOOL_CALL = {"id": "1", "type": "function", "function": CALL | {"arguments": json.dumps(CALL["arguments"])}}
+CALLING = turn("assistant", "", tool_calls=[{"type": "function", "function": CALL}])
+CALLED = Sample(
+    "Why?", json.dumps(CALL, ensure_ascii=False), "call", tools=[{"name": "weather"}], message=CALLING
+)
+TOOL_CALL = {"type": "function", "function": CALL | {"arguments": json.dumps(CALL["arguments"])}}
 SPOKEN = {"system": "system", "user": "human", "assistant": "gpt"}
 SHAPES = [
     ({"prompt": "Why?", "completion": "So."}, PLAIN),
@@ -42,15 +45,16 @@ SHAPES = [
     ({"instruction": "Add.", "input": "1, 2", "output": "3"}, Sample("Add.\n\n1, 2", "3")),
     ({"instruction": "Who?", "context": "Ada ran.", "response": "Ada"}, Sample("Ada ran.\n\nWho?", "Ada")),
     ({"system": "Be kind.", "instruction": "Why?", "output": "So.", "history": [["Hi", "Hello"]]}, LONG),
-    ({"messages": [SYSTEM, HI, HELLO, ASK, SAY]}, LONG),
+    ({"messages": [SYSTEM, HI, HELLO | {"weight": 0}, ASK, SAY]}, LONG),
     ({"messages": json.dumps([turn("user", [{"type": "text", "text": "Why?"}]), SAY])}, PLAIN),
     ({"prompt": "Hi", "messages": [ASK, SAY, HI, HELLO | {"weight": 0}]}, PLAIN),
     ({"prompt": [SYSTEM, HI, HELLO, ASK], "completion": [SAY]}, LONG),
     (
         {
             "conversations": [
-                {"from": SPOKEN[t["role"]], "value": t["content"]} for t in (SYSTEM, HI, HELLO, ASK, SAY)
-            ]
+                {"from": SPOKEN[t["role"]], "value": t["content"]} for t in (SYSTEM, HI, HELLO, ASK)
+            ],
+            "answer": "So.",
         },
         LONG,
     ),
@@ -87,25 +91,27 @@ def test_a_usual_shape_needs_no_mapping(tmp_path, row, expected):
     assert read_samples(tmp_path / "a.parquet") == [expected]
 
 
-def test_a_chat_gives_its_last_exchange_or_all_and_says_what_is_unused(tmp_path, caplog):
+def test_a_chat_can_give_only_its_replies_to_users_and_says_what_is_unused(tmp_path, caplog):
     calling = turn("assistant", None, tool_calls=[TOOL_CALL])
     chat = [ASK, calling, turn("tool", "rain", tool_call_id="1"), SAY, HI, HELLO, turn("user", "Bye")]
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}, {"messages": [SYSTEM, ASK]}])
-    (last,) = read_samples(path)
+    (last,) = read_samples(path, turns="last")
     assert (last.question, last.answer, last.history[1]["tool_calls"][0]["function"]) == ("Hi", "Hello", CALL)
     assert split_chat(chat[:5]) == (last.history, last.question)  # a server renders it as training did
     assert "1 row truncated (line 1): the turns after" in caplog.text
     assert "1 row skipped (line 2): no user turn has an assistant's reply" in caplog.text
 
-    first, second = read_samples(path, turns="all")
+    first, second = read_samples(path, turns="user")
     assert (first.answer, second.history) == (CALLED.answer, last.history)
     assert first.group == second.group is not None
 
 
-def test_a_picture_in_a_chat_is_not_dropped_silently(tmp_path):
+def test_a_server_keeps_a_clients_text_as_text_and_refuses_a_picture():
+    tagged = turn("assistant", '<think>a</think><tool_call>{"name": "f"}</tool_call>')
+    assert split_chat([HI, tagged, ASK])[0] == [HI, tagged]
     content = [{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "x"}}]
-    with pytest.raises(InputError, match=r"line 1: .*text parts"):
-        read_samples(write_jsonl(tmp_path / "a.jsonl", [{"messages": [turn("user", content), SAY]}]))
+    with pytest.raises(InputError, match="text parts"):
+        split_chat([turn("user", content)])
 
 
 def test_what_was_understood_is_said(tmp_path, caplog):

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, signature
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 from typer import Option
 
 from router_core.data.choices import Reading
+from router_core.data.exchanges import Turns
 from router_core.data.readers import ReaderName
 from router_core.errors import InputError
 
@@ -17,7 +18,8 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
         list[str],
         "FIELD=NAME",
         "Which column holds a field, such as question=Prompt. Fields include question, answer, choices, "
-        "messages, language and topic. Repeat it to join several columns.",
+        "messages, context, language and topic. Repeat it to join several columns. Leave out the name, as "
+        "in context=, to ignore a column.",
     ),
     "answer_as": (
         Reading,
@@ -29,7 +31,17 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "delimiter": (str, None, "The delimiter of a CSV file."),
     "quoted": (bool, None, "Whether double quotes enclose cells."),
     "sheet": (str, None, "Read only this sheet of a workbook."),
-    "turns": (Literal["last", "all"], None, "Which replies of a chat to learn. Default: the last."),
+    "turns": (
+        Turns,
+        None,
+        "Which assistant turns of a chat to learn: all, the replies to a user, or the last such reply. "
+        "Default: all.",
+    ),
+    "unwrap": (
+        bool,
+        None,
+        "Whether an answer that is a list or an object only wraps the text to learn. Default: inferred.",
+    ),
     "max_bad_rows": (
         float,
         "SHARE",

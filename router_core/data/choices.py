@@ -1,14 +1,23 @@
-"""Work out which option each answer in a multiple-choice file refers to."""
+"""Read the options of multiple-choice questions, and work out which one each answer refers to."""
 
 import re
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
+from unicodedata import normalize
 
+from router_core.data.cells import as_text, nested
 from router_core.data.sample import LETTERS
 from router_core.errors import InputError
 
 Reading = Literal["text", "label", "index0", "index1"]
+
+# Without a space, "B:C" is a ratio and "B.C." is a word. Before a Korean particle, "(B)" cites the passage.
+_LETTERED = re.compile(
+    r"[(（]?(?P<letter>[A-ZＡ-Ｚ])(?:[)）、．：]|[.:] |\.(?![A-Za-z]\.))"
+    r"(?!(?:[은는이가의을를와과도]|에서?는?),? )\s*(?P<text>.+)",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -36,16 +45,45 @@ class Marked:
         if reading == "label":
             by_label = dict(zip(LETTERS, texts, strict=False))
             by_label |= {label.upper(): text for label, text in self.options.items()}
-            return by_label.get(self.answer.strip().strip("().").upper())
+            return by_label.get(self.answer.strip().strip("().（）、").upper())
         by_number = {str(number): text for number, text in enumerate(texts, int(reading == "index1"))}
         # Pandas writes 1 as 1.0 in a column with missing values.
         return by_number.get(self.answer.strip().removesuffix(".0"))
 
 
 def without_letter(text: str, letter: str) -> str | None:
-    """Strip the letter from a text such as "B. Paris" or "(B) Paris". None if it has no such prefix."""
-    found = re.fullmatch(rf"\(?{re.escape(letter)}[.):] +(.+)", text.strip(), re.DOTALL)
-    return found and found[1]
+    """Strip the letter from a text such as "B. Paris" or "(B)Paris". None if it has no such prefix."""
+    found = _LETTERED.fullmatch(text.strip())
+    return found["text"] if found and normalize("NFKC", found["letter"]) == letter else None
+
+
+def read_options(columns: dict[str, Any]) -> dict[str, str]:
+    """A row's options by label, from one column or from one column per option."""
+    found: Any = columns
+    if len(columns) == 1:
+        found = _by_label(nested("choices", next(iter(columns.values())), list, dict))
+    if len(found) > len(LETTERS):
+        raise InputError(f"{len(found)} choices are more than the {len(LETTERS)} letters that name them.")
+    labelled = found if isinstance(found, dict) else dict(zip(LETTERS, found, strict=False))
+    if any(isinstance(option, list | dict) for option in labelled.values()):
+        raise InputError("each choice must be text.")
+    options = {str(label): as_text(option) for label, option in labelled.items()}
+    # Drop only trailing empty options: dropping an earlier one would shift the letters and numbers.
+    while options and not options[next(reversed(options))].strip():
+        options.popitem()
+    # If every option starts with its own letter, strip it, or the prompt would show the letter twice.
+    lettered = [without_letter(text, letter) for letter, text in zip(LETTERS, options.values(), strict=False)]
+    return options if None in lettered else dict(zip(options, map(str, lettered), strict=True))
+
+
+def _by_label(choices: Any) -> Any:
+    """Parse options that come with labels, as in ARC: two parallel lists, or one object per option."""
+    match choices:
+        case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
+            return dict(zip(map(str, labels), texts, strict=True))
+        case [{"label": _, "text": _}, *_] if all(isinstance(option, dict) for option in choices):
+            return {str(option.get("label")): option.get("text") for option in choices}
+    return choices
 
 
 def right_options(questions: list[Marked], reading: Reading | None) -> list[str | InputError]:

@@ -1,18 +1,27 @@
 """Match a file's columns to the fields of a sample."""
 
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from itertools import takewhile
 from string import ascii_lowercase
 
+from router_core.data.column_names import named, plain_name
+from router_core.data.contents import Contents
+from router_core.data.flag_columns import drop_columns, keep_columns
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 
-# The fields of `Sample`, plus a whole chat (`messages`) and a system prompt (`system`).
-FIELDS = (*(field.name for field in fields(Sample)), "messages", "system")
-JOINABLE = ("question", "choices")
+# The fields of `Sample`, and the other things that a column can hold.
+FIELDS = (
+    *(field.name for field in fields(Sample)),
+    *("messages", "system", "context", "reasoning", "rejected", "keep", "drop", "media"),
+)
+JOINABLE = ("question", "choices", "context", "keep", "drop", "media")
+# For these fields, a column's name is enough.
+_BY_NAME = (
+    *("format", "id", "choices", "history", "tools", "language", "topic", "group", "split", "metadata"),
+    *("tool_turns", "messages", "system"),
+)
 
 # A column with the field's own name takes priority. Otherwise a file may have only one of these aliases.
 _ALIASES = {
@@ -33,6 +42,22 @@ _CORRECT_OPTION_COLUMNS = (
     "label",
 )
 _PASSAGES = ("context", "passage", "paragraph")
+_MAYBE_CHATS = ("chat", "dialog", "dialogue", "segments", "text")
+_CHOSEN = ("chosen", "chosen response", "response chosen", "preferred output", "preferred completion")
+_REJECTED = (
+    *("rejected", "rejected response", "response rejected"),
+    *("non preferred output", "non preferred completion"),
+)
+_REASONING = (
+    "reasoning content",
+    "reasoning",
+    "thinking",
+    "thought",
+    "chain of thought",
+    "cot",
+    "complex cot",
+)
+_MEDIA = [f"{kind}{end}" for kind in ("image", "audio", "video") for end in ("", "s", "url", "path", "file")]
 _OPTION_SERIES = [
     [f"{prefix}{mark}" for mark in marks]
     for prefixes, marks in (
@@ -44,75 +69,108 @@ _OPTION_SERIES = [
 ]
 
 
-def plain_name(column: str) -> str:
-    """Normalise a column name: ignore letter case, spaces and separators."""
-    return re.sub(r"[\s_\-().:\u200b\ufeff]", "", unicodedata.normalize("NFKC", column)).casefold()
+def match_columns(
+    found: Sequence[str], mapping: Mapping[str, list[str] | None], contents: Contents | None = None
+) -> dict[str, list[str]]:
+    """Return the columns for each field: those given in `mapping`, or else those with a common name.
 
-
-def match_columns(found: Sequence[str], mapping: Mapping[str, list[str] | None]) -> dict[str, list[str]]:
-    """Return the columns for each field: those given in `mapping`, or else those with a common name."""
+    Some names have several meanings. Those columns are used only if their `contents` fit.
+    """
+    contents = contents or Contents([])
     matched = {
         field: [_mapped(field, name, found) for name in names] for field, names in mapping.items() if names
     }
-    unmapped = [column for column in found if not any(column in names for names in matched.values())]
-    guessed = {
-        field: _guess(field, unmapped)
-        for field in FIELDS
-        if field not in mapping and field not in ("question", "answer")
-    }
-    matched = {field: names for field, names in (guessed | matched).items() if names}
 
-    stated = {"question", "answer"} <= {*mapping, *map(plain_name, unmapped)}
-    if "messages" in matched and ("messages" in mapping or not (stated or "question" in mapping)):
-        reply = matched.get("answer") or _named(["answer"], unmapped)  # for a chat that ends with a user turn
-        return matched | ({"answer": reply} if reply else {})
-    matched.pop("messages", None)
-    matched["question"] = matched.get("question") or _question(unmapped)
-    matched["answer"] = matched.get("answer") or _answer(unmapped, "choices" in matched)
-    for field in ("question", "answer"):
-        if not matched[field]:
-            raise _missing(field, field, found)
-    return matched
+    def unused() -> list[str]:
+        return [column for column in found if not any(column in names for names in matched.values())]
+
+    def guess(field: str, columns: list[str]) -> None:
+        if field not in mapping and field not in matched and columns:
+            matched[field] = columns
+
+    stated = {"question", "answer"} <= {*mapping, *map(plain_name, unused())}
+    for field in _BY_NAME:
+        guess(field, [] if field in mapping else _guess(field, unused()))
+    chosen, rejected = named(_CHOSEN, unused())[:1], named(_REJECTED, unused())[:1]
+    answered = "answer" in mapping or named(["answer", *_ALIASES["answer"]], unused())
+    are_flags = answered and all(map(contents.is_flag, chosen + rejected))
+    if (chosen or "answer" in mapping) and (rejected or "rejected" in mapping) and not are_flags:
+        guess("answer", chosen)
+        guess("rejected", rejected)
+
+    if "messages" not in mapping and (stated or "question" in mapping):
+        matched.pop("messages", None)
+    elif "answer" not in mapping and not named(["question", "input", *_ALIASES["question"]], unused()):
+        guess("messages", [*filter(contents.is_chat, named(_MAYBE_CHATS, unused()))][:1])
+    if "messages" in matched:  # a chat that ends with a user turn has its reply in another column
+        replies = ("answer", "completion", "response", "output", "chosen")
+        guess("answer", named(replies, unused())[:1] if contents.lacks_reply(matched["messages"][0]) else [])
+    else:
+        if "question" not in mapping and (asked := _question(unused())):
+            matched["question"] = asked
+            guess("context", named(_PASSAGES, unused()))
+            guess("context", [*filter(contents.is_prose, named(["article"], unused()))])
+        if "answer" not in matched:
+            guess("answer", _answer(unused(), "choices" in matched, contents))
+        guess("question", [*filter(contents.is_chat, named(["chosen"], unused()))])
+        if "question" not in matched and not _includes_prompt(matched, unused(), contents):
+            raise _missing("question", "question", found)
+        if "answer" not in matched:
+            raise _missing("answer", "answer", found)
+        if "question" in matched:
+            matched["question"] = matched.pop("context", []) + matched["question"]
+
+    guess("message", [*filter(contents.is_chat, named(["message"], unused()))])
+    guess("reasoning", [*filter(contents.is_prose, named(_REASONING, unused()))][:1])
+    guess("media", named(_MEDIA, unused()))
+    guess("drop", drop_columns(unused(), contents))
+    if "keep" not in mapping:
+        guess("keep", keep_columns(unused(), matched, contents))
+    return {field: matched[field] for field in FIELDS if field in matched}
+
+
+def _includes_prompt(matched: dict[str, list[str]], unused: list[str], contents: Contents) -> bool:
+    """Whether the answer's column also holds the question."""
+    if "answer" not in matched:
+        return False
+    implicit = "rejected" in matched and not any(map(contents.is_prose, unused))
+    return implicit or contents.is_whole_chat(matched["answer"][0])
 
 
 def _guess(field: str, found: Sequence[str]) -> list[str]:
-    named = _named([field], found) or _one_of(field, _ALIASES.get(field, ()), found)
-    if named or field != "choices":
-        return named
+    own = named([field], found) or _one_of(field, _ALIASES.get(field, ()), found)
+    if own or field != "choices":
+        return own
     names = set(map(plain_name, found))
     longest = max((list(takewhile(names.__contains__, series)) for series in _OPTION_SERIES), key=len)
-    return _named(longest, found) if len(longest) > 1 else []
+    return named(longest, found) if len(longest) > 1 else []
 
 
 def _question(found: Sequence[str]) -> list[str]:
-    """The question column, with any passage columns before it and any `input` column after it."""
-    asked = _guess("question", found) + _named(["input"], found)
-    return asked and _named(_PASSAGES, found) + asked
+    """The question column, with any `input` column after it."""
+    return _guess("question", found) + named(["input"], found)
 
 
-def _answer(found: Sequence[str], has_choices: bool) -> list[str]:
+def _answer(found: Sequence[str], has_choices: bool, contents: Contents) -> list[str]:
+    """The answer's column. A second column serves the rows in which the first is empty."""
     keys = _CORRECT_OPTION_COLUMNS if has_choices else ()
-    return _named(["answer"], found) or _one_of("answer", keys, found) or _guess("answer", found)
+    if own := named(["answer"], found):
+        if contents.is_empty(own[0]):
+            return named([*keys, *_ALIASES["answer"], "label"], found)[:1] or own
+        return own + (named(keys, found)[:1] if contents.has_blanks(own[0]) else [])
+    rare = named(["completions", "generation"], found)
+    rare += [c for c in named(_CHOSEN, found) if contents.is_prose(c) or contents.is_chat(c)]
+    return _one_of("answer", keys, found) or _guess("answer", found) or rare[:1]
 
 
 def _one_of(field: str, names: Sequence[str], found: Sequence[str]) -> list[str]:
-    if len(columns := _named(names, found)) > 1:
+    if len(columns := named(names, found)) > 1:
         raise InputError(f"any of {columns} may hold the {field}. Choose one with {_mapping_hint(field)}.")
     return columns
 
 
-def _named(names: Sequence[str], found: Sequence[str]) -> list[str]:
-    columns = []
-    for name in map(plain_name, names):
-        matches = [column for column in found if plain_name(column) == name]
-        if len(matches) > 1:
-            raise InputError(f"the columns {matches} differ only in case or spaces. Keep one of them.")
-        columns += matches
-    return columns
-
-
 def _mapped(field: str, name: str, found: Sequence[str]) -> str:
-    if not (columns := [name] if name in found else _named([name], found)):
+    if not (columns := [name] if name in found else named([name], found)):
         raise _missing(field, name, found)
     return columns[0]
 

@@ -1,213 +1,107 @@
-"""Convert a row's raw values into the fields of a sample."""
+"""Convert a row's cells into samples."""
 
-import json
-import math
+import hashlib
 from dataclasses import dataclass, replace
-from typing import Any
 
 from router_core.data.calls import endpoints, is_call
-from router_core.data.chats import Exchange, Turn, exchanges, read_turn
-from router_core.data.choices import Marked, without_letter
-from router_core.data.columns import plain_name
+from router_core.data.cells import Cells, as_json, as_text, ignore_hint, nested, value_of
+from router_core.data.choices import Marked, read_options
+from router_core.data.exchanges import Exchange, Turns, exchanges
+from router_core.data.flags import check_row
 from router_core.data.json_files import decoded
+from router_core.data.omissions import reply_place
+from router_core.data.row_chats import RowChat, read_chat
 from router_core.data.rows import NoSample
-from router_core.data.sample import LETTERS, SPLITS, Format, Sample, Split
+from router_core.data.sample import SPLITS, Format, Sample, Split
 from router_core.errors import InputError
 
 _SPLIT_NAMES: dict[str, Split] = {split: split for split in SPLITS}
 _SPLIT_NAMES |= {"dev": "validation", "val": "validation", "valid": "validation"}
 
-_TURN_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-
-# A row's values, as {field: {column: value}}. Several columns can fill one field.
-Cells = dict[str, dict[str, Any]]
-
 
 @dataclass(frozen=True)
 class Parsed:
-    sample: Sample
+    """What one row gives."""
+
+    samples: list[Sample]
+    shape: str
     marked: Marked | None
-    """For multiple choice: the answer, which still has to be matched to an option."""
+    """For multiple choice: the answer of the only sample, which still has to be matched to an option."""
+    left_out: dict[str, str]
+    """The reason for each reply that is not learned, by its place."""
     cut: str | None
-    """If the end of the row was left out of the sample, the reason to report."""
+    """If the end of the row is in no sample, the reason to report."""
 
 
-def parse_row(
-    where: str, cells: Cells, defaults: dict[str, str | None], every_turn: bool = False
-) -> list[Parsed]:
-    """Parse a row into one sample or, with `every_turn`, into one sample per exchange of a chat."""
-
-    def value(field: str) -> Any:
-        return next(iter(cells.get(field, {}).values()), None)
+def parse_row(where: str, cells: Cells, defaults: dict[str, str | None], turns: Turns = "all") -> Parsed:
+    """Parse a row into one sample per assistant turn that is to be learned."""
 
     def label(field: str) -> str | None:
-        return _text(value(field)).strip() or defaults.get(field)
+        return as_text(value_of(cells, field)).strip() or defaults.get(field)
 
-    system = [{"role": "system", "content": _text(value("system"))}] if label("system") else []
-    earlier, turns = system + _turns("history", value("history")), _chat(cells)
-    found = [_plain_exchange(cells, earlier)] if turns is None else list(exchanges(earlier + turns))
-    if not found:
-        raise NoSample("no user turn has an assistant's reply.")
-    unused = len(earlier + turns) - found[-1].end if turns else 0
-    found = found if every_turn else found[-1:]
-    options = _options(cells.get("choices", {}))
+    check_row(cells)
+    stated = (label("format") or "").lower() or None
+    chat = read_chat(cells, plain_calls=stated != "qa")
+    options = read_options(cells.get("choices", {}))
+    found, left_out = exchanges(chat.entries, "all" if "tool_turns" in cells else turns)
+    if not found and len(left_out) <= 1:
+        raise NoSample(next(iter(left_out.values()), "no user turn has an assistant's reply."))
+    found = found[-1:] if options else found
+
     shared = Sample(
         question="",
         answer="",
         id=label("id"),
         choices=list(options.values()),
-        tools=_objects("tools", value("tools")),
+        tools=chat.tools,
         language=label("language"),
         topic=label("topic"),
-        group=label("group") or (f"chat {found[0].question}" if len(found) > 1 else None),
+        group=label("group"),
         split=_split(label("split")),
-        metadata=_nested("metadata", value("metadata"), dict),
+        metadata=nested("metadata", value_of(cells, "metadata"), dict),
     )
-    parsed = []
-    for one in found:
-        format = _format(label("format") or ("call" if one.is_call else None), one.answer, options)
-        sample = replace(shared, question=one.question, answer=one.answer, history=one.history, format=format)
-        try:
-            _json(vars(sample)).encode()
-        except UnicodeEncodeError:
-            raise InputError(
-                "the text holds half of a surrogate pair, such as a cut emoji. Remove it."
-            ) from None
-        cut = (
-            "the turns after its last reply to a user are not used." if unused and one is found[-1] else None
+    whole = _encoded([entry.turn for entry in chat.entries])
+    _encoded(vars(shared))
+    if len(found) > 1 and shared.group is None:
+        shared = replace(shared, group=f"chat {hashlib.sha256(whole).hexdigest()[:16]}")
+
+    # A chat with calls has text replies too, so `format: call` cannot apply to all of its turns.
+    if stated == "call" and len(found) > 1 and any(is_call(decoded(one.answer)) for one in found):
+        stated = None
+    samples = [
+        replace(
+            shared,
+            question=one.question,
+            answer=(answer := one.answer),
+            history=one.history,
+            tool_turns=one.tool_turns,
+            message=one.reply if one.reply.keys() > {"role", "content"} else {},
+            format=_format(stated or ("call" if "tool_calls" in one.reply else None), answer, options),
         )
-        parsed.append(Parsed(sample, Marked(where, options, one.answer) if format == "mcq" else None, cut))
-    return parsed
+        for one in found
+    ]
+    marked = Marked(where, options, samples[0].answer) if samples and samples[0].format == "mcq" else None
+    reasons = {reply_place(where, number): reason for number, reason in left_out.items()}
+    return Parsed(samples, chat.shape, marked, reasons, _cut(chat, found[-1], turns) if found else None)
 
 
-def _chat(cells: Cells) -> list[Turn] | None:
-    """A row's turns, or None if it is not a chat. A chat is one column, or a prompt and a completion."""
-    answer = next(iter(cells.get("answer", {}).values()), None)
-    reply = _as_turns("the answer", answer)
-    if "messages" in cells:
-        asked = _turns("messages", *cells["messages"].values())
-        if not asked or asked[-1]["role"] != "user":
-            return asked
-    else:
-        parts = [part for part in cells["question"].values() if _text(part).strip()]
-        asked = _as_turns("the question", parts[0]) if len(parts) == 1 else []
-    if not (asked or reply):
-        return None
-    asked = asked or [{"role": "user", "content": _question(cells)}]
-    return asked + (reply or [{"role": "assistant", "content": _text(answer)}])
+def _cut(chat: RowChat, last: Exchange, turns: Turns) -> str | None:
+    if turns == "all" and chat.entries[-1].role != "assistant":
+        return "the turns after its last reply are not used."
+    if turns != "all" and last.end < len(chat.entries):
+        return "the turns after its last reply to a user are not used."
+    return None
 
 
-def _as_turns(field: str, value: Any) -> list[Turn]:
-    """Parse a turn or a list of turns. Any other value gives an empty list."""
-    items = found if isinstance(found := decoded(value), list) else [found]
-    all_turns = all(
-        isinstance(item, dict) and any(keys <= item.keys() for keys in _TURN_KEYS) for item in items
-    )
-    return _turns(field, items) if all_turns else []
-
-
-def _question(cells: Cells) -> str:
-    texts: list[str] = []
-    for column, value in cells["question"].items():
-        passages = value if isinstance(value, list) else [value]
-        if any(isinstance(passage, list | dict) for passage in passages):
-            raise InputError(
-                f"{column!r} is neither text nor a chat. "
-                "Name the question's columns with --column question=NAME."
-            )
-        texts += map(_text, passages)
-    return "\n\n".join(text for text in texts if text.strip())
-
-
-def _plain_exchange(cells: Cells, history: list[Turn]) -> Exchange:
-    ((column, value),) = cells["answer"].items()
-    if plain_name(column) == "answers":  # a list of accepted answers, as in SQuAD
-        value = value.get("text", value) if isinstance(value, dict) else value
-        value = next(iter(value), None) if isinstance(value, list) else value
-    question, answer = _question(cells), _text(value)
-    for field, text in (("question", question), ("answer", answer)):
-        if not text.strip():
-            raise NoSample(f"the {field} is empty.")
-    return Exchange(history, question, answer, is_call=False, end=0)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _text(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bytes):
-        raise InputError("a column holds bytes. Store it as text.")
-    return _json(value) if isinstance(value, bool | list | dict) else str(value)
-
-
-def _nested(field: str, value: Any, *kinds: type) -> Any:
-    """Parse a list or an object. Flat files such as CSV store these as JSON text."""
-    found = decoded(value) if _text(value).strip() not in ("", "null") else kinds[0]()
-    if not isinstance(found, kinds):
-        expected = " or ".join("an array" if kind is list else "an object" for kind in kinds)
-        raise InputError(
-            f"{field} must be {expected} in JSON, not {_text(value)[:80]!r}. {_ignore_hint(field)}"
-        )
-    return found
-
-
-def _ignore_hint(field: str) -> str:
-    return f"To ignore the column, pass --column {field}= or set `columns: {{{field}: null}}`."
-
-
-def _objects(field: str, value: Any) -> list[dict[str, Any]]:
-    items = _nested(field, value, list)
-    if not all(isinstance(item, dict) for item in items):
-        raise InputError(f"each item of {field} must be an object.")
-    return items
-
-
-def _turns(field: str, value: Any) -> list[Turn]:
-    """Parse a list of turns. An item may also be a [question, answer] pair, as in Alpaca's histories."""
-    turns = []
-    for item in _nested(field, value, list):
-        pair = isinstance(item, list) and len(item) == 2
-        turns += (
-            [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
-            if pair
-            else [item]
-        )
-    return [turn for turn in map(read_turn, turns) if turn["role"] != "system" or turn["content"].strip()]
-
-
-def _options(columns: dict[str, Any]) -> dict[str, str]:
-    found: Any = columns
-    if len(columns) == 1:
-        found = _by_label(_nested("choices", next(iter(columns.values())), list, dict))
-    if len(found) > len(LETTERS):
-        raise InputError(f"{len(found)} choices are more than the {len(LETTERS)} letters that name them.")
-    labelled = found if isinstance(found, dict) else dict(zip(LETTERS, found, strict=False))
-    if any(isinstance(option, list | dict) for option in labelled.values()):
-        raise InputError("each choice must be text.")
-    options = {str(label): _text(option) for label, option in labelled.items()}
-    # Drop only trailing empty options: dropping an earlier one would shift the letters and numbers.
-    while options and not options[next(reversed(options))].strip():
-        options.popitem()
-    # If every option starts with its own letter, strip it, or the prompt would show the letter twice.
-    lettered = [without_letter(text, letter) for letter, text in zip(LETTERS, options.values(), strict=False)]
-    return options if None in lettered else dict(zip(options, map(str, lettered), strict=True))
-
-
-def _by_label(choices: Any) -> Any:
-    """Parse options that come with labels, as in ARC: two parallel lists, or one object per option."""
-    match choices:
-        case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
-            return dict(zip(map(str, labels), texts, strict=True))
-        case [{"label": _, "text": _}, *_] if all(isinstance(option, dict) for option in choices):
-            return {str(option.get("label")): option.get("text") for option in choices}
-    return choices
+def _encoded(value: object) -> bytes:
+    try:
+        return as_json(value).encode()
+    except UnicodeEncodeError:
+        raise InputError("the text holds half of a surrogate pair, such as a cut emoji. Remove it.") from None
 
 
 def _format(stated: str | None, answer: str, options: dict[str, str]) -> Format:
-    match stated and stated.lower():
+    match stated:
         case None if options:
             return "mcq"
         case None:
@@ -222,10 +116,10 @@ def _format(stated: str | None, answer: str, options: dict[str, str]) -> Format:
             return "call"
         case "call":
             raise InputError("the format is call, but the answer is not a JSON call with a `name`.")
-    raise InputError(f"the format {stated!r} is none of qa, mcq, call. {_ignore_hint('format')}")
+    raise InputError(f"the format {stated!r} is none of qa, mcq, call. {ignore_hint('format')}")
 
 
 def _split(stated: str | None) -> Split | None:
     if stated is not None and stated.lower() not in _SPLIT_NAMES:
-        raise InputError(f"the split {stated!r} is none of {', '.join(SPLITS)}. {_ignore_hint('split')}")
+        raise InputError(f"the split {stated!r} is none of {', '.join(SPLITS)}. {ignore_hint('split')}")
     return _SPLIT_NAMES[stated.lower()] if stated else None

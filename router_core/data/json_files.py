@@ -82,7 +82,14 @@ def json_items(text: IO[str]) -> Iterator[Row]:
         if array and number > 1 and not stream.skip(","):
             raise InputError(f"not JSON: a comma or the closing ] is missing at line {stream.line}.")
         place = f"item {number} (line {stream.line})"
-        yield _row(place, stream.value(place))
+        try:
+            yield _row(place, stream.value(place))
+        except InputError as error:
+            if array or number > 1 or TOO_LONG not in str(error):
+                raise
+            raise InputError(
+                f'{error} If it wraps the rows, as in {{"data": [...]}}, save only the array.'
+            ) from None
     if stream.peek():
         raise InputError(f"not JSON: something follows the array, at line {stream.line}.")
 
@@ -103,6 +110,7 @@ def unwrapped(rows: list[Row], is_header: IsHeader) -> list[Row]:
 
 
 def _row(place: str, value: Any) -> Row:
+    value = decoded(value)  # a row that was encoded twice
     if not isinstance(value, dict):
         return Row(place, fault=InputError("not a JSON object. Each sample is one object."))
     return Row(place, within_limits(value, place))

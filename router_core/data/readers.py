@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from router_core.data.chats import exchanges, read_turn
 from router_core.data.choices import Marked, Reading
+from router_core.data.exchanges import exchanges
 from router_core.data.json_files import decoded
 from router_core.data.sample import LETTERS, Format
+from router_core.data.turns import read_turns
 from router_core.errors import InputError
 
 ReaderName = Literal[
@@ -80,13 +81,11 @@ def _benchhub(row: Values, origin: Origin) -> Values | None:
 
 def _orca(row: Values, origin: Origin) -> Values:
     messages = decoded(row["messages"])
-    turns = [
-        turn
-        for turn in map(read_turn, messages if isinstance(messages, list) else [])
-        if turn["content"].strip()
-    ]
-    if (first := next(exchanges(turns), None)) is None:
+    entries = read_turns("messages", messages if isinstance(messages, list) else [])
+    found, _ = exchanges([entry for entry in entries if entry.turn["content"].strip()], "user")
+    if not found:
         raise InputError("`messages` holds no user turn with an assistant's answer.")
+    first = found[0]
     return {"history": first.history, "question": first.question, "answer": first.answer}
 
 

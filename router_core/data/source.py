@@ -1,18 +1,19 @@
 """The config of one data source: where its files are, and how to read them."""
 
 import hashlib
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
 from router_core.data.choices import Reading
 from router_core.data.columns import FIELDS, JOINABLE
+from router_core.data.exchanges import Turns
 from router_core.data.files import SUFFIXES, Dialect
 from router_core.data.locations import DataFile, download, find_files, name_of, on_hub
 from router_core.data.readers import READERS, ReaderName
 from router_core.data.sample import Format
 from router_core.errors import error_context, suggest
-from router_core.settings import Several
+from router_core.settings import AddedLater, Several
 from router_core.urls import check_location
 
 
@@ -42,8 +43,10 @@ class SourceConfig(Dialect):
     """The format (qa, mcq or call) of rows that do not specify one. Default: inferred per row."""
     answer_as: Reading | None = None
     """How multiple-choice answers refer to their option. Needed only if the file is ambiguous."""
-    turns: Literal["last", "all"] = "last"
-    """Which exchanges of a chat become samples: only the last one, or all of them."""
+    turns: Turns = "all"
+    """Which assistant turns of a chat are learned: all, the replies to a user, or the last such reply."""
+    unwrap: Annotated[bool | None, AddedLater(None)] = None
+    """Whether an answer such as ["Paris"] or {"text": "Paris"} means the text inside. Default: inferred."""
     max_bad_rows: float | None = Field(default=None, ge=0, le=1)
     """The share of rows that may be malformed. They are skipped. Default: 0, or 0.1 with a `reader`."""
 

@@ -1,0 +1,122 @@
+"""Take answers out of the lists, objects and quotes that some files wrap them in."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from router_core.data.calls import is_call
+from router_core.data.cells import as_text, is_blank, structure, unquoted
+from router_core.data.column_names import plain_name
+from router_core.data.contents import Contents
+from router_core.data.json_files import decoded
+from router_core.data.turns import is_chat, joined
+from router_core.errors import InputError
+
+_TEXT_KEYS = ("text", "answer", "content", "value", "response", "output")
+_NOTE_KEYS = {"answer_start", "answer_end", "rank", "model"}
+_ASKS_FOR_JSON = re.compile(r"json", re.IGNORECASE)
+_ASKS_FOR_LIST = re.compile(r"json|\b(list|array|extract)\b", re.IGNORECASE)
+
+
+def unwrapper(
+    columns: dict[str, list[str]], contents: Contents, unwrap: bool | None
+) -> Callable[[Any], Any] | None:
+    """The function that unwraps a table's answers, or None if they are meant as they are.
+
+    One row cannot decide it: ["Paris"] is a wrapper in one file, and the cities of a text in another.
+    """
+    column = columns["answer"][0]
+    if plain_name(column) == "completions" and "labels" in map(plain_name, columns.get("keep", ())):
+        return _joined_steps
+    if unwrap is not None or plain_name(column) == "answers":
+        return None if unwrap is False else _inner
+    answers = contents.filled(column)
+    if answers and all(unquoted(answer) is not None for answer in answers):
+        return lambda value: _inner(text) if _is_wrapper(structure(text := unquoted(value))) else text
+
+    rows = [(row, found) for row in contents.rows if _is_data(found := structure(row.get(column)))]
+    if not rows:
+        return _decoded_once if any(map(unquoted, answers)) else None
+
+    def mostly_asks(pattern: re.Pattern[str]) -> bool:
+        asking = columns.get("question", []) + columns.get("system", []) + columns.get("messages", [])
+        count = sum(any(pattern.search(str(row.get(name))) for name in asking) for row, _ in rows)
+        return 2 * count > len(rows)
+
+    if "choices" in columns:
+        singles = all(_is_wrapper(found) or _is_index(found) for _, found in rows)
+        return _inner if singles and len(rows) == len(answers) else _decoded_once
+    lists = [row[column] for row, found in rows if isinstance(found, list)]
+    # Among ordinary answers, a text that happens to be a list is the answer to a question about code.
+    by_chance = 2 * len(rows) <= len(answers) and any(isinstance(value, str) for value in lists)
+    if by_chance or mostly_asks(_ASKS_FOR_LIST if lists else _ASKS_FOR_JSON):
+        return _decoded_once
+    if all(_is_wrapper(found) for _, found in rows):
+        return _inner
+    if all(isinstance(found, list) and found and all(map(_is_text, found)) for _, found in rows):
+        raise InputError(
+            f"{column!r} holds lists, such as {as_text(max((found for _, found in rows), key=len))[:80]}. "
+            "If the first item is the answer, pass --unwrap or set `unwrap: true`. "
+            "To learn each list as JSON, pass --no-unwrap or set `unwrap: false`."
+        )
+    return _decoded_once
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, list | dict) and not is_chat(value) and not is_call(value)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, dict) and _is_wrapper(value))
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 1 and isinstance(value[0], int)
+
+
+def _is_wrapper(value: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) == 1 and _is_text(value[0])
+    if not isinstance(value, dict):
+        return False
+    if {"value", "aliases"} <= value.keys():  # TriviaQA
+        return True
+    keys = [
+        k
+        for k, item in value.items()
+        if k not in _NOTE_KEYS and item is not None and (k, item) != ("type", "text")
+    ]
+    if len(keys) != 1 or keys[0] not in _TEXT_KEYS:
+        return False
+    return _is_text(inner := value[keys[0]]) or _is_wrapper(inner) or "answer_start" in value
+
+
+def _inner(value: Any) -> Any:
+    """The first of several accepted answers, or the best ranked one, without its wrappers."""
+    found = structure(value)
+    if not _is_data(found):
+        return _decoded_once(value)
+    if isinstance(found, list):
+        if found and all(
+            isinstance(item, dict) and isinstance(item.get("rank"), int | float) for item in found
+        ):
+            return _inner(min(found, key=lambda item: item["rank"]))
+        inner = next(iter(found), None)
+    elif key := next((key for key in _TEXT_KEYS if key in found), None):
+        inner = found[key]
+    else:
+        return _decoded_once(value)
+    return _inner(inner) if _is_wrapper(inner) or isinstance(inner, list) else inner
+
+
+def _decoded_once(value: Any) -> Any:
+    """JSON that was encoded twice becomes plain JSON text."""
+    text = unquoted(value)
+    return text if text and not isinstance(decoded(text), str) else value
+
+
+def _joined_steps(value: Any) -> Any:
+    steps = structure(value)
+    return (
+        joined(*(as_text(step) for step in steps if not is_blank(step))) if isinstance(steps, list) else value
+    )

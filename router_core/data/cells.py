@@ -1,0 +1,93 @@
+"""Read one cell as text, as a list or an object, or as true or false, however the file stores it."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from typing import Any
+
+from router_core.data.json_files import decoded
+from router_core.data.rows import within_limits
+from router_core.errors import InputError
+
+# A row's values, as {field: {column: value}}. Several columns can fill one field.
+Cells = dict[str, dict[str, Any]]
+
+_BOOLEANS = dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable", "chosen", "correct"), True)
+_BOOLEANS |= dict.fromkeys(("false", "0", "0.0", "no", "bad", "undesirable", "rejected", "incorrect"), False)
+_PYTHON_LITERAL = re.compile(r"\s*[\[{][\[{(\s]*(?:['\"]|True|False)")
+
+
+def value_of(cells: Cells, field: str) -> Any:
+    """The first of a field's cells that is filled."""
+    return next((value for value in cells.get(field, {}).values() if not is_blank(value)), None)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        raise InputError("a column holds bytes. Store it as text.")
+    return "" if is_blank(value) else as_json(value) if isinstance(value, bool | list | dict) else str(value)
+
+
+def as_boolean(value: Any) -> bool | None:
+    """None if the value is no usual spelling of true or false."""
+    return _BOOLEANS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def unquoted(value: Any) -> str | None:
+    """The text inside a JSON string that was encoded once more. None for any other value."""
+    if not (isinstance(value, str) and value.lstrip().startswith('"')):
+        return None
+    try:
+        return str(json.loads(value))
+    except ValueError:
+        return None
+
+
+def structure(value: Any) -> Any:
+    """Parse a list or an object from text: JSON, JSON encoded twice, or a Python literal as pandas writes it.
+
+    Any other value is returned unchanged.
+    """
+    if not isinstance(value, str):
+        return value
+    text = unquoted(value) or value
+    if not isinstance(found := decoded(text), str):
+        return found
+    if not _PYTHON_LITERAL.match(text):
+        return value
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+            found = json.loads(json.dumps(ast.literal_eval(text.strip())))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+    return within_limits(found, "a cell's list or object")
+
+
+def nested(field: str, value: Any, *kinds: type) -> Any:
+    """Parse a cell that must hold a list or an object."""
+    empty = is_blank(value) or (isinstance(value, str) and value.strip() == "null")
+    found = kinds[0]() if empty else structure(value)
+    if not isinstance(found, kinds):
+        expected = " or ".join("an array" if kind is list else "an object" for kind in kinds)
+        raise InputError(
+            f"{field} must be {expected} in JSON, not {as_text(value)[:80]!r}. {ignore_hint(field)}"
+        )
+    return found
+
+
+def ignore_hint(field: str) -> str:
+    return f"To ignore the column, pass --column {field}= or set `columns: {{{field}: null}}`."

@@ -1,0 +1,147 @@
+"""Decide how the rows of one table map to the fields of a sample."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from router_core.data.answers import unwrapper
+from router_core.data.cells import Cells, structure
+from router_core.data.column_names import plain_name
+from router_core.data.columns import MissingColumn, match_columns
+from router_core.data.contents import Contents
+from router_core.data.readers import READERS, Origin, ReaderName
+from router_core.data.rows import NoSample, Row
+from router_core.data.source import SourceConfig
+from router_core.errors import InputError
+
+_GRIDS = (".csv", ".tsv", ".xlsx")
+_NOT_A_NAME = re.compile(r"[\d.,-]+|.*[?？.。!]|.{50,}", re.DOTALL)
+_ADD_HEADER = "add a first line that names the columns, such as `question` and `answer`."
+
+
+@dataclass(frozen=True)
+class Layout:
+    cells: Callable[[dict[str, Any]], Cells]
+    description: str = ""
+    """The columns that are read under another name, and those that are not read."""
+
+
+def is_header(source: SourceConfig, names: list[str], contents: Contents | None = None) -> bool:
+    if source.reader:
+        return set(READERS[source.reader].columns) <= set(names)
+    try:
+        match_columns(names, source.columns, contents)
+    except MissingColumn:
+        # These hold a chat only if their values say so, which is checked once the rows are read.
+        plain = set(map(plain_name, names))
+        return not (contents or source.columns) and ("segments" in plain or {"system", "chat"} <= plain)
+    except InputError:
+        pass
+    return True
+
+
+def flattened(source: SourceConfig, rows: list[Row]) -> Iterator[Row]:
+    """One row per question, for files in SQuAD's layout: articles hold `paragraphs`, which hold `qas`."""
+    for row in rows:
+        key = next((key for key in ("paragraphs", "qas") if key in row.values), None)
+        items = structure(row.values[key]) if key and not is_header(source, [*row.values]) else None
+        if not (isinstance(items, list) and items and all(isinstance(item, dict) for item in items)):
+            yield row
+            continue
+        outer = {name: value for name, value in row.values.items() if name != key}
+        noun = "question" if key == "qas" else "paragraph"
+        yield from flattened(
+            source, [Row(f"{row.place} {noun} {n}", outer | item) for n, item in enumerate(items, 1)]
+        )
+
+
+def layouts(source: SourceConfig, rows: list[Row], stem: str, suffix: str) -> dict[tuple[str, ...], Layout]:
+    """One layout per set of keys, since a JSON file may mix row formats.
+
+    A row that lacks required keys is read with the layout of a complete row.
+    """
+    contents = Contents([row.values for row in rows if row.values])
+    shapes = dict.fromkeys(tuple(values) for values in contents.rows)
+    mapped = source.reader or any(source.columns.values())
+    complete = (
+        {} if mapped else dict.fromkeys(keys for keys in shapes if is_header(source, [*keys], contents))
+    )
+    usual = next(iter(complete), None) or tuple(dict.fromkeys(key for keys in shapes for key in keys))
+    built = {}
+    for keys in {**complete, usual: None} if shapes else ():
+        found = [*filter(None, keys)]
+        try:
+            built[keys] = (
+                _published(source, found, stem) if source.reader else _layout(source, found, contents)
+            )
+        except MissingColumn as error:
+            raise MissingColumn(_advice(error, source, found, suffix)) from None
+    return {keys: built[keys if keys in complete else usual] for keys in shapes}
+
+
+def _layout(source: SourceConfig, found: list[str], contents: Contents) -> Layout:
+    known = _known_reader(source, found)
+    if known and READERS[known].selective:
+        raise InputError(f"some of the file's rows are marked as wrong answers.{_reader_hint(known)}")
+    columns = match_columns(found, source.columns, contents)
+    unwrap = unwrapper(columns, contents, source.unwrap) if "answer" in columns else None
+
+    def cells(row: dict[str, Any]) -> Cells:
+        values = {field: {column: row.get(column) for column in own} for field, own in columns.items()}
+        for field in values.keys() & {"answer", "rejected"}:
+            values[field] = {c: unwrap(value) if unwrap else value for c, value in values[field].items()}
+        return values
+
+    description = [
+        f"{field} from {' + '.join(own)}"
+        for field, own in columns.items()
+        if own != [field] and (field != "messages" or "rejected" in columns or "keep" in columns)
+    ]
+    if unwrap and any(unwrap(answer) != answer for answer in contents.filled(columns["answer"][0])):
+        description.append("answers unwrapped")
+    if unused := [column for column in found if not any(column in own for own in columns.values())]:
+        description.append(f"columns not used: {', '.join(unused)}")
+    return Layout(cells, "; ".join(description))
+
+
+def _published(source: SourceConfig, found: list[str], stem: str) -> Layout:
+    assert source.reader is not None
+    reader = READERS[source.reader]
+    if missing := [name for name in reader.columns if name not in found]:
+        raise MissingColumn(f"{source.reader} needs the columns {missing}, but the file has {found}.")
+
+    def cells(row: dict[str, Any]) -> Cells:
+        values = reader.convert(dict.fromkeys(found) | row, Origin(stem, source.answer_as))
+        if values is None:
+            raise NoSample(f"it is not of the kind that {source.reader} takes.")
+        return {name: {name: value} for name, value in values.items()}
+
+    return Layout(cells, f"read as {source.reader}")
+
+
+def _known_reader(source: SourceConfig, found: list[str]) -> ReaderName | None:
+    """The public data set that has these columns. One column alone, such as `text`, says too little."""
+    fitting = (
+        name for name, reader in READERS.items() if reader.columns[1:] and set(reader.columns) <= set(found)
+    )
+    return None if source.columns or source.reader else next(fitting, None)
+
+
+def _reader_hint(name: str) -> str:
+    return f" It looks like {name}: pass --reader {name}, or set `reader`."
+
+
+def _advice(error: MissingColumn, source: SourceConfig, found: list[str], suffix: str) -> str:
+    if known := _known_reader(source, found):
+        return f"{error}{_reader_hint(known)}"
+    if source.reader or source.columns:
+        return str(error)
+    if suffix in _GRIDS and all(map(_NOT_A_NAME.fullmatch, found)):
+        return f"the file seems to have no header, because it starts with {found}. To read it, {_ADD_HEADER}"
+    if len(found) == 1:
+        return (
+            f"the only column is {found[0]!r}, but an expert learns from questions with answers. "
+            "Save them in two columns, `question` and `answer`, or as a chat in `messages`."
+        )
+    return f"{error} If the file has no header, {_ADD_HEADER}" if suffix in _GRIDS else str(error)

@@ -1,0 +1,61 @@
+"""Find tool calls and results that are written into a turn's text, in Hermes' or Glaive's format."""
+
+import re
+from typing import Any
+
+from router_core.data.calls import endpoints
+from router_core.data.cells import structure
+from router_core.errors import InputError
+
+_CALL = re.compile(r"<(tool_call|functioncall)>(.*?)(?:</\1>|(?=<\1>)|\Z)", re.DOTALL)
+_RESULT = re.compile(r"\s*<tool_response>(.*?)(?:</tool_response>|\Z)", re.DOTALL)
+# Glaive puts the arguments' JSON between single quotes, and does not escape the quotes inside it.
+_QUOTED_ARGUMENTS = re.compile(r"""("arguments"\s*:\s*)'(.*)'(\s*\})$""", re.DOTALL)
+_GLAIVE_RESULT = "FUNCTION RESPONSE:"
+
+
+def split_calls(text: str, has_tools: bool) -> tuple[str, list[Any]]:
+    """Return a reply's prose and its calls. A reply that only talks about the tags has no calls."""
+    prose: list[str] = []
+    calls: list[Any] = []
+    position, fences, counted, end = 0, 0, 0, len(text.rstrip())
+    for block in _CALL.finditer(text):
+        before, body = text[counted : block.start()], _trimmed(block[2])
+        fences, counted = fences + before.count("```"), block.start()
+        found = _parsed(body.removesuffix("<|endoftext|>").strip())
+        in_code = fences % 2 or before.endswith("`")
+        stands_alone = not before.strip() or bool(calls)
+        if endpoints(found) and not in_code and (has_tools or stands_alone or block.end() >= end):
+            prose.append(text[position : block.start()].strip())
+            calls += found if isinstance(found, list) else [found]
+            position = block.end()
+        elif not in_code and body.startswith(("{", "[", "<function")) and (has_tools or stands_alone):
+            raise InputError(f"<{block[1]}> must hold a JSON call with a `name`, not {body[:80]!r}.")
+    if not calls:
+        return text, []
+    rest = text[position:].strip().removesuffix("<|endoftext|>").strip()
+    return "\n\n".join(filter(None, map(_trimmed, [*prose, rest]))), calls
+
+
+def split_results(text: str) -> tuple[list[str], str]:
+    """Return the tool results that a turn starts with, and the text after them."""
+    if text.lstrip().startswith(_GLAIVE_RESULT):
+        return [result.strip() for result in text.split(_GLAIVE_RESULT)[1:]], ""
+    results, position = [], 0
+    while block := _RESULT.match(text, position):
+        results.append(_trimmed(block[1]))
+        position = block.end()
+    return results, text[position:].strip()
+
+
+def _trimmed(body: str) -> str:
+    """Some published files have a backslash and an n where a line break was meant."""
+    return body.strip().removeprefix("\\n").removesuffix("\\n").strip()
+
+
+def _parsed(body: str) -> Any:
+    def without_quotes(found: re.Match[str]) -> str:
+        return found[1] + found[2].replace("\\'", "'") + found[3]
+
+    repaired = structure(_QUOTED_ARGUMENTS.sub(without_quotes, body))
+    return structure(body) if isinstance(repaired, str) else repaired

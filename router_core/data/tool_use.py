@@ -1,0 +1,90 @@
+"""Bring a chat's tools, calls and results into the one shape that chat templates expect."""
+
+from dataclasses import replace
+from typing import Any
+
+from router_core.data.calls import endpoints, is_call
+from router_core.data.cells import nested, structure
+from router_core.data.chats import Turn
+from router_core.data.json_files import decoded
+from router_core.data.tool_lists import Tool, split_tools
+from router_core.data.tool_tags import split_calls, split_results
+from router_core.data.turns import Entry, assistant_turn, joined
+from router_core.errors import InputError
+
+
+def read_tools(value: Any) -> list[Tool]:
+    found = structure(value)
+    tools = [*map(structure, [found] if isinstance(found, dict) and found else nested("tools", value, list))]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise InputError("each item of tools must be an object.")
+    return tools
+
+
+def with_listed_tools(entries: list[Entry], tools: list[Tool]) -> tuple[list[Entry], list[Tool]]:
+    """Move the tools that system prompts list to `tools`."""
+    kept = []
+    for entry in entries:
+        if entry.role == "system":
+            text = entry.turn["content"]
+            glaive = text.startswith("SYSTEM:") or any("<functioncall>" in e.turn["content"] for e in entries)
+            text, listed = split_tools(text, glaive)
+            known = _names(tools)
+            tools = tools + [tool for tool in listed if endpoints(tool)[0] not in known]
+            kept += [replace(entry, turn=entry.turn | {"content": text})] if text else []
+        else:
+            kept.append(entry)
+    return kept, tools
+
+
+def with_calls(entries: list[Entry], tools: list[Tool], plain_calls: bool) -> list[Entry]:
+    """Parse the calls and results in the turns' text. With `plain_calls`, bare JSON can be a call too."""
+    done: list[Entry] = []
+    for entry in entries:
+        last = done[-1] if done else None
+        if entry.role == "assistant":
+            entry = replace(entry, turn=_with_calls(entry.turn, tools, plain_calls))
+            if last and last.role == "assistant" and "tool_calls" in entry.turn:
+                done.pop()
+                entry = Entry(_merged(last.turn, entry.turn), last.flag or entry.flag, entry.in_prompt)
+            done.append(entry)
+        elif entry.role == "tool" or (last and (last.role == "tool" or "tool_calls" in last.turn)):
+            done += [replace(entry, turn=turn) for turn in _results(entry.turn)]
+        else:
+            done.append(entry)
+    return done
+
+
+def _names(tools: list[Tool]) -> set[str]:
+    return {name for tool in tools for name in endpoints(tool)}
+
+
+def _with_calls(turn: Turn, tools: list[Tool], plain_calls: bool) -> Turn:
+    prose, calls = split_calls(turn["content"], bool(tools))
+    if not calls and tools and plain_calls and is_call(found := decoded(prose)):
+        listed = found if isinstance(found, list) else [found]
+        # {"name": "Ada"} is a record, unless a tool has that name.
+        if set(endpoints(listed)) <= _names(tools) or all(
+            call.keys() - {"name", "id", "type"} for call in listed
+        ):
+            prose, calls = "", listed
+    if not calls:
+        return turn
+    # Some exports keep the tagged text beside the parsed calls.
+    return assistant_turn(prose, turn.get("reasoning_content", ""), turn.get("tool_calls", calls))
+
+
+def _merged(first: Turn, second: Turn) -> Turn:
+    return assistant_turn(
+        joined(first["content"], second["content"]),
+        joined(first.get("reasoning_content", ""), second.get("reasoning_content", "")),
+        first.get("tool_calls", []) + second["tool_calls"],
+    )
+
+
+def _results(turn: Turn) -> list[Turn]:
+    results, rest = split_results(turn["content"])
+    if not results:
+        return [turn]
+    own = turn if turn["role"] == "tool" and len(results) == 1 else {"role": "tool"}
+    return [own | {"content": result} for result in results] + ([turn | {"content": rest}] if rest else [])
