@@ -134,6 +134,7 @@ GOOD = '{"question": "q", "answer": "a"}\n'
         ("a.xlsx", GOOD, "not an .xlsx workbook"),
         ("a.csv", "question,answer\nq,a\nwell, then,a\n", "line 3: it has 3 cells"),
         ("a.csv", 'question,answer\n"q,a\nq,a\n', "line 2 has a stray or unclosed quote"),
+        ("a.csv", "ask,answer,note\nq,a,\nr,b,\n", r"the file has \['ask', 'answer', 'note'\]"),
         ("a.csv", "question,answer,answer\nq,a,b\n", "'answer' twice"),
         ("a.csv", "question,answer,topic\nHello, who is it?,A bot,\n", "line 2: it has 4 cells"),
         ("a.tsv", 'question\tanswer\n"open\ta\nq\ta\nsize 5"\ta\n', "line 2 opens a quote.*`quoted`"),

@@ -16,9 +16,10 @@ def find_header(lines: Sequence[list[str]], is_header: IsHeader) -> int | None:
 
 
 def likely_header(lines: Sequence[list[str]]) -> int:
-    """Guess the header, for error messages: the first line with the most common number of filled cells."""
+    """Guess the header: the first line that has at least as many filled cells as most lines."""
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in lines]
-    return filled.index(mode([count for count in filled if count > 1] or [max(filled)]))
+    usual = mode([count for count in filled if count > 1] or [max(filled)])
+    return next(index for index, count in enumerate(filled) if count >= usual)
 
 
 def titles(lines: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
