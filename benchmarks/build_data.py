@@ -9,13 +9,15 @@ import csv
 import json
 import random
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from router_core import Sample, read_samples
-from router_core.data.splits import plain_form, units_of
+from router_core.data.units import plain_form, units_of
 
 Row = dict[str, Any]
 
@@ -95,10 +97,16 @@ def out_of_scope(clinc: str) -> Iterator[Row]:
 
 
 def mix(sources: str) -> Iterator[Row]:
-    """700 rows of each of five unlike tasks. The topic is the task."""
+    """700 rows of each of five unlike tasks. The topic is the task.
+
+    So that a CPU can train on it, the longest questions are left out, and a text answer keeps its opening.
+    """
     for task, (reader, files) in TASKS.items():
         samples = read_samples(Path(sources, task, files), reader=reader)
-        for sample in random.Random(0).sample(samples, 700):
+        drawn = random.Random(0).sample(samples, min(len(samples), 2000))
+        for sample in sorted(drawn, key=lambda sample: max(len(sample.user_turn.encode()), 100))[:700]:
+            if sample.format == "qa":
+                sample = replace(sample, answer=textwrap.shorten(sample.answer, 100, placeholder=""))
             choices = {"choices": sample.choices} if sample.choices else {}
             yield _row(sample, task) | {"format": sample.format, "group": sample.group, **choices}
 
@@ -106,7 +114,7 @@ def mix(sources: str) -> Iterator[Row]:
 def more_test_rows(data: str) -> Iterator[Row]:
     """Split a file 60/10/30 instead of 80/10/10. Translations and repeats of a question stay together."""
     lines = Path(data).read_text(encoding="utf-8").rstrip("\n").split("\n")
-    for line, unit in zip(lines, units_of(read_samples(data)), strict=True):
+    for line, unit in zip(lines, units_of(read_samples(data), "questions"), strict=True):
         share = random.Random(unit).random()
         yield json.loads(line) | {
             "split": "train" if share < 0.6 else "validation" if share < 0.7 else "test"

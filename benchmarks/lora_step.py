@@ -23,7 +23,7 @@ from router_core.backbone.batching import in_batches
 from router_core.clock import now
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import PROJECTIONS, LoraSettings
-from router_core.experts.loss import to_examples
+from router_core.experts.examples import to_examples
 from router_core.experts.training import training_steps
 
 STEPS = 13  # the first step is a warm-up
@@ -48,7 +48,7 @@ class TakeTurns(TrainerCallback):
 def main() -> None:
     samples, backbone, layer = parse_workload(__doc__)
     settings, device = LoraSettings(), backbone.model.device
-    examples = to_examples(backbone, random.Random(0).sample(samples, STEPS * settings.batch_size))
+    examples = to_examples(backbone.prompter, random.Random(0).sample(samples, STEPS * settings.batch_size))
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
@@ -58,7 +58,10 @@ def main() -> None:
         layers_to_transform=list(range(layer + 1, backbone.architecture.depth)),
     )
     model = AutoModelForCausalLM.from_pretrained(backbone.config.model, dtype=backbone.config.dtype)
-    rows = [{"input_ids": e.prompt + e.reply, "labels": [-100] * len(e.prompt) + e.reply} for e in examples]
+    rows = [
+        {"input_ids": e.ids, "labels": [t if n in e.learned else -100 for n, t in enumerate(e.ids)]}
+        for e in examples
+    ]
 
     with TemporaryDirectory() as folder, new_adapter(backbone, settings, layer + 1):
         turns = TakeTurns(

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from router_core.backbone.config import BackboneConfig
 from router_core.data.source import SourceConfig
+from router_core.data.units import SplitRule
 from router_core.endpoint.config import EndpointConfig
 from router_core.evaluation.scorers import SCORERS
 from router_core.evaluation.taxonomy import TaggerConfig
@@ -34,6 +35,8 @@ class StudyConfig(Settings):
     """Seeds for the Funnel, UMAP and clustering, on the same splits. The first gets experts."""
     backbone: BackboneConfig
     sources: list[SourceConfig] = Field(min_length=1)
+    split_rule: SplitRule = "conversations"
+    """What shares a split: `conversations` and near-duplicates, or only rows with equal `questions`."""
     representations: Several[Representation] = Field(default=_STUDIED, min_length=1)
     """The ways to turn a prompt into a vector: built-in names, or your own pooler as module:function."""
     layers: SeveralOrAuto[NonNegativeInt] | None = None

@@ -10,7 +10,7 @@ import yaml
 
 from flows.config import StudyConfig, TrainConfig
 from router_core.data.locations import name_of, on_hub
-from router_core.errors import InputError
+from router_core.errors import InputError, suggest
 
 PRESETS = Path(__file__).parent / "presets"
 
@@ -50,17 +50,30 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
 def train_config(
     files: Sequence[str], model: str, overrides: Sequence[str] = (), *, name: str = "train", **reading: Any
 ) -> TrainConfig:
-    """The config that `funnel-router train` runs. `reading` has source settings that apply to all files."""
+    """The config that `funnel-router train` runs. `reading` has source settings that apply to all files.
+
+    In its `columns`, the key `FILE:FIELD` maps a field for that file only.
+    """
     stems = [name_of(file) for file in files]
     names = [stem if stems.count(stem) == 1 else f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
-    values = {
-        "name": name,
-        "backbone": {"model": model},
-        "sources": [
-            {"name": n, "path": file, **deepcopy(reading)} for n, file in zip(names, files, strict=True)
-        ],
-    }
+    sources = [{"name": n, "path": file, **deepcopy(reading)} for n, file in zip(names, files, strict=True)]
+    _share_out_columns(sources, reading.get("columns") or {})
+    values = {"name": name, "backbone": {"model": model}, "sources": sources}
     return TrainConfig.parse(with_overrides(values, overrides))
+
+
+def _share_out_columns(sources: list[dict[str, Any]], columns: dict[str, Any]) -> None:
+    for key, mapped in columns.items():
+        file, _, field = key.rpartition(":")
+        if not file:
+            continue
+        named = [s for s in sources if file in (s["path"], Path(s["path"]).name, s["name"])]
+        if not named:
+            raise InputError(f"--column {key} names no file. {suggest(file, [s['path'] for s in sources])}")
+        for source in sources:
+            del source["columns"][key]
+        for source in named:
+            source["columns"][field] = mapped
 
 
 def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:

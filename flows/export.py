@@ -41,7 +41,8 @@ def export(
     """
     space = Workspace.open(workspace)
     study = find_study(space, run)
-    config = StudyConfig.parse(study.run["config"])
+    recorded = study.run["config"]  # 0.1.0 had only the plain format
+    config = StudyConfig.parse(recorded | {"backbone": {"chat_format": "plain", **recorded["backbone"]}})
     adapters = _select_adapters(study, (representation, layer, k, regime))
     selected, fallback = next(iter(adapters.values())), config.fallback
     check_servable([selected["representation"]])

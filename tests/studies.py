@@ -23,6 +23,7 @@ def small_config(folder, model, **changes):
             "model": model,
             "max_tokens": 128,
             "max_answer_tokens": 4,
+            "max_cut_rows": 1,
             "shard_mb": 0.1,
             "device": "cpu",
         },
@@ -69,7 +70,13 @@ def tables(workspace):
 def served_config(tiny):
     return {
         "name": "served",
-        "backbone": {"model": tiny("llama"), "max_tokens": 128, "max_answer_tokens": 8, "device": "cpu"},
+        "backbone": {
+            "model": tiny("llama"),
+            "max_tokens": 128,
+            "max_answer_tokens": 8,
+            "max_cut_rows": 1,
+            "device": "cpu",
+        },
         "sources": [{"path": str(PRESETS / "demo.jsonl"), "limit": 600}],
         "layers": [1],
         "funnel": {"width": 16, "epochs": 3},

@@ -16,7 +16,8 @@ from router_core.experts.adapters import branch_of, saved_adapter
 from router_core.experts.batches import mix_in, share_steps
 from router_core.experts.best_checkpoint import BestCheckpoint
 from router_core.experts.config import LoraSettings
-from router_core.experts.loss import Fit, measure_fit, reply_losses, to_examples
+from router_core.experts.examples import to_examples
+from router_core.experts.loss import Fit, measure_fit, reply_losses
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.optimizer import OPTIMIZER
 from router_core.experts.training import Branching, train_adapter
@@ -65,7 +66,7 @@ def trunk(llama, tmp_path):
 def test_cached_lower_states_give_pefts_loss_and_gradients(tiny, family, tmp_path):
     backbone = backbone_of(tiny(family))
     train(backbone, tmp_path, is_trunk=True)
-    examples = to_examples(backbone, [*SAMPLES, SAMPLES[0]])
+    examples = to_examples(backbone.prompter, [*SAMPLES, SAMPLES[0]])
     reference = PeftModel.from_pretrained(reference_model(tiny(family)), tmp_path, is_trainable=True)
     expected = plain_loss(reference, examples)
     expected.backward()
@@ -85,7 +86,7 @@ def test_cached_lower_states_give_pefts_loss_and_gradients(tiny, family, tmp_pat
 
 @pytest.mark.parametrize(("max_bytes", "passes"), [(10**9, 1), (0, 3)])
 def test_the_lower_blocks_run_once_per_example_while_memory_lasts(llama, trunk, max_bytes, passes):
-    calls, examples = Counter(), to_examples(llama, SAMPLES)
+    calls, examples = Counter(), to_examples(llama.prompter, SAMPLES)
     with branch_of(llama, trunk, 2), llama.blocks[1].mlp.register_forward_hook(lambda *_: calls.update("x")):
         lower = LowerStates(llama, 2, max_bytes)
         losses = [measure_fit(llama, examples, len(examples), lower) for _ in range(3)]
@@ -115,7 +116,7 @@ def test_a_trunk_is_the_start_of_one_adapters_training(llama, tmp_path):
 def test_a_branch_of_one_step_learns_from_its_own_rows_and_not_from_the_trunks_last(llama, trunk, tmp_path):
     """Every weight moves against its own gradient. With the trunk's momentum, many would not."""
     with branch_of(llama, trunk, 2) as adapter, llama.packed():
-        reply_losses(llama, to_examples(llama, YES)).mean().backward()
+        reply_losses(llama, to_examples(llama.prompter, YES)).mean().backward()
         gradients = {
             n.replace(".default", ""): p.grad for n, p in adapter.named_parameters() if p.requires_grad
         }
@@ -146,7 +147,7 @@ def test_the_best_checkpoint_is_saved_and_not_the_last(llama, tmp_path):
     best, last = (train(llama, tmp_path / str(k), rows, validation, 40, keep_best=k) for k in (True, False))
     assert 0 < best.kept_step < last.kept_step == 40 and best.validation_loss < last.validation_loss
     with saved_adapter(llama, tmp_path / "True"):
-        assert measure_fit(llama, to_examples(llama, validation), 8).loss == pytest.approx(
+        assert measure_fit(llama, to_examples(llama.prompter, validation), 8).loss == pytest.approx(
             best.validation_loss
         )
 

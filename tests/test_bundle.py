@@ -198,6 +198,7 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
         write_jsonl(tmp_path / "more/a.jsonl", texts[240:]),
     )
     settings = ["partition.k=2", "partition.reducer=none", "funnel.width=8", "backbone.max_answer_tokens=6"]
+    settings += ["backbone.max_cut_rows=1"]
     settings += ["experts.steps=2", "experts.learning_rate=0.02", "routing.fallback=multi_task_equal_compute"]
     settings += [
         "experts.recipe=independent",

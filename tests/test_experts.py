@@ -14,8 +14,9 @@ from router_core.backbone.states import read_states
 from router_core.experts.adapters import new_adapter, saved_adapter
 from router_core.experts.batches import repeat_shuffled
 from router_core.experts.config import LoraSettings
+from router_core.experts.examples import to_examples
 from router_core.experts.generation import generate
-from router_core.experts.loss import measure_fit, reply_losses, to_examples
+from router_core.experts.loss import measure_fit, reply_losses
 from router_core.experts.training import train_adapter
 
 SAMPLES = [Sample(row["question"], row["answer"]) for row in DEMO_ROWS[::137]]
@@ -28,10 +29,14 @@ def train(backbone, folder, samples=SAMPLES, first_block=2, steps=3, **settings)
     )
 
 
+def labels_of(example):
+    return [token if place in example.learned else -100 for place, token in enumerate(example.ids)]
+
+
 def plain_loss(model, examples, mask_question=True):
     """transformers' own loss on a padded batch."""
-    ids = [torch.tensor(e.prompt + e.reply) for e in examples]
-    labels = [torch.tensor([-100] * len(e.prompt) + e.reply) for e in examples] if mask_question else ids
+    ids = [torch.tensor(e.ids) for e in examples]
+    labels = [torch.tensor(labels_of(e)) for e in examples] if mask_question else ids
     return model(
         input_ids=pad_sequence(ids, batch_first=True),
         attention_mask=pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
@@ -43,7 +48,7 @@ def plain_loss(model, examples, mask_question=True):
 def test_loss_and_gradients_equal_peft_with_question_tokens_masked(tiny, family, tmp_path):
     backbone = backbone_of(tiny(family))
     train(backbone, tmp_path, first_block=1, dropout=0)
-    examples = to_examples(backbone, [*SAMPLES, SAMPLES[0]])
+    examples = to_examples(backbone.prompter, [*SAMPLES, SAMPLES[0]])
     reference = PeftModel.from_pretrained(reference_model(tiny(family)), tmp_path, is_trainable=True)
     expected = plain_loss(reference, examples)
     expected.backward()
@@ -53,7 +58,7 @@ def test_loss_and_gradients_equal_peft_with_question_tokens_masked(tiny, family,
         losses = reply_losses(backbone, examples)
         losses.mean().backward()
 
-    assert len(losses) == sum(len(example.reply) for example in examples)
+    assert len(losses) == sum(len(example.learned) for example in examples)
     assert losses.mean().item() == pytest.approx(expected.item(), rel=1e-4)
     assert losses.mean().item() != pytest.approx(plain_loss(reference, examples, False).item(), rel=1e-2)
     assert len(ours) == 3 * 7 * 2
@@ -121,7 +126,7 @@ def test_an_expert_learns_its_answers_and_where_to_stop(tiny, tmp_path, dtype):
     with saved_adapter(backbone, tmp_path):
         assert generate(backbone, samples, batch_size=2) == ["no", "music on"]
     assert generate(backbone, samples, batch_size=2) != ["no", "music on"]
-    assert losses.validation_loss < measure_fit(backbone, to_examples(backbone, samples), 2).loss / 4
+    assert losses.validation_loss < measure_fit(backbone, to_examples(backbone.prompter, samples), 2).loss / 4
 
 
 @pytest.mark.parametrize("family", [*CAUSAL, "real"])
@@ -135,11 +140,11 @@ def test_batched_answers_equal_stock_peft_one_by_one(tiny, family, tmp_path):
 
     reference, examples = (
         PeftModel.from_pretrained(reference_model(model), tmp_path),
-        to_examples(backbone, samples),
+        to_examples(backbone.prompter, samples),
     )
     assert losses.validation_loss == pytest.approx(plain_loss(reference, examples).item(), rel=1e-3)
     for answer, example in zip(answers, examples, strict=True):
-        ids = torch.tensor([example.prompt])
+        ids = torch.tensor([example.ids[: example.learned[0]]])
         stops = backbone.model.generation_config.eos_token_id
         output = reference.generate(input_ids=ids, max_new_tokens=6, do_sample=False, eos_token_id=stops)
         assert answer == backbone.prompter.tokenizer.decode(output[0, ids.shape[1] :], True).strip()

@@ -61,7 +61,11 @@ def test_feedback_routing_closes_the_gap_to_the_oracle_and_is_served_as_scored(
     said = cli(
         *("adopt", write_jsonl(tmp_path / "data.jsonl", rows), "--model", tiny("llama"), "--out", out),
         *("--adapter", skilled / "x", "--adapter", f"Numbers={skilled / 'q'}", "--adapter", skilled / "z"),
-        *settings("backbone.max_answer_tokens=1", "funnel={recipe: encoder_free, width: 8, epochs: 2}"),
+        *settings(
+            "backbone.max_answer_tokens=1",
+            "backbone.max_cut_rows=1",
+            "funnel={recipe: encoder_free, width: 8, epochs: 2}",
+        ),
         *("--workspace", workspace, "--set", "partition.k=4"),
     )
     assert "so it ignores partition.k." in caplog.text

@@ -228,3 +228,9 @@ def test_the_share_of_bad_rows_counts_rows_and_not_replies(tmp_path):
     with pytest.raises(InputError, match="1 of 2 rows are malformed"):
         load_rows(tmp_path, rows, max_bad_rows=0.4)
     assert load_rows(tmp_path, rows, max_bad_rows=0.5).rows == 2
+
+
+def test_a_chat_beside_a_chosen_reply_is_not_learned_in_its_place(tmp_path):
+    pair = {"messages": [ASK], "chosen": GOOD, "rejected": BAD}
+    loaded = load_rows(tmp_path, [pair, {"messages": [ASK, BAD], "chosen": GOOD, "rejected": None}])
+    assert {sample.answer for sample in loaded.samples} == {"A lemon."}

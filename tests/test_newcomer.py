@@ -65,6 +65,7 @@ def test_the_readme_works_as_written(installed, tiny, prefect_api, tmp_path):
     ]
     small += [
         "backbone.max_answer_tokens=4",
+        "backbone.max_cut_rows=1",
         "experts.steps=1",
         "partition.reducer=none",
         "compute.workers=2",

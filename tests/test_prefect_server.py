@@ -146,6 +146,7 @@ def web_server():
 def test_train_writes_its_bundle_though_the_temporary_server_dies(start, tiny, tmp_path):
     settings = ["partition.k=2", "partition.reducer=none", "funnel.recipe=paper", "funnel.width=8"]
     settings += ["funnel.epochs=2", "layers=[1]", "backbone.max_answer_tokens=4", "experts.steps=2"]
+    settings += ["backbone.max_cut_rows=1"]
     command = [BIN / "funnel-router", "train", "calls.jsonl", "quiz.jsonl", "--model", tiny("llama")]
     with start([*command, "--out", "bundle", *(f"--set={setting}" for setting in settings)]) as run:
         run.wait_for("workspace/artifacts/samples/*")

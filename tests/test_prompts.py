@@ -6,6 +6,7 @@ from router_core import InputError, Sample
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.prompts import Prompter
+from router_core.experts.examples import to_examples
 
 
 def prompter_of(model, **settings):
@@ -17,6 +18,11 @@ def pooled(prompter, prompt):
     return prompter.tokenizer.decode(prompt.ids[prompt.span])
 
 
+def learned(prompter, sample):
+    (example,) = to_examples(prompter, [sample])
+    return [example.ids[place] for place in example.learned]
+
+
 def exchange(number):
     return [{"role": "user", "content": f"ask {number}"}, {"role": "assistant", "content": f"tell {number}"}]
 
@@ -25,7 +31,8 @@ def exchange(number):
 def test_the_prompt_is_the_chat_template_and_the_span_is_the_last_turn(tiny, real):
     prompter = prompter_of(SMOLLM if real else tiny("llama"))
     history = [{"role": "system", "content": "天气"}, *exchange(1)]
-    sample = Sample("ask 1 明天?", "b", "mcq", choices=["a", "b"], history=history, tools=[{"name": "go"}])
+    tools = [] if real else [{"type": "function", "function": {"name": "go"}}]
+    sample = Sample("ask 1 明天?", "b", "mcq", choices=["a", "b"], history=history, tools=tools)
     messages = [*history, {"role": "user", "content": "ask 1 明天?\nA. a\nB. b"}]
     expected = prompter.tokenizer.apply_chat_template(
         messages, tools=sample.tools, add_generation_prompt=True
@@ -34,7 +41,9 @@ def test_the_prompt_is_the_chat_template_and_the_span_is_the_last_turn(tiny, rea
     prompt = prompter.question(sample)
     assert prompt.ids == expected["input_ids"]
     assert pooled(prompter, prompt) == "ask 1 明天?\nA. a\nB. b"
-    assert prompter.tokenizer.decode(prompter.reply(sample)) == "B. b" + ("<|im_end|>" if real else "<|end|>")
+    assert prompter.tokenizer.decode(learned(prompter, sample)) == "B. b" + (
+        "<|im_end|>" if real else "<|end|>"
+    )
 
 
 def test_span_all_pools_the_template_too(tiny):
@@ -56,7 +65,7 @@ def test_control_tokens_in_users_text_stay_text():
     prompt, end = prompter.question(sample), prompter.end_of_turn
     assert prompt.ids.count(end) == 2  # the template's own: after the system turn and after the question
     assert pooled(prompter, prompt) == text
-    assert prompter.reply(sample).count(end) == 1
+    assert learned(prompter, sample).count(end) == 1
 
 
 def test_a_long_history_loses_its_oldest_turns_and_keeps_the_question(tiny):
@@ -76,7 +85,7 @@ def test_a_long_question_keeps_both_ends_and_a_cut_reply_does_not_stop(tiny):
     assert prompt.truncated and len(prompt.ids) == 80
     assert pooled(prompter, prompt).startswith("start") and pooled(prompter, prompt).endswith("end?")
     assert prompter.tokenizer.decode(prompt.ids).endswith("<|turn|>assistant\n")
-    assert len(prompter.reply(sample)) == 10 and prompter.end_of_turn not in prompter.reply(sample)
+    assert len(learned(prompter, sample)) == 10 and prompter.end_of_turn not in learned(prompter, sample)
 
 
 def test_a_templates_date_is_pinned(tmp_path):
@@ -88,7 +97,7 @@ def test_a_templates_date_is_pinned(tmp_path):
 def test_a_model_without_a_template_gets_a_plain_one(tmp_path):
     prompter = backbone_of(save_model("llama", tmp_path, template=None)).prompter
     sample = Sample("hi", "yo")
-    ids = prompter.question(sample).ids + prompter.reply(sample)
+    ids = prompter.question(sample).ids + learned(prompter, sample)
     assert prompter.tokenizer.decode(ids) == "<s>user:\nhi\nassistant:\nyo</s>"
 
 
@@ -102,6 +111,7 @@ def test_a_system_turn_that_the_template_rejects_or_drops_opens_the_user_turn(tm
     prompt = prompter.question(Sample("Why", "a", history=[{"role": "system", "content": "Be kind."}]))
     assert prompter.tokenizer.decode(prompt.ids) == "[Be kind.\n\nWhy]"
     assert prompter.tokenizer.decode(prompt.ids[prompt.span]) == "Why"
+    prompter = prompter_of(str(tmp_path), chat_format="plain")
     with pytest.raises(InputError, match=r"tool, user: No tools\. Change such chats"):
         prompter.question(Sample("q", "a", history=[{"role": "tool", "content": "x"}]))
 

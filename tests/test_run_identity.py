@@ -25,6 +25,7 @@ SMALL = {
     "funnel": {"recipe": "paper", "width": 8, "epochs": 1},
     "partition": {"k": 2, "reducer": "none"},
     "backbone.max_answer_tokens": 4,
+    "backbone.max_cut_rows": 1,
     "experts.steps": 1,
 }
 FLAGS = [f"--set={key}={json.dumps(value)}" for key, value in SMALL.items()]
@@ -102,7 +103,10 @@ def deployment(entrypoint, model, data):
     parameters = next(d for d in project["deployments"] if d["entrypoint"] == entrypoint)["parameters"]
     config = parameters["config"]
     config |= {key: value for key, value in SMALL.items() if "." not in key}
-    config |= {"backbone": {"model": model, "max_answer_tokens": 4}, "sources": [{"path": str(data)}]}
+    config |= {
+        "backbone": {"model": model, "max_answer_tokens": 4, "max_cut_rows": 1},
+        "sources": [{"path": str(data)}],
+    }
     config["experts"] = config.get("experts", {}) | {"steps": 1, "learning_rate": None}
     return load_flow_from_entrypoint(entrypoint), parameters
 

@@ -42,7 +42,7 @@ def _vocabulary():
     return tokenizer.to_str()
 
 
-def save_model(family, folder, template=TEMPLATE):
+def save_model(family, folder, template=TEMPLATE, context=512):
     """Weights are large enough for attention to be far from uniform, and windows short enough to bite."""
     shape = {
         "vocab_size": 704,
@@ -50,7 +50,7 @@ def save_model(family, folder, template=TEMPLATE):
         "intermediate_size": 48,
         "num_hidden_layers": DEPTH,
         "num_attention_heads": 4,
-        "max_position_embeddings": 512,
+        "max_position_embeddings": context,
         "initializer_range": 0.2,
         "bos_token_id": 0,
         "pad_token_id": 1,

@@ -1,7 +1,6 @@
 """`funnel-router inspect`."""
 
 import sys
-from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from typer import Option
@@ -9,22 +8,49 @@ from typer import Option
 from flows.commands import options as opt
 from flows.commands.data_options import reads_data
 from flows.commands.output import json_text, print_table
-from router_core import read_samples
+from flows.config_file import train_config
+from router_core.data.loading import load_source
+from router_core.data.omissions import announce
+from router_core.errors import InputError
+
+_SAMPLES_SHOWN, _CHARACTERS_SHOWN = 20, 160
 
 
 @reads_data
 def inspect(
-    file: opt.DataFile,
-    format: Annotated[Literal["table", "jsonl"], Option(help="The output format.")] = "table",
+    file: opt.DataFiles,
+    format: Annotated[
+        Literal["table", "jsonl"], Option(help="table: the first samples and a summary. jsonl: all samples.")
+    ] = "table",
+    model: Annotated[
+        str | None, Option(metavar="ID", help="Count tokens, and check this model's template and limits.")
+    ] = None,
+    overrides: opt.Overrides = None,
     **reading: Any,
 ) -> None:
-    """Show how a data file is read: its questions, answers and other fields."""
-    samples = [asdict(sample) for sample in read_samples(file, **reading)]
+    """Show how data files are read, and what `train` would learn, hold out, skip and cut."""
+    if model and format == "jsonl":
+        raise InputError("--model changes only the summary, which --format jsonl does not print.")
+    config = train_config(file, model or "none", overrides or [], **reading)
+    loaded = {source.name: load_source(source) for source in config.sources}
+    announce(omission for own in loaded.values() for omission in own.omissions)
     if format == "jsonl":
-        for sample in samples:
-            print(json_text({field: value for field, value in sample.items() if value}))
-    else:
-        filled = [field for field in samples[0] if any(sample[field] for sample in samples)]
-        shown = [[sample[field] or None for field in filled] for sample in samples[:20]]
-        print_table(filled, shown)
-        print(f"{len(shown)} of {len(samples)} samples; --format jsonl prints them all.", file=sys.stderr)
+        for sample in (sample for own in loaded.values() for sample in own.samples):
+            print(json_text({field: value for field, value in vars(sample).items() if value}))
+        return
+
+    from flows.planning.overview import overview
+
+    for own in loaded.values():
+        shown = [vars(sample) for sample in own.samples[:_SAMPLES_SHOWN]]
+        filled = [field for field in shown[0] if any(sample[field] for sample in shown)]
+        print_table(filled, [[_short(sample[field]) for field in filled] for sample in shown])
+        print(f"{len(shown)} of {len(own.samples)} samples; --format jsonl prints them all.", file=sys.stderr)
+    for name, facts in overview(config, loaded, bool(model)).items():
+        print_table(["source", name], facts)
+
+
+def _short(value: Any) -> str | None:
+    """A chat's history or tools would fill the screen."""
+    text = value if isinstance(value, str) else json_text(value)
+    return (f"{text[:_CHARACTERS_SHOWN]}..." if len(text) > _CHARACTERS_SHOWN else text) if value else None

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from flows.config import StudyConfig, Until
 from router_core.backbone.architecture import Architecture
-from router_core.backbone.prompts import Prompter
 from router_core.bundle.writing import check_destination
 from router_core.data.sample import StudySample
 from router_core.errors import InputError
@@ -53,8 +52,9 @@ def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: 
         )
     if not any(row.split == "test" for row in rows):
         raise InputError(
-            f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} groups, is in the test "
-            "split, so nothing could be scored. Add data, mark test rows in a `split` column, "
+            f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} units, is in the test "
+            "split, so nothing could be scored. Rows of one group or conversation form one unit. "
+            "Add data, mark test rows in a `split` column, "
             "or pass --until partition."
         )
     untrained = {row.source for row in rows} - {row.source for row in train}
@@ -119,12 +119,6 @@ def can_have_trunk(config: StudyConfig, architecture: Architecture) -> bool:
         config.backbone.model,
     )
     return False
-
-
-def check_template(prompter: Prompter, rows: Sequence[StudySample]) -> None:
-    """Render one chat for each sequence of roles, because a chat template may reject some."""
-    for row in {tuple(turn["role"] for turn in row.history): row for row in rows}.values():
-        prompter.question(row)
 
 
 def check_one_bundle(config: StudyConfig) -> None:

@@ -141,7 +141,10 @@ def _is_there(step: Step, workspace: Workspace) -> bool:
 def _sketch(config: StudyConfig, until: Until | None) -> Plan:
     """A plan with the study's shape, for when its data or its models are unavailable."""
     samples = Samples(
-        {s.name: s for s in config.sources}, {s.name: _UNKNOWN for s in config.sources}, config.seed
+        {s.name: s for s in config.sources},
+        {s.name: _UNKNOWN for s in config.sources},
+        config.seed,
+        config.split_rule,
     )
     categories = config.tagger.names() if config.tagger.enabled else None
     judge = config.judge if until is None and config.judge.available else None
@@ -151,7 +154,7 @@ def _sketch(config: StudyConfig, until: Until | None) -> Plan:
         config.routing.model_copy(update={"fallback": config.fallback}),
     )
     config = config.model_copy(update={"routing": routing})
-    return Plan(config, until, samples, _TYPICAL_ROWS, layers, ks, categories, judge, True)
+    return Plan(config, until, samples, _TYPICAL_ROWS, layers, ks, categories, judge, True, _TYPICAL_ROWS)
 
 
 def _unavailable(config: StudyConfig, until: Until | None) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 
 from flows.config import StudyConfig, Until
 from flows.planning import checks
+from flows.planning.chats import check_chats, with_thinking
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompter
@@ -22,6 +23,7 @@ from router_core.errors import InputError
 from router_core.evaluation.judge import is_judged
 from router_core.evaluation.scorers import find_scorer
 from router_core.evaluation.taxonomy import TaggerConfig
+from router_core.experts.examples import training_items
 from router_core.extensions import Extension
 from router_core.partition.clusterers import find_clusterer
 from router_core.partition.config import DEFAULT_K, PartitionConfig
@@ -57,6 +59,8 @@ class Plan:
     judge: EndpointConfig | None
     """None if no answer is judged."""
     has_validation_rows: bool
+    train_examples: int
+    """What batches are made of. A conversation is one example."""
     given_trunk: BundleTrunk | None = None
     """For `add-expert`: the trunk of the bundle that it extends."""
 
@@ -68,7 +72,7 @@ class Plan:
             trunk_k = (
                 config.partition.default_k(self.train_rows, config.fine_clusters) if auto else min(self.ks)
             )
-        sizes = self.layers, self.ks, self.train_rows
+        sizes = self.layers, self.ks, self.train_examples
         return LoraTraining(
             self.samples,
             config.backbone,
@@ -140,7 +144,7 @@ def plan_without_clusters(config: StudyConfig, trunk: BundleTrunk | None = None)
 
 def resolve(config: StudyConfig, until: Until | None) -> Plan:
     """The plan, whether or not this machine has the software to run it."""
-    samples = Samples.of(config.sources, config.seed)
+    samples = Samples.of(config.sources, config.seed, config.split_rule)
     rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
     ks = config.partition.ks(sizes["train"], config.fine_clusters)
     checks.check_data(config, rows, max(ks), until)
@@ -149,7 +153,7 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
     if config.scorer:
         checks.check_scorer(find_scorer(config.scorer), rows)
 
-    backbone, topics = resolve_model(config.backbone), config.tagger.names()
+    backbone, topics = with_thinking(resolve_model(config.backbone), rows), config.tagger.names()
     tagged = config.tagger.enabled and any(row.topic is None for row in rows)
     judged = until is None and config.judge.available and any(is_judged(r) for r in rows if r.split == "test")
     encoded = needs_encoder(config) or (tagged and not config.tagger.available)
@@ -160,7 +164,7 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
     if config.experts.recipe == "shared" and not checks.can_have_trunk(config, architecture):
         config = config.model_copy(update={"experts": config.experts.without_trunk()})
     prompter = Prompter(backbone, architecture)
-    checks.check_template(prompter, rows)
+    check_chats(prompter, samples, until is None or config.experts.recipe == "shared")
 
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
     if config.partition.k is None and ks[0] < DEFAULT_K:
@@ -178,8 +182,18 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
         }
     )
     categories, judge = topics if tagged else None, resolved.judge if judged else None
+    examples = len(training_items(backbone, [row for row in rows if row.split == "train"]))
     return Plan(
-        resolved, until, samples, sizes["train"], layers, ks, categories, judge, sizes["validation"] > 0
+        resolved,
+        until,
+        samples,
+        sizes["train"],
+        layers,
+        ks,
+        categories,
+        judge,
+        sizes["validation"] > 0,
+        examples,
     )
 
 

@@ -1,7 +1,8 @@
 # The paper's whole experiment; see docs/paper.md. It needs GPUs, vLLM, and the two files that
 # `funnel-router synthesize` writes, in the current folder.
 name: paper
-backbone: {model: meta-llama/Llama-3.1-8B-Instruct, dtype: bfloat16, span: all, max_answer_tokens: 1024}
+backbone:
+  {model: meta-llama/Llama-3.1-8B-Instruct, dtype: bfloat16, span: all, max_answer_tokens: 1024, max_cut_rows: 1}
 sources:
   - {reader: benchhub_ko, limit: 10000}
   - {reader: orca_qa, limit: 10000}

@@ -1,10 +1,10 @@
 """Settings of the models that a study loads."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
-from router_core.settings import Settings
+from router_core.settings import AddedLater, Settings
 
 
 class ModelConfig(Settings):
@@ -28,7 +28,7 @@ class ModelConfig(Settings):
 class BackboneConfig(ModelConfig):
     """The `backbone` section."""
 
-    operational = ModelConfig.operational | {"batch_tokens", "shard_mb", "shards_a_task"}
+    operational = ModelConfig.operational | {"batch_tokens", "shard_mb", "shards_a_task", "max_cut_rows"}
 
     span: Literal["user", "all"] = "user"
     """Which tokens to pool: the last user turn (`user`), or the whole templated prompt (`all`)."""
@@ -36,9 +36,21 @@ class BackboneConfig(ModelConfig):
     """The maximum prompt length in tokens, including the chat template."""
     max_answer_tokens: PositiveInt = 256
     """The maximum answer length in tokens, for both training and generation."""
+    max_cut_rows: float = Field(default=0.1, ge=0, le=1)
+    """The share of a source's rows whose prompt or answer may be cut. If more would be, the run stops."""
+    chat_format: Annotated[Literal["model", "plain"], AddedLater("plain")] = "model"
+    """`model` learns whole chats as the template writes them. `plain` learns each reply alone, as text."""
+    thinking: Annotated[bool | None, AddedLater(False)] = None
+    """Whether experts think before they answer. Default: if the training data has reasoning."""
     batch_tokens: PositiveInt = 4096
-    """The number of tokens per forward pass when extracting hidden states."""
+    """The number of tokens per forward pass, when extracting hidden states and when training."""
     shards_a_task: PositiveInt = 64
     """The number of hidden-state shards that one task writes. Each task loads the model once."""
     shard_mb: float = Field(default=128, gt=0)
     """The size of one shard (a file of hidden states) in MB."""
+
+    @model_validator(mode="after")
+    def _check_thinking(self) -> Self:
+        if self.thinking and self.chat_format == "plain":
+            raise ValueError("thinking needs `chat_format: model`")
+        return self

@@ -15,8 +15,9 @@ from router_core.backbone.architecture import Architecture, read_architecture
 from router_core.backbone.attention import LAYOUT_ATTENTION
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.packing import Packing
-from router_core.backbone.prompts import Prompter, Template
+from router_core.backbone.prompts import Prompter
 from router_core.backbone.resolve import choose_device, hub_revision
+from router_core.backbone.template import Template
 from router_core.errors import InputError, Unavailable
 
 

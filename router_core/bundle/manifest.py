@@ -34,6 +34,8 @@ class Prompting(Settings):
     span: Literal["user", "all"]
     max_tokens: PositiveInt
     max_answer_tokens: PositiveInt
+    chat_format: Literal["model", "plain"] = "plain"
+    thinking: bool = False
 
 
 class Routing(Settings):

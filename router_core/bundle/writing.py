@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
@@ -32,6 +33,8 @@ from router_core.errors import InputError
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, file_digest
 from router_core.output_files import writing_to
 from router_core.partition.head import NEAREST_WEIGHT
+
+_NOT_IN_VERSION_1: dict[str, Any] = {"trunk": True, "prompting": {"chat_format", "thinking"}}
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,9 @@ def write_bundle(
         if trunk:
             folders = {expert.id: draft / "experts" / expert.id for expert in (*kept, *described)}
             trunk = with_sharers(trunk, folders, routing.layer)
+        version = 2 if trunk or prompting.chat_format != "plain" or _has_newer_router(draft) else 1
         manifest = Manifest(
-            format_version=2 if trunk or _has_newer_router(draft) else 1,
+            format_version=version,
             base=base,
             prompting=prompting,
             routing=routing,
@@ -107,7 +111,7 @@ def write_bundle(
             experts=[*kept, *described],
             files={name: file_digest(draft / name) for name in contents},
         )
-        text = manifest.model_dump_json(indent=2, exclude=None if trunk else {"trunk"})
+        text = manifest.model_dump_json(indent=2, exclude=_NOT_IN_VERSION_1 if version == 1 else None)
         (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
     return manifest
 

@@ -1,12 +1,12 @@
 """Put a row of any shape together as one chat, and mark the turns that are only its prompt."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from router_core.data.cells import Cells, as_text, ignore_hint, is_blank, structure, value_of
 from router_core.data.flag_columns import is_feedback
+from router_core.data.prefixes import shared_length
 from router_core.data.rows import NoSample
 from router_core.data.tool_lists import Tool
 from router_core.data.tool_use import read_tools, with_calls, with_listed_tools
@@ -61,7 +61,7 @@ def _entries(cells: Cells) -> tuple[list[Entry], str]:
         shape = shape or f"chat in `{next(iter(cells['messages']))}` ({style})"
         if answer is None and rejected is not None:
             raise NoSample("the chosen reply is empty.")
-        if answer is None or (rejected is None and prompt and prompt[-1].role == "assistant"):
+        if answer is None or ("rejected" not in cells and prompt and prompt[-1].role == "assistant"):
             return _last_reply(prompt) if feedback or value_of(cells, "choices") else prompt, shape
     else:
         prompt = _prompt(cells)
@@ -124,7 +124,7 @@ def _completed(prompt: list[Entry], answer: Any, rejected: Any) -> list[Entry]:
         system = [entry for entry in prompt[:1] if entry.role == "system" and reply[0].role != "system"]
         if not any(entry.role == "user" for entry in other):
             return system + _last_reply(reply)
-        shared = _shared_length(reply, other)
+        shared = shared_length(reply, other)
         return system + _as_prompt(reply[:shared]) + reply[shared:]
     if prompt and prompt[-1].role == "assistant":
         if prompt[-1] not in reply[:1] + other[:1]:
@@ -153,17 +153,12 @@ def _split_shared_text(chosen: str, rejected: str) -> tuple[str, str]:
     """Without a prompt column, the words that both texts start with are the prompt."""
     if chosen == rejected:
         raise NoSample(_SAME)
-    if not (shared := _UP_TO_A_WORD.match(chosen[: _shared_length(chosen, rejected)])):
+    if not (shared := _UP_TO_A_WORD.match(chosen[: shared_length(chosen, rejected)])):
         raise InputError(
             "the chosen and the rejected text do not start with the same prompt. Add a `prompt` column, "
             "or name it with --column question=NAME."
         )
     return shared[0].strip(), chosen[shared.end() :].strip()
-
-
-def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 def _user(text: str) -> Entry:

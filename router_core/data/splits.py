@@ -4,26 +4,25 @@ Everything here is decided by hashing, never by position. So row order does not 
 not move existing ones to another split. In return, the shares hold on average rather than exactly.
 """
 
-import hashlib
-import json
 import logging
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from router_core.data.sample import Sample, Split, StudySample
+from router_core.data.sample import SPLITS, Sample, Split, StudySample
+from router_core.data.units import SplitRule, short_hash, units_of
 from router_core.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# A group or a question that links rows. A unit is named after its smallest link. Groups sort before
-# questions, and in natural order ("g9" before "g10"), so in a growing file the oldest group comes first.
-_Link = tuple[bool, int, str]
+_MIN_HELD_OUT = 0.05  # of the units, in each of the two held-out splits
 
 
 def draw_samples(
-    sources: Mapping[str, Sequence[Sample]], limits: Mapping[str, int | None], seed: int
+    sources: Mapping[str, Sequence[Sample]],
+    limits: Mapping[str, int | None],
+    seed: int,
+    rule: SplitRule = "conversations",
 ) -> list[StudySample]:
     """Draw up to `limits[name]` rows per source, assign ids and splits, and shuffle them with `seed`."""
     rows = [
@@ -31,50 +30,81 @@ def draw_samples(
         for source, samples in sources.items()
         for sample_id, sample in zip(sample_ids(source, samples), samples, strict=True)
     ]
-    units = units_of([sample for _, _, sample in rows])
+    units = units_of([sample for _, _, sample in rows], rule)
+    stated = _stated_splits([(source, sample) for source, _, sample in rows], units, rule)
 
-    stated: dict[str, tuple[Split, Sample]] = {}
-    for (source, _, sample), unit in zip(rows, units, strict=True):
-        if sample.split is None:
-            continue
-        split, other = stated.setdefault(unit, (sample.split, sample))
-        if split != sample.split:
-            raise InputError(
-                f"{source}: {sample.question[:60]!r} is in the {sample.split} split, but it shares a group "
-                f"or question with {other.question[:60]!r} in the {split} split. Put them in the same split, "
-                "or set `columns: {split: null}` to split the rows automatically."
-            )
-
-    drawn: list[StudySample] = []
+    drawn = []
     taken: Counter[str] = Counter()
-    for (source, sample_id, sample), unit in sorted(
-        zip(rows, units, strict=True), key=lambda pair: _hash(seed, "order", pair[0][1])
-    ):
-        if taken[source] != limits.get(source):
-            taken[source] += 1
-            split = stated[unit][0] if unit in stated else _split(seed, unit)
-            values = vars(replace(sample, split=split))
-            drawn.append(StudySample(**values, sample_id=sample_id, source=source, unit=unit))
+    for row, unit in sorted(zip(rows, units, strict=True), key=lambda p: short_hash(seed, "order", p[0][1])):
+        if taken[row[0]] != limits.get(row[0]):
+            taken[row[0]] += 1
+            drawn.append((*row, unit))
     for source, limit in limits.items():
         if limit and taken[source] < limit:
             logger.info("%s has %d rows, fewer than its limit of %d", source, taken[source], limit)
-    return drawn
+
+    splits = stated | _hashed_splits({unit for *_, unit in drawn} - stated.keys(), seed)
+    if rule == "conversations" and not stated:
+        splits |= _fill_held_out(splits)
+    return [
+        StudySample(
+            **vars(replace(sample, split=splits[unit])), sample_id=sample_id, source=source, unit=unit
+        )
+        for source, sample_id, sample, unit in drawn
+    ]
 
 
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+def _stated_splits(
+    rows: Sequence[tuple[str, Sample]], units: Sequence[str], rule: SplitRule
+) -> dict[str, Split]:
+    """The splits that the files give. A repeat of a held-out question is held out too."""
+    splits: dict[str, Split] = {}
+    firsts: dict[str | None, Sample] = {}  # of the rows whose splits must agree
+    for (source, sample), unit in zip(rows, units, strict=True):
+        if sample.split is None:
+            continue
+        splits[unit] = max(sample.split, splits.get(unit, "train"), key=SPLITS.index)
+        tie = unit if rule == "questions" else sample.group
+        if tie is not None and (other := firsts.setdefault(tie, sample)).split != sample.split:
+            raise InputError(
+                f"{source}: {sample.question[:60]!r} is in the {sample.split} split, but it shares a group "
+                f"or question with {other.question[:60]!r} in the {other.split} split. Put them in the same "
+                "split, or set `columns: {split: null}` to split the rows automatically."
+            )
+    moved = [s for (_, s), unit in zip(rows, units, strict=True) if s.split not in (None, splits.get(unit))]
+    if moved:
+        logger.warning(
+            "%d rows repeat a question of the validation or test split, so they join it there. One is %r.",
+            len(moved),
+            min(sample.question for sample in moved)[:60],
+        )
+    return splits
 
 
-def _split(seed: int, unit: str) -> Split:
-    share = int(_hash(seed, "split", unit), 16) / 16**16
-    return "train" if share < 0.8 else "validation" if share < 0.9 else "test"
+def _hashed_splits(units: set[str], seed: int) -> dict[str, Split]:
+    """Ordered by their hash, so the training units come first."""
+    shares = sorted((int(short_hash(seed, "split", unit), 16) / 16**16, unit) for unit in units)
+    return {unit: SPLITS[(share >= 0.8) + (share >= 0.9)] for share, unit in shares}
+
+
+def _fill_held_out(splits: dict[str, Split]) -> dict[str, Split]:
+    """In a small file, chance can leave a split almost empty. It then takes units from the largest one."""
+    units = {split: [unit for unit in splits if splits[unit] == split] for split in SPLITS}
+    moved = {}
+    for split in SPLITS if len(splits) >= len(SPLITS) else ():
+        while len(units[split]) < max(1, int(_MIN_HELD_OUT * len(splits))):
+            units[split].append(max(units.values(), key=len).pop())
+            moved[units[split][-1]] = split
+    return moved
 
 
 def sample_ids(source: str, samples: Sequence[Sample]) -> list[str]:
     """A unique id for each row of a source: the row's own id if that is unique, else a content hash."""
     ids = Counter(sample.id for sample in samples)
     # Labels are not part of the hash, so a relabelled file gives the same rows in the same order.
-    contents = [_hash(s.question, s.answer, s.choices, s.history, s.tools) for s in samples]
+    contents = [
+        short_hash(s.question, s.answer, s.choices, s.history, s.tools, *s.tool_turns) for s in samples
+    ]
     rows_by_name = defaultdict(list)
     for row, (sample, content) in enumerate(zip(samples, contents, strict=True)):
         own = sample.id
@@ -82,30 +112,15 @@ def sample_ids(source: str, samples: Sequence[Sample]) -> list[str]:
 
     names = [""] * len(samples)
     for name, rows in rows_by_name.items():
-        rows.sort(key=lambda row: _hash(vars(samples[row])))
+        if len(rows) > 1:
+            rows.sort(key=lambda row: short_hash(_labelled_content(samples[row])))
         for repeat, row in enumerate(rows):
             names[row] = f"{name}~{repeat}" if repeat else name
     return [f"{source}:{name}" for name in names]
 
 
-def plain_form(question: str) -> str:
-    """Normalise case, whitespace and Unicode form, so that repeats of a question compare equal."""
-    return " ".join(unicodedata.normalize("NFKC", question).casefold().split())
-
-
-def units_of(samples: Sequence[Sample]) -> list[str]:
-    """Each row's unit: an id shared by all rows that are linked through groups or repeated questions."""
-    parents: dict[_Link, _Link] = {}
-
-    def root(link: _Link) -> _Link:
-        while (parent := parents.get(link, link)) != link:
-            parents[link] = parents.get(parent, parent)
-            link = parent
-        return link
-
-    questions: list[_Link] = [(True, 0, plain_form(sample.question)) for sample in samples]
-    for sample, question in zip(samples, questions, strict=True):
-        if sample.group is not None:
-            first, second = sorted([root((False, len(sample.group), sample.group)), root(question)])
-            parents[second] = first
-    return [_hash(root(question)) for question in questions]
+def _labelled_content(sample: Sample) -> dict[str, object]:
+    """Without the empty fields that 0.1.0 lacked, so that repeated rows keep their ids."""
+    return {
+        name: value for name, value in vars(sample).items() if value or name not in ("tool_turns", "message")
+    }

@@ -9,7 +9,7 @@ from router_core.data.columns import plain_name
 from router_core.data.files import SUFFIXES, Dialect, read_tables
 from router_core.data.locations import find_files
 from router_core.data.rows import NoSample
-from router_core.data.splits import plain_form
+from router_core.data.units import plain_form
 from router_core.errors import InputError, error_context
 from router_core.evaluation.bootstrap import bootstrap_mean
 

@@ -27,7 +27,7 @@ class _SharedSettings(Settings):
     dropout: float = Field(default=0.05, ge=0, lt=1)
     """Dropout on the adapter's input."""
     batch_size: PositiveInt = 8
-    """Examples per step."""
+    """Examples per step. A conversation is one example, however many of its turns are learned."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass: less memory, more time."""
     checkpoint_seconds: NonNegativeFloat = 300

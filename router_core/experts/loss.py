@@ -2,23 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
-from router_core.data.sample import Sample
+from router_core.experts.examples import Example, in_parts
 from router_core.experts.lower_states import LowerStates
-
-
-@dataclass(frozen=True)
-class Example:
-    prompt: list[int]
-    reply: list[int]
 
 
 class Fit(NamedTuple):
@@ -34,14 +26,6 @@ class Fit(NamedTuple):
     """The mean per answer token."""
 
 
-def to_example(backbone: Backbone, sample: Sample) -> Example:
-    return Example(backbone.prompter.question(sample).ids, backbone.prompter.reply(sample))
-
-
-def to_examples(backbone: Backbone, samples: Sequence[Sample]) -> list[Example]:
-    return [to_example(backbone, sample) for sample in samples]
-
-
 def reply_losses(backbone: Backbone, batch: Sequence[Example], lower: LowerStates | None = None) -> Tensor:
     """The loss per answer token."""
     return F.cross_entropy(*_predict(backbone, batch, lower), reduction="none")
@@ -51,14 +35,12 @@ def _predict(
     backbone: Backbone, batch: Sequence[Example], lower: LowerStates | None
 ) -> tuple[Tensor, Tensor]:
     """The logits and the id of each answer token. Prompt tokens have no loss, so they get no logits."""
-    sequences = [example.prompt + example.reply[:-1] for example in batch]
+    sequences = [example.ids[:-1] for example in batch]
     packing = backbone.pack(sequences)
     predicting_slots = torch.cat(
-        [packing.slots[row, len(e.prompt) - 1 :][: len(e.reply)] for row, e in enumerate(batch)]
+        [packing.slots[row, [place - 1 for place in e.learned]] for row, e in enumerate(batch)]
     )
-    targets = torch.tensor(
-        [token for example in batch for token in example.reply], device=predicting_slots.device
-    )
+    targets = torch.tensor([e.ids[place] for e in batch for place in e.learned], device=packing.slots.device)
     with lower.in_place_of_blocks(sequences, packing) if lower else nullcontext():
         logits = backbone.model(**packing.model_inputs(), logits_to_keep=predicting_slots).logits[0]
     return logits.float(), targets
@@ -74,7 +56,7 @@ def measure_fit(
     wrong, losses = 0, []
     try:
         with backbone.packed():
-            for batch in in_batches(examples, batch_size):
+            for batch in in_parts(examples, batch_size, backbone.config.batch_tokens):
                 logits, targets = _predict(backbone, batch, lower)
                 wrong += int((logits.argmax(dim=1) != targets).sum())
                 losses.append(F.cross_entropy(logits, targets, reduction="none"))

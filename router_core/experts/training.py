@@ -27,7 +27,8 @@ from router_core.experts.best_checkpoint import (
     steps_to_check,
 )
 from router_core.experts.config import LoraSettings
-from router_core.experts.loss import Example, measure_fit, reply_losses, to_example, to_examples
+from router_core.experts.examples import Example, examples_of, in_parts, to_examples, training_items
+from router_core.experts.loss import measure_fit, reply_losses
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.optimizer import branch_optimizer, new_optimizer, save_optimizer
 from router_core.memory import AdaptiveBatchSize
@@ -79,18 +80,19 @@ def train_adapter(
     `keep_best`, the saved weights are those that do best on the validation rows.
     """
     torch.manual_seed(seed)
-    rows = repeat_shuffled(train, seed)
-    if branching and branching.other_rows:
-        rows = mix_in(rows, repeat_shuffled(branching.other_rows, seed), branching.other_share)
+    items = training_items(backbone.config, train)
+    rows = repeat_shuffled(items, seed)
+    if branching and branching.other_rows and branching.other_share:
+        others = training_items(backbone.config, branching.other_rows)
+        rows = mix_in(rows, repeat_shuffled(others, seed), branching.other_share)
     lower = LowerStates(backbone, first_block) if branching and first_block else None
-    held_out = to_examples(
-        backbone, validation[:MAX_VALIDATION_ROWS] if keep_best or is_trunk else validation
-    )
+    validation = validation[:MAX_VALIDATION_ROWS] if keep_best or is_trunk else validation
+    held_out = to_examples(backbone.prompter, validation)
     validate = partial(
         AdaptiveBatchSize(settings.batch_size, "examples").run,
         partial(measure_fit, backbone, held_out, lower=lower),
     )
-    checks = steps_to_check(steps, math.ceil(len(train) / settings.batch_size))
+    checks = steps_to_check(steps, math.ceil(len(items) / settings.batch_size))
 
     with (
         branch_of(backbone, branching.trunk, first_block)
@@ -114,11 +116,10 @@ def train_adapter(
             logger.info("%s: resuming after step %d", label, done)
         if best and position:
             best.position = position["best"]
-        elif best and branching and (len(held_out) >= MIN_ROWS_TO_REJECT or not steps):
+        elif best and branching and (len(validation) >= MIN_ROWS_TO_REJECT or not steps):
             best.check(0)
 
-        remaining = islice(rows, done * settings.batch_size, None)
-        batches = in_batches(map(partial(to_example, backbone), remaining), settings.batch_size)
+        batches = _batches(backbone, islice(rows, done * settings.batch_size, None), settings.batch_size)
         with progress(label, steps, "step", done) as bar:
             for loss in training_steps(
                 backbone, batches, settings, steps, optimizer, done, lower, later_steps
@@ -165,9 +166,9 @@ def training_steps(
 
     def backward(batch: list[Example], size: int) -> float:
         optimizer.zero_grad()
-        tokens, total = sum(len(example.reply) for example in batch), 0.0
+        tokens, total = sum(len(example.learned) for example in batch), 0.0
         with backbone.packed(), _checkpointing(backbone, settings.gradient_checkpointing):
-            for part in in_batches(batch, size):
+            for part in in_parts(batch, size, backbone.config.batch_tokens):
                 loss = reply_losses(backbone, part, lower).sum() / tokens
                 loss.backward()
                 total += loss.item()
@@ -187,11 +188,16 @@ def seconds_per_step(
     backbone: Backbone, train: Sequence[Sample], settings: LoraSettings, first_block: int
 ) -> float:
     """Time two steps of a throwaway adapter, after one warm-up step."""
-    examples = to_examples(backbone, train[: 3 * settings.batch_size])
-    batches = in_batches(repeat_shuffled(examples, seed=0), settings.batch_size)
+    items = training_items(backbone.config, train)[: 3 * settings.batch_size]
+    batches = _batches(backbone, repeat_shuffled(items, seed=0), settings.batch_size)
     with new_adapter(backbone, settings, first_block):
         ends = [time.perf_counter() for _ in training_steps(backbone, batches, settings, steps=3)]
     return (ends[-1] - ends[0]) / 2
+
+
+def _batches(backbone: Backbone, items: Iterator[list[Sample]], size: int) -> Iterator[list[Example]]:
+    for batch in in_batches(items, size):
+        yield [example for item in batch for example in examples_of(backbone.prompter, item)]
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from router_core.data.splits import plain_form
+from router_core.data.units import plain_form
 from router_core.endpoint.requests import Outcome, Request
 
 Ask = Callable[[Sequence[Request]], list[Outcome]]

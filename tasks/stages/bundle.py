@@ -54,7 +54,8 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
     backbone = router.backbone
     prompting = Prompting(
         template=Prompter(backbone, read_architecture(backbone)).template,
-        **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens"}),
+        **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens", "chat_format"}),
+        thinking=bool(backbone.thinking),
     )
     routing = Routing(
         representation=router.representation,

@@ -67,9 +67,13 @@ def as_released(config):
     """A study's config, with the old value of each setting that was added later with another default."""
     if "backbone" not in config:  # a synthesis
         return config
-    for section, key, value in [("experts", "recipe", "independent"), ("encoder", "distilled", False)]:
-        config = config | {section: {key: value, **config.get(section, {})}}
-    return config
+    old = {
+        "experts": {"recipe": "independent"},
+        "encoder": {"distilled": False},
+        "backbone": {"chat_format": "plain", "max_cut_rows": 1},
+    }
+    sections = {section: values | config.get(section, {}) for section, values in old.items()}
+    return {"split_rule": "questions", "scorer": "by_format", **config, **sections}
 
 
 def execute(run, url, **changes):

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
+from router_core.backbone.limits import Lengths
 from router_core.backbone.prompts import Prompter
 from router_core.data.omissions import Omission
 from router_core.data.splits import sample_ids
+from router_core.errors import error_context
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -45,8 +47,6 @@ class Omissions(Step):
     def _find(self) -> Iterator[tuple[Omission, dict[str, Any]]]:
         prompter = Prompter(self.backbone, read_architecture(self.backbone))
         drawn = {row.sample_id for row in self.samples.rows}
-        long_prompt = f"its prompt is over {prompter.max_tokens} tokens (backbone.max_tokens)."
-        long_reply = f"its answer is over {prompter.max_answer_tokens} tokens (backbone.max_answer_tokens)."
         for source, loaded in self.samples.loaded.items():
             yield from ((omission, {"source": source}) for omission in loaded.omissions)
             for name, sample, origin in zip(
@@ -55,7 +55,7 @@ class Omissions(Step):
                 if name not in drawn:
                     continue
                 about = {"source": source, "sample_id": name}
-                if prompter.question(sample).truncated:
-                    yield Omission(*origin, "truncated", long_prompt), about
-                if self.replies and prompter.reply(sample)[-1] != prompter.end_of_turn:
-                    yield Omission(*origin, "truncated", long_reply), about
+                with error_context(": ".join(origin)):
+                    lengths = Lengths.of(prompter, sample, self.replies)
+                for reason in lengths.truncations(prompter):
+                    yield Omission(*origin, "truncated", reason), about

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from router_core.data.languages import with_languages
 from router_core.data.loading import Loaded, load_source
 from router_core.data.sample import Split, StudySample
 from router_core.data.source import SourceConfig
-from router_core.data.splits import draw_samples
+from router_core.data.splits import draw_samples, sample_ids
+from router_core.data.units import SplitRule
+from router_core.settings import AddedLater
 from storage.tables import read_samples, write_samples
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -25,10 +27,11 @@ class Samples(Step):
     sources: dict[str, SourceConfig]
     digests: dict[str, str]
     seed: int
+    rule: Annotated[SplitRule, AddedLater("questions")]
 
     @classmethod
-    def of(cls, sources: Sequence[SourceConfig], seed: int) -> Self:
-        return cls({s.name: s for s in sources}, {s.name: s.digest() for s in sources}, seed)
+    def of(cls, sources: Sequence[SourceConfig], seed: int, rule: SplitRule) -> Self:
+        return cls({s.name: s for s in sources}, {s.name: s.digest() for s in sources}, seed, rule)
 
     @cached_property
     def loaded(self) -> dict[str, Loaded]:
@@ -38,7 +41,16 @@ class Samples(Step):
     def rows(self) -> list[StudySample]:
         """Read from the data files, so that a study can be checked before anything is built."""
         limits = {name: source.limit for name, source in self.sources.items()}
-        return draw_samples({name: loaded.samples for name, loaded in self.loaded.items()}, limits, self.seed)
+        sources = {name: loaded.samples for name, loaded in self.loaded.items()}
+        return draw_samples(sources, limits, self.seed, self.rule)
+
+    def origins(self) -> dict[str, tuple[str, str]]:
+        """Each sample's file, and its place in that file."""
+        return {
+            sample_id: origin
+            for name, loaded in self.loaded.items()
+            for sample_id, origin in zip(sample_ids(name, loaded.samples), loaded.origins, strict=True)
+        }
 
     def __getstate__(self) -> dict[str, object]:
         """Send a worker only the recipe. It reads the rows from the workspace."""

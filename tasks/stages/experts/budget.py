@@ -34,7 +34,7 @@ class LoraTraining:
     config: ExpertsConfig
     layers: Sequence[int]
     ks: Sequence[int]
-    train_rows: int
+    train_examples: int
     seed: int
     trunk_k: int | None = None
     """The K that the budget is computed for, if there is a trunk. It is trained before K can be chosen."""
@@ -47,7 +47,7 @@ class LoraTraining:
         config, k = self.config, self.trunk_k or min(self.ks)
         if config.total_steps:
             return math.ceil(config.total_steps / k)
-        return config.steps or config.default_steps(self.train_rows, k)
+        return config.steps or config.default_steps(self.train_examples, k)
 
     def total_steps(self, k: int) -> int:
         """Optimiser steps of a whole system of `k` experts. With a trunk, they are the same for every K."""

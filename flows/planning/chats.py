@@ -1,0 +1,77 @@
+"""Check the rows against the model's chat template and token limits, before a run starts."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.limits import Lengths, ruinous_cuts
+from router_core.backbone.prompts import Prompter
+from router_core.backbone.replies import reply_tokens
+from router_core.data.reasoning import split_reasoning
+from router_core.data.sample import Sample, StudySample
+from router_core.errors import InputError, error_context
+from router_core.evaluation.scorers.call import call_match
+from tasks.stages.data.samples import Samples
+
+logger = logging.getLogger(__name__)
+
+_MEASURED_ROWS = 300  # per source, in random order: enough to see a share of 0.1
+
+
+def with_thinking(backbone: BackboneConfig, rows: Sequence[Sample]) -> BackboneConfig:
+    """Fill in the default of `thinking`."""
+    if backbone.thinking is not None:
+        return backbone
+    return backbone.model_copy(update={"thinking": backbone.chat_format == "model" and bool(_reasoned(rows))})
+
+
+def check_chats(prompter: Prompter, samples: Samples, learns_answers: bool) -> None:
+    for source in samples.sources:
+        rows = [row for row in samples.rows if row.source == source]
+        lengths = [_measure(prompter, samples, row, learns_answers) for row in rows[:_MEASURED_ROWS]]
+        # A template may reject some orders of roles.
+        for row in {tuple(turn["role"] for turn in row.turns): row for row in rows}.values():
+            _measure(prompter, samples, row, learns_answers)
+        if learns_answers and (reason := ruinous_cuts(prompter, lengths)):
+            raise InputError(f"{source}: {reason}")
+    for note in template_notes(prompter, samples.rows):
+        logger.warning(note)
+
+
+def template_notes(prompter: Prompter, rows: Sequence[Sample]) -> Iterator[str]:
+    """What the rows hold that the template or the settings leave out, and what happens to it."""
+    model, own_format = prompter.config.model, prompter.config.chat_format == "model"
+    if any(row.tools for row in rows) and not prompter.chats.shows_tools:
+        fate = "they are listed in the system turn" if own_format else "`chat_format: plain` leaves them out"
+        yield f"The chat template of {model} ignores tools, so {fate}."
+    if own_format and any("tool_calls" in row.message for row in rows) and not prompter.chats.writes_calls:
+        yield f"The chat template of {model} has no format for calls, so they go into <tool_call> tags."
+    if (count := _reasoned(rows)) and not prompter.config.thinking:
+        yield f"The reasoning of {count} replies is not learned, because backbone.thinking is off."
+    for key, what in (("tool_calls", "calls"), ("reasoning_content", "thinking")):
+        row = next((row for row in rows if key in row.message), None)
+        if row and not _can_be_scored(prompter, row):
+            yield (
+                f"The built-in scorers cannot read how {model} writes {what}, so such replies will score too "
+                "low. Pass your own --scorer."
+            )
+
+
+def _can_be_scored(prompter: Prompter, row: Sample) -> bool:
+    """Whether a perfect reply would be read as the gold answer."""
+    thinking, answer = split_reasoning(prompter.text(reply_tokens(prompter, row)))
+    if "tool_calls" in row.message:
+        return bool(call_match(row, answer))
+    return bool(thinking) or not prompter.config.thinking
+
+
+def _reasoned(rows: Sequence[Sample]) -> int:
+    return sum("reasoning_content" in row.message for row in rows)
+
+
+def _measure(prompter: Prompter, samples: Samples, row: StudySample, with_answer: bool) -> Lengths:
+    try:
+        return Lengths.of(prompter, row, with_answer)
+    except InputError:
+        with error_context(": ".join(samples.origins()[row.sample_id])):
+            raise

@@ -1,0 +1,67 @@
+"""How samples fit the token limits, and which limits would fit them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from router_core.backbone.prompts import Prompter
+from router_core.backbone.replies import reply_tokens
+from router_core.data.sample import Sample
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A sample's tokens, before anything is dropped or cut."""
+
+    prompt: int
+    answer: int
+    prompt_is_cut: bool
+    """Whether dropping old turns is not enough."""
+
+    @classmethod
+    def of(cls, prompter: Prompter, sample: Sample, with_answer: bool = True) -> "Lengths":
+        prompt = prompter.question(sample)
+        answer = len(reply_tokens(prompter, sample)) if with_answer else 0
+        return cls(len(prompt.ids) + prompt.lost, answer, prompt.cut)
+
+    def truncations(self, prompter: Prompter) -> Iterator[str]:
+        if self.prompt > prompter.max_tokens:
+            yield f"its prompt is over {prompter.max_tokens} tokens (backbone.max_tokens)."
+        if self.answer > prompter.max_answer_tokens:
+            yield f"its answer is over {prompter.max_answer_tokens} tokens (backbone.max_answer_tokens)."
+
+
+def ruinous_cuts(prompter: Prompter, rows: Sequence[Lengths]) -> str | None:
+    """If more than `max_cut_rows` of the rows would be cut: why that matters, and the remedy."""
+    prompts = [row.prompt_is_cut for row in rows]
+    answers = [row.answer > prompter.max_answer_tokens for row in rows]
+    share = sum(map(max, prompts, answers)) / len(rows)
+    if share <= prompter.config.max_cut_rows:
+        return None
+    prompt, answer = max(row.prompt for row in rows), max(row.answer for row in rows)
+    harms, settings = [], []
+    for name, cut, longest, harm in (
+        ("max_tokens", prompts, prompt, "`serve` refuses a prompt that is cut"),
+        ("max_answer_tokens", answers, answer, "a cut answer never teaches its end"),
+    ):
+        if any(cut):
+            harms.append(
+                f"backbone.{name} is {getattr(prompter, name)}, rows need up to {longest}, and {harm}."
+            )
+            settings.append(f"--set backbone.{name}={_round_up(longest)}")
+    reserved = _round_up(answer) if any(answers) else prompter.max_answer_tokens
+    fits = prompt + reserved <= prompter.context and reserved <= prompter.context // 2
+    remedy = (
+        f"Pass {' '.join(settings)}."
+        if fits
+        else f"The model's context of {prompter.context} tokens is too short for the longest rows. "
+        "Raise the limits as far as it allows, shorten the rows, or use another model."
+    )
+    return (
+        f"{share:.0%} of the rows would be cut. {' '.join(harms)} {remedy} "
+        "To train on cut rows anyway, set backbone.max_cut_rows=1."
+    )
+
+
+def _round_up(tokens: int) -> int:
+    return 64 * math.ceil(tokens / 64)

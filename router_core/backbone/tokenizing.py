@@ -1,0 +1,100 @@
+"""Tokenize a rendered chat, so that users' text can never become a control token."""
+
+import re
+import threading
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.resolve import hub_revision
+from router_core.errors import InputError
+
+# Unicode noncharacters, which are reserved for a program's own use.
+PLACEHOLDER, _ESCAPE = "\ufdd0", "\ufdd1"
+_ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
+_THINK_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+
+Offsets = list[tuple[int, int]]  # each token's first character, and the one after its last
+
+
+class Vocabulary:
+    """A model's tokenizer, safe to use from several threads."""
+
+    def __init__(self, config: BackboneConfig) -> None:
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                config.model, revision=hub_revision(config), trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{config.model!r} has no usable tokenizer: {str(error).splitlines()[0]}"
+            ) from None
+        self._lock = threading.Lock()  # each call changes how the tokenizer treats special tokens
+        added = self.tokenizer.added_tokens_decoder
+        # Without tokenizer files, transformers builds a tokenizer that has only added tokens.
+        if not set(self.plain("a question")) - added.keys():
+            raise InputError(f"{config.model!r} has no usable tokenizer: its files are missing.")
+        self._control = {token.content: number for number, token in added.items() if token.special}
+        self._hidden = {number for text, number in self._control.items() if text not in _THINK_TAGS}
+        reserved = [*sorted(self._control, key=len, reverse=True), PLACEHOLDER, _ESCAPE]
+        self._reserved = re.compile("|".join(map(re.escape, reserved)))
+
+    def escape(self, value: Any) -> Any:
+        """Escape control tokens in users' text, before a chat template adds its own."""
+        if isinstance(value, str):
+            return self._reserved.sub(lambda match: f"{_ESCAPE}{match[0].encode().hex()}{_ESCAPE}", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
+
+    def controls(self, rendered: str) -> list[tuple[int, int]]:
+        """Each control token in a text, with the position after it."""
+        found = self._reserved.finditer(rendered)
+        return [(self._control[match[0]], match.end()) for match in found if match[0] in self._control]
+
+    def encode(self, rendered: str) -> tuple[list[int], Offsets]:
+        """Tokenize a text whose users' parts were escaped."""
+        ids: list[int] = []
+        offsets: Offsets = []
+        start = 0
+        for index, piece in enumerate(_ESCAPED.split(rendered)):
+            if index % 2:
+                tokens, length = self.plain(bytes.fromhex(piece).decode()), len(piece) + 2
+                places = [(0, length)] * len(tokens)
+            else:
+                with self._lock:
+                    found = self.tokenizer(
+                        piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+                    )
+                tokens, places, length = found.input_ids, found.offset_mapping, len(piece)
+            ids += tokens
+            offsets += [(start + first, start + last) for first, last in places]
+            start += length
+        return ids, offsets
+
+    def plain(self, text: str) -> list[int]:
+        """Tokenize text without the chat template and without control tokens."""
+        with self._lock:
+            return self.tokenizer.encode(
+                text, add_special_tokens=False, split_special_tokens=True, verbose=False
+            )
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without control tokens, except those that separate thinking from the answer."""
+        shown = [token for token in tokens if token not in self._hidden]
+        return self._decoder.decode(shown, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        """A tokenizer copy that needs no lock, so that encoding a long prompt does not stall streams."""
+        with self._lock:
+            return deepcopy(self.tokenizer)
+
+
+def tokens_between(offsets: Offsets, start: int, stop: int) -> list[int]:
+    """The positions of the tokens that overlap these characters."""
+    return [place for place, (first, last) in enumerate(offsets) if last > start and first < stop]

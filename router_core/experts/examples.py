@@ -1,0 +1,92 @@
+"""The token sequences that an adapter trains on. One sequence holds all the turns of a chat that it can."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.prompts import Prompter
+from router_core.backbone.replies import WrittenReply, reply_tokens, write_reply
+from router_core.backbone.tokenizing import tokens_between
+from router_core.data.conversations import conversations_of
+from router_core.data.prefixes import shared_length
+from router_core.data.sample import Sample
+
+_ATTENTION_SHARE = 1 / 8  # of a token's memory. Attention needs it for each sequence, even in a shared prefix
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: list[int]
+    learned: list[int]
+    """The positions of the tokens that have a loss, in order. The last token is one of them."""
+
+
+def training_items(config: BackboneConfig, samples: Sequence[Sample]) -> list[list[Sample]]:
+    """What a batch counts: conversations, or with `chat_format: plain` single replies."""
+    return conversations_of(samples) if config.chat_format == "model" else [[s] for s in samples]
+
+
+def to_examples(prompter: Prompter, samples: Sequence[Sample]) -> list[Example]:
+    return [
+        example
+        for item in training_items(prompter.config, samples)
+        for example in examples_of(prompter, item)
+    ]
+
+
+def examples_of(prompter: Prompter, conversation: Sequence[Sample]) -> Iterator[Example]:
+    """Each reply is learned after the prompt that it would be served with. The longest must come first.
+
+    So a turn gets its own sequence if the template writes it differently once the chat has moved on.
+    """
+    if prompter.config.chat_format == "plain":
+        yield from (_alone(prompter, sample) for sample in conversation)
+        return
+    texts: dict[str, list[tuple[Sample, WrittenReply]]] = defaultdict(list)
+    for sample in conversation:
+        reply = write_reply(prompter, sample)
+        texts[next((text for text in texts if text.startswith(reply.text)), reply.text)].append(
+            (sample, reply)
+        )
+
+    for text, replies in texts.items():
+        (ids, offsets), learned = prompter.vocabulary.encode(text), set[int]()
+        for sample, reply in replies:
+            generated = tokens_between(offsets, reply.start, len(reply.text))
+            marked = [place for span in reply.marked for place in tokens_between(offsets, *span)]
+            # If a token spans the prompt's end, the served prompt has other tokens than this text.
+            if generated[0] <= prompter.max_tokens and (marked or offsets[generated[0]][0] >= reply.start):
+                limit = generated[0] + prompter.max_answer_tokens
+                learned.update(place for place in marked or generated if 0 < place < limit)
+            else:
+                yield _alone(prompter, sample)
+        if learned:
+            yield Example(ids[: max(learned) + 1], sorted(learned))
+
+
+def _alone(prompter: Prompter, sample: Sample) -> Example:
+    """A reply that is cut has no end-of-turn token, so the expert does not learn to stop there."""
+    prompt, reply = (
+        prompter.question(sample).ids,
+        reply_tokens(prompter, sample)[: prompter.max_answer_tokens],
+    )
+    return Example(prompt + reply, list(range(len(prompt), len(prompt) + len(reply))))
+
+
+def in_parts(batch: Sequence[Example], size: int, max_tokens: int) -> Iterator[list[Example]]:
+    """Split a batch into forward passes of up to `size` examples and about `max_tokens` computed tokens."""
+    if len(batch) <= size and sum(len(example.ids) for example in batch) <= max_tokens:
+        yield list(batch)
+        return
+    part: list[Example] = []
+    slots = 0
+    for example in sorted(batch, key=lambda e: e.ids):  # neighbours share the longest prefixes
+        added = len(example.ids) - (shared_length(part[-1].ids, example.ids) if part else 0)
+        padded = (len(part) + 1) * max(len(e.ids) for e in (*part, example))
+        if part and (len(part) == size or slots + added + _ATTENTION_SHARE * padded > max_tokens):
+            yield part
+            part, slots, added = [], 0, len(example.ids)
+        part.append(example)
+        slots += added
+    yield part
