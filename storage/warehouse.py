@@ -29,6 +29,7 @@ SUMMARIES = {
     "choices": "What the run chose (validation split)",
     "sensitivity": "Over K, reducers and seeds (test split)",
     "compute": "Training compute",
+    "scorers": "Scorers",
     "scores": "Scores (test split)",
     "latency": "Latency",
 }
@@ -43,7 +44,7 @@ def publish(workspace: Workspace) -> None:
     # Of two runs that publish at once, the one that read the records last must also install last.
     with lock(workspace, "publish"), workspace.scratch() as folder:
         with duckdb.connect(folder / DATABASE) as database:
-            for script in ("stored", "history", "latest", "ari", "purity", "sensitivity"):
+            for script in ("stored", "history", "latest", "ari", "purity", "sensitivity", "languages"):
                 database.execute(read_sql(script))
             database.begin()
             _load_runs(database, workspace)
@@ -61,6 +62,7 @@ def connect(workspace: Workspace, read_only: bool = True) -> Iterator[duckdb.Duc
         copy = str(Path(folder) / DATABASE)
         workspace.fs.get_file(workspace.path(DATABASE), copy)
         try:
+            _add_later_views(copy)
             database = duckdb.connect(copy, read_only=read_only)
         except duckdb.Error:
             raise InputError(
@@ -107,6 +109,13 @@ def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.
             return result.to_arrow_table()
         except duckdb.Error as error:
             raise InputError(str(error)) from None
+
+
+def _add_later_views(path: str) -> None:
+    """A database that an earlier release wrote lacks them, until the next run replaces it."""
+    with duckdb.connect(path) as database:
+        if ("language_scores",) not in database.sql("SHOW TABLES").fetchall():
+            database.execute(read_sql("languages"))
 
 
 def _load_runs(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:

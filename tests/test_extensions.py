@@ -1,6 +1,7 @@
 """Poolers, scorers and clustering methods from outside the package."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -161,17 +162,31 @@ def test_train_and_evaluate_take_a_scorer_from_a_module_in_the_current_folder(
     cli, mine, tiny, tmp_path, prefect_api, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    data = write_jsonl(tmp_path / "data.jsonl", DEMO_ROWS[::5])
+    data = write_jsonl(tmp_path / "data.jsonl", DEMO_ROWS[::7])
     settings = ["representations=average", "partition.k=2", "experts={steps: 1, ship: experts}"]
-    flags = [f"--set={setting}" for setting in (*settings, "backbone.max_answer_tokens=4")]
+    flags = [
+        f"--set={setting}"
+        for setting in (*settings, "backbone.max_answer_tokens=4", "backbone.max_cut_rows=1")
+    ]
     said = cli("train", data, "--model", tiny("llama"), "--out", "bundle", "--scorer", "mine:length", *flags)
     assert "one adapter on all blocks: length" in said
+    assert re.search(r"data .* call .* length", said) and "Scores by language" in said
 
     test = rows(tmp_path / "workspace", "SELECT question, answer FROM samples WHERE split = 'test'")
     flags = ["--scorer", "mine:length", "--format", "json"]
     overall = json.loads(cli("evaluate", "bundle", write_jsonl(tmp_path / "test.jsonl", test), *flags))[0]
     in_training = "SELECT scorer, score FROM scores WHERE system = 'routed' AND source = 'overall'"
     assert values(tmp_path / "workspace", in_training) == [("length", pytest.approx(overall["score"]))]
+
+    test = rows(tmp_path / "workspace", "SELECT question, answer, language FROM samples WHERE split = 'test'")
+    file = write_jsonl(tmp_path / "test.jsonl", test)
+    by_language = json.loads(cli("evaluate", "bundle", file, "--by=language", *flags))[1:]
+    in_training = "SELECT language, n, score FROM language_scores WHERE system = 'routed' ORDER BY language"
+    assert values(tmp_path / "workspace", in_training) == [
+        (row["language"], row["n"], pytest.approx(row["score"])) for row in by_language
+    ]
+    automatic = json.loads(cli("evaluate", "bundle", file, "--format=json"))
+    assert [row["scorer"] for row in automatic if row["expert"] == "overall"] == ["call", "endpoint"]
 
 
 @pytest.mark.parametrize("name", ["Ridge", "most_attended"])

@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
+from statistics import fmean
 from xml.etree import ElementTree
 
+import duckdb
 import pytest
 from playwright.sync_api import sync_playwright
 from prefect import get_client
@@ -34,7 +36,7 @@ FIGURES = {
     "funnel-training",
     "map",
 }
-TABLES = {"purity-table", "scores-all_layers", "scores-plugin", "sources", "omissions"}
+TABLES = {"purity-table", "languages", "scores-all_layers", "scores-plugin", "sources", "omissions"}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,7 @@ def workspace(tmp_path_factory, tiny, prefect_api):
     hostile = [
         {
             "question": f"{HOSTILE}\x0b{n}",
-            "answer": "a",
+            "answer": f"A quick brown fox jumps over {n} lazy dogs.",
             "split": "train" if n % 3 else "test",
             "topic": HOSTILE,
             "language": "<b>",
@@ -120,6 +122,38 @@ def test_the_figures_show_what_sql_has(workspace):
         workspace, "SELECT partition_id, against, ari FROM ari WHERE run = 'after' AND split = 'test'"
     )
     assert {(row["partition_id"], row["against"], row["ari"]) for row in figures["ari"]} == set(ari)
+
+
+def test_scores_by_language_are_the_means_of_that_languages_answers(workspace):
+    scores = defaultdict(list)
+    same = "run, system, layer, regime, language, scorer"
+    for *key, score in values(
+        workspace, f"SELECT {same}, score FROM answers JOIN samples USING (run, sample_id)"
+    ):
+        scores[tuple(key)].append(score)
+    for view in ("language_scores", "history.language_scores"):
+        found = {row[:-2]: row[-2:] for row in values(workspace, f"SELECT {same}, n, score FROM {view}")}
+        assert found == {key: (len(own), pytest.approx(fmean(own))) for key, own in scores.items()}
+    table = re.search(r'<section id="languages">.*?</section>', page_of(workspace)[0], re.DOTALL)[0]
+    assert "<td>&lt;b&gt;</td>" in table and "<td>de</td>" in table
+
+
+def test_a_database_of_an_earlier_release_gets_the_scores_by_language(cli, workspace, tmp_path):
+    for name in ("workspace.json", "results.duckdb"):
+        shutil.copy(workspace / name, tmp_path)
+    with duckdb.connect(tmp_path / "results.duckdb") as database:
+        database.execute("DROP VIEW main.language_scores; DROP VIEW history.language_scores")
+    query = "SELECT sum(n) AS n FROM language_scores"
+    found = json.loads(cli("sql", query, "--workspace", tmp_path, "--format=json"))
+    assert found == rows(workspace, "SELECT count(*) AS n FROM answers")
+
+
+def test_each_source_gets_the_scorers_that_its_answers_call_for(workspace):
+    used = "SELECT DISTINCT source, scorer FROM {} WHERE source != 'overall'"
+    chosen = {("calls", "call"), ("quiz", "choice"), ("quiz", "number"), (HOSTILE, "chrf")}
+    assert set(values(workspace, used.format("answers JOIN samples USING (run, sample_id)"))) == chosen
+    assert set(values(workspace, used.format("scores"))) == chosen | {("calls", "endpoint")}
+    assert "call for calls" in page_of(workspace)[0]
 
 
 def test_ribbons_fill_their_nodes_without_overlap():

@@ -22,4 +22,4 @@ def study(
         from flows.study import study as flow
 
         run_id = flow(settings, workspace, until)
-    print_summary(workspace, run_id, "choices", "partitions", "sensitivity", "scores")
+    print_summary(workspace, run_id, "choices", "partitions", "sensitivity", "scorers", "scores")

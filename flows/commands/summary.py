@@ -4,14 +4,17 @@ from flows.commands.output import print_table
 
 
 def print_summary(workspace: str, run_id: str, *tables: str, verdict: bool = False) -> None:
-    """`tables` names queries in `storage/sql`, without their `summary_` prefix."""
+    """`tables` names queries in `storage/sql`, without their `summary_` prefix, or `languages`."""
+    from storage.report.languages import TITLE, language_rows
     from storage.warehouse import SUMMARIES, run_results
     from storage.workspace import Workspace
 
     with run_results(Workspace.open(workspace), run_id) as results:
         for name in tables:
-            if rows := results.rows(f"summary_{name}"):
-                print_table(list(rows[0]), [list(row.values()) for row in rows], SUMMARIES[name])
+            rows = language_rows(results) if name == "languages" else results.rows(f"summary_{name}")
+            if rows:
+                cells = [[row.get(column) for column in rows[0]] for row in rows]
+                print_table(list(rows[0]), cells, TITLE if name == "languages" else SUMMARIES[name])
         if verdict:
             from storage.report.verdict import verdict as compare_with_baselines
 

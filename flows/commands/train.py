@@ -25,4 +25,4 @@ def train(
         files, model, with_scorer(overrides, scorer), name=run_name("train", out), **reading
     )
     run_id = train_bundle(config, out, workspace, examples)
-    print_summary(workspace, run_id, "choices", "compute", "scores", verdict=True)
+    print_summary(workspace, run_id, "choices", "compute", "scorers", "scores", "languages", verdict=True)

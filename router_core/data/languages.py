@@ -83,7 +83,7 @@ def _decide(probabilities: np.ndarray, prior: np.ndarray, codes: Sequence[str]) 
         probabilities = prior * probabilities**_SHARPENING
         if probabilities.max() < _ACCEPTED * probabilities.sum():
             return UNKNOWN
-    code = codes[probabilities.argmax()]
+    code = codes[int(probabilities.argmax())]
     return UNKNOWN if code == _NO_LANGUAGE else code
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import altair as alt
 
 from router_core.evaluation.scorers import graded_scorers
+from storage.report.languages import TITLE, language_rows
 from storage.report.names import Row, measure_title, partition_name, several
 from storage.report.parts import DATA, Figure, Table, by_method
 from storage.warehouse import RunResults
@@ -31,6 +32,9 @@ def accuracy(results: RunResults) -> Iterator[Figure | Table]:
         yield _intervals(overall)
     for regime in sorted({row["regime"] for row in scores} - {None}) or ([None] if scores else []):
         yield _table(regime, [row for row in scores if row["regime"] in (None, regime)])
+    if by_language := language_rows(results):
+        caption = "Means over all sources. A mean of few questions is rough."
+        yield Table("languages", TITLE, caption, by_language)
     if several(plugins := [row for row in overall if row["regime"] == "plugin"], "layer"):
         yield _by_layer(plugins, with_k)
 

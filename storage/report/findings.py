@@ -15,6 +15,7 @@ def general_findings(results: RunResults, runs: list[Row]) -> Iterator[str]:
         if row["chosen"] and row["setting"] != "ship":  # the verdict says what was shipped
             yield f"The run chose {row['setting']} {row['value']}: {row['reason']}."
     yield from _clusters(results)
+    yield from _scorers(results.rows("summary_scorers"))
     yield from _latency(results.rows("summary_latency"), runs[-1]["model"])
     for row in results.rows("report_failures"):
         what = "answers" if row["asked"] == "judge" else "samples"
@@ -24,6 +25,15 @@ def general_findings(results: RunResults, runs: list[Row]) -> Iterator[str]:
             f"Answers other than function calls were judged by {runs[0]['judge']}, and the scores are only "
             "as good as that judge."
         )
+
+
+def _scorers(rows: list[Row]) -> Iterator[str]:
+    sources: dict[str, dict[str, None]] = {}
+    for row in rows:
+        sources.setdefault(row["scorer"], {})[row["source"]] = None
+    if sources:
+        used = (f"{scorer} for {', '.join(names)}" for scorer, names in sources.items())
+        yield f"The answers were scored by {'; '.join(used)}."
 
 
 def _clusters(results: RunResults) -> Iterator[str]:
