@@ -116,6 +116,10 @@ def score(scorer, gold, answer):
         "The answer is B. Answer A is wrong.",
         "The answer is A. Wait, it burns. Final answer: B",
         "A. Wood burns\nB. Iron conducts\nSo the answer is B",
+        "Answer: A\nNo, that burns.\nAnswer: B",
+        "A. Wood is not a metal, so the answer is B",
+        "The answer is B and I am sure.",
+        *("I think B", "So it must be B.", "Wood burns, which leaves **B. Iron**", "Iron, not wood."),
     ],
 )
 def test_each_of_these_replies_chooses_b_and_no_other(answer):
@@ -134,6 +138,7 @@ def test_each_of_these_replies_chooses_b_and_no_other(answer):
         ),
         *("The answer is B or C.", "(B) or (C)", "B, C", "Is the answer B?", "<think>The answer is B."),
         *("The answer is a metal.", "a good question", "I cannot say.", r"\boxed{B"),
+        *("Not Iron.", "It isn't iron", "The answer is B and C.", "I don't think B"),
     ],
 )
 def test_a_denied_doubted_or_unfinished_letter_chooses_nothing(answer):
@@ -189,6 +194,10 @@ SUM = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs, and makes 9 * 2 = $<<9*2=18>>1
         ("1/3", ["0.333333", "2/6"], ["0.3"]),
         ("50%", ["50", "50 percent", r"\boxed{50\%}"], [".5"]),
         (r"So \boxed{x^2 + 1}", [r"\boxed{x^2+1}", "x^2+1"], [r"\boxed{x^3+1}", "1"]),
+        (r"\boxed{x²}", [r"\boxed{x^2}"], [r"\boxed{x³}"]),
+        (r"\boxed{x=9, y=2}", [r"\boxed{x = 9, y = 2}"], [r"\boxed{x=1, y=2}", "2"]),
+        ("7", ["Answer: She has 3 and buys 4, so she has 7", "Answer: about 7 in 2 days"], ["Answer: 3"]),
+        ("3 + 4 = 7 apples", ["7", r"\boxed{7 cm²}"], ["3 + 4 = 8 apples"]),
         ("none", ["None."], ["0", "some"]),
     ],
 )
@@ -215,6 +224,11 @@ def texts(*answers):
         (texts("It opened in 1999.", "Call 555 0100", "#### 1. Open the lid"), {"qa": "chrf"}),
         (texts(*["Open the settings and choose a new password."] * 4), {"qa": "chrf"}),
         (texts(*["打开设置页面，然后选择一个新的密码，再点击保存按钮即可。"] * 4), {"qa": "chrf"}),
+        (texts("So 3 + 4 = 7 apples.", "The answer is 12 km"), {"qa": "number"}),
+        (texts("Set retries = 3", "Use x = 2 here"), {"qa": "chrf"}),
+        (texts("02134", "10115", "75001"), {"qa": "exact"}),
+        (texts("E11.9", "2.4.1", "card_lost"), {"qa": "exact"}),
+        (texts(*(f"topic {i % 77}" for i in range(120))), {"qa": "exact"}),
         ([], {}),
     ],
 )

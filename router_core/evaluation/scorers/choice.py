@@ -9,7 +9,10 @@ from router_core.evaluation.boxed import last_boxed
 
 _ANSWER = "answer|antwort|lösung|réponse|respuesta|resposta|risposta|ответ|đáp án|答案|答え|正解|解答|정답|답"
 _OPTION = "option|choice|letter|opción|opção|opzione|alternativa|вариант|选项|選項|選択肢"
-_CHOOSE = "choose|pick|select|go with|say|it is|it's|wähle|choisis|elijo|chọn|(?<!不)[选選][择擇]?"
+_CHOOSE = (
+    r"choose|pick|select|go with|say|(?<!n't )(?<!not )(?:think|believe)|it is|it's|it (?:must|should) be"
+    "|wähle|choisis|elijo|chọn|(?<!不)[选選][择擇]?"
+)
 # The words that may stand between those and the letter. Any others would let in "not A".
 _LINK = (
     r"(?:\b(?:is|would|should|must|will|be|here|to (?:this|the) question|therefore|clearly|probably|most"
@@ -23,7 +26,11 @@ _RIGHT = (
     r"|是?正[确確]|是对的|が正(?:解|しい)(?!では)|です(?!か)|[이가] 정답(?!이 아)|입니다)"
 )
 _WRONG = r"(?:\?|(?:is|ist|est|es) (?:wrong|incorrect|false|not\b|falsch|nicht|faux|fausse)|不|是?错)"
-_OR_ANOTHER = r"(?:/|(?i:or|oder|ou|o|或者?|还是) ?\(?[A-Z](?![A-Za-z]))"
+_OR_ANOTHER = (
+    r"(?:/|(?i:or|oder|ou|o|或者?|还是) ?\(?[A-Z](?![A-Za-z])"
+    r"|(?:and|und|et|y|和) ?\(?[A-Z](?![A-Za-z']| (?!are\b)[a-z]))"
+)
+_DENIAL = r"(?:\b(?:not|nicht|pas|no es)|n't|不是) ?(?:(?:the|an?) )?"
 
 # "A patient" and "I think" are words. A small letter needs a mark or the line's end after it.
 _LETTER = (
@@ -42,9 +49,9 @@ _OPENING_LETTER = re.compile(
     r"""(?:[*`$"”」】)\]:、。]|'(?!\w)|\.(?!\w\.)|(?<![AIa-z]),(?! ?[A-Z]\b)| [-\u2013(]|[ \t]*+(?:\n|$))"""
 )
 _FINAL = _after(rf"(?:final|actually,? the(?: correct)?|最终|最終) ?(?:{_ANSWER})")
-# "Option A is tempting. The answer is B." chooses B, so these are tried in this order.
+_STATED = _after(_ANSWER)
+# "Option A is tempting, but B is correct." chooses B, so these are tried in this order.
 _ANNOUNCEMENTS = [
-    _after(_ANSWER),
     re.compile(rf"(?<![A-Za-z0-9])([A-Z]){_CLOSE} ?(?i:{_RIGHT})"),
     _after(rf"(?:correct|right|best|正确|正確)的? ?(?:{_OPTION}|one)|{_CHOOSE}"),
     _after(_OPTION),
@@ -68,10 +75,16 @@ def chosen_option(answer: str, choices: Sequence[str]) -> str | None:
     for letter in _letters(_without_lettered_options(text, choices)):
         if letter.upper() in by_letter:
             return by_letter[letter.upper()]
+    return _quoted(text, {_key(reply): choice for reply, choice in replies.items()}) or _quoted(text, by_text)
+
+
+def _quoted(text: str, options: dict[str, str]) -> str | None:
+    """The only option whose key the text has and does not deny."""
     # Longest first, so that "red wine" does not also quote "red".
-    options = "|".join(map(re.escape, sorted(filter(None, by_text), key=len, reverse=True)))
-    quoted = set(re.findall(rf"(?<![a-z0-9])(?<!\d\.)(?:{options})(?![a-z0-9]|\.\d)", text.casefold()))
-    return by_text.get(quoted.pop()) if len(quoted) == 1 else None
+    keys = "|".join(map(re.escape, sorted(filter(None, options), key=len, reverse=True)))
+    found = re.findall(rf"({_DENIAL})??(?<![a-z0-9])(?<!\d\.)({keys})(?![a-z0-9]|\.\d)", text.casefold())
+    quoted = {key for denial, key in found if not denial}
+    return options.get(quoted.pop()) if len(quoted) == 1 else None
 
 
 def _plain(text: str) -> str:
@@ -94,7 +107,8 @@ def _letters(text: str) -> Iterator[str]:
     """The letters that a text may be choosing, the surest first."""
     if boxed := _OPENING_LETTER.match(last_boxed(text) or ""):
         yield boxed[1]
-    yield from reversed(_FINAL.findall(text))
+    for pattern in (_FINAL, _STATED):
+        yield from reversed(pattern.findall(text))
     if opening := _OPENING_LETTER.match(text):
         letters = {match[1] for match in map(_OPENING_LETTER.match, text.splitlines()) if match}
         if sum(letter.isupper() == opening[1].isupper() for letter in letters) < 2:  # or it lists the options

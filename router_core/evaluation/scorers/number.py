@@ -17,7 +17,9 @@ _SPELLINGS = [
     for pattern, plain in (
         (r"(?<=\d)(?:[\u00a0\u2009\u202f'\u2019]|\\,|\{,\}|,\\!)(?=\d{3}(?!\d))", ""),
         (r"[\u00bc-\u00be\u2150-\u215e]", r" \g<0>"),  # or one and a half would become 11/2
-        (r"[²³]|\^\{?\\circ\}?|\\?[$€£¥₹₩%]|\*\*", ""),
+        ("²", "^2"),
+        ("³", "^3"),
+        (r"\^\{?\\circ\}?|\\?[$€£¥₹₩%]|\*\*", ""),
         (r"[\u2212\u2013]", "-"),
         (r"(?<=\d)(?=\\[dt]?frac)", " "),
         (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),
@@ -41,7 +43,8 @@ _ANNOUNCED = re.compile(
     r"((?:[^\n.。]|\.(?=\d)){1,200})",
     re.IGNORECASE,
 )
-_UNIT = re.compile(r"(?:\\? +[^\W\d_]{2,})*[ .]*")
+_UNIT = re.compile(r"(?:\\? +[^\W\d_]{2,}(?:\^[23])?)*[ .]*")
+_LEAD_IN = re.compile(r"\W*+(?:[^\W\d]++\W*+)?\d")  # "Answer: about 7", but not a worked solution
 
 
 def number_match(sample: Sample, answer: str) -> float:
@@ -61,7 +64,8 @@ def final_result(text: str) -> Result | None:
     text = _plain(text)
     if (stated := _stated(text)) is not None:
         return stated
-    announced = (_NUMBER.search(said.rpartition("=")[2]) for said in _ANNOUNCED.findall(text))
+    results = (said.rpartition("=")[2] for said in _ANNOUNCED.findall(text))
+    announced = (_NUMBER.search(result) for result in results if _LEAD_IN.match(result))
     numbers = [*filter(None, announced)] or [*_NUMBER.finditer(text)]
     return _value(numbers[-1]) if numbers else None
 
@@ -73,8 +77,15 @@ def is_number(text: str) -> bool:
 def is_sum(gold: str) -> bool:
     """Whether a gold answer is a number, or marks its result. Text that only has a number in it is not."""
     text = _plain(gold).strip()
-    announced = _ANNOUNCED.findall(text.rpartition("\n")[2])
-    return is_number(gold) or _stated(text) is not None or any(map(is_number, announced[-1:]))
+    last_line = text.rpartition("\n")[2]
+    results = [*_ANNOUNCED.findall(last_line)[-1:], *re.findall(r"\d\)? ?=([^=]+)$", last_line)]
+    return is_number(gold) or _stated(text) is not None or any(_amount(r) is not None for r in results)
+
+
+def _amount(text: str) -> Fraction | None:
+    """The value of a number that has at most a unit after it."""
+    number = _NUMBER.match(text := text.strip())
+    return _value(number) if number and _UNIT.fullmatch(text, number.end()) else None
 
 
 def _plain(text: str) -> str:
@@ -87,8 +98,8 @@ def _stated(text: str) -> Result | None:
     if (lines := _HASHES.findall(text)) and (number := _NUMBER.match(lines[-1])):
         return _value(number)
     if boxed := last_boxed(text):
-        number = _NUMBER.match(result := boxed.rpartition("=")[2].strip())
-        return _value(number) if number and _UNIT.fullmatch(result, number.end()) else _expression(boxed)
+        amount = None if re.search("=.*[,;].*=", boxed) else _amount(boxed.rpartition("=")[2])
+        return _expression(boxed) if amount is None else amount
     return None
 
 
