@@ -19,7 +19,7 @@ MILL = Sample("The mill was built in 1804.\n\nWhen was the mill built?", "1804",
         lambda text: [{"type": "text", "text": text}],
         lambda text: {"text": [text], "answer_start": [3]},
         lambda text: {"value": text, "aliases": [text, "x"], "type": "WikipediaEntity"},
-        lambda text: json.dumps(text),
+        lambda text: json.dumps(text),  # known by its escapes
         lambda text: json.dumps(json.dumps({"text": text})),
     ],
 )
@@ -60,6 +60,44 @@ def test_lists_of_several_answers_are_asked_about(tmp_path):
         load_rows(tmp_path, rows)
     assert answers(load_rows(tmp_path, rows, unwrap=True)) == ["Lima", "Bern"]
     assert answers(load_rows(tmp_path, rows, unwrap=False)) == ['["Lima"]', '["Bern", "Berne"]']
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["[1,2,3]"],
+        ["[1,2,3]", "[4]", "[]"],
+        ['["a"]', "[]", "3", "None", "x"],
+        ["[[1, 2], [3]]"],
+        ['"[1,2]"', "3"],
+    ],
+)
+@pytest.mark.parametrize("column", ["answer", "answers"])
+def test_a_text_that_looks_like_a_list_stays_whole(tmp_path, column, texts):
+    rows = [{"question": "What does it print?", column: text} for text in texts]
+    assert answers(load_everywhere(tmp_path, rows)) == texts
+
+
+def test_accepted_answers_give_the_first_and_unclear_lists_are_asked_about(tmp_path):
+    def read(*values, **options):
+        return answers(load_rows(tmp_path, [{"question": "q", "answers": v} for v in values], **options))
+
+    assert read(["Lima", "lima"], "[1,2,3]", ["[4,5]"], [[6, 7]]) == ["Lima", "[1,2,3]", "[4,5]", "[6, 7]"]
+    squad = [{"text": texts, "answer_start": [0] * len(texts)} for texts in (["Lima", "in Lima"], [])]
+    assert answers(load_everywhere(tmp_path, [{"question": "q", "answers": v} for v in squad])) == ["Lima"]
+    for value, first, whole in ([1, 2], "1", "[1, 2]"), ('["b", "a"]', "b", '["b", "a"]'):
+        with pytest.raises(InputError, match=r"--unwrap .*--no-unwrap"):
+            read(value)
+        assert read(value, unwrap=True) + read(value, unwrap=False) == [first, whole]
+
+
+@pytest.mark.parametrize("column", ["answer", "answers"])
+def test_a_quotation_keeps_its_quotes(tmp_path, caplog, column):
+    quotes = ['"To be, or not to be."', '"[Aside] Words."']
+    rows = [{"question": "What does he say?", column: text} for text in quotes]
+    assert answers(load_rows(tmp_path, rows, unwrap=True)) == [text[1:-1] for text in quotes]
+    assert answers(load_rows(tmp_path, rows, unwrap=False)) == quotes and not caplog.text
+    assert answers(load_everywhere(tmp_path, rows)) == quotes and "--unwrap" in caplog.text
 
 
 def test_tight_letters_are_not_part_of_an_option():

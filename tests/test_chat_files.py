@@ -198,11 +198,44 @@ def test_prose_beside_a_call_is_part_of_the_same_message(tmp_path, turns):
         f"Like this:\n```\n{tagged('tool_call', BOOK)}\n```",
         "The block ends with </think> and the answer follows.",
         "Human: a word for a person.",
+        "Stop at </think>",
+        "Strip the tag (</think>) first.",
+        "</think> closes the block.",
+        "用</think>结束思考。",
+        "It ends with:\n</think>\nThen comes the answer.",
+        "Split it.\n```python\ntext.split('''\n</think>\n''')\n```\nDone.",
+        "Like this.\n\n    a thought\n    </think>\n    an answer",
+        "<thinking> is a tag that some prompts ask for.",
+        "<thinking> and </thinking> wrap the notes.",
+        "<think>...</think> tags hold the thinking.",
+        "[THINK] opens the block, and [/THINK] closes it.",
+        f"Write <tool_call>{json.dumps(BOOK)}</tool_call> to book.",
+        f"<tool_call>{json.dumps(BOOK)}</tool_call> is the syntax.",
+        "The form is <tool_call>{...}</tool_call>.",
+        f"Like this.\n~~~\n{tagged('tool_call', BOOK)}\n~~~",
+        f"Use <tool_call> tags.\n```\n{tagged('tool_call', BOOK)}\n```",
         '{"answer": "B"}',
     ],
 )
-def test_a_reply_about_tags_stays_text(tmp_path, text):
-    assert load_rows(tmp_path, [{"messages": [ASK, bot(text)]}]).samples == [Sample(ASK["content"], text)]
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_a_reply_about_tags_stays_text(tmp_path, text, tools):
+    loaded = load_rows(tmp_path, [{"messages": [ASK, bot(text)], "tools": tools}])
+    assert loaded.samples == [Sample(ASK["content"], text, tools=tools)]
+
+
+@pytest.mark.parametrize("lead", ["Like this:\n", "One example is "])
+def test_a_block_that_a_sentence_leads_to_is_a_call_only_among_tools(tmp_path, lead):
+    chat = [ASK, bot(lead + tagged("tool_call", BOOK))]
+    rows = [{"messages": chat}, {"messages": chat, "tools": TOOLS}, {"messages": [*chat, RESULTS[0]]}]
+    assert answers(load_rows(tmp_path, rows)) == [chat[1]["content"], json.dumps(BOOK), json.dumps(BOOK)]
+
+
+def test_thinking_and_its_answer_may_both_mention_the_tag(tmp_path):
+    thought, answer = "They ask what `</think>` is, or </think> in short.", "The </think> tag ends it."
+    rows = [{"messages": [ASK, bot(f"{start}{thought}\n</think>\n\n{answer}")]} for start in ("<think>", "")]
+    assert [s.message for s in load_rows(tmp_path, rows).samples] == [
+        bot(answer, reasoning_content=thought)
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -240,6 +273,13 @@ def test_think_tags_and_reasoning_fields_are_kept_apart_from_the_answer():
                 bot([{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": "144"}]),
             ]
         },
+        {"messages": [SUM, bot(THOUGHT, channel="analysis"), bot("144", channel="final")]},
+        {"prompt": [SUM], "completion": [bot(THOUGHT, channel="analysis"), bot("144")]},
+        {
+            "prompt": SUM["content"],
+            "completion": f"<|channel|>analysis<|message|>{THOUGHT}<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>144<|return|>",
+        },
         {"question": SUM["content"], "reasoning": THOUGHT, "answer": "144"},
         {"Question": SUM["content"], "Complex_CoT": THOUGHT, "Response": "144"},
     ],
@@ -266,6 +306,65 @@ def test_a_reasoning_column_can_be_named_or_ignored(tmp_path):
     rows = [{"question": SUM["content"], "answer": "144", "why": THOUGHT, "reasoning": "arithmetic"}]
     assert load_rows(tmp_path, rows).shapes == ["columns not used: why, reasoning"]
     assert load_rows(tmp_path, rows, columns={"reasoning": "why"}).samples == [REASONED]
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        ["multi-hop", "temporal", "common sense"],
+        ["Numerical reasoning | Tabular reasoning | Multiple constraints", "Temporal reasoning"],
+        ["多跳推理", "时间推理"],
+        ["Needs two hops.", "Needs a date."] * 4,
+    ],
+)
+def test_a_reasoning_column_of_categories_is_not_thinking(tmp_path, caplog, kinds):
+    rows = [{"question": "q", "answer": "a", "reasoning": kind} for kind in kinds]
+    assert load_rows(tmp_path, rows).samples == [Sample("q", "a")] * len(kinds)
+    assert "--column reasoning=reasoning" in caplog.text
+    named = load_rows(tmp_path, rows, columns={"reasoning": "reasoning"})
+    assert [sample.message["reasoning_content"] for sample in named.samples] == kinds
+
+
+def test_short_thinking_is_kept_and_a_missing_one_is_not_learned(tmp_path):
+    texts = ["12*12=144", "Square it.", "十二乘十二，得一百四十四", "N/A"]
+    loaded = load_rows(tmp_path, [{"question": "q", "answer": "144", "reasoning": text} for text in texts])
+    assert [s.message.get("reasoning_content") for s in loaded.samples] == [*texts[:-1], None]
+
+
+def test_harmony_channels_give_thinking_calls_and_answers(tmp_path):
+    chat = [
+        ASK,
+        bot("A court first.", channel="analysis"),
+        bot("One moment.", channel="commentary"),
+        bot(json.dumps(BOOK["arguments"]), channel="commentary", recipient="functions.book"),
+        {"role": "functions.book", "content": "ok", "channel": "commentary", "recipient": "assistant"},
+        bot("Done.", channel="final"),
+        SUM,
+        bot(THOUGHT, channel="analysis"),
+    ]
+    loaded = load_everywhere(tmp_path, [{"messages": chat}])
+    call = calling(BOOK, content="One moment.") | {"reasoning_content": "A court first."}
+    assert answers(loaded) == [json.dumps(BOOK), "Done."]
+    assert loaded.samples[1].turns == [ASK, call, {"role": "tool", "content": "ok", "name": "book"}, DONE]
+    assert ["no answer" in omission.reason for omission in loaded.omissions] == [True]
+
+
+@pytest.mark.parametrize("other", ["200 OK", ["a", "b"]])
+def test_a_response_column_beside_whole_chats_is_not_their_reply(tmp_path, caplog, other):
+    chats = [[ASK, DONE], [SUM, bot("144")], [ASK, DONE, user("Thanks!")]]
+    rows = [{"messages": chat, "response": other} for chat in chats]
+    assert answers(load_rows(tmp_path, rows[:2])) == ["Done.", "144"] and not caplog.text
+    assert answers(load_everywhere(tmp_path, rows)) == ["Done.", "144", "Done."]
+    assert "--column answer=response" in caplog.text
+
+
+def test_a_response_column_completes_the_chats_that_lack_a_reply(tmp_path, caplog):
+    rows = [{"messages": [SUM], "response": "144"}]
+    rows += [{"messages": [ASK, DONE], "response": response} for response in (None, "Done.")]
+    assert answers(load_everywhere(tmp_path, rows)) == ["144", "Done.", "Done."] and not caplog.text
+    rows = [rows[0], rows[0], {"messages": [ASK, DONE], "response": "Booked."}]
+    assert answers(load_rows(tmp_path, rows)) == ["144", "144", "Done."]
+    assert "not after the 1 that" in caplog.text
 
 
 def test_two_user_turns_stay_two_turns(tmp_path):

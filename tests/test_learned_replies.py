@@ -172,8 +172,11 @@ def test_an_ordinary_column_is_no_flag_and_no_picture(tmp_path, rows):
     assert (len(loaded.samples), loaded.omissions) == (len(rows), [])
 
 
-def test_a_label_that_may_be_a_class_is_asked_about(tmp_path):
-    rows = [{"question": "q", "answer": text, "label": label} for text, label in (("a", 1), ("b", 0))]
+@pytest.mark.parametrize("marks", [(1, 0), (True, False), ("Y", "N"), (1, -1)])
+def test_a_label_that_may_be_a_class_is_asked_about(tmp_path, marks):
+    rows = [
+        {"question": "q", "answer": text, "label": label} for text, label in zip("ab", marks, strict=True)
+    ]
     with pytest.raises(InputError, match=r"--column keep=label.*--column keep= "):
         load_rows(tmp_path, rows)
     assert answers(load_rows(tmp_path, rows, columns={"keep": "label"})) == ["a"]
@@ -187,6 +190,126 @@ def test_a_bad_reply_that_is_repeated_is_not_taken_for_a_class(tmp_path):
         for n in range(4)
     ]
     assert answers(load_everywhere(tmp_path, rows)) == ["Here it is."] * 2
+
+
+def marked(column, marks, reply="completion"):
+    return [{"prompt": f"Ask {n}.", reply: f"Say {n}.", column: mark} for n, mark in enumerate(marks)]
+
+
+@pytest.mark.parametrize("column", ["label", "kto_tag", "is_correct"])
+@pytest.mark.parametrize(
+    "marks",
+    [
+        *((1, 0, gap, 1) for gap in (float("nan"), "NaN", None, "", "N/A", "null")),
+        (1, -1, -1, 1),
+        (1.0, -1.0, -1.0, 1.0),
+        ("Y", "N", "n", "y"),
+        ("WAHR", "FALSCH", "FALSCH", "WAHR"),
+        ("👍", "👎", "👎", "👍"),
+    ],
+)
+def test_a_flag_holds_in_any_spelling_and_with_gaps(tmp_path, column, marks):
+    loaded = load_rows(tmp_path, marked(column, marks))
+    assert (answers(loaded), len(loaded.omissions), loaded.faults) == (["Say 0.", "Say 3."], 2, [])
+
+
+@pytest.mark.parametrize(
+    ("column", "marks"),
+    [
+        ("weight", (1, 0, 2)),
+        ("weight", (1, 0, 50)),
+        ("sample_weight", (0.5, 0, None)),
+        ("weight", ("0,5", "0", "NaN")),
+        ("keep", (None, False, None)),
+        ("skip", ("0", "1", "NaN")),
+        ("exclude", ("", "x", "")),
+    ],
+)
+def test_a_weight_or_a_sparse_flag_skips_only_the_marked_row(tmp_path, column, marks):
+    assert answers(load_everywhere(tmp_path, marked(column, marks, "answer"))) == ["Say 0.", "Say 2."]
+
+
+@pytest.mark.parametrize("column", ["label", "keep", "weight"])
+def test_an_odd_mark_is_a_malformed_row(tmp_path, column):
+    rows = marked(column, (1, 0, "unsure", 1))
+    with pytest.raises(InputError, match=f"line 3: `{column}` must be .*max_bad_rows"):
+        load_rows(tmp_path, rows)
+    assert answers(load_rows(tmp_path, rows, max_bad_rows=0.5)) == ["Say 0.", "Say 3."]
+
+
+@pytest.mark.parametrize(("column", "marks"), [("label", (0, 1, 2, 1, 0, 2)), ("weight", (0, 75))])
+def test_a_column_that_may_still_be_a_flag_is_warned_about(tmp_path, caplog, column, marks):
+    rows = marked(column, marks)
+    assert len(load_rows(tmp_path, rows, columns={"keep": None}).samples) == len(rows) and not caplog.text
+    assert len(load_rows(tmp_path, rows).samples) == len(rows) and f"--column keep={column}" in caplog.text
+    assert "Say 0." not in answers(load_rows(tmp_path, rows, columns={"keep": column}, max_bad_rows=0.5))
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        (lambda text, n: {"text": text, "label": n}, {"question": "text", "answer": "label"}),
+        (
+            lambda text, n: {"text": text, "label": n == 1, "name": ["not spam", "spam"][n]},
+            {"question": "text", "answer": "name"},
+        ),
+        (lambda text, n: {"prompt": text, "completion": ["not spam", "spam"][n], "label": n}, {}),
+        (lambda text, n: {"prompt": [user(text)], "completion": [bot(["No.", "Yes."][n])], "label": n}, {}),
+        (lambda text, n: {"messages": [user(text), bot(["Negative", "Positive"][n])], "label": n == 1}, {}),
+        (
+            lambda text, n: {
+                "question": text,
+                "options": ["False", "True"],
+                "label": n == 1,
+                "response": "So.",
+            },
+            {},
+        ),
+        (
+            lambda text, n: {
+                "question": text,
+                "options": ["no", "yes"],
+                "answer": ["no", "yes"][n],
+                "label": n == 1,
+            },
+            {},
+        ),
+        (lambda text, n: {"question": text, "options": ["Yes", "No"], "label": n == 1}, {}),
+    ],
+)
+def test_a_classification_file_keeps_both_classes(tmp_path, caplog, row, columns):
+    loaded = load_rows(tmp_path, [row(f"Text {n}", n % 2) for n in range(4)], columns=columns)
+    assert (len(loaded.samples), len(set(answers(loaded))), caplog.text) == (4, 2, "")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {
+            "prompt": f"Text {n}",
+            "completion": ["It is fine.", "It is rude."][n % 2],
+            "label": n % 2,
+        },
+        lambda n: {
+            "prompt": f"Text {n}",
+            "completion": ["fine", "insult", "threat"][n % 3],
+            "label": n % 3 > 0,
+        },
+        lambda n: {"prompt": f"Text {n}", "completion": f"Say {n}.", "label": n % 3 - 1},
+        lambda n: {"question": f"Text {n}", "options": ["x", "y"], "answer": "x", "label": n % 2 == 1},
+    ],
+)
+def test_a_label_that_fits_both_readings_loses_no_class(tmp_path, row):
+    rows = [row(n) for n in range(6)]
+    with pytest.raises(InputError, match="may be a class"):
+        load_rows(tmp_path, rows)
+    assert len(load_rows(tmp_path, rows, columns={"keep": None}).samples) == 6
+    assert 0 < len(load_rows(tmp_path, rows, columns={"keep": "label"}).samples) < 6
+
+
+def test_a_true_or_false_label_beside_options_rates_the_completion(tmp_path):
+    rows = [{"prompt": "q", "options": ["x", "y"], "completion": text, "label": text == "y"} for text in "xy"]
+    assert answers(load_rows(tmp_path, rows)) == ["y"]
 
 
 def test_one_odd_label_does_not_switch_the_flag_off(tmp_path):
@@ -207,6 +330,23 @@ def test_one_odd_label_does_not_switch_the_flag_off(tmp_path):
         {"messages": [user([{"type": "image_url", "image_url": {"url": "a.png"}}]), BAD]},
         {"messages": [user([{"type": "input_audio", "input_audio": {"data": "AA", "format": "wav"}}]), BAD]},
         {"messages": [user(Q, images=["a.png"]), BAD]},
+        {"messages": [user(Q, img="a.png"), BAD]},
+        {"messages": [ASK, BAD], "img": "scans/a.JPG"},
+        {"messages": [ASK, BAD], "image_1": {"bytes": None, "path": "a.png"}},
+        {"messages": [ASK, BAD], "image_url": "https://example.com/17"},
+        {"messages": [ASK, BAD], "picture": "data:image/png;base64,AA"},
+        {"messages": [ASK, BAD], "audio": {"array": [0.5, 0.25], "sampling_rate": 8000}},
+        {"messages": [user("Who waves in this video?"), BAD], "video_url": "https://example.com/watch?v=1"},
+        *(
+            {"messages": [user(text), BAD]}
+            for text in (
+                "<image>\nWho?",
+                "Who? <image>",
+                "Who is in <image 1>?",
+                "<|image_1|> Who?",
+                "<audio>Who?",
+            )
+        ),
     ],
 )
 def test_a_row_with_a_picture_or_a_sound_is_skipped_and_reported(tmp_path, row):
@@ -215,6 +355,36 @@ def test_a_row_with_a_picture_or_a_sound_is_skipped_and_reported(tmp_path, row):
     assert [(o.place, o.kind, "picture" in o.reason) for o in loaded.omissions] == [
         ("line 1", "skipped", True)
     ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "How do I reset it?", "video_url": "https://example.com/watch?v=1"},
+        {"question": "Which port does this image expose?", "image": "nginx:1.2"},
+        {"question": "Is it signed?", "images": ["ghcr.io/shop/api:2", "redis"]},
+        {"question": "Has it sound?", "audio": "stereo"},
+        {"messages": [user("How do I reset it?", video_url="https://example.com/watch?v=1")]},
+        *(
+            {"question": text}
+            for text in (
+                "Explain docker run <image>",
+                "<video> tag: why is it silent?",
+                "Why is it silent?\n<video>\n</video>",
+                "Fix it:\n```yaml\nimage: <image>\n```",
+            )
+        ),
+    ],
+)
+def test_a_link_a_name_or_a_tag_in_a_text_row_is_no_media(tmp_path, row):
+    loaded = load_everywhere(tmp_path, [row | {"answer": "So."}])
+    assert (answers(loaded), loaded.omissions) == (["So."], [])
+
+
+def test_a_link_that_may_be_media_is_warned_about(tmp_path, caplog):
+    rows = [{"question": "Who?", "answer": "Ada", "video": link} for link in ("https://example.com/1", None)]
+    assert len(load_rows(tmp_path, rows).samples) == 2 and "--column media=video" in caplog.text
+    assert len(load_rows(tmp_path, rows, columns={"media": "video"}).samples) == 1
 
 
 def test_a_file_of_pictures_is_refused_unless_they_do_not_matter():

@@ -28,13 +28,28 @@ def unwrapper(
     column = columns["answer"][0]
     if plain_name(column) == "completions" and "labels" in map(plain_name, columns.get("keep", ())):
         return _joined_steps
-    if unwrap is not None or plain_name(column) == "answers":
-        return None if unwrap is False else _inner
     answers = contents.filled(column)
-    if answers and all(unquoted(answer) is not None for answer in answers):
+    if unwrap is False:
+        return None
+    if _all_quoted(answers) and (unwrap or not may_be_quotations(answers)):
         return lambda value: _inner(text) if _is_wrapper(structure(text := unquoted(value))) else text
-
+    if unwrap:
+        return _inner
     rows = [(row, found) for row in contents.rows if _is_data(found := structure(row.get(column)))]
+    if plain_name(column) != "answers" or (rows and all(_is_numbers(found) for _, found in rows)):
+        return _inferred(columns, rows, answers)
+    # A real list in `answers` holds the accepted answers. One written as text may be the answer itself.
+    of_text = _inferred(
+        columns, [(row, found) for row, found in rows if isinstance(row[column], str)], answers
+    )
+    return lambda value: _inner(value) if not isinstance(value, str) else of_text(value) if of_text else value
+
+
+def _inferred(
+    columns: dict[str, list[str]], rows: list[tuple[dict[str, Any], Any]], answers: list[Any]
+) -> Callable[[Any], Any] | None:
+    """`rows` are those whose answer is a list or an object, each with that value."""
+    column = columns["answer"][0]
     if not rows:
         return _decoded_once if any(map(unquoted, answers)) else None
 
@@ -51,15 +66,37 @@ def unwrapper(
     by_chance = 2 * len(rows) <= len(answers) and any(isinstance(value, str) for value in lists)
     if by_chance or mostly_asks(_ASKS_FOR_LIST if lists else _ASKS_FOR_JSON):
         return _decoded_once
-    if all(_is_wrapper(found) for _, found in rows):
+    accepted = plain_name(column) == "answers"
+    if all(_is_wrapper(found) or (accepted and _is_annotated(found)) for _, found in rows):
         return _inner
-    if all(isinstance(found, list) and found and all(map(_is_text, found)) for _, found in rows):
+    texts = (
+        isinstance(found, list) and (found or accepted) and all(map(_is_text, found)) for _, found in rows
+    )
+    if all(texts) or (accepted and any(isinstance(value, list) for value in lists)):
         raise InputError(
             f"{column!r} holds lists, such as {as_text(max((found for _, found in rows), key=len))[:80]}. "
             "If the first item is the answer, pass --unwrap or set `unwrap: true`. "
             "To learn each list as JSON, pass --no-unwrap or set `unwrap: false`."
         )
     return _decoded_once
+
+
+def may_be_quotations(answers: list[Any]) -> bool:
+    """Whether all answers are in quotes, and none has the escapes that encoding it twice would leave."""
+    return _all_quoted(answers) and not any("\\" in answer for answer in answers)
+
+
+def _all_quoted(answers: list[Any]) -> bool:
+    return bool(answers) and all(unquoted(answer) is not None for answer in answers)
+
+
+def _is_annotated(value: Any) -> bool:
+    """Whether a value is empty, or has its texts in objects, as SQuAD's and ranked answers do."""
+    return all(map(_is_wrapper, value)) if isinstance(value, list) else "text" in value or _is_wrapper(value)
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(item, int | float) for item in value)
 
 
 def _is_data(value: Any) -> bool:
@@ -106,13 +143,17 @@ def _inner(value: Any) -> Any:
         inner = found[key]
     else:
         return _decoded_once(value)
-    return _inner(inner) if _is_wrapper(inner) or isinstance(inner, list) else inner
+    return (
+        _inner(inner)
+        if _is_wrapper(inner) or (isinstance(inner, list) and isinstance(found, dict))
+        else inner
+    )
 
 
 def _decoded_once(value: Any) -> Any:
     """JSON that was encoded twice becomes plain JSON text."""
     text = unquoted(value)
-    return text if text and not isinstance(decoded(text), str) else value
+    return text if text and "\\" in value and not isinstance(decoded(text), str) else value
 
 
 def _joined_steps(value: Any) -> Any:

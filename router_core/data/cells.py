@@ -14,8 +14,13 @@ from router_core.errors import InputError
 # A row's values, as {field: {column: value}}. Several columns can fill one field.
 Cells = dict[str, dict[str, Any]]
 
-_BOOLEANS = dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable", "chosen", "correct"), True)
-_BOOLEANS |= dict.fromkeys(("false", "0", "0.0", "no", "bad", "undesirable", "rejected", "incorrect"), False)
+_PAIRS = (
+    "true/false t/f yes/no y/n 1/0 +1/-1 1.0/0.0 +1.0/-1.0 good/bad desirable/undesirable chosen/rejected "
+    "correct/incorrect right/wrong pass/fail like/dislike up/down thumbs_up/thumbs_down 👍/👎 ✓/✗ 是/否 "
+    "wahr/falsch vrai/faux verdadero/falso"  # as Excel saves them in German, French and Spanish
+)
+_BOOLEANS = {word: word == pair.split("/")[0] for pair in _PAIRS.split() for word in pair.split("/")}
+_MISSING = ("null", "none", "nan", "na", "n/a", "#n/a", "<na>")
 _PYTHON_LITERAL = re.compile(r"\s*[\[{][\[{(\s]*(?:['\"]|True|False)")
 
 
@@ -28,6 +33,11 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a cell is blank, or has a word such as NaN for a value. Not for answers: NA may be one."""
+    return is_blank(value) or (isinstance(value, str) and value.strip().lower() in _MISSING)
 
 
 def as_json(value: Any) -> str:
@@ -45,6 +55,14 @@ def as_text(value: Any) -> str:
 def as_boolean(value: Any) -> bool | None:
     """None if the value is no usual spelling of true or false."""
     return _BOOLEANS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def as_number(value: Any) -> float | None:
+    """A decimal comma is read as a point."""
+    try:
+        return float(str(value).replace(",", "."))
+    except ValueError:
+        return None
 
 
 def unquoted(value: Any) -> str | None:

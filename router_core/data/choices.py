@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, Literal, get_args
 from unicodedata import normalize
 
-from router_core.data.cells import as_text, nested
+from router_core.data.cells import as_boolean, as_text, nested
 from router_core.data.sample import LETTERS
 from router_core.errors import InputError
 
@@ -41,7 +41,11 @@ class Marked:
             with_letter = (
                 text for letter, text in lettered if without_letter(self.answer, letter) == text.strip()
             )
-            return next(chain(same, with_letter), None)
+            is_boolean = len(texts) == 2 and self.answer.strip().lower() in ("true", "false")
+            same_truth = (
+                text for text in texts if is_boolean and as_boolean(text) is as_boolean(self.answer)
+            )
+            return next(chain(same, with_letter, same_truth), None)
         if reading == "label":
             by_label = dict(zip(LETTERS, texts, strict=False))
             by_label |= {label.upper(): text for label, text in self.options.items()}

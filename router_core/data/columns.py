@@ -8,6 +8,7 @@ from string import ascii_lowercase
 from router_core.data.column_names import named, plain_name
 from router_core.data.contents import Contents
 from router_core.data.flag_columns import drop_columns, keep_columns
+from router_core.data.media import holds_media, is_media_name
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 
@@ -48,7 +49,8 @@ _REJECTED = (
     *("rejected", "rejected response", "response rejected"),
     *("non preferred output", "non preferred completion"),
 )
-_REASONING = (
+REPLIES = ("answer", "completion", "response", "output", "chosen")
+REASONING = (
     "reasoning content",
     "reasoning",
     "thinking",
@@ -57,7 +59,6 @@ _REASONING = (
     "cot",
     "complex cot",
 )
-_MEDIA = [f"{kind}{end}" for kind in ("image", "audio", "video") for end in ("", "s", "url", "path", "file")]
 _OPTION_SERIES = [
     [f"{prefix}{mark}" for mark in marks]
     for prefixes, marks in (
@@ -103,15 +104,14 @@ def match_columns(
     elif "answer" not in mapping and not named(["question", "input", *_ALIASES["question"]], unused()):
         guess("messages", [*filter(contents.is_chat, named(_MAYBE_CHATS, unused()))][:1])
     if "messages" in matched:  # a chat that ends with a user turn has its reply in another column
-        replies = ("answer", "completion", "response", "output", "chosen")
-        guess("answer", named(replies, unused())[:1] if contents.lacks_reply(matched["messages"][0]) else [])
+        guess("answer", _reply(matched["messages"][0], unused(), contents))
     else:
         if "question" not in mapping and (asked := _question(unused())):
             matched["question"] = asked
             guess("context", named(_PASSAGES, unused()))
             guess("context", [*filter(contents.is_prose, named(["article"], unused()))])
         if "answer" not in matched:
-            guess("answer", _answer(unused(), "choices" in matched, contents))
+            guess("answer", _answer(unused(), matched.get("choices", []), contents))
         guess("question", [*filter(contents.is_chat, named(["chosen"], unused()))])
         if "question" not in matched and not _includes_prompt(matched, unused(), contents):
             raise _missing("question", "question", found)
@@ -121,8 +121,8 @@ def match_columns(
             matched["question"] = matched.pop("context", []) + matched["question"]
 
     guess("message", [*filter(contents.is_chat, named(["message"], unused()))])
-    guess("reasoning", [*filter(contents.is_prose, named(_REASONING, unused()))][:1])
-    guess("media", named(_MEDIA, unused()))
+    guess("reasoning", [*filter(contents.is_thinking, named(REASONING, unused()))][:1])
+    guess("media", _media(unused(), matched, contents))
     guess("drop", drop_columns(unused(), contents))
     if "keep" not in mapping:
         guess("keep", keep_columns(unused(), matched, contents))
@@ -135,6 +135,23 @@ def _includes_prompt(matched: dict[str, list[str]], unused: list[str], contents:
         return False
     implicit = "rejected" in matched and not any(map(contents.is_prose, unused))
     return implicit or contents.is_whole_chat(matched["answer"][0])
+
+
+def _reply(chats: str, found: Sequence[str], contents: Contents) -> list[str]:
+    """The column with the chats' replies. One that mostly stands beside whole chats has another use."""
+    for column in named(REPLIES, found):
+        lacking, other = contents.reply_counts(chats, column)
+        if lacking > (0 if plain_name(column) == "answer" else other):
+            return [column]
+    return []
+
+
+def _media(found: Sequence[str], matched: dict[str, list[str]], contents: Contents) -> list[str]:
+    def has_media(column: str) -> bool:
+        rows = zip(contents.rows, contents.prompts(matched), strict=True)
+        return any(holds_media(column, row.get(column), prompt) for row, prompt in rows)
+
+    return [column for column in found if is_media_name(column) and has_media(column)]
 
 
 def _guess(field: str, found: Sequence[str]) -> list[str]:
@@ -151,9 +168,12 @@ def _question(found: Sequence[str]) -> list[str]:
     return _guess("question", found) + named(["input"], found)
 
 
-def _answer(found: Sequence[str], has_choices: bool, contents: Contents) -> list[str]:
+def _answer(found: Sequence[str], choices: list[str], contents: Contents) -> list[str]:
     """The answer's column. A second column serves the rows in which the first is empty."""
-    keys = _CORRECT_OPTION_COLUMNS if has_choices else ()
+    keys = [*_CORRECT_OPTION_COLUMNS] if choices else []
+    if keys and named(["answer", *_ALIASES["answer"]], found):  # true and false then rate that answer
+        marks = [c for c in named(["label", "correct"], found) if contents.says_true_or_false(c)]
+        found = [c for c in found if c not in marks or contents.names_options(c, choices)]
     if own := named(["answer"], found):
         if contents.is_empty(own[0]):
             return named([*keys, *_ALIASES["answer"], "label"], found)[:1] or own

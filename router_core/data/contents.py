@@ -1,17 +1,16 @@
 """Tell what a column holds from its values, for names that have more than one meaning."""
 
 import re
-from collections import defaultdict
 from typing import Any
 
-from router_core.data.cells import as_boolean, is_blank, structure
-from router_core.data.chats import read_turn
+from router_core.data.cells import as_boolean, is_blank, is_missing, structure
 from router_core.data.transcripts import is_segments, transcript
-from router_core.data.turns import is_chat
+from router_core.data.turns import Entry, is_chat, read_turns
 from router_core.errors import InputError
 
-_NUMBER = re.compile(r"\d+(\.\d+)?")
-_CLASS_NAMES = {"yes": True, "true": True, "positive": True, "no": False, "false": False, "negative": False}
+# A sum, the end of a sentence, or more words than the name of a category has.
+_THOUGHT = re.compile(r"=|[.!?](\s|$)|[。！？，\n]|<think>|(?:^| )(?:[^ |,;]+ ){7}|[^\x00-\x7f]{20}")
+_MAX_CATEGORY = 40  # characters
 
 
 class Contents:
@@ -20,11 +19,21 @@ class Contents:
     def __init__(self, rows: list[dict[str, Any]]) -> None:
         self.rows = rows
         self._filled: dict[str, list[Any]] = {}
+        self._chats: dict[str, list[list[Entry]]] = {}
 
     def filled(self, column: str) -> list[Any]:
         if column not in self._filled:
             self._filled[column] = [row[column] for row in self.rows if not is_blank(row.get(column))]
         return self._filled[column]
+
+    def known(self, column: str) -> list[Any]:
+        return [value for value in self.filled(column) if not is_missing(value)]
+
+    def chats(self, column: str) -> list[list[Entry]]:
+        """Each row's turns in a column."""
+        if column not in self._chats:
+            self._chats[column] = [_entries(row.get(column)) for row in self.rows]
+        return self._chats[column]
 
     def is_empty(self, column: str) -> bool:
         return bool(self.rows) and not self.filled(column)
@@ -37,56 +46,74 @@ class Contents:
         texts = (value.strip() for value in self.filled(column) if isinstance(value, str))
         return any(" " in text or "=" in text or not text.isascii() for text in texts)
 
+    def is_thinking(self, column: str) -> bool:
+        """Whether the column holds sentences or sums, and not categories such as "multi-hop reasoning"."""
+        texts = [value.strip() for value in self.known(column) if isinstance(value, str)]
+        distinct = set(texts)
+        recurring = 4 * len(distinct) <= len(texts) and all(len(text) < _MAX_CATEGORY for text in distinct)
+        return not recurring and 2 * sum(bool(_THOUGHT.search(text)) for text in distinct) > len(distinct)
+
     def is_chat(self, column: str) -> bool:
         values = map(structure, self.filled(column))
         return any(is_chat(value) or is_segments(value) or transcript(value) for value in values)
 
     def is_whole_chat(self, column: str) -> bool:
         """Whether the column has users' turns too, and not only replies."""
-        return any("user" in map(_role, _turns(value)) for value in self.filled(column))
+        return self.is_chat(column) and any(e.role == "user" for chat in self.chats(column) for e in chat)
 
-    def lacks_reply(self, column: str) -> bool:
-        """Whether some chat in the column does not end with the assistant's turn."""
-        return any(_role(turn) != "assistant" for value in self.filled(column) for turn in _turns(value)[-1:])
+    def reply_counts(self, chats: str, column: str) -> tuple[int, int]:
+        """Count the column's values beside chats that lack a reply, and beside those with another reply."""
+        lacking = other = 0
+        for row, chat, own in zip(self.rows, self.chats(chats), self.chats(column), strict=True):
+            if chat and not is_blank(row.get(column)):
+                last, text = chat[-1], own[-1].turn["content"] if own else str(row[column])
+                lacking += last.role != "assistant"
+                other += last.role == "assistant" and last.turn["content"].strip() != text.strip()
+        return lacking, other
 
     def is_flag(self, column: str) -> bool:
-        values = self.filled(column)
-        all_marks = all(as_boolean(value) is not None for value in values)
-        return bool(values) and (all_marks or self.says_true_or_false(column))
-
-    def is_numeric(self, column: str) -> bool:
-        return all(_NUMBER.fullmatch(str(value).strip()) for value in self.filled(column))
+        """Whether most values are spellings of true and false."""
+        marks = [as_boolean(value) for value in self.known(column)]
+        return 2 * marks.count(None) < len(marks)
 
     def says_true_or_false(self, column: str) -> bool:
         """Whether most values are these two words. Unlike 0 and 1, they are seldom the names of classes."""
-        words = [str(value).strip().lower() in ("true", "false") for value in self.filled(column)]
+        words = [str(value).strip().lower() in ("true", "false") for value in self.known(column)]
         return 2 * sum(words) > len(words)
 
-    def has_false(self, column: str) -> bool:
-        return any(as_boolean(value) is False for value in self.filled(column))
+    def names_options(self, column: str, choices: list[str]) -> bool:
+        """Whether most values of a column are the text of one of their row's options."""
+        found = [
+            any(str(row[column]).strip().lower() in str(row.get(name)).lower() for name in choices)
+            for row in self.rows
+            if not is_blank(row.get(column))
+        ]
+        return 2 * sum(found) > len(found)
 
-    def repeats_answer(self, column: str, answer: str) -> bool:
-        """Whether a two-valued column says what the answer says, as for yes-or-no questions."""
-        marks = defaultdict(list)
-        for row in self.rows:
-            if (mark := as_boolean(row.get(column))) is not None and not is_blank(row.get(answer)):
-                marks[str(row[answer]).strip().lower()].append(mark)
-        if len(marks) < 2 or any(len(set(own)) > 1 for own in marks.values()):
-            return False
-        class_names = all(text.isalpha() and len(own) > 1 for text, own in marks.items())
-        if len(marks) == 2 and class_names and not self.says_true_or_false(column):
-            return len({own[0] for own in marks.values()}) == 2
-        openings = ((re.split(r"[.,!:]", text)[0], own[0]) for text, own in marks.items())
-        return all(_CLASS_NAMES.get(word, as_boolean(word)) is mark for word, mark in openings)
+    def prompts(self, matched: dict[str, list[str]]) -> list[list[Any]]:
+        """Each row's cells that hold its question or its chat."""
+        columns = matched.get("question", []) + matched.get("messages", [])
+        return [[row.get(column) for column in columns] for row in self.rows]
+
+    def exchanges(self, matched: dict[str, list[str]]) -> list[tuple[str, str]]:
+        """Each row's prompt and last reply, as texts to compare."""
+        columns = [
+            column for field in ("question", "messages", "answer") for column in matched.get(field, ())
+        ]
+        found = []
+        for index, row in enumerate(self.rows):
+            texts = []
+            for column in columns:
+                turns = [entry.turn["content"] for entry in self.chats(column)[index]]
+                texts += turns or ([] if is_blank(row.get(column)) else [str(row[column])])
+            found.append(("\n".join(texts[:-1]), "".join(texts[-1:])))
+        return found
 
 
-def _turns(value: Any) -> list[Any]:
-    found = structure(value)
-    return found if isinstance(found, list) else transcript(found)
-
-
-def _role(turn: Any) -> str | None:
+def _entries(value: Any) -> list[Entry]:
+    """Empty if the value is no chat. A malformed one is reported when its row is read."""
     try:
-        return read_turn({"role": turn.get("role") or turn.get("from"), "content": ""})["role"]
-    except (AttributeError, InputError):
-        return None
+        found = structure(value)
+        return read_turns("", found if isinstance(found, list | dict) else transcript(found))
+    except InputError:
+        return []

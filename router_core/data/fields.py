@@ -9,6 +9,7 @@ from router_core.data.choices import Marked, read_options
 from router_core.data.exchanges import Exchange, Turns, exchanges
 from router_core.data.flags import check_row
 from router_core.data.json_files import decoded
+from router_core.data.media import NO_MEDIA, placeholder
 from router_core.data.omissions import reply_place
 from router_core.data.row_chats import RowChat, read_chat
 from router_core.data.rows import NoSample
@@ -42,6 +43,11 @@ def parse_row(where: str, cells: Cells, defaults: dict[str, str | None], turns: 
     check_row(cells)
     stated = (label("format") or "").lower() or None
     chat = read_chat(cells, plain_calls=stated != "qa")
+    for entry in chat.entries if "media" in cells else ():
+        if entry.role == "user" and (tag := placeholder(entry.turn["content"])):
+            raise NoSample(
+                f"{tag[:40]} stands for a picture, audio or video, {NO_MEDIA} {ignore_hint('media')}"
+            )
     options = read_options(cells.get("choices", {}))
     found, left_out = exchanges(chat.entries, "all" if "tool_turns" in cells else turns)
     if not found and len(left_out) <= 1:

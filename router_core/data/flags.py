@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from router_core.data.cells import Cells, as_boolean, as_text, ignore_hint, is_blank, structure
+from router_core.data.cells import Cells, as_boolean, as_number, as_text, ignore_hint, is_missing, structure
+from router_core.data.column_names import plain_name
+from router_core.data.media import NO_MEDIA, items
 from router_core.data.rows import NoSample
 from router_core.errors import InputError
 
@@ -13,39 +15,47 @@ _TURN_FLAGS |= {"label": False, "masked": True}
 _RANGES = ("train_detail", "training_detail")
 FLAG_KEYS = {*_TURN_FLAGS, *_RANGES}
 
-NO_MEDIA = "and only text can be learned."
+WEIGHTS = ("weight", "sample weight", "loss weight")
 
 
 def check_row(cells: Cells) -> None:
     """Raise `NoSample` for a row that is marked as bad, or that has a picture, audio or video."""
     for column, value in cells.get("media", {}).items():
-        if _is_filled(structure(value)):
+        if items(value):
             raise NoSample(f"`{column}` holds a picture, audio or video, {NO_MEDIA} {ignore_hint('media')}")
     for field, bad in (("keep", False), ("drop", True)):
         for column, value in cells.get(field, {}).items():
+            if is_missing(value):
+                raise NoSample(
+                    f"`{column}` is empty, so the reply is not marked as good. {ignore_hint(field)}"
+                )
             steps = found if isinstance(found := structure(value), list) else [found]
-            read = _as_weight if column.strip().lower() == "weight" else as_boolean
-            marks = [read(step) for step in steps if not is_blank(step)]
+            marks = [as_mark(column, field, step) for step in steps if not is_missing(step)]
             if None in marks:
+                expected = "a number" if is_weight(column) else "true or false"
                 raise InputError(
-                    f"`{column}` must be true or false, not {as_text(value)[:80]!r}. {ignore_hint(field)}"
+                    f"`{column}` must be {expected}, not {as_text(value)[:80]!r}. {ignore_hint(field)}"
                 )
             if bad in marks:
                 what = "a step of the reply" if isinstance(found, list) else "the reply"
                 raise NoSample(f"`{column}` marks {what} as not to be learned. {ignore_hint(field)}")
 
 
-def _is_filled(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_is_filled, value.values() if isinstance(value, dict) else value))
-    absent = isinstance(value, str) and value.strip().lower() in ("null", "none", "nan", "n/a")
-    return not (absent or is_blank(value) or as_boolean(value) is False)
+def is_weight(column: str) -> bool:
+    return plain_name(column) in map(plain_name, WEIGHTS)
+
+
+def as_mark(column: str, field: str, value: Any) -> bool | None:
+    """The meaning of a value in a `keep` or `drop` column. None if it has none."""
+    if field == "drop" and value in ("x", "X"):
+        return True
+    return _as_weight(value) if is_weight(column) else as_boolean(value)
 
 
 def reply_flag(message: Mapping[str, Any], text: str) -> str | None:
     """The reason why a turn, or one part of its content, must not be learned. None if it may be."""
     for key, bad in _TURN_FLAGS.items():
-        if not is_blank(message.get(key)) and _mark(key, message[key]) is bad:
+        if not is_missing(message.get(key)) and _mark(key, message[key]) is bad:
             return f"`{key}` marks it as not to be learned."
     for key in _RANGES:
         if (ranges := structure(message.get(key))) and not _covers(key, ranges, text):
@@ -62,10 +72,7 @@ def _mark(key: str, value: Any) -> bool | None:
 
 
 def _as_weight(value: Any) -> bool | None:
-    try:
-        return float(value) > 0
-    except (TypeError, ValueError, OverflowError):
-        return as_boolean(value)
+    return as_boolean(value) if (number := as_number(value)) is None else number > 0
 
 
 def _covers(key: str, ranges: Any, text: str) -> bool:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from router_core.data.answers import unwrapper
-from router_core.data.cells import Cells, structure
+from router_core.data.cells import Cells, as_boolean, is_missing, structure
 from router_core.data.column_names import plain_name
 from router_core.data.columns import MissingColumn, match_columns
 from router_core.data.contents import Contents
+from router_core.data.doubts import doubts
+from router_core.data.flags import is_weight
 from router_core.data.readers import READERS, Origin, ReaderName
 from router_core.data.rows import NoSample, Row
 from router_core.data.source import SourceConfig
@@ -25,6 +27,7 @@ class Layout:
     cells: Callable[[dict[str, Any]], Cells]
     description: str = ""
     """The columns that are read under another name, and those that are not read."""
+    doubts: tuple[str, ...] = ()
 
 
 def is_header(source: SourceConfig, names: list[str], contents: Contents | None = None) -> bool:
@@ -87,10 +90,21 @@ def _layout(source: SourceConfig, found: list[str], contents: Contents) -> Layou
     columns = match_columns(found, source.columns, contents)
     unwrap = unwrapper(columns, contents, source.unwrap) if "answer" in columns else None
 
+    # An empty flag counts against its row only where other rows are marked as good.
+    rated = [
+        c for c in columns.get("keep", ()) if not is_weight(c) and any(map(as_boolean, contents.known(c)))
+    ]
+
     def cells(row: dict[str, Any]) -> Cells:
         values = {field: {column: row.get(column) for column in own} for field, own in columns.items()}
         for field in values.keys() & {"answer", "rejected"}:
             values[field] = {c: unwrap(value) if unwrap else value for c, value in values[field].items()}
+        for field in values.keys() & {"keep", "drop"}:
+            values[field] = {
+                c: value for c, value in values[field].items() if c in rated or not is_missing(value)
+            }
+        if source.columns.get("media", True):
+            values.setdefault("media", {})  # the prompt is searched for placeholders
         return values
 
     description = [
@@ -102,7 +116,7 @@ def _layout(source: SourceConfig, found: list[str], contents: Contents) -> Layou
         description.append("answers unwrapped")
     if unused := [column for column in found if not any(column in own for own in columns.values())]:
         description.append(f"columns not used: {', '.join(unused)}")
-    return Layout(cells, "; ".join(description))
+    return Layout(cells, "; ".join(description), tuple(doubts(source, columns, unused, contents)))
 
 
 def _published(source: SourceConfig, found: list[str], stem: str) -> Layout:

@@ -82,6 +82,8 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
     rows = list(flattened(source, rows))
     loaded.rows += sum(not isinstance(row.fault, NoSample) for row in rows)
     by_keys = layouts(source, rows, path.stem, path.suffix.lower())
+    for doubt in dict.fromkeys(doubt for layout in by_keys.values() for doubt in layout.doubts):
+        logger.warning("%s: %s", name, doubt)
     found: list[tuple[str, Parsed]] = []
     shapes = dict.fromkeys(loaded.shapes)
     for row in rows:

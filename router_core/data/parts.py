@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from router_core.data.cells import as_text
-from router_core.data.flags import FLAG_KEYS, NO_MEDIA
+from router_core.data.flags import FLAG_KEYS
+from router_core.data.media import NO_MEDIA, holds_media
 from router_core.data.rows import NoSample
 from router_core.errors import InputError
 
@@ -36,11 +37,16 @@ def of_type(parts: list[Part], kind: str) -> list[Part]:
     return [part for part in parts if part["type"] == kind]
 
 
-def check_no_media(values: dict[str, Any]) -> None:
+def check_no_media(values: dict[str, Any], is_turn: bool = False) -> None:
     """Raise `NoSample` if a turn or a part carries something other than text."""
     kind = str(values.get("type"))
-    names = [kind, *(key for key, value in values.items() if value)]
-    if kind in ("file", "input_file", "document") or any(map(_MEDIA.fullmatch, names)):
+    # Beside a turn's text, a string may be only a name or a link to the source.
+    attached = any(
+        holds_media(key, value)
+        or (value and _MEDIA.fullmatch(key) and not (isinstance(value, str) and is_turn))
+        for key, value in values.items()
+    )
+    if kind in ("file", "input_file", "document") or _MEDIA.fullmatch(kind) or attached:
         raise NoSample(f"a turn has a picture, audio, video or file, {NO_MEDIA}")
 
 

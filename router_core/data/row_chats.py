@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from router_core.data.cells import Cells, as_text, ignore_hint, is_blank, structure, value_of
+from router_core.data.cells import Cells, as_text, ignore_hint, is_blank, is_missing, structure, value_of
 from router_core.data.flag_columns import is_feedback
 from router_core.data.prefixes import shared_length
 from router_core.data.rows import NoSample
@@ -36,7 +36,10 @@ def read_chat(cells: Cells, plain_calls: bool) -> RowChat:
     system = Entry({"role": "system", "content": as_text(value_of(cells, "system"))})
     if system.turn["content"] and system.turn not in [entry.turn for entry in (earlier + entries)[:1]]:
         earlier.insert(0, system)
-    entries = _with_reasoning(_as_prompt(earlier) + entries, as_text(value_of(cells, "reasoning")))
+    thinking = value_of(cells, "reasoning")
+    entries = _with_reasoning(
+        _as_prompt(earlier) + entries, "" if is_missing(thinking) else as_text(thinking)
+    )
     entries, tools = with_listed_tools(entries, tools)
     return RowChat(with_calls(entries, tools, plain_calls), tools, shape)
 
@@ -51,9 +54,7 @@ def _entries(cells: Cells) -> tuple[list[Entry], str]:
     message = structure(value_of(cells, "message"))
     answer = message if is_chat(message) else value_of(cells, "answer")
     rejected = value_of(cells, "rejected")
-    feedback = any(
-        is_feedback(column) and not is_blank(mark) for column, mark in cells.get("keep", {}).items()
-    )
+    feedback = any(map(is_feedback, cells.get("keep", {})))
     shape = "replies marked good or bad: the good ones" if feedback else ""
     shape = "preference pair: chosen reply" if rejected is not None else shape
     if "messages" in cells:

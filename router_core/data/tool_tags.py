@@ -5,31 +5,40 @@ from typing import Any
 
 from router_core.data.calls import endpoints
 from router_core.data.cells import structure
+from router_core.data.markup import outside_code
 from router_core.errors import InputError
 
-_CALL = re.compile(r"<(tool_call|functioncall)>(.*?)(?:</\1>|(?=<\1>)|\Z)", re.DOTALL)
+_CALL = r'<(tool_call|functioncall)>(?=(?:\s|\\n)*+(?:"?[{\[]|<function))(.*?)(?:</\1>|(?=<\1>)|\Z)'
+_SENTENCE_GOES_ON = re.compile(r" *[^\s<A-Z\\]")
+_SENTENCE_ENDS = tuple(".!?。！？")
 _RESULT = re.compile(r"\s*<tool_response>(.*?)(?:</tool_response>|\Z)", re.DOTALL)
 # Glaive puts the arguments' JSON between single quotes, and does not escape the quotes inside it.
 _QUOTED_ARGUMENTS = re.compile(r"""("arguments"\s*:\s*)'(.*)'(\s*\})$""", re.DOTALL)
 _GLAIVE_RESULT = "FUNCTION RESPONSE:"
 
 
-def split_calls(text: str, has_tools: bool) -> tuple[str, list[Any]]:
-    """Return a reply's prose and its calls. A reply that only talks about the tags has no calls."""
+def split_calls(text: str, expected: bool) -> tuple[str, list[Any]]:
+    """Return a reply's prose and its calls. A reply that only talks about the tags has no calls.
+
+    Calls are `expected` in a chat that has tools or their results. Elsewhere a block may well be an example.
+    """
     prose: list[str] = []
     calls: list[Any] = []
-    position, fences, counted, end = 0, 0, 0, len(text.rstrip())
-    for block in _CALL.finditer(text):
-        before, body = text[counted : block.start()], _trimmed(block[2])
-        fences, counted = fences + before.count("```"), block.start()
-        found = _parsed(body.removesuffix("<|endoftext|>").strip())
-        in_code = fences % 2 or before.endswith("`")
-        stands_alone = not before.strip() or bool(calls)
-        if endpoints(found) and not in_code and (has_tools or stands_alone or block.end() >= end):
-            prose.append(text[position : block.start()].strip())
-            calls += found if isinstance(found, list) else [found]
-            position = block.end()
-        elif not in_code and body.startswith(("{", "[", "<function")) and (has_tools or stands_alone):
+    position, seen, end = 0, 0, len(text.rstrip())
+    for block in outside_code(_CALL, text) if "call>" in text else ():
+        gap, body = text[seen : block.start()], _trimmed(block[2])
+        first, seen = seen == position, block.end()
+        stands_alone = bool(calls) or (first and not _trimmed(gap))
+        after_sentence = _trimmed(gap).endswith(_SENTENCE_ENDS)
+        ends_reply = block.end() >= end or text[block.end() : block.end() + 20].lstrip().startswith("<")
+        if _SENTENCE_GOES_ON.match(text, block.end()):
+            continue
+        if endpoints(found := _parsed(body.removesuffix("<|endoftext|>").strip())):
+            if expected or stands_alone or (after_sentence and ends_reply):
+                prose.append(text[position : block.start()].strip())
+                calls += found if isinstance(found, list) else [found]
+                position = block.end()
+        elif stands_alone or (expected and (after_sentence or gap.endswith("\n") or '"name"' in body)):
             raise InputError(f"<{block[1]}> must hold a JSON call with a `name`, not {body[:80]!r}.")
     if not calls:
         return text, []

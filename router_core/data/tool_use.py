@@ -40,10 +40,11 @@ def with_listed_tools(entries: list[Entry], tools: list[Tool]) -> tuple[list[Ent
 def with_calls(entries: list[Entry], tools: list[Tool], plain_calls: bool) -> list[Entry]:
     """Parse the calls and results in the turns' text. With `plain_calls`, bare JSON can be a call too."""
     done: list[Entry] = []
+    expected = bool(tools) or any(map(_shows_tool_use, entries))
     for entry in entries:
         last = done[-1] if done else None
         if entry.role == "assistant":
-            entry = replace(entry, turn=_with_calls(entry.turn, tools, plain_calls))
+            entry = replace(entry, turn=_with_calls(entry.turn, tools, plain_calls, expected))
             if last and last.role == "assistant" and "tool_calls" in entry.turn:
                 done.pop()
                 entry = Entry(_merged(last.turn, entry.turn), last.flag or entry.flag, entry.in_prompt)
@@ -55,12 +56,19 @@ def with_calls(entries: list[Entry], tools: list[Tool], plain_calls: bool) -> li
     return done
 
 
+def _shows_tool_use(entry: Entry) -> bool:
+    text = entry.turn["content"]
+    if entry.role == "system":
+        return "tool_call" in text or "functioncall" in text
+    return entry.role == "tool" or bool(split_results(text)[0])
+
+
 def _names(tools: list[Tool]) -> set[str]:
     return {name for tool in tools for name in endpoints(tool)}
 
 
-def _with_calls(turn: Turn, tools: list[Tool], plain_calls: bool) -> Turn:
-    prose, calls = split_calls(turn["content"], bool(tools))
+def _with_calls(turn: Turn, tools: list[Tool], plain_calls: bool, expected: bool) -> Turn:
+    prose, calls = split_calls(turn["content"], expected)
     if not calls and tools and plain_calls and is_call(found := decoded(prose)):
         listed = found if isinstance(found, list) else [found]
         # {"name": "Ada"} is a record, unless a tool has that name.

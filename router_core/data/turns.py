@@ -1,6 +1,5 @@
 """Read the turns of a chat in a data file, with their content parts, thinking and training flags."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +18,9 @@ _SPEAKERS = {
     "tool_response": "tool",
     "function_response": "tool",
 }
+_HARMONY_TOOL = "functions."
+_HARMONY_KEYS = {"channel", "recipient", "content_type"}
 _BODIES = ("content", "value", "tool_calls", "function_call")
-_MENTIONED_TAG = re.compile(r"[ `'\"]</think>[ `'\".,]")
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,24 @@ def read_turns(field: str, value: Any) -> list[Entry]:
             entries += _entries({"role": "assistant", "content": item[1]})
         else:
             entries += _entries(item)
-    return [entry for entry in entries if entry.role != "system" or entry.turn["content"].strip()]
+    return _with_thinking([e for e in entries if e.role != "system" or e.turn["content"].strip()])
+
+
+def _with_thinking(entries: list[Entry]) -> list[Entry]:
+    """A turn that has only thinking, such as Harmony's analysis, becomes part of the reply after it."""
+    done: list[Entry] = []
+    for entry in entries:
+        last = done[-1].turn if done and entry.role == "assistant" else {}
+        if "reasoning_content" in last and "tool_calls" not in last and not last["content"].strip():
+            thinking = joined(last["reasoning_content"], entry.turn.get("reasoning_content", ""))
+            entry = Entry(entry.turn | {"reasoning_content": thinking}, done.pop().flag or entry.flag)
+        done.append(entry)
+    return done
 
 
 def assistant_turn(text: str, thinking: str = "", calls: list[Any] | None = None) -> Turn:
     """Build an assistant's turn. Thinking between tags in `text` moves to its own key."""
-    tagged = ""
-    if text.lstrip().startswith(("<", "[")) or not _MENTIONED_TAG.search(text):
-        tagged, text = split_reasoning(text)
+    tagged, text = split_reasoning(text)
     turn: Turn = {"role": "assistant", "content": text}
     if calls:
         turn["tool_calls"] = [_with_arguments(read_call(structure(call))) for call in calls]
@@ -91,8 +101,10 @@ def _entries(message: Any) -> Iterator[Entry]:
     if not isinstance(message, dict):
         raise InputError("each turn of a chat needs a `role` and a `content`.")
     rest = {key.lower(): value for key, value in message.items() if value is not None}
-    check_no_media(rest)
+    check_no_media(rest, is_turn=True)
     speaker, content = rest.pop("role", rest.pop("from", None)), rest.pop("content", rest.pop("value", None))
+    if str(speaker).startswith(_HARMONY_TOOL):
+        speaker, rest["name"] = "tool", speaker
     speaker = _SPEAKERS.get(str(speaker).strip().lower().replace("-", "_"), speaker)
     role = "assistant" if speaker == "call" else read_turn({"role": speaker, "content": ""})["role"]
     content = "" if content == [] and role != "tool" else content
@@ -104,7 +116,8 @@ def _entries(message: Any) -> Iterator[Entry]:
     text = "\n".join(part["text"] for part in of_type(parts, "text"))
     if role != "assistant":
         if of_type(parts, "text") or not of_type(parts, "tool_result"):
-            kept = {key: value for key, value in rest.items() if key not in FLAG_KEYS}
+            kept = {key: value for key, value in rest.items() if key not in FLAG_KEYS | _HARMONY_KEYS}
+            kept |= {"name": str(kept["name"]).removeprefix(_HARMONY_TOOL)} if "name" in kept else {}
             yield Entry(read_turn(kept | {"role": role, "content": None if content is None else text}))
         return
 
@@ -112,9 +125,15 @@ def _entries(message: Any) -> Iterator[Entry]:
     thoughts += [part["text"] for part in of_type(parts, "thinking")]
     calls = _listed(rest.get("tool_calls") or rest.get("function_call"))
     calls += [call for part in of_type(parts, "call") for call in _listed(part.get("value", part))]
-    turn = assistant_turn(text or as_text(rest.get("refusal")), joined(*dict.fromkeys(thoughts)), calls)
+    said = text or as_text(rest.get("refusal"))
+    if "channel" in rest and rest.get("recipient", "all") not in ("all", "user", ""):
+        name = as_text(rest["recipient"]).removeprefix(_HARMONY_TOOL)
+        said, calls = "", calls or [{"name": name, "arguments": text}]
+    elif str(rest.get("channel")).lower() == "analysis":
+        said, thoughts = "", [*thoughts, text]
+    turn = assistant_turn(said, joined(*dict.fromkeys(thoughts)), calls)
     if speaker == "call":
-        prose, tagged = split_calls(turn["content"], has_tools=True)
+        prose, tagged = split_calls(turn["content"], expected=True)
         calls += tagged or _listed(prose)
         turn = assistant_turn(prose if tagged else "", turn.get("reasoning_content", ""), calls)
     flags = (reply_flag(marked, text) for marked in (rest, *parts))
