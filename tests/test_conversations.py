@@ -10,9 +10,12 @@ import pytest
 import torch
 from templates import TEMPLATES, prompter_with, reference_tokenizer
 from test_experts import plain_loss
-from tiny import TEMPLATE, backbone_of, reference_model, write_jsonl
+from tiny import SMOLLM, TEMPLATE, backbone_of, reference_model, write_jsonl
 
 from router_core import Sample, read_samples
+from router_core.backbone.architecture import read_architecture
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.prompts import Prompter
 from router_core.backbone.replies import reply_tokens
 from router_core.backbone.tokenizing import Vocabulary
 from router_core.data.conversations import conversations_of
@@ -248,3 +251,24 @@ def test_a_long_batch_is_split_so_that_shared_prefixes_stay_together():
     assert list(in_parts(batch, 8, 1000)) == [batch]
     assert list(in_parts(batch, 8, 160)) == [batch[::2], batch[1::2]]
     assert [len(part) for part in in_parts(batch, 8, 50)] == [1] * 6
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_system_turn_inside_a_chat_is_kept(tmp_path, family):
+    chat = [
+        say("system", "Be kind."),
+        say("user", "Hi"),
+        say("system", "Use Dutch."),
+        say("assistant", "Hoi"),
+    ]
+    text = whole_text(prompter_with(family, tmp_path), *read(tmp_path, chat))
+    assert all(turn["content"] in text for turn in chat)
+
+
+def test_a_reply_does_not_change_the_tokens_of_its_prompt():
+    """This tokenizer has one token for two line ends, but only at the end of a text."""
+    config = BackboneConfig(model=SMOLLM)
+    template = TEMPLATES["llama"].replace("<|turn|>", "<|im_start|>").replace("<|end|>", "<|im_end|>")
+    prompter, sample = Prompter(config, read_architecture(config), template), Sample("Why?", "So.")
+    (example,) = to_examples(prompter, [sample])
+    assert example.ids[: example.learned[0]] == prompter.question(sample).ids

@@ -11,6 +11,7 @@ from templates import TEMPLATES
 from test_conversations import TOOLS, booking, say
 from tiny import save_model, write_jsonl
 
+from flows.commands.launching import launching
 from flows.config_file import train_config
 from flows.planning.plan import plan_study
 from router_core import InputError
@@ -132,3 +133,26 @@ def test_a_format_that_the_scorers_cannot_read_is_named(plan, tmp_path, caplog):
     odd = TEMPLATES["qwen2.5"].replace("call.function | tojson", "call.function.arguments.values() | list")
     plan([chats(tmp_path)], save_model("llama", tmp_path / "odd", odd, 8192))
     assert re.search("scorers cannot read how .* writes calls", caplog.text)
+
+
+def test_losing_the_document_that_a_chat_is_about_stops_the_run(plan, tmp_path):
+    turns = [say(role, f"{role} {n}") for n in range(12) for role in ("user", "assistant")]
+    rows = [{"messages": [say("user", f"Contract {n}: " + "clause " * 400), *turns[1:]]} for n in range(12)]
+    with pytest.raises(InputError, match=r"100% .*--set backbone.max_tokens="):
+        plan([write_jsonl(tmp_path / "a.jsonl", rows)], save_model("llama", tmp_path / "model", context=8192))
+
+
+def test_text_beside_a_call_that_the_template_drops_is_reported(plan, tmp_path, caplog):
+    chat = booking(8)
+    chat[2]["content"] = "One moment."
+    files = [chats(tmp_path), write_jsonl(tmp_path / "a.jsonl", [{"messages": chat, "tools": TOOLS}])]
+    for family, dropped in (("qwen2.5", False), ("llama", True)):
+        plan(files, save_model("llama", tmp_path / family, TEMPLATES[family], 8192))
+        assert ("text beside a call is not learned" in caplog.text) == dropped
+
+
+def test_a_command_gives_a_warning_once(plan, tmp_path, caplog, prefect_api):
+    arguments = [chats(tmp_path)], save_model("llama", tmp_path / "model", context=8192)
+    with launching(str(tmp_path / "workspace"), lambda: plan(*arguments)):
+        plan(*arguments)
+    assert caplog.text.count("has no format for calls") == 1

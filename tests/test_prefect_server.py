@@ -245,3 +245,20 @@ for address in {list(causes)}:
         assert f"http://{address}" in error and cause in error
     assert "secret" not in run.log
     assert not (tmp_path / "workspace").exists()
+
+
+def test_two_first_runs_can_start_at_once_and_run_side_by_side(tmp_path):
+    code = """
+import pathlib, sys, time
+from flows.runtime.server import prefect_server
+with prefect_server():
+    pathlib.Path(sys.argv[1] + ".up").touch()
+    while len(list(pathlib.Path().glob("*.up"))) < 2:
+        time.sleep(0.1)
+"""
+    home = {"PREFECT_HOME": str(tmp_path / "home")}
+    with (
+        running([sys.executable, "-c", code, "a"], tmp_path / "a", home, cwd=tmp_path) as first,
+        running([sys.executable, "-c", code, "b"], tmp_path / "b", home, cwd=tmp_path) as second,
+    ):
+        assert (first.wait(400), second.wait(60)) == (0, 0)

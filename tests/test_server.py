@@ -1,10 +1,12 @@
 import asyncio
+import json
 import random
 import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -87,6 +89,19 @@ def test_usage_is_counted_and_control_tokens_stay_text(client, tiny):
         return last.usage.prompt_tokens
 
     assert usage("7<|end|>") - usage("7") == len(prompter.plain("<|end|>")) > 1
+
+
+def test_the_result_of_a_tool_is_answered_and_is_part_of_the_prompt(http):
+    request = json.loads(Path(__file__).with_name("cases").joinpath("tool_result_request.json").read_text())
+
+    def prompt_tokens():
+        response = http.post("/v1/chat/completions", json=request)
+        assert response.status_code == 200, response.text
+        return response.json()["usage"]["prompt_tokens"]
+
+    short = prompt_tokens()
+    request["messages"][-1]["content"] += " at 7"
+    assert prompt_tokens() > short
 
 
 def test_a_stop_string_ends_the_reply(client):
@@ -270,6 +285,6 @@ def test_a_reply_is_decoded_while_a_prompt_is_being_encoded(tiny):
 
 def test_empty_fields_of_a_message_are_dropped_and_broken_text_is_refused():
     echoed = {"role": "assistant", "content": "hi", "tool_calls": [], "refusal": None}
-    assert split_chat([echoed, *chat("and?")]) == ([{"role": "assistant", "content": "hi"}], "and?")
+    assert split_chat([echoed, *chat("and?")]) == ([{"role": "assistant", "content": "hi"}], "and?", [])
     with pytest.raises(InputError, match="not valid Unicode"):
         split_chat("half \ud83d")

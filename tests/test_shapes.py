@@ -97,7 +97,7 @@ def test_a_chat_can_give_only_its_replies_to_users_and_says_what_is_unused(tmp_p
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}, {"messages": [SYSTEM, ASK]}])
     (last,) = read_samples(path, turns="last")
     assert (last.question, last.answer, last.history[1]["tool_calls"][0]["function"]) == ("Hi", "Hello", CALL)
-    assert split_chat(chat[:5]) == (last.history, last.question)  # a server renders it as training did
+    assert split_chat(chat[:5]) == (last.history, last.question, [])  # a server renders it as training did
     assert "1 row truncated (line 1): the turns after" in caplog.text
     assert "1 row skipped (line 2): no user turn has an assistant's reply" in caplog.text
 

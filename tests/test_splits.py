@@ -165,3 +165,21 @@ def test_real_dialogues_stay_whole_and_apart(real_data):
     drawn = draw_samples({"a": read_samples(real_data / "benchmarks/dialogues.jsonl")}, {}, 0)
     assert len({(sample.group, sample.unit) for sample in drawn}) == 320
     assert len({sample.unit for sample in drawn}) >= 300
+
+
+@pytest.mark.parametrize("answer", ["Ada {}", "The author of that one is writer {}."])
+def test_a_pair_is_one_unit_under_any_system_prompt(answer):
+    systems = [[], *([{"role": "system", "content": f"Today is March {day}."}] for day in range(12))]
+    samples = [Sample(f"Who wrote {n}?", answer.format(n), history=own) for n in range(30) for own in systems]
+    units = units_of(samples)
+    assert len(set(units)) == len({(s.question, unit) for s, unit in zip(samples, units, strict=True)}) == 30
+
+
+def test_a_question_after_a_greeting_is_linked_to_the_same_question_without_one():
+    openings = [[], ["Hi"], ["Hello!"]]
+    chats = [[*opening, f"How do I reset router number {n}?"] for n in range(30) for opening in openings]
+    assert len(set(units_of([s for n, chat in enumerate(chats) for s in chat_rows(str(n), chat)]))) == 30
+
+
+def test_an_operator_is_not_punctuation():
+    assert len(set(units_of([Sample(text, "a") for text in ("6-2", "6 - 2?", "6*2", "6/2", "62")]))) == 4

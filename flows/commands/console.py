@@ -30,8 +30,8 @@ def set_up_logging() -> None:
 
 
 @contextmanager
-def warnings_only() -> Iterator[None]:
-    logging.disable(logging.INFO)
+def hiding_logs(up_to: int) -> Iterator[None]:
+    logging.disable(up_to)
     try:
         yield
     finally:

@@ -2,12 +2,13 @@
 
 import gc
 import json
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
-from flows.commands.console import quiet_prefect, warnings_only
+from flows.commands.console import hiding_logs, quiet_prefect
 from flows.config import TrainConfig
 
 
@@ -27,7 +28,7 @@ def launching(workspace: str, check: Callable[[], object]) -> Iterator[None]:
     from storage.workspace import Workspace
 
     Workspace.at(workspace)
-    with warnings_only():
+    with hiding_logs(logging.WARNING):  # the flow logs the same
         check()
 
     from flows.runtime.server import prefect_server

@@ -1,12 +1,13 @@
 """`funnel-router plan`."""
 
+import logging
 from dataclasses import asdict
 from typing import Annotated, Literal
 
 from typer import Option
 
 from flows.commands import options as opt
-from flows.commands.console import warnings_only
+from flows.commands.console import hiding_logs
 from flows.commands.output import json_text, print_table
 from flows.config_file import load_config
 
@@ -23,7 +24,7 @@ def plan(
 
     from flows.planning.forecast import forecast
 
-    with warnings_only():
+    with hiding_logs(logging.INFO):
         found = forecast(settings, workspace, until)
     if format == "json":
         print(json_text(asdict(found)))

@@ -48,6 +48,11 @@ def template_notes(prompter: Prompter, rows: Sequence[Sample]) -> Iterator[str]:
         yield f"The chat template of {model} has no format for calls, so they go into <tool_call> tags."
     if (count := _reasoned(rows)) and not prompter.config.thinking:
         yield f"The reasoning of {count} replies is not learned, because backbone.thinking is off."
+    spoken = next(
+        (row for row in rows if "tool_calls" in row.message and row.message["content"].strip()), None
+    )
+    if spoken and spoken.message["content"].strip() not in prompter.text(reply_tokens(prompter, spoken)):
+        yield f"The text beside a call is not learned, because {model}'s format for calls has no room for it."
     for key, what in (("tool_calls", "calls"), ("reasoning_content", "thinking")):
         row = next((row for row in rows if key in row.message), None)
         if row and not _can_be_scored(prompter, row):

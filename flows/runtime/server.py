@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from filelock import FileLock
 from prefect import get_client
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
 
 from flows.runtime.outage import ANSWER_SECONDS, stop_sending, without_password
 from router_core.errors import InputError, Unavailable
@@ -63,17 +64,22 @@ def _check(url: str) -> None:
 
 @contextmanager
 def _temporary_server() -> Iterator[str]:
-    with subprocess.Popen(
-        [sys.executable, "-P", str(Path(__file__).with_name("server_process.py"))],
-        env=os.environ | {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_UI_ENABLED": "false"},
-        stdin=subprocess.PIPE,  # closing it stops the server, so a killed run leaves none behind
-        stdout=subprocess.PIPE,
-        start_new_session=True,  # after Ctrl-C the flow still needs it, to record how it ended
-        text=True,
-    ) as server:
+    starting = FileLock(PREFECT_HOME.value() / "funnel-router.lock")
+    with (
+        starting,
+        subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("server_process.py"))],
+            env=os.environ | {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_UI_ENABLED": "false"},
+            stdin=subprocess.PIPE,  # closing it stops the server, so a killed run leaves none behind
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # after Ctrl-C the flow still needs it, to record how it ended
+            text=True,
+        ) as server,
+    ):
         assert server.stdin and server.stdout
         try:
             port = server.stdout.readline().strip()
+            starting.release()  # two servers that create or migrate Prefect's database at once would fail
             if not port.isdecimal():
                 raise InputError(
                     "Prefect's local server did not start. Set PREFECT_API_URL to use another one."

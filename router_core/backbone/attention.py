@@ -32,6 +32,8 @@ class Attention:
         """
         if self.softcap:  # the fused kernel does not support soft-capping
             return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _repeat_kv_heads(v, q)
+        if q.is_cpu and q.requires_grad and q.dtype != torch.float32:
+            return self(q.float(), k.float(), v.float(), real).to(v.dtype)  # a much faster backward pass
         queries, keys = q.shape[2], k.shape[2]
         plain = real is None and queries in (1, keys) and (self.window or keys) >= keys
         mask = None if plain else self._visible(q, k, real)

@@ -16,13 +16,13 @@ class Lengths:
     prompt: int
     answer: int
     prompt_is_cut: bool
-    """Whether dropping old turns is not enough."""
+    """Whether dropping old turns is not enough, or takes most of the prompt away."""
 
     @classmethod
     def of(cls, prompter: Prompter, sample: Sample, with_answer: bool = True) -> "Lengths":
         prompt = prompter.question(sample)
         answer = len(reply_tokens(prompter, sample)) if with_answer else 0
-        return cls(len(prompt.ids) + prompt.lost, answer, prompt.cut)
+        return cls(len(prompt.ids) + prompt.lost, answer, prompt.cut or prompt.lost > len(prompt.ids))
 
     def truncations(self, prompter: Prompter) -> Iterator[str]:
         if self.prompt > prompter.max_tokens:
@@ -41,7 +41,7 @@ def ruinous_cuts(prompter: Prompter, rows: Sequence[Lengths]) -> str | None:
     prompt, answer = max(row.prompt for row in rows), max(row.answer for row in rows)
     harms, settings = [], []
     for name, cut, longest, harm in (
-        ("max_tokens", prompts, prompt, "`serve` refuses a prompt that is cut"),
+        ("max_tokens", prompts, prompt, "a cut prompt may lack what its answer needs"),
         ("max_answer_tokens", answers, answer, "a cut answer never teaches its end"),
     ):
         if any(cut):

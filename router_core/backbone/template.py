@@ -86,6 +86,8 @@ class ChatTemplate:
             turns = list(map(reshaping.without_reasoning, turns))
         if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             turns = self._reshape_calls(turns)
+        if any(turn["role"] == "system" for turn in turns[1:]) and not self._has_later_system_turns:
+            turns = [turns[0], *(t | {"role": "user"} if t["role"] == "system" else t for t in turns[1:])]
         if tools and not self.shows_tools:
             turns, tools = reshaping.with_tools_in_system_turn(turns, tools, not self.writes_calls), []
         if any(turn["role"] == "system" for turn in turns) and not self._has_system_role:
@@ -113,6 +115,15 @@ class ChatTemplate:
     @cached_property
     def _has_system_role(self) -> bool:
         return self._shows([{"role": "system", "content": PLACEHOLDER}, _USER], [], PLACEHOLDER)
+
+    @cached_property
+    def _has_later_system_turns(self) -> bool:
+        chat = [
+            {"role": "system", "content": "probe_text"},
+            _USER,
+            {"role": "system", "content": PLACEHOLDER},
+        ]
+        return self._shows(chat, [], "probe_text", PLACEHOLDER)
 
     @cached_property
     def _allows_repeated_roles(self) -> bool:

@@ -56,6 +56,12 @@ class Vocabulary:
         found = self._reserved.finditer(rendered)
         return [(self._control[match[0]], match.end()) for match in found if match[0] in self._control]
 
+    def ends_alike(self, rendered: str, ids: list[int], offsets: Offsets) -> bool:
+        """Whether `rendered` has these tokens by itself, as it has them at the start of a longer text."""
+        # Tokenizing starts anew at a control token, so only the text from the last one can differ.
+        start = next((place for place in reversed(range(len(ids))) if ids[place] in self._hidden), 0)
+        return bool(ids) and self.encode(rendered[offsets[start][0] :])[0] == ids[start:]
+
     def encode(self, rendered: str) -> tuple[list[int], Offsets]:
         """Tokenize a text whose users' parts were escaped."""
         ids: list[int] = []

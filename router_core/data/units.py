@@ -4,7 +4,7 @@ import hashlib
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -17,7 +17,7 @@ SplitRule = Literal["conversations", "questions"]
 _Link = tuple[bool, int, str]
 
 # An opening that is shorter, or that starts more conversations, is a stock phrase and links nothing.
-_MIN_OPENING_BYTES, _MAX_CONVERSATIONS = 16, 8
+_MIN_BYTES, _MAX_CONVERSATIONS = 16, 8
 
 
 class _Opening(NamedTuple):
@@ -25,6 +25,15 @@ class _Opening(NamedTuple):
 
     digest: str
     size: int
+
+
+class _Prompt(NamedTuple):
+    group: str | None
+    setting: str
+    """A hash of the system prompt and the options. Empty if there are none."""
+    openings: list[_Opening]
+    first_question: list[_Opening]
+    """The first user turn that is longer than a greeting, if there is one, as if it opened the chat."""
 
 
 def short_hash(*parts: object) -> str:
@@ -58,40 +67,63 @@ def units_of(samples: Sequence[Sample], rule: SplitRule = "conversations") -> li
 
 
 def _shared_texts(samples: Sequence[Sample]) -> Iterator[list[str]]:
-    """Each row's links: its whole prompt, and the openings of its chat that are not stock phrases."""
+    """Each row's links: its whole prompt, its openings that are not stock phrases, and its exchange."""
     bare = cache(_bare_form)
-    rows = []
-    for sample in samples:
-        turns = [*sample.history, {"role": "user", "content": sample.question}]
-        system = [bare(turn["content"]) for turn in turns if turn["role"] == "system"]
-        openings, digest, size = [], hashlib.sha256(), 0
-        for turn in turns:
-            if turn["role"] != "system":
-                digest.update(bare(turn["content"]) + b" ")
-            if turn["role"] == "user":
-                size += len(bare(turn["content"]))
-                openings.append(_Opening(digest.hexdigest()[:16], size))
-        given = b" ".join([*system, *sorted(map(bare, sample.choices))])
-        rows.append((sample.group, hashlib.sha256(given).hexdigest()[:16] if given else "", openings))
-
-    continued = {(group, setting, o.digest) for group, setting, openings in rows for o in openings[:-1]}
-    inner = {(setting, digest) for _, setting, digest in continued}
+    prompts = [_read_prompt(sample, bare) for sample in samples]
+    continued = {(p.group, p.setting, opening) for p in prompts for opening in p.openings[:-1]}
+    inner = {(setting, opening) for _, setting, opening in continued}
     conversations = {
-        (setting, *openings) for _, setting, openings in rows if (setting, openings[-1].digest) not in inner
+        (p.setting, *dict.fromkeys([*p.openings, *p.first_question]))
+        for p in prompts
+        if (p.setting, p.openings[-1]) not in inner
     }
     counts = Counter(opening for _, *openings in conversations for opening in openings)
-    for group, setting, openings in rows:
+    questions_per_setting = Counter(setting for setting, *_ in conversations)
+
+    for sample, prompt in zip(samples, prompts, strict=True):
         texts = [
             opening.digest
-            for opening in openings
-            if counts[opening] <= (_MAX_CONVERSATIONS if opening.size >= _MIN_OPENING_BYTES else 1)
+            for opening in (*prompt.openings, *prompt.first_question)
+            if counts[opening] <= (_MAX_CONVERSATIONS if opening.size >= _MIN_BYTES else 1)
         ]
-        is_last = group is None or (group, setting, openings[-1].digest) not in continued
-        yield [*texts, openings[-1].digest + setting] if is_last else texts
+        if prompt.group is None or (prompt.group, prompt.setting, prompt.openings[-1]) not in continued:
+            texts.append(prompt.openings[-1].digest + prompt.setting)
+            # A system prompt that only one row has may hold the real question, and the answer be a label.
+            answer, is_common = bare(sample.answer), questions_per_setting[prompt.setting] > 1
+            if len(answer) >= _MIN_BYTES or is_common:  # "~" sorts last, so this link never names a unit
+                texts.append(f"~{prompt.openings[-1].digest}{_digest(answer)}")
+        yield texts
+
+
+def _read_prompt(sample: Sample, bare: Callable[[str], bytes]) -> _Prompt:
+    system, openings = [], []
+    first_question: list[_Opening] = []
+    digest, size = hashlib.sha256(), 0
+    for turn in (*sample.history, {"role": "user", "content": sample.question}):
+        text = bare(turn["content"])
+        if turn["role"] == "system":
+            system.append(text)
+            continue
+        digest.update(text + b" ")
+        if turn["role"] == "user":
+            size += len(text)
+            openings.append(_Opening(digest.hexdigest()[:16], size))
+            if len(text) >= _MIN_BYTES and not first_question:
+                first_question = [_Opening(_digest(text + b" "), len(text))]
+    given = b" ".join([*system, *sorted(map(bare, sample.choices))])
+    return _Prompt(sample.group, _digest(given) if given else "", openings, first_question)
+
+
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:16]
 
 
 def _bare_form(text: str) -> bytes:
-    """Without case, spaces and punctuation."""
-    plain = plain_form(text)
-    kept = "".join(c for c in plain if unicodedata.category(c)[0] not in "PZ")
-    return (kept or plain).encode(errors="replace")
+    """Without case, spaces and punctuation. A mark between two digits stays, as in 6/2."""
+    joined = plain_form(text).replace(" ", "")
+    kept = "".join(
+        mark
+        for before, mark, after in zip(f" {joined}", joined, f"{joined[1:]} ", strict=False)
+        if unicodedata.category(mark)[0] != "P" or (before.isdigit() and after.isdigit())
+    )
+    return (kept or joined).encode(errors="replace")

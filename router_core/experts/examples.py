@@ -55,8 +55,10 @@ def examples_of(prompter: Prompter, conversation: Sequence[Sample]) -> Iterator[
         for sample, reply in replies:
             generated = tokens_between(offsets, reply.start, len(reply.text))
             marked = [place for span in reply.marked for place in tokens_between(offsets, *span)]
-            # If a token spans the prompt's end, the served prompt has other tokens than this text.
-            if generated[0] <= prompter.max_tokens and (marked or offsets[generated[0]][0] >= reply.start):
+            as_served = marked or prompter.vocabulary.ends_alike(
+                text[: reply.start], ids[: generated[0]], offsets
+            )
+            if as_served and generated[0] <= prompter.max_tokens:
                 limit = generated[0] + prompter.max_answer_tokens
                 learned.update(place for place in marked or generated if 0 < place < limit)
             else:

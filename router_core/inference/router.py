@@ -30,7 +30,7 @@ class Reply:
 class Router:
     """Routes prompts and answers them. Its methods may be called from several threads.
 
-    A prompt is a text, a list of chat messages that ends with the user's, or a `Sample`.
+    A prompt is a text, a list of chat messages that ends with the user's or a tool's, or a `Sample`.
     """
 
     def __init__(self, core: LoadedBundle) -> None:
@@ -102,9 +102,11 @@ class Router:
 
     def _render(self, prompts: str | Sequence[Chat | Sample]) -> list[Prompt]:
         prompter = self._core.backbone.prompter
-        return [
-            prompter.question(prompt)
-            if isinstance(prompt, Sample)
-            else prompter.chat(*split_chat(prompt), [])
-            for prompt in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
+
+        def render(prompt: Chat | Sample) -> Prompt:
+            if isinstance(prompt, Sample):
+                return prompter.question(prompt)
+            history, question, tool_turns = split_chat(prompt)
+            return prompter.chat(history, question, [], tool_turns)
+
+        return list(map(render, [prompts] if isinstance(prompts, str) else prompts))

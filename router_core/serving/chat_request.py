@@ -78,9 +78,11 @@ def read_request(body: bytes, service: Service) -> tuple[ChatRequest, Generation
     except InputError as error:
         raise ApiError(404, "model_not_found", str(error), "model") from None
     try:
-        history, question = split_chat(request.messages)
+        history, question, tool_turns = split_chat(request.messages)
         too_long = len(question) > _MAX_CHARACTERS_PER_TOKEN * service.prompter.max_tokens
-        prompt = None if too_long else service.prompter.chat(history, question, request.tools or [])
+        prompt = (
+            None if too_long else service.prompter.chat(history, question, request.tools or [], tool_turns)
+        )
     except InputError as error:
         raise ApiError(400, "invalid_request", str(error), "messages") from None
     if prompt is None or prompt.cut or len(prompt.ids) >= service.context:
