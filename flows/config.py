@@ -9,7 +9,7 @@ from router_core.backbone.config import BackboneConfig
 from router_core.data.source import SourceConfig
 from router_core.data.units import SplitRule
 from router_core.endpoint.config import EndpointConfig
-from router_core.evaluation.scorers import SCORERS
+from router_core.evaluation.scorers import BY_FORMAT, SCORERS
 from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.experts.config import Baseline, ExpertsConfig
 from router_core.extensions import short_name
@@ -111,7 +111,7 @@ class StudyConfig(Settings):
         for name in own:
             if own.count(name) > 1 or name in BUILT_IN_REPRESENTATIONS:
                 raise ValueError(f"representations: the name {name!r} is already taken. Rename your pooler.")
-        if self.scorer and self.judge.available:
+        if self.scorer not in (None, BY_FORMAT) and self.judge.available:
             raise ValueError("scorer and judge would both score the answers. Set only one of them.")
         for representation in self.experts.representations or ():
             if representation not in self.representations:
