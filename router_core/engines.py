@@ -29,6 +29,7 @@ class EngineOptions:
     dtype: str = "auto"
     max_reply_tokens: int = 1024
     vllm: VllmConfig = field(default_factory=VllmConfig)
+    min_confidence: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,12 @@ async def start_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator
         architecture = read_architecture(backbone)
         check_plugin(bundle, architecture, options.vllm)
         prompter = Prompter(backbone, architecture, manifest.prompting.template)
-        context = min(architecture.context, prompter.max_tokens + longest)
-        async with plugin_engine(bundle, backbone, prompter.stops, context, options.vllm) as plugin:
+        step = min(architecture.context, prompter.max_tokens + longest)
+        async with plugin_engine(bundle, prompter, step, options.vllm, options.min_confidence) as plugin:
             yield Service(bundle, prompter, plugin, plugin.context, longest)
         return
 
-    core = LoadedBundle(bundle, options.model, options.device, options.dtype)
+    core = LoadedBundle(bundle, options.model, options.device, options.dtype, options.min_confidence)
     if options.upstream is not None:
         key = os.environ.get("FUNNEL_ROUTER_UPSTREAM_API_KEY")
         async with upstream_engine(core, options.upstream, key) as upstream:

@@ -53,4 +53,8 @@ def error_context(place: str) -> Iterator[None]:
 
 
 class EngineError(RuntimeError):
-    """The engine failed or is unreachable. The request itself was not the cause."""
+    """The engine failed or is unreachable."""
+
+
+class EngineRefusal(EngineError):
+    """The engine does not accept this request, as when an upstream vLLM lacks a feature of its schema."""

@@ -3,13 +3,16 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import httpx
 import openai
 import torch
 from peft import PeftModel
@@ -18,6 +21,7 @@ from tiny import reference_model
 from transformers import AutoTokenizer
 
 COMMAND = Path(sys.executable).with_name("funnel-router")
+VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
 
 
 def routed_questions(workspace, representation="funnel", each=2, fallback="base"):
@@ -102,3 +106,35 @@ def served(bundle, *arguments, key="test-key"):
             process.wait(90)
         reader.join()
     assert process.returncode == 0 and "Traceback" not in "".join(log), "".join(log)
+
+
+@contextmanager
+def stock_vllm(model, log, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        VLLM,
+        "serve",
+        model,
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--dtype=float32",
+        "--enforce-eager",
+    ]
+    command += ["--enable-lora", "--max-loras=4", *flags]
+    environment = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
+    ):
+        try:
+            while True:
+                assert process.poll() is None, log.read_text()
+                with suppress(httpx.TransportError):
+                    if http.get("/health").is_success:
+                        break
+                time.sleep(0.5)
+            yield http
+        finally:
+            process.terminate()

@@ -158,7 +158,7 @@ def test_sampling_follows_its_seed_and_its_nucleus(router):
 @pytest.mark.parametrize(
     ("prompts", "options", "message"),
     [
-        ([""], {}, "must end with a user message"),
+        ([""], {}, "needs a user message"),
         (chat("a chat, where a list of prompts belongs"), {}, "A prompt is a text, or a list"),
         ("hi", {"expert": "nobody"}, "no expert 'nobody'"),
         ("hi", {"max_new_tokens": 0}, "max_new_tokens"),

@@ -22,6 +22,7 @@ from router_core.errors import EngineError
 from router_core.inference.chat import split_chat
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Delta, GenerationRequest
+from router_core.serving.config import ServerOptions
 from router_core.serving.server import create_app
 from router_core.serving.text_stream import TextStream
 from router_core.vllm.client import VllmClient
@@ -132,7 +133,7 @@ def test_a_stream_holds_back_half_characters_and_what_may_become_a_stop():
         ({"messages": chat("word " * 200_000)}, 400, "context_length_exceeded"),
         ({"max_tokens": 0}, 400, "invalid_request"),
         ({"temperature": "hot"}, 400, "invalid_request"),
-        ({"n": 2}, 400, "unsupported_parameter"),
+        ({"best_of": 2}, 400, "unsupported_parameter"),
         ({"model": "gpt-4"}, 404, "model_not_found"),
     ],
     ids=lambda value: str(value)[:40],
@@ -188,7 +189,7 @@ def test_a_surplus_request_gets_429_and_a_failed_step_spoils_no_later_one(bundle
 
     async def run():
         async with start_service(Bundle.open(bundle()), EngineOptions()) as service:
-            transport = httpx.ASGITransport(create_app(service, max_requests=2, key=None))
+            transport = httpx.ASGITransport(create_app(service, ServerOptions(max_requests=2), key=None))
             async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
                 first = await asyncio.gather(
                     *(http.post("/v1/chat/completions", json=GOOD) for _ in range(3))
@@ -279,7 +280,7 @@ def test_a_reply_is_decoded_while_a_prompt_is_being_encoded(tiny):
     prompter = backbone_of(tiny("llama")).prompter
     tokens = prompter.plain("hello")
     prompter.text([])
-    with ThreadPoolExecutor(1) as thread, prompter._lock:
+    with ThreadPoolExecutor(1) as thread, prompter.vocabulary._lock:
         assert thread.submit(prompter.text, tokens).result(30) == "hello"
 
 

@@ -1,20 +1,26 @@
 """Against a real vLLM: `make test-vllm`."""
 
-import os
 import re
 import shutil
-import socket
-import subprocess
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 import torch
-from serving import ask, base_of, chat, metric, reference, reference_text, routed_questions, served
+from serving import (
+    VLLM,
+    ask,
+    base_of,
+    chat,
+    metric,
+    reference,
+    reference_text,
+    routed_questions,
+    served,
+    stock_vllm,
+)
 from studies import served_config, small_config, values
 from tiny import SMOLLM
 
@@ -24,47 +30,16 @@ from router_core.vllm.client import adapter_name
 
 pytestmark = pytest.mark.vllm
 
-VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
 LONG = 150
 # Room for a few long replies only, so that a dozen at once must preempt each other.
 SMALL_CACHE = ["--block-size=32", "--num-gpu-blocks-override=16"]
 
 
-@contextmanager
-def stock_vllm(model, log):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [
-        VLLM,
-        "serve",
-        model,
-        "--host=127.0.0.1",
-        f"--port={port}",
-        "--dtype=float32",
-        "--enforce-eager",
-    ]
-    command += ["--max-model-len=288", "--enable-lora", "--max-loras=4", *SMALL_CACHE]
-    environment = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
-    ):
-        try:
-            while True:
-                assert process.poll() is None, log.read_text()
-                with suppress(httpx.TransportError):
-                    if http.get("/health").is_success:
-                        break
-                time.sleep(0.5)
-            yield http
-        finally:
-            process.terminate()
-
-
 @pytest.fixture(scope="module")
 def upstream(bundle, tmp_path_factory):
-    with stock_vllm(base_of(bundle()), tmp_path_factory.mktemp("vllm") / "log") as http:
+    with stock_vllm(
+        base_of(bundle()), tmp_path_factory.mktemp("vllm") / "log", "--max-model-len=288", *SMALL_CACHE
+    ) as http:
         yield http
 
 

@@ -20,6 +20,7 @@ def evaluate(
     model: opt.BaseCopy = None,
     device: opt.Device = "auto",
     dtype: opt.Dtype = "auto",
+    min_confidence: opt.MinConfidence = 0.0,
     **reading: Any,
 ) -> None:
     """Score a bundle on every row of a file."""
@@ -33,5 +34,5 @@ def evaluate(
     chosen = None if scorer is None else find_scorer(scorer)
     if chosen:
         check_formats(chosen, samples)
-    router = Router.load(bundle, model=model, device=device, dtype=dtype)
+    router = Router.load(bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence)
     print_records(format, bundle_scores.evaluate(router, samples, chosen, by))

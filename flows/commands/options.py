@@ -54,3 +54,6 @@ Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on CUDA, else float32.")
 ]
+MinConfidence = Annotated[
+    float, Option(min=0, max=1, help="A prompt whose route has a lower confidence goes to the fallback.")
+]

@@ -17,11 +17,12 @@ def route(
     model: opt.BaseCopy = None,
     device: opt.Device = "auto",
     dtype: opt.Dtype = "auto",
+    min_confidence: opt.MinConfidence = 0.0,
 ) -> None:
     """Show which expert each prompt goes to, as one JSON line per prompt."""
     from router_core import Router
 
-    router = Router.load(bundle, model=model, device=device, dtype=dtype)
+    router = Router.load(bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence)
     try:
         for text in texts or (line.rstrip("\r\n") for line in sys.stdin if line.strip()):
             print(json_text({"prompt": text, **asdict(router.route(text)[0])}), flush=True)

@@ -36,16 +36,41 @@ def serve(
     vllm_arg: Annotated[
         list[str] | None, Option(help="An extra argument for `vllm serve`. Can be repeated.")
     ] = None,
+    min_confidence: opt.MinConfidence = 0.0,
+    max_prompt_tokens: Annotated[
+        int | None, Option(min=16, help="The most tokens in a prompt. Default: the model's context.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(
+            metavar="URL", help="Let web pages from this origin, or * for any, call the API. Can be repeated."
+        ),
+    ] = None,
+    ignore_option: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="Ignore this option of a request instead of refusing it. Can be repeated."
+        ),
+    ] = None,
+    raw_replies: Annotated[
+        bool, Option("--raw-replies", help="Leave thinking and unforced tool calls in a reply's text.")
+    ] = False,
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
         raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
-    require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client")
+    require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
     opened = Bundle.open(bundle)
 
     from router_core.engines import EngineOptions
+    from router_core.serving.config import ServerOptions
     from router_core.serving.server import serve as run_server
 
     vllm = VllmConfig(executable=vllm_executable, arguments=vllm_arg or [])
-    options = EngineOptions(engine or "transformers", upstream, model, device, dtype, max_reply_tokens, vllm)
-    run_server(opened, options, host, port, max_requests)
+    engine_options = EngineOptions(
+        engine or "transformers", upstream, model, device, dtype, max_reply_tokens, vllm, min_confidence
+    )
+    options = ServerOptions(
+        max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), raw_replies
+    )
+    run_server(opened, engine_options, options, host, port)

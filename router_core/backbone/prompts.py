@@ -33,6 +33,8 @@ class Prompt:
     """The number of tokens that did not fit."""
     cut: bool = False
     """Whether tokens had to be cut, because dropping old turns was not enough."""
+    dropped: int = 0
+    """The number of old turns that did not fit."""
 
     @property
     def truncated(self) -> bool:
@@ -45,7 +47,7 @@ class Prompter:
     def __init__(
         self, config: BackboneConfig, architecture: Architecture, template: Template | None = None
     ) -> None:
-        self.config, self.vocabulary = config, Vocabulary(config)
+        self.config, self.architecture, self.vocabulary = config, architecture, Vocabulary(config)
         self.tokenizer, self.plain = self.vocabulary.tokenizer, self.vocabulary.plain
         plain = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
         self.template: Template = template or self.tokenizer.chat_template or plain
@@ -68,8 +70,19 @@ class Prompter:
     def question(self, sample: Sample) -> Prompt:
         return self.chat(sample.history, sample.user_turn, sample.tools, sample.tool_turns)
 
-    def chat(self, history: list[Turn], text: str, tools: Tools, tool_turns: Sequence[Turn] = ()) -> Prompt:
-        """Build the prompt for generation. If it is too long, the oldest turns are dropped first."""
+    def chat(
+        self,
+        history: list[Turn],
+        text: str,
+        tools: Tools,
+        tool_turns: Sequence[Turn] = (),
+        limit: int | None = None,
+    ) -> Prompt:
+        """Build the prompt for generation. If it is too long, the oldest turns are dropped first.
+
+        The `limit` is in tokens. Default: that of training.
+        """
+        most = limit or self.max_tokens
         # Drop whole exchanges, because many templates require the first turn to be the user's.
         user_turns = [index for index, turn in enumerate(history) if index and turn["role"] == "user"]
         starts = [0, *user_turns, len(history)] if history else [0]
@@ -80,11 +93,12 @@ class Prompter:
             return self._encode(*self.vocabulary.escape([kept, text, [*tool_turns], tools]))
 
         def fits(start: int) -> bool:
-            return len(encoded(start)[0]) <= self.max_tokens
+            return len(encoded(start)[0]) <= most
 
         start = 0 if fits(0) else starts[bisect_left(starts[:-1], True, key=fits)]
-        prompt = self._truncate(*encoded(start), text, bool(tool_turns))
-        return replace(prompt, lost=len(encoded(0)[0]) - len(prompt.ids))
+        prompt = self._truncate(*encoded(start), text, bool(tool_turns), most)
+        dropped = sum(turn["role"] != "system" for turn in history[:start])
+        return replace(prompt, lost=len(encoded(0)[0]) - len(prompt.ids), dropped=dropped)
 
     def answer(self, sample: Sample) -> Prompt:
         """The answer alone, templated like a question. The `paper` and `encoder_free` recipes use it."""
@@ -116,16 +130,15 @@ class Prompter:
         # A tokenizer may drop a whole text, such as a single zero-width space. Pool the whole prompt then.
         return ids, range(turn[0], turn[-1] + 1) if turn else range(len(ids))
 
-    def _truncate(self, ids: list[int], turn: range, text: str, has_tool_turns: bool) -> Prompt:
-        """Truncate to `max_tokens`. Text around the user's turn is cut first, down to half the budget."""
+    def _truncate(self, ids: list[int], turn: range, text: str, has_tool_turns: bool, most: int) -> Prompt:
+        """Truncate to `most` tokens. Text around the user's turn is cut first, down to half the budget."""
         head, body, tail = ids[: turn.start], ids[turn.start : turn.stop], ids[turn.stop :]
         if has_tool_turns:
-            tail = _keep_ends(tail, max(self.max_tokens - turn.stop, self.max_tokens // 2))
-        room = self.max_tokens - len(tail)
+            tail = _keep_ends(tail, max(most - turn.stop, most // 2))
+        room = most - len(tail)
         if room < 2:
-            raise InputError(
-                f"backbone.max_tokens is {self.max_tokens}, which the chat template alone fills. Increase it."
-            )
+            name = "backbone.max_tokens" if most == self.max_tokens else "The limit on a prompt's tokens"
+            raise InputError(f"{name} is {most}, which the chat template alone fills. Increase it.")
         head = _keep_ends(head, max(room - len(body), room // 2))
         body = _keep_ends(body, room - len(head))
         kept = head + body + tail

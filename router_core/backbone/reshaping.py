@@ -81,7 +81,7 @@ def with_calls_as_sent(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def with_system_turns_merged(turns: list[Turn]) -> list[Turn]:
-    """Put the text of each system turn at the start of the next user turn."""
+    """Put the text of each system turn at the start of the next user turn, or else into one of its own."""
     merged, system_texts = [], []
     for turn in turns:
         if turn["role"] == "system":
@@ -91,7 +91,7 @@ def with_system_turns_merged(turns: list[Turn]) -> list[Turn]:
             system_texts = []
         else:
             merged.append(turn)
-    return merged
+    return merged + [{"role": "user", "content": text} for text in system_texts]
 
 
 def with_alternating_turns(turns: list[Turn]) -> list[Turn]:

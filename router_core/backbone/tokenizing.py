@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Sequence
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -16,6 +16,8 @@ from router_core.errors import InputError
 # Unicode noncharacters, which are reserved for a program's own use.
 PLACEHOLDER, _ESCAPE = "\ufdd0", "\ufdd1"
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
+BROKEN = "\ufffd"  # stands for the bytes of an incomplete character
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _THINK_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
 
 Offsets = list[tuple[int, int]]  # each token's first character, and the one after its last
@@ -92,7 +94,17 @@ class Vocabulary:
     def decode(self, tokens: Sequence[int]) -> str:
         """Without control tokens, except those that separate thinking from the answer."""
         shown = [token for token in tokens if token not in self._hidden]
-        return self._decoder.decode(shown, clean_up_tokenization_spaces=False)
+        decode = partial(self._decoder.decode, clean_up_tokenization_spaces=False)
+        text = decode(shown)
+        # If a run of byte tokens ends inside a character, SentencePiece's decoder loses the whole run.
+        for cut in (1, 2, 3) if text.endswith(2 * BROKEN) else ():
+            if cut > len(shown) or not _BYTE.fullmatch(
+                self._decoder.convert_ids_to_tokens(shown[-cut]) or ""
+            ):
+                break
+            if not (shorter := decode(shown[:-cut])).endswith(BROKEN):
+                return shorter + BROKEN
+        return text
 
     @cached_property
     def _decoder(self) -> Any:

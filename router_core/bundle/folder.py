@@ -1,6 +1,7 @@
 """Open a bundle's folder and read its files."""
 
 import hashlib
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,12 @@ class Bundle:
         return InputError(
             f"The bundle {str(self.folder)!r} is damaged, or was replaced while in use: {fault}."
         )
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for copies of a bundle, and different once any of its files or settings changes."""
+        stated = json.dumps(self.manifest.model_dump(exclude_defaults=True), sort_keys=True)
+        return f"fp_{hashlib.sha256(stated.encode()).hexdigest()[:12]}"
 
     @property
     def single_prefill(self) -> bool:

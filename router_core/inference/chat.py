@@ -1,10 +1,11 @@
 """Parse and validate the chats that clients send."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from router_core.data.chats import read_turn
+from router_core.data.chats import Turn, read_turn
 from router_core.errors import InputError
 
 Chat = str | Sequence[Mapping[str, Any]]
@@ -12,18 +13,24 @@ Chat = str | Sequence[Mapping[str, Any]]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def split_chat(chat: Chat) -> tuple[list[dict[str, Any]], str, list[dict[str, Any]]]:
-    """Split a text or OpenAI's messages into the earlier turns, the question, and the tool turns after it."""
+def split_chat(chat: Chat, any_ending: bool = False) -> tuple[list[Turn], str, list[Turn]]:
+    """Split a text or OpenAI's messages into the earlier turns, the question, and the turns after it.
+
+    The question is the last user turn. With `any_ending`, as in OpenAI's API, it is the last one with text.
+    """
     messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
     if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
         raise InputError("A prompt is a text, or a list of messages with `role` and `content`.")
     turns = [read_turn(message) for message in messages]
-    if any(_SURROGATE.search(turn["content"]) for turn in turns):
+    if _SURROGATE.search(json.dumps(turns, ensure_ascii=False, default=str)):
         raise InputError("A prompt is not valid Unicode text: it contains an unpaired surrogate.")
-    last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
-    if last is None or turns[-1]["role"] not in ("user", "tool") or not turns[last]["content"].strip():
+    asked = [index for index, turn in enumerate(turns) if turn["role"] == "user" and turn["content"].strip()]
+    if not asked:
+        raise InputError("A prompt needs a user message that is not empty, because routing uses it.")
+    last = asked[-1]
+    later = [turn["role"] for turn in turns[last + 1 :]]
+    if later and not any_ending and (later[-1] != "tool" or "user" in later):
         raise InputError(
-            "A prompt must end with a user message that is not empty, because routing uses it, "
-            "or with a tool's result after such a message."
+            "A prompt must end with a user message that is not empty, or with a tool's result after one."
         )
     return turns[:last], turns[last]["content"], turns[last + 1 :]

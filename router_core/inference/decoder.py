@@ -18,8 +18,10 @@ from router_core.backbone.attention import Attention
 from router_core.backbone.model import Backbone
 from router_core.backbone.states import block_states
 from router_core.bundle.folder import Bundle
+from router_core.errors import EngineError
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.request import Delta, Finish, GenerationRequest, Route
+from router_core.inference.sampling import Sampler
 from router_core.inference.selector import Selector
 
 
@@ -28,18 +30,22 @@ class Generation:
     """The state of a request that is being generated."""
 
     job: GenerationRequest
+    chunk_tokens: int | None = None
+    """The most tokens of the prompt to read in one step. Default: all."""
     route: Route | None = field(init=False)
+    sampler: Sampler = field(init=False)
     tokens: list[int] = field(default_factory=list)
     past: dict[torch.nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    generator: torch.Generator = field(default_factory=torch.Generator)
+    cached: int = 0
+    """The number of tokens in `past`."""
+    failure: EngineError | None = None
 
     def __post_init__(self) -> None:
-        self.route = self.job.route
-        self.generator.manual_seed(self.generator.seed() if self.job.seed is None else self.job.seed)
+        self.route, self.sampler = self.job.route, Sampler(self.job)
 
     @property
     def next_input_ids(self) -> list[int]:
-        return self.tokens[-1:] or self.job.prompt.ids
+        return self.tokens[-1:] or self.job.prompt.ids[self.cached :][: self.chunk_tokens]
 
 
 @dataclass
@@ -74,13 +80,13 @@ class Decoder:
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
-        """Generate one token for each. Those without a route need a bundle that routes inside the prefill."""
+        """Generate one token for each, or read one chunk of its prompt.
+
+        Those without a route need a bundle that routes inside the prefill.
+        """
         model, unrouted = self._backbone.model, [g for g in generations if g.route is None]
         row = _Row(generations, [len(generation.next_input_ids) for generation in generations])
-        ends = [len(generation.job.prompt.ids) + len(generation.tokens) for generation in generations]
-        positions = [
-            p for end, length in zip(ends, row.lengths, strict=True) for p in range(end - length, end)
-        ]
+        positions = [g.cached + place for g in generations for place in range(len(g.next_input_ids))]
 
         with ExitStack() as cleanup, self._backbone.packed():
             cleanup.callback(self._bank.select, [], [])
@@ -124,21 +130,19 @@ class Decoder:
         self._select(row)
 
     def _advance(self, generation: Generation, logits: Tensor) -> Delta:
-        token = _sample(logits, generation)
+        assert generation.route is not None
+        generation.cached += len(generation.next_input_ids)
+        if generation.cached < len(generation.job.prompt.ids):
+            return Delta(generation.route, [], None)
+        try:
+            token = generation.sampler(logits, generation.tokens)
+        except EngineError as error:  # the others in the batch go on
+            generation.failure = error
+            return Delta(generation.route, [], "stop")
         generation.tokens.append(token)
         finish: Finish | None = None
         if token in self._backbone.prompter.stops:
             finish = "stop"
         elif len(generation.tokens) >= generation.job.max_tokens:
             finish = "length"
-        assert generation.route is not None
-        return Delta(generation.route, [token], finish)
-
-
-def _sample(logits: Tensor, generation: Generation) -> int:
-    job = generation.job
-    if job.temperature < 1e-5:
-        return int(logits.argmax())
-    probabilities, tokens = (logits / job.temperature).softmax(dim=0).sort(descending=True)
-    nucleus = probabilities[: int((probabilities.cumsum(dim=0) < job.top_p).sum()) + 1]
-    return int(tokens[torch.multinomial(nucleus, 1, generator=generation.generator)])
+        return Delta(generation.route, [token], finish, generation.sampler.logprobs(logits, token))

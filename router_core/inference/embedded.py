@@ -2,26 +2,37 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
+from router_core.backbone.prompts import Prompt
 from router_core.errors import EngineError
 from router_core.inference.decoder import Generation
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.request import Delta, GenerationRequest
+from router_core.inference.request import Delta, GenerationRequest, Route, in_thread
 
 logger = logging.getLogger(__name__)
 
+_CPU_CHUNK_TOKENS = 64
+
 
 class EmbeddedEngine:
-    def __init__(self, core: LoadedBundle) -> None:
-        self._core = core
+    """Long prompts are read in chunks. While other requests run, the chunks get half of the time."""
+
+    def __init__(self, core: LoadedBundle, thread: ThreadPoolExecutor) -> None:
+        self._core, self._thread = core, thread
         self._outboxes: dict[Generation, asyncio.Queue[Delta | EngineError]] = {}
         self._work = asyncio.Event()
+        on_cpu = core.backbone.model.device.type == "cpu"
+        self._chunk_tokens = _CPU_CHUNK_TOKENS if on_cpu else core.backbone.config.batch_tokens
+
+    async def route(self, prompt: Prompt) -> Route:
+        return (await in_thread(self._thread, self._core.route, [prompt]))[0]
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        generation = Generation(job)
+        generation = Generation(job, self._chunk_tokens if job.long and job.route else None)
         outbox = self._outboxes[generation] = asyncio.Queue()
         self._work.set()
         try:
@@ -36,36 +47,52 @@ class EmbeddedEngine:
     async def healthy(self) -> bool:
         return True
 
-    async def run(self, thread: ThreadPoolExecutor) -> None:
+    async def run(self) -> None:
         while await self._work.wait():
             self._work.clear()
+            owed = 0.0  # the seconds that the batch may run before the next chunk
             while self._outboxes:
-                await self._step(thread)
+                batch, chunked = self._waiting()
+                if chunked and (owed <= 0 or not batch):
+                    owed = await self._step(chunked[:1])
+                else:
+                    owed -= await self._step(batch)
 
-    async def _step(self, thread: ThreadPoolExecutor) -> None:
+    def _waiting(self) -> tuple[list[Generation], list[Generation]]:
         batch: list[Generation] = []
+        chunked = []
         for generation in self._outboxes:
-            if generation.tokens or self._core.has_room(batch):
+            if generation.chunk_tokens and not generation.tokens:
+                chunked.append(generation)
+            elif generation.tokens or self._core.has_room(batch):
                 batch.append(generation)
+        return batch, chunked
+
+    async def _step(self, batch: list[Generation]) -> float:
+        """Returns the seconds that it took."""
+        started = time.perf_counter()
         results: list[Delta | EngineError]
         try:
-            results = [*await asyncio.get_running_loop().run_in_executor(thread, self._core.step, batch)]
+            deltas = await asyncio.get_running_loop().run_in_executor(self._thread, self._core.step, batch)
+            results = [generation.failure or delta for generation, delta in zip(batch, deltas, strict=True)]
         except Exception as error:  # such as out of memory: this batch fails, and the next one starts clean
             logger.exception("A step failed for %d requests: %s", len(batch), error)
             results = [EngineError("The model failed on this request.") for _ in batch]
         for generation, result in zip(batch, results, strict=True):
-            if outbox := self._outboxes.get(generation):
+            failed = isinstance(result, EngineError)
+            if (outbox := self._outboxes.get(generation)) and (failed or generation.tokens):
                 outbox.put_nowait(result)
                 if isinstance(result, EngineError) or result.finish:
                     del self._outboxes[generation]
+        return time.perf_counter() - started
 
 
 @asynccontextmanager
 async def embedded_engine(core: LoadedBundle) -> AsyncIterator[EmbeddedEngine]:
-    engine = EmbeddedEngine(core)
     with ThreadPoolExecutor(1) as thread:
+        engine = EmbeddedEngine(core, thread)
         await asyncio.get_running_loop().run_in_executor(thread, lambda: core.decoder)
-        running = asyncio.create_task(engine.run(thread))
+        running = asyncio.create_task(engine.run())
         try:
             yield engine
         finally:

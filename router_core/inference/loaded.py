@@ -21,14 +21,19 @@ from router_core.pooling.encoder import encode, load_encoder
 
 class LoadedBundle:
     def __init__(
-        self, bundle: Bundle, model: str | None = None, device: str = "auto", dtype: str = "auto"
+        self,
+        bundle: Bundle,
+        model: str | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        min_confidence: float = 0.0,
     ) -> None:
         manifest = bundle.manifest
         self.bundle = bundle
         self.backbone = load_backbone(
             base_config(manifest, model, device, dtype), manifest.prompting.template
         )
-        self.selector = Selector(bundle, self.backbone.model.device)
+        self.selector = Selector(bundle, self.backbone.model.device, min_confidence)
         pinned = manifest.routing.encoder
         self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
         self._trunk: AdapterBank | None = None

@@ -1,17 +1,22 @@
 """The request and response types that all engines share."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import AUTO
-from router_core.errors import InputError, suggest
+from router_core.errors import EngineError, InputError, suggest
 
 if TYPE_CHECKING:
     from router_core.backbone.prompts import Prompt
+    from router_core.inference.grammar import Grammar
 
+T = TypeVar("T")
 Finish = Literal["stop", "length"]
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,27 @@ class Route:
     confidence: float
     """The expert's share of the routing vote, or its gate's probability. 1 for a forced expert."""
     fallback: bool
-    """Whether the prompt is far from the training data. `expert` is then the bundle's fallback."""
+    """Whether the prompt is far from the training data, or its confidence below the minimum.
+
+    `expert` is then the bundle's fallback.
+    """
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The fields have the names and meanings of vLLM's."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    logprobs: int | None = None
+    """How many of the most likely tokens to report beside each chosen one. None reports nothing."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +58,18 @@ class GenerationRequest:
     max_tokens: int
     route: Route | None = None
     """The route to use. If None, the engine routes the prompt."""
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int | None = None
+    sampling: Sampling = Sampling()
+    grammar: "Grammar | None" = None
+    long: bool = False
+    """Whether the prompt should be read in chunks, so that other requests go on. It needs a `route`."""
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    token: int
+    logprob: float
+    best: dict[int, float]
+    """The most likely tokens at this place, in descending order."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +79,24 @@ class Delta:
     route: Route
     tokens: list[int]
     finish: Finish | None
+    logprobs: Sequence[Logprobs] = ()
 
 
 class Engine(Protocol):
+    async def route(self, prompt: "Prompt") -> Route: ...
+
     def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
         """Stream the reply. Closing the generator cancels the request."""
 
     async def healthy(self) -> bool: ...
+
+
+async def in_thread(thread: Executor, work: Callable[..., T], *arguments: object) -> T:
+    """Run an engine's blocking work."""
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+    except Exception as error:  # such as out of memory, or a replaced bundle; not the request's fault
+        raise EngineError(str(error) or type(error).__name__) from error
 
 
 def forced_route(bundle: Bundle, expert: str) -> Route | None:

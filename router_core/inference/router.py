@@ -15,7 +15,7 @@ from router_core.errors import InputError
 from router_core.inference.chat import Chat, split_chat
 from router_core.inference.decoder import Generation
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.request import Finish, GenerationRequest, Route, forced_route
+from router_core.inference.request import Finish, GenerationRequest, Route, Sampling, forced_route
 
 _BATCH_SIZE = 32
 
@@ -44,9 +44,13 @@ class Router:
         model: str | None = None,
         device: str = "auto",
         dtype: str = "auto",
+        min_confidence: float = 0.0,
     ) -> Self:
-        """Load a bundle. `model` may point to a copy of its base model, but other weights are rejected."""
-        return cls(LoadedBundle(Bundle.open(path), model, device, dtype))
+        """Load a bundle. `model` may point to a copy of its base model, but other weights are rejected.
+
+        A prompt whose route has less than `min_confidence` goes to the fallback.
+        """
+        return cls(LoadedBundle(Bundle.open(path), model, device, dtype, min_confidence))
 
     @property
     def experts(self) -> list[str]:
@@ -78,13 +82,9 @@ class Router:
                 f"but they are {limit}, {temperature} and {top_p}."
             )
         forced, context = forced_route(core.bundle, expert), core.backbone.architecture.context
+        sampling = Sampling(temperature, top_p, seed)
         waiting = deque(
-            (
-                index,
-                Generation(
-                    GenerationRequest(p, min(limit, context - len(p.ids)), forced, temperature, top_p, seed)
-                ),
-            )
+            (index, Generation(GenerationRequest(p, min(limit, context - len(p.ids)), forced, sampling)))
             for index, p in enumerate(self._render(prompts))
         )
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import GATES, HEAD, NGRAMS, PROJECTION, pooler_file
+from router_core.errors import InputError
 from router_core.inference.request import Route
 from router_core.partition.gates import Gates
 from router_core.partition.head import NoveltyVectors, RoutingHead
@@ -18,9 +19,14 @@ from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler, has_weights
 from router_core.pooling.projection import Projection
 
+_ROUNDING = 1e-6  # a unanimous vote must reach a minimum confidence of 1
+
 
 class Selector:
-    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+    def __init__(self, bundle: Bundle, device: torch.device, min_confidence: float = 0.0) -> None:
+        if not 0 <= min_confidence <= 1:
+            raise InputError(f"min_confidence must be from 0 to 1, not {min_confidence}.")
+        self._min_confidence = min_confidence
         self._routing, self._names, self._device = bundle.manifest.routing, bundle.names, device
 
         def tensors(name: str) -> dict[str, Tensor]:
@@ -67,6 +73,7 @@ class Selector:
         for cluster, confidence, far in zip(
             decisions.cluster.tolist(), decisions.confidence.tolist(), decisions.far.tolist(), strict=True
         ):
-            expert_id = self._routing.fallback if far else self._experts[cluster]
-            routes.append(Route(self._names[expert_id], expert_id, confidence, far))
+            falls_back = far or confidence + _ROUNDING < self._min_confidence
+            expert_id = self._routing.fallback if falls_back else self._experts[cluster]
+            routes.append(Route(self._names[expert_id], expert_id, confidence, falls_back))
         return routes

@@ -9,7 +9,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "funnel_router_requests",
-            "Chat requests by status; 499 means that the client disconnected.",
+            "Requests to the model, by status; 499 means that the client disconnected.",
             ["status"],
             registry=registry,
         )
@@ -22,9 +22,7 @@ class Metrics:
         self.tokens = Counter(
             "funnel_router_tokens", "Prompt and completion tokens.", ["kind"], registry=registry
         )
-        self.running = Gauge(
-            "funnel_router_requests_running", "Chat requests in progress.", registry=registry
-        )
+        self.running = Gauge("funnel_router_requests_running", "Requests in progress.", registry=registry)
         self.first_token = Histogram(
             "funnel_router_first_token_seconds", "Time to the first token.", registry=registry
         )

@@ -15,15 +15,16 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import AUTO, MANIFEST
 from router_core.engines import EngineOptions, Service, start_service
 from router_core.errors import InputError
-from router_core.serving.chat_request import ApiError
-from router_core.serving.completions import ChatCompletions, error_response
+from router_core.serving.api_errors import ApiError, error_response
+from router_core.serving.config import ServerOptions
+from router_core.serving.endpoints import Endpoints
 from router_core.serving.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -31,16 +32,14 @@ logger = logging.getLogger(__name__)
 KEY_VARIABLE = "FUNNEL_ROUTER_API_KEY"
 
 
-def create_app(service: Service, max_requests: int, key: str | None) -> ASGIApp:
+def create_app(service: Service, options: ServerOptions, key: str | None) -> ASGIApp:
     app, metrics = FastAPI(openapi_url=None), Metrics()
     created = int((service.bundle.folder / MANIFEST).stat().st_mtime)
     cards = {
         name: {"id": name, "object": "model", "created": created, "owned_by": "funnel-router"}
         for name in (AUTO, *service.bundle.names.values())
     }
-    app.router.routes.append(
-        Route("/v1/chat/completions", ChatCompletions(service, metrics, max_requests), methods=["POST"])
-    )
+    app.router.routes += Endpoints(service, metrics, options).routes()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -74,10 +73,15 @@ def create_app(service: Service, max_requests: int, key: str | None) -> ASGIApp:
         refusal = ApiError(401, "invalid_api_key", "The API key is missing or wrong.")
         await (app if allowed else error_response(refusal))(scope, receive, send)
 
-    return guarded
+    if not options.origins:
+        return guarded
+    # Outside the key's check: a browser's preflight request has no key, and a page must see a 401.
+    return CORSMiddleware(
+        guarded, options.origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
+    )
 
 
-def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requests: int) -> None:
+def serve(bundle: Bundle, engine: EngineOptions, options: ServerOptions, host: str, port: int) -> None:
     """Serve until SIGINT or SIGTERM. The port is bound first, so a port in use fails right away."""
     key = os.environ.get(KEY_VARIABLE)
     try:
@@ -94,8 +98,8 @@ def serve(bundle: Bundle, options: EngineOptions, host: str, port: int, max_requ
         logger.warning("Anyone who can reach %s can use this server. Set %s.", address, KEY_VARIABLE)
 
     async def run() -> None:
-        async with start_service(bundle, options) as service:
-            app = create_app(service, max_requests, key)
+        async with start_service(bundle, engine) as service:
+            app = create_app(service, options, key)
             config = uvicorn.Config(
                 app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=30
             )

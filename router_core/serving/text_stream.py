@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from router_core.backbone.tokenizing import BROKEN
 from router_core.inference.request import Delta, Finish
 
 
@@ -22,7 +23,7 @@ class TextStream:
         if found := [text.index(stop) for stop in self.stops if stop in text]:
             text, self.finish = text[: min(found)], "stop"
         elif not self.finish:
-            text = text.rstrip("\ufffd")  # a character may span several tokens
+            text = text.rstrip(BROKEN)  # a character may span several tokens
             partial_stops = (n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
             text = text[: len(text) - max(partial_stops, default=0)]
         new_text = text[len(self.text) :]

@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import AsyncGenerator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from router_core.errors import EngineError
+from router_core.errors import EngineError, EngineRefusal
 from router_core.experts.files import adapter_digest
-from router_core.inference.request import Finish, GenerationRequest
+from router_core.inference.request import Finish, GenerationRequest, Logprobs
+
+# llguidance, as in the embedded engine. vLLM's default enforces fewer keywords, and keeps the first backend
+# that it chose for all later schemas.
+SCHEMA_FLAGS = ["--structured-outputs-config", '{"backend":"guidance"}']
 
 
 class UnknownModel(EngineError):
@@ -57,19 +62,17 @@ class VllmClient(httpx.AsyncClient):
 
     async def complete(
         self, model: str | None, job: GenerationRequest, stops: list[int], extra: dict[str, Any] | None = None
-    ) -> AsyncGenerator[tuple[list[int], Finish | None], None]:
+    ) -> AsyncGenerator[tuple[list[int], Finish | None, list[Logprobs]], None]:
         """Stream new tokens. Closing the generator disconnects, and vLLM then aborts the request."""
         body = {
             "model": model,
             "prompt": job.prompt.ids,
             "max_tokens": job.max_tokens,
-            "temperature": job.temperature,
-            "top_p": max(job.top_p, 1e-9),
-            "seed": job.seed,
-            # Otherwise vLLM would take these values from the model's own generation config.
-            "top_k": 0,
-            "min_p": 0,
-            "repetition_penalty": 1,
+            # Defaults are sent too, or vLLM would take them from the model's own generation config.
+            **asdict(job.sampling),
+            "top_p": max(job.sampling.top_p, 1e-9),
+            "structured_outputs": {"json": job.grammar.schema} if job.grammar else None,
+            "return_tokens_as_token_ids": True,
             "stop_token_ids": stops,
             "return_token_ids": True,
             "stream": True,
@@ -89,7 +92,7 @@ class VllmClient(httpx.AsyncClient):
                         finish = choice.get("finish_reason")
                         if finish not in (None, "stop", "length"):
                             raise EngineError(f"vLLM ended the reply with {finish!r}.")
-                        yield choice["token_ids"] or [], finish
+                        yield choice["token_ids"] or [], finish, _logprobs(choice, job.sampling.logprobs)
                 if finish is None:
                     raise EngineError("vLLM closed the connection in the middle of a reply.")
         except httpx.HTTPError as error:
@@ -106,12 +109,27 @@ class VllmClient(httpx.AsyncClient):
         return response
 
 
+def _logprobs(choice: dict[str, Any], count: int | None) -> list[Logprobs]:
+    """vLLM lists the chosen token among the best, even where it is not one of them."""
+    if not (found := choice.get("logprobs")):
+        return []
+    places = []
+    for token, own, listed in zip(
+        choice["token_ids"] or [], found["token_logprobs"], found["top_logprobs"], strict=True
+    ):
+        best = sorted(listed, key=listed.get, reverse=True)[:count]
+        places.append(
+            Logprobs(token, own, {int(name.removeprefix("token_id:")): listed[name] for name in best})
+        )
+    return places
+
+
 def _unreachable(error: httpx.HTTPError) -> EngineError:
     return EngineError(f"vLLM is unreachable ({type(error).__name__}).")
 
 
 async def _check(response: httpx.Response) -> None:
     if not response.is_success:
-        kind = UnknownModel if response.status_code == 404 else EngineError
+        kind = {400: EngineRefusal, 404: UnknownModel}.get(response.status_code, EngineError)
         await response.aread()
         raise kind(f"vLLM answered {response.status_code}: {response.text[:300]}")

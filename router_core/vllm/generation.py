@@ -44,7 +44,8 @@ async def generate_with_vllm(
                 folder, samples = work[part]
                 job = GenerationRequest(prompter.question(samples[row]), prompter.max_answer_tokens)
                 replies = client.complete(names[folder] if folder else None, job, prompter.stops)
-                answers[part][row] = prompter.text([t async for tokens, _ in replies for t in tokens]).strip()
+                reply = [token async for tokens, *_ in replies for token in tokens]
+                answers[part][row] = prompter.text(reply).strip()
                 bar.update()
 
         with progress("answers", sum(map(len, answers)), "answer") as bar:

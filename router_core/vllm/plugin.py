@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -15,13 +16,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from router_core.backbone.architecture import Architecture
-from router_core.backbone.config import BackboneConfig
+from router_core.backbone.prompts import Prompt, Prompter
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import MANIFEST
 from router_core.errors import EngineError, InputError
 from router_core.inference.request import Delta, GenerationRequest, Route
 from router_core.pooling.ngrams import text_ends
-from router_core.vllm.client import VllmClient
+from router_core.vllm.client import SCHEMA_FLAGS, VllmClient
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.process import find_vllm, vllm_server
 
@@ -34,36 +35,50 @@ class PluginEngine(asyncio.DatagramProtocol):
 
     def __init__(self, bundle: Bundle, client: VllmClient, stops: list[int], context: int) -> None:
         self._bundle, self._client, self._stops, self.context = bundle, client, stops, context
-        self._waiting: dict[str, asyncio.Future[Route]] = {}
+        self._waiting: dict[str, asyncio.Future[tuple[Route, bool]]] = {}
 
     def datagram_received(self, data: bytes, address: Any) -> None:
         report = json.loads(data)
-        waiting = self._waiting.get(report.pop("ticket"))
+        waiting = self._waiting.get(report["ticket"])
         if waiting and not waiting.done():
-            waiting.set_result(Route(**report))
+            waiting.set_result((Route(**report["route"]), report["chunked"]))
+
+    async def route(self, prompt: Prompt) -> Route:
+        async with aclosing(self._attempt(GenerationRequest(prompt, 1))) as deltas:
+            return (await anext(deltas))[0].route
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        ticket, route, span = secrets.token_hex(8), job.route, job.prompt.span
+        async with aclosing(self._attempt(job)) as deltas:
+            async for delta, valid in deltas:
+                if not valid:
+                    break
+                yield delta
+            else:
+                return
+        async with aclosing(self._attempt(replace(job, route=delta.route))) as deltas:
+            async for delta, _ in deltas:
+                yield delta
+
+    async def _attempt(self, job: GenerationRequest) -> AsyncGenerator[tuple[Delta, bool], None]:
+        """The deltas are not valid if some of the prompt ran with other weights than its expert's.
+
+        That happens if the expert lacks the trunk, or if vLLM read the prompt in chunks.
+        """
+        ticket, route, span, valid = secrets.token_hex(8), job.route, job.prompt.span, True
         to_route = {"ticket": ticket, "span": [span.start, span.stop], "text": text_ends(job.prompt.text)}
         extra = {"expert": route.expert_id} if route else to_route
         reported = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         try:
             async with aclosing(self._client.complete(None, job, self._stops, extra)) as replies:
-                async for tokens, finish in replies:
-                    route = route or await asyncio.wait_for(reported, 10)
-                    if job.route is None and not self._bundle.continues_prefill(route.expert_id):
-                        break
-                    yield Delta(route, tokens, finish)
-                else:
-                    return
+                async for news in replies:
+                    if route is None:
+                        route, chunked = await asyncio.wait_for(reported, 10)
+                        valid = not chunked and self._bundle.continues_prefill(route.expert_id)
+                    yield Delta(route, *news), valid
         except TimeoutError:
             raise EngineError("vLLM generated tokens, but its worker reported no route.") from None
         finally:
             del self._waiting[ticket]
-        # The expert does not have the trunk that the prompt has run with, so start again with that expert.
-        async with aclosing(self.stream(replace(job, route=route))) as deltas:
-            async for delta in deltas:
-                yield delta
 
     async def healthy(self) -> bool:
         return await self._client.healthy()
@@ -93,31 +108,36 @@ def check_plugin(bundle: Bundle, architecture: Architecture, config: VllmConfig)
 
 @asynccontextmanager
 async def plugin_engine(
-    bundle: Bundle, backbone: BackboneConfig, stops: list[int], context: int, config: VllmConfig
+    bundle: Bundle, prompter: Prompter, step_tokens: int, config: VllmConfig, min_confidence: float
 ) -> AsyncIterator[PluginEngine]:
-    """Start vLLM with the routing plugin. The bundle must have passed `check_plugin`."""
+    """Start vLLM with the routing plugin. The bundle must have passed `check_plugin`.
+
+    vLLM reads at least `step_tokens` in one step.
+    """
     with TemporaryDirectory(prefix="funnel-router-") as folder:
         # Copy this package, so that vLLM's path gets none of the other packages in this environment.
         shutil.copytree(Path(__file__).parents[1], Path(folder) / "router_core")
         (Path(folder) / MANIFEST).write_text(bundle.manifest.model_dump_json(), encoding="utf-8")
         reports = str(Path(folder) / "routes")
+        given = {"bundle": str(bundle.folder), "manifest_in": folder, "reports": reports}
         flags = [
             *("--worker-cls", "router_core.vllm.worker.RoutedWorker"),
-            *(
-                "--additional-config",
-                json.dumps({"bundle": str(bundle.folder), "manifest_in": folder, "reports": reports}),
-            ),
+            *("--additional-config", json.dumps(given | {"min_confidence": min_confidence})),
             "--enforce-eager",  # CUDA graph replay skips hooks
             "--no-enable-prefix-caching",  # the route is not in the cache key
-            "--no-enable-chunked-prefill",  # an early chunk would reach the upper blocks before routing
-            *("--max-num-batched-tokens", str(max(context, backbone.batch_tokens))),
+            "--enable-chunked-prefill",
+            *("--max-num-batched-tokens", str(max(step_tokens, prompter.config.batch_tokens))),
+            *SCHEMA_FLAGS,
         ]
+        # A long prompt must leave room in each step for others. vLLM refuses a threshold above its context.
+        if not re.search("max.model.len|long.prefill", " ".join(config.arguments)):
+            flags += ["--long-prefill-token-threshold", str(prompter.max_tokens)]
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         environment = {"PYTHONPATH": path, "VLLM_USE_V2_MODEL_RUNNER": "0"}
-        async with vllm_server(config, backbone, context, flags, environment) as client:
-            context = min(context, (await client.models())[0]["max_model_len"])  # a user's flag may lower it
+        async with vllm_server(config, prompter.config, None, flags, environment) as client:
+            context = (await client.models())[0]["max_model_len"]
             transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
-                lambda: PluginEngine(bundle, client, stops, context),
+                lambda: PluginEngine(bundle, client, prompter.stops, context),
                 local_addr=reports,
                 family=socket.AF_UNIX,
             )

@@ -35,7 +35,7 @@ def find_vllm(config: VllmConfig) -> str:
 async def vllm_server(
     config: VllmConfig,
     model: ModelConfig,
-    context: int,
+    context: int | None,
     flags: Sequence[str],
     environment: Mapping[str, str],
     watched: bool = True,
@@ -50,7 +50,8 @@ async def vllm_server(
         revision = hub_revision(model)
         command = [
             *(find_vllm(config), "serve", model.model, *(("--revision", revision) if revision else ())),
-            *("--dtype", model.dtype, "--max-model-len", str(context), "--generation-config", "vllm"),
+            *("--dtype", model.dtype, "--generation-config", "vllm"),
+            *("--max-model-len", str(context or "auto")),  # auto: as much of the model's as fits in memory
             "--disable-uvicorn-access-log",
             *config.arguments,
             *flags,

@@ -2,20 +2,18 @@
 
 import asyncio
 import shlex
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from pathlib import PurePosixPath
-from typing import TypeVar
 
+from router_core.backbone.prompts import Prompt
 from router_core.backbone.resolve import hub_revision
 from router_core.bundle.manifest import BASE
 from router_core.errors import EngineError, InputError
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.request import Delta, GenerationRequest
-from router_core.vllm.client import UnknownModel, VllmClient, adapter_name, lora_flags
-
-T = TypeVar("T")
+from router_core.inference.request import Delta, GenerationRequest, Route, in_thread
+from router_core.vllm.client import SCHEMA_FLAGS, UnknownModel, VllmClient, adapter_name, lora_flags
 
 
 class UpstreamEngine:
@@ -41,26 +39,23 @@ class UpstreamEngine:
             self.context = min(self.context, base.get("max_model_len") or self.context)
             missing = [expert for expert in self._folders if self._names[expert] not in models]
             if missing:
-                await self._in_thread(self._core.bundle.check)
+                await in_thread(self._thread, self._core.bundle.check)
             for expert in missing:
                 await self._client.load_adapter(self._names[expert], self._folders[expert])
 
-    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-        except Exception as error:  # such as out of memory, or a replaced bundle; not the request's fault
-            raise EngineError(str(error) or type(error).__name__) from error
+    async def route(self, prompt: Prompt) -> Route:
+        return (await in_thread(self._thread, self._core.route, [prompt]))[0]
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        route = job.route or (await self._in_thread(self._core.route, [job.prompt]))[0]
+        route = job.route or await self.route(job.prompt)
         for last_try in (False, True):
             try:
                 replies = self._client.complete(
                     self._names[route.expert_id], job, self._core.backbone.prompter.stops
                 )
                 async with aclosing(replies):
-                    async for tokens, finish in replies:
-                        yield Delta(route, tokens, finish)
+                    async for news in replies:
+                        yield Delta(route, *news)
                 return
             except UnknownModel:
                 if last_try:
@@ -78,7 +73,7 @@ class UpstreamEngine:
         backbone, url = self._core.backbone.config, self._client.base_url
         if revision := hub_revision(backbone):
             flags += ["--revision", revision]
-        flags += ["--host", url.host, *(("--port", str(url.port)) if url.port else ())]
+        flags += [*SCHEMA_FLAGS, "--host", url.host, *(("--port", str(url.port)) if url.port else ())]
         return shlex.join(["vllm", "serve", backbone.model, *flags, "--lora-modules", *modules])
 
 

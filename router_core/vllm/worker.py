@@ -8,11 +8,12 @@ forward hooks instead. This module runs in vLLM's environment, and imports only 
 
 import json
 import socket
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
@@ -43,6 +44,9 @@ class _Request:
     ticket: str
     span: slice
     text: str
+    prompt_tokens: int
+    seen: list[Tensor] = field(default_factory=list)
+    """Until it is routed: the states of its chunks so far, and their queries and keys if they are needed."""
 
 
 class RoutedWorker(Worker):
@@ -57,7 +61,8 @@ class RoutedWorker(Worker):
         given, blocks = config.additional_config, self.get_model().model.layers
         bundle = Bundle(Path(given["bundle"]), read_manifest(Path(given["manifest_in"])))
         device = next(blocks.parameters()).device
-        self._selector, self._bank = Selector(bundle, device), AdapterBank(bundle, device)
+        self._selector = Selector(bundle, device, given["min_confidence"])
+        self._bank = AdapterBank(bundle, device)
         self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._requests: dict[str, _Request] = {}
         self._scheduled: dict[str, int] = {}
@@ -82,7 +87,8 @@ class RoutedWorker(Worker):
         for new in scheduler_output.scheduled_new_reqs:
             extra = new.sampling_params.extra_args or {"expert": "base"}
             span = slice(*extra.get("span", [0]))
-            request = _Request(extra.get("expert"), extra.get("ticket", ""), span, extra.get("text", ""))
+            ticket, text = extra.get("ticket", ""), extra.get("text", "")
+            request = _Request(extra.get("expert"), ticket, span, text, len(new.prompt_token_ids))
             self._requests.setdefault(new.req_id, request)
         self._scheduled = scheduler_output.num_scheduled_tokens
         try:
@@ -92,10 +98,8 @@ class RoutedWorker(Worker):
             self._bank.select([], [])
 
     def _keep_rotated(self, attention: Any, inputs: tuple[Tensor, ...]) -> None:
-        """Save the queries and keys after RoPE, as [1, heads, tokens, D]."""
-        self._rotated = [
-            part.unflatten(1, (-1, attention.head_size)).transpose(0, 1)[None] for part in inputs[:2]
-        ]
+        """Save the queries and keys after RoPE, as [tokens, heads, D]."""
+        self._rotated = [part.unflatten(1, (-1, attention.head_size)) for part in inputs[:2]]
 
     def _batch(self) -> tuple[list[_Request], list[int]]:
         """The requests of this forward pass in their order, and the number of tokens of each."""
@@ -108,20 +112,27 @@ class RoutedWorker(Worker):
 
     def _route(self, block: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
         start = 0
-        for request, length in zip(*self._batch(), strict=True):
+        for index, (request, length) in enumerate(zip(*self._batch(), strict=True)):
             rows = slice(start, start := start + length)
             if request.expert is None:
-                weights = None
-                if self._rotated:
-                    q, k = (part[:, :, rows] for part in self._rotated)
-                    weights = Attention(block.self_attn.scaling).weights(q, k)
-                states = output[0][rows] + output[1][rows]  # vLLM defers the residual addition
-                route = self._selector.from_prefill(states, weights, request.span, request.text)
-                request.expert = route.expert_id
-                report = json.dumps({"ticket": request.ticket, **asdict(route)}).encode()
-                self._reports.sendto(report, self.vllm_config.additional_config["reports"])
+                # vLLM defers the residual addition.
+                parts = [output[0][rows] + output[1][rows], *(part[rows] for part in self._rotated)]
+                if earlier := int(self.model_runner.input_batch.num_computed_tokens_cpu[index]):
+                    parts = [torch.cat(pair) for pair in zip(request.seen, parts, strict=True)]
+                if earlier + length < request.prompt_tokens:
+                    request.seen = [part.clone() for part in parts]
+                else:
+                    self._decide(request, parts, block.self_attn.scaling, chunked=bool(earlier))
         self._rotated = []
         self._select()
+
+    def _decide(self, request: _Request, parts: list[Tensor], scale: float, chunked: bool) -> None:
+        states, *rotated = parts
+        weights = Attention(scale).weights(*(p.transpose(0, 1)[None] for p in rotated)) if rotated else None
+        route = self._selector.from_prefill(states, weights, request.span, request.text)
+        request.expert, request.seen = route.expert_id, []
+        report = json.dumps({"ticket": request.ticket, "route": asdict(route), "chunked": chunked})
+        self._reports.sendto(report.encode(), self.vllm_config.additional_config["reports"])
 
     def _adapt(
         self, names: list[str], linear: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]

@@ -1,0 +1,72 @@
+"""A reply as a chat completion."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from router_core.serving.answer import Piece, ToolCall
+from router_core.serving.api_errors import ApiError
+from router_core.serving.question import Json
+from router_core.serving.replies import Choice, Reply, event
+
+
+class ChatReply(Reply):
+    def whole(self) -> Json:
+        choices = []
+        for number, choice in enumerate(self.choices):
+            message = {"role": "assistant", "content": choice.content or (None if choice.calls else "")}
+            fields = _reasoning(choice) | ({"tool_calls": _calls(choice.calls)} if choice.calls else {})
+            choices.append(self._choice(number, choice, message=message | fields))
+        return self._body("chat.completion", choices=choices, usage=self._usage())
+
+    def opening(self) -> str:
+        start = {"role": "assistant", "content": ""}
+        return "".join(self._chunk(number, Piece(), start) for number in range(len(self.choices)))
+
+    def news(self, number: int, piece: Piece) -> str:
+        delta = _reasoning(piece) | ({"content": piece.content} if piece.content else {})
+        if piece.calls:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(_calls(piece.calls))]
+        if not delta or not piece.finish:
+            return self._chunk(number, piece, delta)
+        unfinished = self._chunk(number, Piece(logprobs=piece.logprobs), delta)
+        return unfinished + self._chunk(number, Piece(finish=piece.finish), {})
+
+    def closing(self) -> str:
+        usage = self._body("chat.completion.chunk", choices=[], usage=self._usage())
+        wanted = (self.request.stream_options or {}).get("include_usage")
+        return (event(usage) if wanted else "") + "data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        return event(error.body)
+
+    def _chunk(self, number: int, piece: Piece, delta: Json) -> str:
+        return event(self._body("chat.completion.chunk", choices=[self._choice(number, piece, delta=delta)]))
+
+    def _choice(self, number: int, part: Piece | Choice, **fields: Any) -> Json:
+        asked = self.job.question.sampling.logprobs is not None
+        logprobs = {"content": self.logprobs(part.logprobs), "refusal": None} if asked else None
+        return {"index": number, **fields, "logprobs": logprobs, "finish_reason": part.finish}
+
+    def _body(self, kind: str, **fields: Any) -> Json:
+        return {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created, **self.origin, **fields}
+
+    def _usage(self) -> Json:
+        prompt_tokens = len(self.job.prompt.ids)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.tokens,
+            "total_tokens": prompt_tokens + self.tokens,
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+        }
+
+
+def _reasoning(part: Piece | Choice) -> Json:
+    """vLLM's name for it, and DeepSeek's. Clients read one or the other."""
+    return dict.fromkeys(["reasoning", "reasoning_content"], part.reasoning) if part.reasoning else {}
+
+
+def _calls(calls: Sequence[ToolCall]) -> list[Json]:
+    return [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in calls
+    ]

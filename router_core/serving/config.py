@@ -1,0 +1,30 @@
+"""Settings of the HTTP server."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from router_core.errors import InputError, suggest
+from router_core.serving.unsupported import UNSUPPORTED
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    max_requests: int = 64
+    max_prompt_tokens: int | None = None
+    origins: Sequence[str] = ()
+    """The origins of the web pages that may call the API."""
+    ignored: Sequence[str] = ()
+    """Unsupported options of a request that are ignored instead of refused."""
+    raw_replies: bool = False
+
+    def __post_init__(self) -> None:
+        for origin in self.origins:  # a browser sends exactly this form, so no other could ever match
+            if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s*A-Z]+", origin):
+                raise InputError(
+                    "--allow-origin takes * or an origin in lower case without a path, such as "
+                    f"https://app.example.com, not {origin!r}."
+                )
+        for name in self.ignored:
+            if name not in UNSUPPORTED:
+                raise InputError(f"--ignore-option: {name!r} is never refused. {suggest(name, UNSUPPORTED)}")

@@ -1,0 +1,65 @@
+"""One request's connection, as plain ASGI: read its body, send its reply, and notice a hang-up."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from router_core.serving.api_errors import ApiError
+
+T = TypeVar("T")
+
+_BODY_TIMEOUT = 30  # seconds
+
+
+class Connection:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._request, self._send = Request(scope, receive), send
+        self.streaming = False
+
+    async def body(self, max_bytes: int) -> bytes:
+        too_large = ApiError(413, "request_too_large", f"The body is larger than {max_bytes} bytes.")
+        if int(self._request.headers.get("content-length", 0)) > max_bytes:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_TIMEOUT):
+                async for chunk in self._request.stream():
+                    body += chunk
+                    if len(body) > max_bytes:
+                        raise too_large
+        except TimeoutError:
+            raise ApiError(
+                408, "request_timeout", f"The body did not arrive in {_BODY_TIMEOUT} seconds."
+            ) from None
+        return bytes(body)
+
+    async def while_connected(self, work: Coroutine[Any, Any, T]) -> T:
+        """Cancel the work if the client hangs up. After the body, no other message can arrive."""
+        working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(self._request.receive())
+        try:
+            await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise ClientDisconnect
+            return working.result()
+        finally:
+            working.cancel()
+            waiting.cancel()
+            await asyncio.wait([working, waiting])
+
+    async def respond(self, response: Response) -> None:
+        await response(self._request.scope, self._request.receive, self._send)
+
+    async def send_json(self, body: dict[str, Any]) -> None:
+        await self.respond(Response(json.dumps(body), media_type="application/json"))
+
+    async def send_events(self, events: str, last: bool = False) -> None:
+        if not self.streaming:
+            self.streaming = True
+            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": events.encode(), "more_body": not last})

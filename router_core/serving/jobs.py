@@ -1,0 +1,94 @@
+"""Check a question, and prepare all that its answer needs. This blocks, so it runs in a thread."""
+
+from dataclasses import dataclass, replace
+
+from router_core.backbone.prompts import Prompt, Prompter
+from router_core.engines import Service
+from router_core.errors import InputError
+from router_core.inference.chat import split_chat
+from router_core.inference.grammar import Grammar, Grammars
+from router_core.inference.request import Route, forced_route
+from router_core.serving.api_errors import ApiError, blaming, invalid
+from router_core.serving.config import ServerOptions
+from router_core.serving.prompt_limits import fitted, without_hopeless_turns
+from router_core.serving.question import Question
+from router_core.serving.toolbox import CallFormat, Toolbox
+
+
+@dataclass(frozen=True)
+class Job:
+    question: Question
+    prompt: Prompt
+    routed_by: Prompt
+    """The prompt as training would cut it. The router has never seen a longer one."""
+    forced: Route | None
+    max_tokens: int
+    grammar: Grammar | None
+    toolbox: Toolbox
+    thinks: bool
+    thought_is_open: bool
+    raw: bool
+
+    @property
+    def long(self) -> bool:
+        return self.routed_by is not self.prompt
+
+
+class JobMaker:
+    def __init__(
+        self, service: Service, prompter: Prompter, grammars: Grammars, options: ServerOptions
+    ) -> None:
+        self._service, self._prompter, self._grammars, self._options = service, prompter, grammars, options
+        self._call_format = CallFormat.of(prompter)
+        self._limit = min(options.max_prompt_tokens or service.context, service.context - 1)
+        self._vocabulary_size = len(prompter.tokenizer)
+        ending = prompter.vocabulary.decode(prompter.chat([], "?", []).ids).rstrip()
+        self._opens_thought = prompter.config.chat_format == "model" and ending.endswith("<think>")
+
+    def __call__(self, question: Question) -> Job:
+        service, config = self._service, self._prompter.config
+        try:
+            forced = forced_route(service.bundle, question.model)
+        except InputError as error:
+            raise ApiError(404, "model_not_found", str(error), "model") from None
+        if (token := max(question.sampling.logit_bias or [0])) >= self._vocabulary_size:
+            raise invalid("logit_bias", f"The model has no token {token}.")
+        if question.sampling.top_k >= self._vocabulary_size:
+            question = replace(question, sampling=replace(question.sampling, top_k=0))
+
+        wanted = min(question.max_tokens or service.max_reply_tokens, service.max_reply_tokens)
+        with blaming(question.messages_field):
+            prompt, routed_by = self._prompts(question, wanted)
+        toolbox = Toolbox(question.tools, question.tool_choice, self._grammars, self._call_format)
+        with blaming(question.schema_field):
+            grammar = None if question.schema is None else self._grammars.compile(question.schema)
+        return Job(
+            question,
+            prompt,
+            routed_by,
+            forced,
+            min(wanted, service.context - len(prompt.ids)),
+            grammar,
+            toolbox,
+            thinks=self._opens_thought or bool(config.thinking),
+            thought_is_open=self._opens_thought,
+            raw=self._options.raw_replies and grammar is None and not toolbox.must_call,
+        )
+
+    def _prompts(self, question: Question, reply_tokens: int) -> tuple[Prompt, Prompt]:
+        prompter, limit, context = self._prompter, self._limit, self._service.context
+        # A model that sees no tools does not try to call one.
+        tools = [] if question.tool_choice.mode == "none" else question.tools
+        whole = split_chat(question.messages, any_ending=True)
+        roomy = min(limit, context - min(reply_tokens, context // 4)) if question.may_drop_turns else limit
+        chat = without_hopeless_turns(prompter, whole, tools, limit)
+        prompt = fitted(prompter, chat, tools, limit, roomy) if chat else None
+        if chat and prompt:
+            history, text, later = chat
+            prompt = replace(prompt, dropped=prompt.dropped + len(whole[0]) - len(history))
+            if question.may_drop_turns or not prompt.dropped:
+                long = len(prompt.ids) > prompter.max_tokens
+                return prompt, prompter.chat(history, text, tools, later) if long else prompt
+        advice = "Shorten it, or set truncation to auto." if prompt else "That is without its earlier turns."
+        message = f"The prompt is longer than {limit} tokens. {advice}"
+        raise ApiError(400, "context_length_exceeded", message, question.messages_field)

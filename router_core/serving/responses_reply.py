@@ -1,0 +1,149 @@
+"""A reply as a response: a list of items for the thinking, the text and each call."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from router_core.serving.answer import Piece, ToolCall
+from router_core.serving.api_errors import ApiError
+from router_core.serving.question import Json
+from router_core.serving.replies import Reply, event
+
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "text", "top_logprobs"}
+_PART = {"reasoning": "reasoning_text", "message": "output_text"}
+
+
+class ResponsesReply(Reply):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._numbers = count()
+        self._open: str | None = None  # the kind of the item that is being streamed
+        self._done = 0  # the number of items before it
+
+    def whole(self) -> Json:
+        choice, prompt_tokens = self.choices[0], len(self.job.prompt.ids)
+        kinds = ["reasoning"] * bool(choice.reasoning) + ["message"] * self._has_message
+        cut = choice.finish == "length"
+        return self._body("incomplete" if cut else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [*map(self._item, kinds), *map(_call_item, choice.calls)],
+            "usage": {
+                "input_tokens": prompt_tokens,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": self.tokens,
+                "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+                "total_tokens": prompt_tokens + self.tokens,
+            },
+        }
+
+    def opening(self) -> str:
+        return "".join(
+            self._event(name, response=self._body("in_progress")) for name in ("created", "in_progress")
+        )
+
+    def news(self, number: int, piece: Piece) -> str:
+        events = [*self._text("reasoning", piece.reasoning)] if piece.reasoning else []
+        if piece.content or (piece.finish and self._has_message and self._open != "message"):
+            events += self._text("message", piece.content, logprobs=self.logprobs(piece.logprobs))
+        if piece.finish:
+            events += self._close()
+        for call in piece.calls:
+            events += self._call(call)
+        return "".join(events)
+
+    def closing(self) -> str:
+        response = self.whole()
+        return self._event(response["status"], response=response)
+
+    def failure(self, error: ApiError) -> str:
+        reason = {"code": "server_error", "message": str(error)}
+        return self._event("failed", response=self._body("failed") | {"error": reason})
+
+    @property
+    def _has_message(self) -> bool:
+        return bool(self.choices[0].content or not self.choices[0].calls)
+
+    def _text(self, kind: str, text: str, **fields: Any) -> Iterator[str]:
+        if self._open != kind:
+            yield from self._close()
+            self._open, item = kind, self._item(kind)
+            empty = item["content"][0] | {"text": ""} | ({"logprobs": []} if kind == "message" else {})
+            yield self._item_event("added", item | {"status": "in_progress", "content": []})
+            yield self._part_event("content_part.added", part=empty)
+        yield self._part_event(f"{_PART[kind]}.delta", delta=text, **fields)
+
+    def _close(self) -> Iterator[str]:
+        if self._open:
+            item = self._item(self._open)
+            (part,) = item["content"]
+            own = {key: part[key] for key in ("text", "logprobs") if key in part}
+            yield self._part_event(f"{part['type']}.done", **own)
+            yield self._part_event("content_part.done", part=part)
+            yield self._item_event("done", item)
+            self._open, self._done = None, self._done + 1
+
+    def _call(self, call: ToolCall) -> Iterator[str]:
+        item = _call_item(call)
+        place = {"item_id": item["id"], "output_index": self._done}
+        yield self._item_event("added", item | {"status": "in_progress", "arguments": ""})
+        yield self._event("function_call_arguments.delta", **place, delta=call.arguments)
+        yield self._event("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
+        yield self._item_event("done", item)
+        self._done += 1
+
+    def _item(self, kind: str) -> Json:
+        choice = self.choices[0]
+        if kind == "reasoning":
+            content = [{"type": _PART[kind], "text": choice.reasoning}]
+            return {"id": f"rs_{self.id}", "type": kind, "summary": [], "content": content}
+        part = {"type": _PART[kind], "text": choice.content, "annotations": []}
+        return {
+            "id": f"msg_{self.id}",
+            "type": kind,
+            "role": "assistant",
+            "status": "incomplete" if choice.finish == "length" else "completed",
+            "content": [part | {"logprobs": self.logprobs(choice.logprobs)}],
+        }
+
+    def _body(self, status: str) -> Json:
+        question = self.job.question
+        return {
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": self.created,
+            "status": status,
+            **self.origin,
+            **self.request.model_dump(include=_ECHOED),
+            "temperature": question.sampling.temperature,
+            "top_p": question.sampling.top_p,
+            "tools": self.request.tools or [],
+            "tool_choice": self.request.tool_choice or "auto",
+            "parallel_tool_calls": self.request.parallel_tool_calls is not False,
+            "truncation": "auto" if question.may_drop_turns else "disabled",
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+        }
+
+    def _item_event(self, stage: str, item: Json) -> str:
+        return self._event(f"output_item.{stage}", output_index=self._done, item=item)
+
+    def _part_event(self, name: str, **fields: Any) -> str:
+        item_id = f"{'msg' if self._open == 'message' else 'rs'}_{self.id}"
+        return self._event(name, item_id=item_id, output_index=self._done, content_index=0, **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> str:
+        kind = f"response.{name}"
+        return event({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+
+
+def _call_item(call: ToolCall) -> Json:
+    return {
+        "id": f"fc_{call.id.removeprefix('call_')}",
+        "type": "function_call",
+        "status": "completed",
+        "call_id": call.id,
+        "name": call.name,
+        "arguments": call.arguments,
+    }

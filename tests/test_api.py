@@ -1,0 +1,300 @@
+"""OpenAI's API, with the same tests on every engine. Those on vLLM need `make test-vllm`."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import jsonschema
+import openai
+import pytest
+import torch
+from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_openai import ChatOpenAI
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from pydantic import BaseModel
+from serving import VLLM, ask, base_of, chat, reference, reference_text, served, stock_vllm
+from tiny import backbone_of, reference_model
+
+from router_core import Router
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.resolve import resolve_model
+from router_core.bundle.identity import pin
+from router_core.inference.chat import split_chat
+from router_core.vllm.client import SCHEMA_FLAGS
+
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": CITY}}]
+FLAT_TOOLS = [{"type": "function", **TOOLS[0]["function"]}]
+QUESTION, ANSWER = "Rain in Oslo or Rome?", "Only in Oslo."
+CALLS = [{"name": "rain", "arguments": {"city": city}} for city in ("Oslo", "Rome")]
+RESULTS = ["yes", "no"]
+SCHEMAS = [
+    {
+        "type": "object",
+        "properties": {"ok": {"type": "boolean"}},
+        "required": ["ok"],
+        "additionalProperties": False,
+    },
+    {
+        "type": "array",
+        "items": {"type": "integer", "minimum": -5, "maximum": 40},
+        "minItems": 1,
+        "maxItems": 3,
+    },
+    {"enum": ["晴れ", 'a "quote"', 3, None]},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "string", "minLength": 2, "maxLength": 6},
+    {"anyOf": [{"type": "null"}, {"type": "number", "minimum": 0, "maximum": 1}]},
+    {"type": "string", "format": "date"},
+    {"$defs": {"n": {"const": 1}}, "type": "array", "prefixItems": [{"$ref": "#/$defs/n"}], "items": False},
+    CITY | {"additionalProperties": False},
+    {"type": "object"},
+]
+
+
+@pytest.fixture(scope="module")
+def talking(bundle, tmp_path_factory):
+    """A bundle whose base model knows one tool loop by heart."""
+    folder = shutil.copytree(bundle(), tmp_path_factory.mktemp("talking") / "bundle")
+    base = str(shutil.copytree(base_of(folder), folder.with_name("model")))
+    model, prompter = reference_model(base), backbone_of(base_of(folder)).prompter
+    called = {"role": "assistant", "tool_calls": CALLS}
+    results = [{"role": "tool", "content": result} for result in RESULTS]
+    written = "\n".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in CALLS)
+    examples = []
+    for later, reply in (([], written), ([called, *results], ANSWER)):
+        history, question, later = split_chat([*chat(QUESTION), *later])
+        prompt = prompter.chat(history, question, TOOLS, later, limit=500).ids
+        reply = [*prompter.plain(reply), prompter.end_of_turn]
+        examples.append((torch.tensor([prompt + reply]), torch.tensor([[-100] * len(prompt) + reply])))
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for ids, labels in examples * 120:
+        model(input_ids=ids, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(base)
+    manifest = json.loads((folder / "bundle.json").read_text())
+    manifest["base"] = pin(resolve_model(BackboneConfig(model=base, device="cpu"))).model_dump()
+    (folder / "bundle.json").write_text(json.dumps(manifest))
+    return folder
+
+
+@pytest.fixture(
+    scope="module",
+    params=["embedded", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("plugin", "upstream"))],
+)
+def client(request, talking):
+    with ExitStack() as stack:
+        flags = []
+        if request.param == "plugin":
+            flags = ["--engine=vllm", f"--vllm-executable={VLLM}"]
+        if request.param == "upstream":
+            vllm = stack.enter_context(stock_vllm(base_of(talking), talking.with_name("log"), *SCHEMA_FLAGS))
+            flags = [f"--upstream={vllm.base_url}"]
+        yield stack.enter_context(served(talking, *flags))
+
+
+def complete(client, messages, stream=False, **options):
+    """A stream is put together by OpenAI's own client."""
+    options = {"model": "base", "messages": messages, **options}
+    if not stream:
+        return client.chat.completions.create(**options)
+    state = ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**options, stream=True):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+def calls_of(message):
+    return [
+        {"name": c.function.name, "arguments": json.loads(c.function.arguments)} for c in message.tool_calls
+    ]
+
+
+def route_of(client, messages, **options):
+    return client.post("/route", body={"messages": messages, **options}, cast_to=httpx.Response).json()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_loop_with_parallel_calls(client, stream):
+    (first,) = complete(client, chat(QUESTION), stream, tools=TOOLS).choices
+    assert (first.finish_reason, first.message.content or None) == ("tool_calls", None)
+    assert calls_of(first.message) == CALLS
+    ids = [call.id for call in first.message.tool_calls]
+    assert len(set(ids)) == 2
+    results = [{"role": "tool", "tool_call_id": i, "content": r} for i, r in zip(ids, RESULTS, strict=True)]
+    (second,) = complete(
+        client, [*chat(QUESTION), first.message.model_dump(), *results], stream, tools=TOOLS
+    ).choices
+    assert (second.finish_reason, second.message.content, second.message.tool_calls) == ("stop", ANSWER, None)
+
+
+@pytest.mark.parametrize("responses", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_loop_through_langchain(client, stream, responses):
+    model = ChatOpenAI(
+        model="base",
+        base_url=str(client.base_url),
+        api_key=client.api_key,
+        streaming=stream,
+        use_responses_api=responses,
+    ).bind_tools(TOOLS)
+    called = model.invoke(QUESTION)
+    assert [{"name": call["name"], "arguments": call["args"]} for call in called.tool_calls] == CALLS
+    results = [ToolMessage(r, tool_call_id=c["id"]) for r, c in zip(RESULTS, called.tool_calls, strict=True)]
+    assert model.invoke([HumanMessage(QUESTION), called, *results]).text == ANSWER
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_loop_through_responses(client, stream):
+    def respond(items):
+        options = {"model": "base", "input": items, "tools": FLAT_TOOLS}
+        if not stream:
+            return client.responses.create(**options)
+        with client.responses.stream(**options) as events:
+            numbers = [event.sequence_number for event in events]
+            assert numbers == list(range(len(numbers)))
+            return events.get_final_response()
+
+    first = respond(QUESTION)
+    assert [{"name": item.name, "arguments": json.loads(item.arguments)} for item in first.output] == CALLS
+    outputs = [
+        {"type": "function_call_output", "call_id": item.call_id, "output": result}
+        for item, result in zip(first.output, RESULTS, strict=True)
+    ]
+    second = respond([*chat(QUESTION), *(item.to_dict() for item in first.output), *outputs])
+    assert (second.status, second.output_text) == ("completed", ANSWER)
+    openai.types.responses.Response.model_validate(second.to_dict())
+
+
+def test_the_choice_of_tools(client):
+    def choose(question, **options):
+        return complete(client, chat(question), **{"tools": TOOLS, "max_tokens": 150, **options}).choices[0]
+
+    assert calls_of(choose(QUESTION, tool_choice="required").message) == CALLS
+    assert calls_of(choose(QUESTION, parallel_tool_calls=False).message) == CALLS[:1]
+    assert choose(QUESTION, tool_choice="none").message.tool_calls is None
+    other = [*TOOLS, {"type": "function", "function": {"name": "sleep"}}]
+    named = choose(QUESTION, tools=other, tool_choice={"type": "function", "function": {"name": "sleep"}})
+    assert (named.finish_reason, calls_of(named.message)) == (
+        "tool_calls",
+        [{"name": "sleep", "arguments": {}}],
+    )
+    for expert in ("auto", "c1"):
+        (call,) = calls_of(
+            choose("Tell a joke.", model=expert, tool_choice="required", parallel_tool_calls=False).message
+        )
+        assert call in CALLS
+
+
+def test_200_sampled_replies_follow_their_schemas(client):
+    def one(seed):
+        schema = SCHEMAS[seed % len(SCHEMAS)]
+        format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+        options = {"temperature": 1.5, "seed": seed, "max_tokens": 40, "model": f"c{seed % 3}"}
+        format = {"type": "json_object"} if schema == {"type": "object"} else format
+        (choice,) = complete(client, chat("hello"), seed % 4 == 0, response_format=format, **options).choices
+        if choice.finish_reason != "length":
+            jsonschema.validate(
+                json.loads(choice.message.content), schema, format_checker=jsonschema.FormatChecker()
+            )
+            return choice.message.content
+        return None
+
+    with ThreadPoolExecutor(16) as pool:
+        finished = list(filter(None, pool.map(one, range(200))))
+    assert len(finished) >= 150 and len(set(finished)) >= 60
+
+
+def test_the_clients_parse_helpers(client):
+    class Verdict(BaseModel):
+        ok: bool
+
+    reply = client.chat.completions.parse(model="auto", messages=chat("hello"), response_format=Verdict)
+    assert isinstance(reply.choices[0].message.parsed, Verdict)
+    assert isinstance(
+        client.responses.parse(model="auto", input="hello", text_format=Verdict).output_parsed, Verdict
+    )
+
+
+def reference_logits(folder, question, generated):
+    model, tokenizer = reference(folder, "c1")
+    prompt = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([prompt + generated])).logits[0, -1], prompt, tokenizer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"presence_penalty": -2},
+        {"frequency_penalty": -1.5},
+        {"repetition_penalty": 0.2},
+        {"logit_bias": {"300": 100, "301": 99.9}, "frequency_penalty": 2},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_penalties_follow_their_definitions(client, talking, options):
+    generated = []
+    for _ in range(16):
+        logits, prompt, tokenizer = reference_logits(talking, "hello", generated)
+        for token, bias in options.get("logit_bias", {}).items():
+            logits[int(token)] += bias
+        for token in {*prompt, *generated}:
+            logits[token] *= options.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
+        for token in set(generated):
+            logits[token] -= options.get("presence_penalty", 0)
+            logits[token] -= options.get("frequency_penalty", 0) * generated.count(token)
+        generated.append(int(logits.argmax()))
+        if generated[-1] in tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"]):
+            break
+    text, _ = ask(client, "hello", model="c1", max_tokens=16, extra_body=options)
+    assert text == tokenizer.decode(generated, skip_special_tokens=True)
+    assert text != reference_text(talking, "c1", "hello", 16)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_logprobs_are_the_models_own(client, talking, stream):
+    options = {"logprobs": True, "top_logprobs": 3, "logit_bias": {"300": 100}, "max_tokens": 4}
+    (choice,) = complete(client, chat("hello"), stream, model="c1", temperature=0.5, **options).choices
+    places = choice.logprobs.content
+    assert b"".join(bytes(place.bytes) for place in places).decode(errors="replace") == choice.message.content
+    assert len(places) == 4
+    for number, place in enumerate(places):
+        expected = reference_logits(talking, "hello", [300] * number)[0].log_softmax(dim=0)
+        assert place.logprob == pytest.approx(float(expected[300]), abs=5e-3)
+        best = [top.logprob for top in place.top_logprobs]
+        assert best == pytest.approx(expected.topk(3).values.tolist(), abs=5e-3)
+
+
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"min_p": 1}, {"top_p": 0}])
+def test_n_gives_different_samples_unless_one_token_is_left(client, talking, narrow):
+    def texts(stream, **options):
+        reply = complete(
+            client, chat("hello"), stream, model="c1", n=4, max_tokens=8, temperature=2, seed=1, **options
+        )
+        assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
+        return [choice.message.content for choice in reply.choices]
+
+    assert len(set(texts(False))) == 4 and texts(False) == texts(True)
+    assert set(texts(False, extra_body=narrow)) == {reference_text(talking, "c1", "hello")}
+
+
+def test_a_prompt_may_fill_the_context_and_is_routed_as_in_evaluation(client, talking):
+    question, router = "What is the weather like in Oslo today? " * 18, Router.load(talking)
+    (route,) = router.route(question)
+    reply = complete(client, chat(question), model="auto", max_tokens=8)
+    assert 256 < reply.usage.prompt_tokens < 500 and reply.dropped_messages == 0
+    assert reply.route["expert_id"] == route_of(client, chat(question))["expert_id"] == route.expert_id
+    assert reply.choices[0].message.content == reference_text(talking, route.expert_id, question)
+    assert ask(client, question, model="c1")[0] == reference_text(talking, "c1", question)
+
+
+def test_the_route_can_be_asked_for_and_names_the_bundle(client, talking):
+    reply = complete(client, chat("Play some jazz"), model="auto", max_tokens=1)
+    route = route_of(client, chat("Play some jazz"))
+    assert {name: route[name] for name in reply.route} == pytest.approx(reply.route, abs=1e-3)
+    assert route["system_fingerprint"] == reply.system_fingerprint
+    assert route_of(client, chat("Play some jazz"), model="c2")["expert_id"] == "c2"
