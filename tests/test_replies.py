@@ -55,6 +55,7 @@ def plain(server):
         CALL.replace("arguments", "parameters"),
         '[rain(city="Oslo")]',
         'rain{"city": "Oslo"}',
+        'functionrain\n```json\n{"city": "Oslo"}\n```',
         '<function=rain>{"city": "Oslo"}</function>',
         "<tool_call>\n<function=rain>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
     ],
@@ -68,6 +69,8 @@ def test_a_call_in_any_format_becomes_a_tool_call(plain, written, prose):
     [
         "It will rain today. ",
         'A record: {"name": "Ada", "age": 36}, and more.',
+        'Top track: {"name": "rain", "artist": "Madonna"}. Enjoy!',
+        json.dumps(RAIN["function"] | {"description": "Forecasts."}),
         "Use <tool_call> tags, or a < b.",
         '```json\n{"a": [1]}\n```\n',
         TAGGED.replace("rain", "snow"),
@@ -79,8 +82,47 @@ def test_other_text_stays_whole(plain, text):
     assert plain.chat(text, tools=[RAIN]) == ("", text, [], "stop")
 
 
+@pytest.mark.parametrize(
+    "call", [TAGGED, f"```json\n{CALL}\n```", '[rain(city="Oslo")]', 'rain{"city": "Oslo"}']
+)
+def test_no_text_around_a_call_is_lost(plain, call):
+    before, after = 'The row is {"id": 7}. It may rain', f"Then {TAGGED.replace('rain', 'snow')}, too."
+    assert plain.chat(f"{before} {call} {after}", tools=[RAIN]) == (
+        "",
+        f"{before} {after}",
+        OSLO,
+        "tool_calls",
+    )
+
+
+def test_a_call_that_is_written_again_follows_the_text_that_was_sent(plain):
+    draft = "Let me look.\n" + TAGGED.replace('"Oslo"', "NaN")
+    assert plain.chat(draft, CALL, tools=[RAIN]) == ("", "Let me look.", OSLO, "tool_calls")
+    assert plain.prompt().endswith("assistant\nLet me look.\n<tool_call>\n")
+    assert plain.whole.usage.completion_tokens > len(plain.prompter.plain(f"Let me look.{CALL}"))
+
+
+@pytest.mark.parametrize(
+    "city",
+    [
+        {"type": "string", "pattern": "^(?!x)"},
+        {"type": ["string", "integer"], "maximum": 2**63 - 1},
+        {"type": "string", "not": {"const": "Rome"}},
+        {"$ref": "#/nowhere"},
+    ],
+)
+def test_a_tool_that_is_not_strict_can_be_forced_whatever_its_schema(plain, city):
+    for required in (["city"], ["town"]):
+        schema = {"properties": {"city": city}, "required": required}
+        tools = [SLEEP, {"type": "function", "function": {"name": "rain", "parameters": schema}}]
+        call = CALL.replace("city", required[0])
+        assert plain.chat("No.", call, tools=tools, tool_choice="required")[2] == [
+            ("rain", {required[0]: "Oslo"})
+        ]
+
+
 def test_prose_streams_while_tools_are_offered(plain):
-    plain.chat("def f():\n    return {'rain': [1, 2]}  # and so on, for a while", tools=[RAIN])
+    plain.chat('{"id":1} def f():\n    return {"rain": [1, 2]}  # and so on, for a while', tools=[RAIN])
     assert max(len(chunk["choices"][0]["delta"].get("content", "")) for chunk in plain.chunks) <= 10
 
 
@@ -128,8 +170,12 @@ def test_a_draft_that_breaks_a_rule_is_written_again_under_a_grammar(plain, draf
 
 
 def test_a_valid_draft_is_kept_in_any_order_of_arguments(plain):
-    written = '{"name": "rain", "arguments": {"days": 2, "city": "Tromsø"}}'
-    assert plain.chat(written, tools=[STRICT])[2] == [("rain", {"days": 2, "city": "Tromsø"})]
+    arguments = {"days": 2, "at": [{"lon": 3, "lat": 4}], "city": "Tromsø"}
+    place = {"properties": {"lat": {}, "lon": {}}, "required": ["lat", "lon"]}
+    schema = PARAMETERS | {"properties": PARAMETERS["properties"] | {"at": {"items": place}}}
+    tools = [{"type": "function", "function": STRICT["function"] | {"parameters": schema}}]
+    written = json.dumps({"name": "rain", "arguments": arguments})
+    assert plain.chat(written, tools=tools)[2] == [("rain", arguments)]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import shutil
 from unittest.mock import patch
 
+import httpx
 import pytest
 from scripted import Scripted
 from serving import chat, served
@@ -18,6 +19,7 @@ from router_core.engines import EngineOptions, start_service
 from router_core.errors import EngineError
 from router_core.inference.request import GenerationRequest, forced_route
 from router_core.serving.config import ServerOptions
+from router_core.vllm.client import VllmClient
 
 CONTEXT = 1000
 MEGABYTE = "lorem ipsum " * 85_000
@@ -63,7 +65,12 @@ def server(prompter, tmp_path_factory):
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools"),
-        ({"tools": tool(parameters={"properties": [1]}), "tool_choice": "required"}, "tools"),
+        ({"tools": tool(strict=True, parameters={"properties": [1]})}, "tools"),
+        (schema({"type": "array", "minItems": 10**9}), "response_format"),
+        (schema({"prefixItems": [{"type": "array", "maxItems": 4000}] * 100}), "response_format"),
+        ({"max_output_tokens": 5}, "max_output_tokens"),
+        ({"stream_options": {"continuous_usage_stats": True}}, "continuous_usage_stats"),
+        ({"path": "responses", "response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": tool(strict=True, parameters={"properties": {"a": {"not": {"const": 1}}}})}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": tool(), "tool_choice": "always"}, "tool_choice"),
@@ -118,6 +125,33 @@ def test_a_chat_may_end_with_any_role(server):
         server.chat("Hello", messages=[*chat("Hi"), {"role": role, "content": "Be kind."}])
         assert f"{role.replace('developer', 'system')}\nBe kind." in server.prompt()
         assert server.jobs[0].prompt.text == "Hi"
+
+
+def test_what_real_clients_send_is_read(server):
+    huge = {"type": "array", "items": {"type": "string"}, "maxItems": 2**31 - 1}
+    assert server.chat('["a"]', stop="", **schema(huge))[1] == '["a"]'
+    server.chat("Hello", messages=[*chat("Hi"), {"role": "tool", "content": []}])
+    assert "<tool_response></tool_response>" in server.prompt()
+    server.chat("Hello", messages=[{"role": "system", "content": "Write a poem."}])
+    assert server.jobs[0].prompt.text == "Write a poem."
+
+
+def test_a_line_separator_in_vllms_text_does_not_end_its_event(prompter):
+    choice = {"text": "a\u2028b\x85", "token_ids": [5], "finish_reason": "stop"}
+    stream = f"data: {json.dumps({'choices': [choice]}, ensure_ascii=False)}\n\ndata: [DONE]\n\n"
+
+    async def run():
+        client = VllmClient("http://127.0.0.1")
+        client._transport, client._mounts = (
+            httpx.MockTransport(lambda _: httpx.Response(200, text=stream)),
+            {},
+        )
+        return [
+            news
+            async for news in client.complete(None, GenerationRequest(prompter.chat([], "Hi", []), 1), [])
+        ]
+
+    assert asyncio.run(run()) == [([5], "stop", [])]
 
 
 def test_only_allowed_pages_may_call(prompter, server, tmp_path):
@@ -210,10 +244,15 @@ def test_others_go_on_while_a_long_prompt_is_read_and_when_a_schema_fails(bundle
                     order.append(str(error))
 
             jobs = one("long", "~" * 450, long=True), one("", "Hi", grammar=Impossible()), one("short", "Hi")
-            await asyncio.gather(*jobs)
+            await asyncio.gather(*jobs, one("less long", "~" * 100, long=True))
             return order
 
-    assert asyncio.run(run()) == ["The schema could not be followed: too complex", "short", "long"]
+    assert asyncio.run(run()) == [
+        "The schema could not be followed: too complex",
+        "short",
+        "less long",
+        "long",
+    ]
 
 
 def test_an_unsure_prompt_falls_back_in_every_command(bundle, cli, tmp_path):

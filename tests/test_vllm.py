@@ -92,6 +92,13 @@ def test_the_plugin_runs_the_trunk_and_starts_again_for_a_fallback_without_it(ba
         assert ask(client, "hello", model="trunk") == (reference_text(folder, "trunk", "hello"), "trunk")
 
 
+def test_the_plugin_starts_again_if_a_prompt_was_split_before_it_had_a_route(trained, bundle):
+    folder, questions = bundle("attention"), routed_questions(trained, "attention", each=3)
+    flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--vllm-arg=--long-prefill-token-threshold=8"]
+    with served(folder, *flags) as client:
+        check_replies(client, folder, questions)
+
+
 def test_an_upstream_serves_branches_as_ordinary_adapters(shared, upstream):
     with served(shared / "bundle", f"--upstream={upstream.base_url}") as client:
         check_replies(client, shared / "bundle", routed_questions(shared / "workspace", fallback="trunk"))

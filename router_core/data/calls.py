@@ -7,7 +7,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,9 +68,17 @@ def read_calls(text: str, tools: Sequence[Mapping[str, Any]] = ()) -> list[Call]
     The `tools` settle what the text leaves open: whether an unquoted 2 is a string, where a name ends
     once the special tokens are gone, and whether an object with a `name` is only a record.
     """
-    types = _parameter_types(tools)
-    calls: list[Call] = []
-    end = 0
+    return [call for _, _, calls in call_places(text, tools) for call in calls]
+
+
+def call_places(
+    text: str, tools: Sequence[Mapping[str, Any]], strict: bool = False
+) -> Iterator[tuple[int, int, list[Call]]]:
+    """Where each expression that may hold calls starts and ends, without the tags around it, and its calls.
+
+    With `strict`, an object that is named like a tool is no call if it has keys that the tool does not take.
+    """
+    types, end = _parameter_types(tools), 0
     while opening := _OPENING.search(text, end):
         if opening["tagged"]:
             found, end = _tagged_call(text, opening.end(), opening["tagged"], types)
@@ -78,9 +86,8 @@ def read_calls(text: str, tools: Sequence[Mapping[str, Any]] = ()) -> list[Call]
             found, end = _python_calls(text, opening.end(), types)
         else:
             before, end = text[end : opening.start()], _value_end(text, opening.start())
-            found = _json_calls(before, text[opening.start() : end], types)
-        calls += found
-    return calls
+            found = _json_calls(before, text[opening.start() : end], types, strict)
+        yield opening.start(), end, found
 
 
 def _calls(value: Any) -> list[Any]:
@@ -121,7 +128,7 @@ def _json(text: str) -> Any:
         return text
 
 
-def _json_calls(before: str, source: str, types: _Types) -> list[Call]:
+def _json_calls(before: str, source: str, types: _Types, strict: bool) -> list[Call]:
     """`source` is a JSON object: a call, a message with calls, or the arguments for a name `before` it."""
     value = _json(source)
     if name := _name_before(before, types, is_call(value)):
@@ -132,7 +139,10 @@ def _json_calls(before: str, source: str, types: _Types) -> list[Call]:
     return [
         Call(call["name"], _arguments(call))
         for call in (_calls(value) if endpoints(value) else ())
-        if is_call(call) or call["name"] in types or not types or "arguments" in call
+        if is_call(call)
+        or "arguments" in call
+        or not types
+        or (call["name"] in types and not (strict and call.keys() - _CALL_KEYS - types[call["name"]].keys()))
     ]
 
 

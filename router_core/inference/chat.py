@@ -16,7 +16,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def split_chat(chat: Chat, any_ending: bool = False) -> tuple[list[Turn], str, list[Turn]]:
     """Split a text or OpenAI's messages into the earlier turns, the question, and the turns after it.
 
-    The question is the last user turn. With `any_ending`, as in OpenAI's API, it is the last one with text.
+    The question is the last user turn. With `any_ending`, as in OpenAI's API, it is the last one with text,
+    or else the last system turn.
     """
     messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
     if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
@@ -25,7 +26,8 @@ def split_chat(chat: Chat, any_ending: bool = False) -> tuple[list[Turn], str, l
     if _SURROGATE.search(json.dumps(turns, ensure_ascii=False, default=str)):
         raise InputError("A prompt is not valid Unicode text: it contains an unpaired surrogate.")
     asked = [index for index, turn in enumerate(turns) if turn["role"] == "user" and turn["content"].strip()]
-    if not asked:
+    told = [index for index, turn in enumerate(turns) if turn["role"] == "system" and turn["content"].strip()]
+    if not asked and not (any_ending and (asked := told)):
         raise InputError("A prompt needs a user message that is not empty, because routing uses it.")
     last = asked[-1]
     later = [turn["role"] for turn in turns[last + 1 :]]

@@ -54,6 +54,7 @@ class EmbeddedEngine:
             while self._outboxes:
                 batch, chunked = self._waiting()
                 if chunked and (owed <= 0 or not batch):
+                    self._outboxes[chunked[0]] = self._outboxes.pop(chunked[0])  # they take turns
                     owed = await self._step(chunked[:1])
                 else:
                     owed -= await self._step(batch)

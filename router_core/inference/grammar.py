@@ -9,9 +9,11 @@ from llguidance.hf import from_tokenizer
 
 from router_core.backbone.prompts import Prompter
 from router_core.errors import InputError
+from router_core.inference.schemas import with_small_counts
 
 # With free white space, a weak model can write spaces until its reply is cut.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_MAX_ITEMS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,20 @@ class Grammar:
 class Grammars:
     """The compiler for one model's vocabulary. It is safe to use from several threads."""
 
-    def __init__(self, prompter: Prompter) -> None:
+    def __init__(self, prompter: Prompter, max_reply_tokens: int) -> None:
+        self._unreachable = _MAX_ITEMS_PER_TOKEN * max_reply_tokens
         self._tokenizer = from_tokenizer(prompter.tokenizer, eos_token=prompter.stops)
 
     def compile(self, schema: dict[str, Any], lenient: bool = False) -> Grammar:
         """With `lenient`, keywords that llguidance lacks are skipped instead of refused."""
-        schema = schema | {"x-guidance": _SPACING | {"lenient": lenient, "coerce_one_of": lenient}}
+        schema = with_small_counts(schema, self._unreachable)
+        schema |= {"x-guidance": _SPACING | {"lenient": lenient, "coerce_one_of": lenient}}
         try:
             matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_json_schema(schema), log_level=0)
         except ValueError as error:
             raise InputError(f"The schema cannot be enforced: {error}") from None
         if matcher.is_error():
-            raise InputError(f"The schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
+            raise InputError(f"The schema cannot be enforced: {' '.join(matcher.get_error().split())[:300]}")
         return Grammar(schema, matcher, self._tokenizer)
 
     def token_bytes(self, token: int) -> bytes:

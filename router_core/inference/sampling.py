@@ -41,7 +41,7 @@ class Sampler:
 
     def _adjusted(self, logits: Tensor, generated: list[int]) -> Tensor:
         options = self._options
-        if bias := options.logit_bias:
+        if bias := {t: value for t, value in (options.logit_bias or {}).items() if t < len(logits)}:
             logits = logits.index_add(0, torch.tensor([*bias]), torch.tensor([*map(float, bias.values())]))
         if (penalty := options.repetition_penalty) != 1:
             seen = torch.tensor(self._prompt + generated).bincount(minlength=len(logits)) > 0

@@ -14,12 +14,12 @@ from typing import Literal
 
 from router_core.data.calls import Call, read_calls
 from router_core.engines import Service
-from router_core.errors import InputError
 from router_core.inference.grammar import Grammar
 from router_core.inference.request import Delta, GenerationRequest, Logprobs, Route
 from router_core.serving.jobs import Job
-from router_core.serving.reply_parser import Thought, prose_end
 from router_core.serving.text_stream import TextStream
+from router_core.serving.thought import Thought
+from router_core.serving.toolbox import is_sendable
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -53,6 +53,7 @@ class Answer:
         self._sampling = replace(sampling, seed=seed)
         self._logprobs: list[Logprobs] = []  # not sent yet
         self._thought = Thought(job.thought_is_open)
+        self._prose = ""  # the draft's text that was sent
         self._redo: tuple[str, ...] = job.toolbox.names if job.toolbox.must_call else ()
         self.tokens = self.reasoning_tokens = 0
 
@@ -77,9 +78,9 @@ class Answer:
         """Ends without a `finish` if the rest must be generated under a grammar."""
         job, toolbox = self._job, self._job.toolbox
         thought = self._thought if job.thinks and not job.raw else None
-        openings = None if job.raw or toolbox.choice.mode == "named" else toolbox.openings
+        finder = None if job.raw or toolbox.choice.mode == "named" else toolbox.finder
         stream = TextStream(self._service.prompter.text, job.question.stops)
-        allows_prose, text, sent = not (job.grammar or toolbox.must_call), "", 0
+        allows_prose, text = not (job.grammar or toolbox.must_call), ""
         async with aclosing(self._generate(stream, [], None)) as steps:
             async for _ in steps:
                 text, last = stream.text, bool(stream.finish)
@@ -93,40 +94,46 @@ class Answer:
                         continue
                     if not thought.over and (allows_prose or stream.finish == "length"):
                         yield Piece(finish=stream.finish)
-                end = prose_end(openings, text, sent, last)
-                if not allows_prose and (openings is None or text[:end].strip()):
-                    return
+                sent = len(self._prose)
+                end = finder.prose_end(text, sent, last) if finder else len(text)
                 if allows_prose:
+                    self._prose = text[:end]
                     yield Piece(content=text[sent:end])
-                sent = end
+                elif finder is None or text[:end].strip():
+                    return
 
-        found = read_calls(text[sent:], toolbox.tools) if openings else []
-        calls = [call for call in found if call.name in toolbox.names]
+        held = text[len(self._prose) :]
+        calls, prose = finder.split(held) if finder else ([], held)
         good = await asyncio.to_thread(list, filter(toolbox.accepts, calls)) if calls else []
+        if calls and (good or stream.finish != "length") and allows_prose:
+            self._prose += (prose := prose if self._prose else prose.lstrip())
+            yield Piece(content=prose)
         if good:
             yield self._calling(good if toolbox.choice.parallel else good[:1], stream.finish)
-        elif calls and stream.finish != "length" and await self._can_force(calls[0].name):
+        elif calls and stream.finish != "length":
             self._redo = (calls[0].name,)
-        elif allows_prose or (calls and stream.finish == "length"):
-            yield Piece(content=text[sent:], finish=stream.finish)
+        elif allows_prose or calls:
+            yield Piece(content=held, finish=stream.finish)
 
     async def _constrained(self) -> AsyncGenerator[Piece, None]:
         job, toolbox, calling = self._job, self._job.toolbox, bool(self._redo)
         vocabulary = self._service.prompter.vocabulary
-        thinking = self._thought.rewritten(vocabulary.escape)
-        written = (await asyncio.to_thread(vocabulary.encode, thinking))[0] if thinking else []
+        said = self._thought.rewritten(vocabulary.escape) + vocabulary.escape(
+            self._prose and f"{self._prose}\n"
+        )
+        written = (await asyncio.to_thread(vocabulary.encode, said))[0] if said else []
         written += toolbox.format.opening if calling else ()
         if len(written) >= job.max_tokens:
             self._route = self._route or await self._service.engine.route(job.routed_by)
             self._observe(Delta(self._route, [], "length"))
             self.tokens = job.max_tokens
             yield Piece(finish="length")
-        grammar = toolbox.grammar(self._redo) if calling else job.grammar
+        grammar = await asyncio.to_thread(toolbox.grammar, self._redo) if calling else job.grammar
         stream = TextStream(self._service.prompter.text, [] if calling else job.question.stops)
         async with aclosing(self._generate(stream, written, grammar)) as steps:
             async for text in steps:
                 yield Piece() if calling else Piece(content=text, finish=stream.finish)
-        if calls := [c for c in read_calls(stream.text, toolbox.tools) if isinstance(c.arguments, dict)]:
+        if calls := [c for c in read_calls(stream.text, toolbox.tools) if is_sendable(c)]:
             yield self._calling(calls[:1], "stop")
         yield Piece(content=stream.text, finish=stream.finish)
 
@@ -149,13 +156,6 @@ class Answer:
                 yield text
                 if stream.finish and not delta.finish:
                     return
-
-    async def _can_force(self, name: str) -> bool:
-        try:
-            await asyncio.to_thread(self._job.toolbox.grammar, (name,))
-        except InputError:
-            return False
-        return True
 
     def _calling(self, calls: list[Call], finish: str | None) -> Piece:
         whole = [ToolCall(call.name, json.dumps(call.arguments, ensure_ascii=False)) for call in calls]

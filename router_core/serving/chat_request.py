@@ -20,7 +20,7 @@ class ChatRequest(RequestBody):
             raise invalid("top_logprobs", "It needs logprobs to be true.")
         return Question(
             self.model,
-            [*map(_with_reasoning_content, self.messages)],
+            [*map(_for_templates, self.messages)],
             self.tools or [],
             self.choice_of_tools(),
             schema_of(self.response_format, "response_format"),
@@ -35,10 +35,12 @@ class RouteRequest(ChatRequest):
     model: str = Field(default=AUTO, max_length=256)
 
 
-def _with_reasoning_content(message: Json) -> Json:
-    """vLLM's clients send it as `reasoning`, and chat templates read `reasoning_content`."""
+def _for_templates(message: Json) -> Json:
+    """vLLM's clients send `reasoning`, which templates call `reasoning_content`. A result may be empty."""
     message = dict(message)
     thought = message.pop("reasoning", None)
     if (thought := message.pop("reasoning_content", None) or thought) and not isinstance(thought, str):
         raise invalid("messages", "A message's reasoning must be text.")
+    if message.get("content") in (None, []):
+        message["content"] = ""
     return message | {"reasoning_content": thought} if thought else message

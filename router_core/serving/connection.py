@@ -1,7 +1,6 @@
 """One request's connection, as plain ASGI: read its body, send its reply, and notice a hang-up."""
 
 import asyncio
-import json
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -54,8 +53,8 @@ class Connection:
     async def respond(self, response: Response) -> None:
         await response(self._request.scope, self._request.receive, self._send)
 
-    async def send_json(self, body: dict[str, Any]) -> None:
-        await self.respond(Response(json.dumps(body), media_type="application/json"))
+    async def send_json(self, body: str) -> None:
+        await self.respond(Response(body, media_type="application/json"))
 
     async def send_events(self, events: str, last: bool = False) -> None:
         if not self.streaming:

@@ -5,6 +5,7 @@ last, and frees both as soon as the client hangs up.
 """
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ class Endpoints:
         self._running, self._fingerprint = 0, service.bundle.fingerprint
         self._max_bytes = max(1 << 20, _BYTES_PER_TOKEN * service.context)
         prompter = service.prompter
-        self._grammars = Grammars(prompter)
+        self._grammars = Grammars(prompter, service.max_reply_tokens)
         self._other_options = OtherOptions(bool(prompter.config.thinking), options.ignored)
         # Large bodies have their own thread and tokenizer, so that small ones never wait for them.
         spare = Prompter(prompter.config, prompter.architecture, prompter.template)
@@ -97,7 +98,7 @@ class Endpoints:
 
         def read() -> tuple[RequestBody, Job]:
             request = kind.read(body)
-            self._other_options.check(request.model_extra or {})
+            self._other_options.check(request.other_options)
             if (question := request.question()).choices > self._max_requests:
                 raise invalid("n", f"At most {self._max_requests} replies are generated at once.")
             return request, make_job(question)
@@ -108,7 +109,7 @@ class Endpoints:
             if reply is None:
                 route = job.forced or await self._service.engine.route(job.routed_by)
                 found = {"object": "route", **asdict(route), "system_fingerprint": self._fingerprint}
-                await connection.send_json(found)
+                await connection.send_json(json.dumps(found))
             else:
                 with self._slots(job.question.choices - 1):
                     await Responder(self._service, self._metrics, connection, reply, started).run()

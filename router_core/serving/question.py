@@ -9,7 +9,7 @@ from router_core.inference.request import Sampling
 from router_core.serving.api_errors import ApiError, invalid, unsupported
 
 Json = dict[str, Any]
-_Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+_Stop = Annotated[str, StringConstraints(max_length=256)]
 _TokenId = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
 
 
@@ -77,14 +77,17 @@ class RequestBody(BaseModel):
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return [*filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or [])]
+
+    @property
+    def other_options(self) -> Json:
+        return (self.stream_options or {}) | (self.model_extra or {})
 
     def sampling(self, logprobs: bool) -> Sampling:
         penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
         return Sampling(
-            **self.model_dump(
-                include={"temperature", "top_p", "min_p", "seed", *penalties}, exclude_none=True
-            ),
+            **self.model_dump(include={"temperature", "top_p", "min_p", *penalties}, exclude_none=True),
+            seed=None if self.seed == -1 else self.seed,  # as in vLLM
             top_k=max(self.top_k or 0, 0),
             logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()} or None,
             logprobs=(self.top_logprobs or 0) if logprobs else None,

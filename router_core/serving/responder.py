@@ -1,6 +1,7 @@
 """Generate all choices of one reply, and send them as they grow or once they are whole."""
 
 import asyncio
+import json
 import time
 from contextlib import aclosing
 
@@ -33,8 +34,8 @@ class Responder:
             raise failures.exceptions[0] from None
         if reply.request.stream:
             await self._connection.send_events(reply.closing(), last=True)
-        else:
-            await self._connection.send_json(reply.whole())
+        else:  # with logprobs, the body can have many megabytes
+            await self._connection.send_json(await asyncio.to_thread(lambda: json.dumps(reply.whole())))
 
     async def _follow(self, number: int, answer: Answer) -> None:
         async with aclosing(answer.pieces()) as pieces:

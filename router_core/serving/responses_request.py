@@ -46,7 +46,8 @@ class ResponsesRequest(RequestBody):
 
 
 def _as_chat_tool(function: Json) -> Json:
-    fields = {key: value for key, value in function.items() if key != "type" and value is not None}
+    """Clients fill in every field of this API. The empty ones would only change the prompt."""
+    fields = {key: value for key, value in function.items() if key != "type" and value not in (None, False)}
     return {"type": "function", "function": fields}
 
 
@@ -73,7 +74,8 @@ def _messages(items: list[Json]) -> list[Json]:
             )
         elif kind != "message":
             raise unsupported(
-                "input", f"It has an item of type {kind!r}. Send messages, calls and their outputs."
+                "input",
+                f"It has an item of type {kind!r}. Send whole items, as with store set to false.",
             )
         elif open_reply and "content" not in open_reply and item.get("role") == "assistant":
             open_reply["content"] = _text(item.get("content"))

@@ -1,17 +1,20 @@
 """The tools of one request: which may be called, and the grammars that force a call."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from router_core.backbone.prompts import Prompter
 from router_core.data.calls import Call
 from router_core.errors import InputError
 from router_core.inference.grammar import Grammar, Grammars
+from router_core.inference.schemas import in_declared_order, moved, without_value_rules
 from router_core.serving.api_errors import blaming, invalid
+from router_core.serving.call_finder import CallFinder
 from router_core.serving.question import Json, ToolChoice, function_of
-from router_core.serving.reply_parser import call_openings
 
+_CLOSED = {"type": "object", "additionalProperties": False}
 _PROBE = re.compile(r'\{\s*"name":\s*"probe",\s*"(arguments|parameters)"')
 
 
@@ -54,7 +57,7 @@ class Toolbox:
         self.must_call = choice.mode in ("required", "named")
         if self.must_call and not self.names:
             raise invalid("tool_choice", "It asks for a call, but there are no tools.")
-        self.openings = call_openings(self.names) if self.names else None
+        self.finder = CallFinder(tools, self.names) if self.names else None
         self._compiled: dict[tuple[str, ...], Grammar] = {}
         with blaming("tools"):  # now, so that a bad schema is refused before any reply starts
             for name in filter(self._is_strict, self.names):
@@ -63,53 +66,55 @@ class Toolbox:
                 self.grammar(self.names)
 
     def grammar(self, names: tuple[str, ...]) -> Grammar:
-        """For one call to one of these tools. A tool that is not `strict` may have any keywords."""
+        """For one call to one of these tools."""
         if names not in self._compiled:
             key, definitions, calls = self.format.arguments_key, {}, []
             for number, name in enumerate(names):
                 place = f"#/$defs/tool{number}"
-                definitions[f"tool{number}"] = _moved(self._parameters(name), place)
+                definitions[f"tool{number}"] = moved(self._enforceable(name), place)
                 properties = {"name": {"const": name}, key: {"$ref": place}}
-                calls.append(_closed({"properties": properties, "required": ["name", key]}))
+                calls.append(_CLOSED | {"properties": properties, "required": ["name", key]})
             schema = {"$defs": definitions, "anyOf": calls}
             self._compiled[names] = self._grammars.compile(schema, not all(map(self._is_strict, names)))
         return self._compiled[names]
 
     def accepts(self, call: Call) -> bool:
         """Whether a call that was written freely can be sent as it is."""
-        if not isinstance(call.arguments, dict):
+        if not is_sendable(call):
             return False
         if not self.must_call and not self._is_strict(call.name):
             return True
-        declared = self._parameters(call.name)["properties"]
-        in_order = {key: call.arguments[key] for key in [*declared, *call.arguments] if key in call.arguments}
-        return self.grammar((call.name,)).accepts({"name": call.name, self.format.arguments_key: in_order})
+        arguments = in_declared_order(call.arguments, self._parameters(call.name))
+        return self.grammar((call.name,)).accepts({"name": call.name, self.format.arguments_key: arguments})
 
     def _is_strict(self, name: str) -> bool:
         return self._functions[name].get("strict") is True
 
+    def _enforceable(self, name: str) -> Json:
+        """Of a tool that is not `strict`, as much of its schema is enforced as can be."""
+        schema = self._parameters(name)
+        if self._is_strict(name):
+            return schema
+        for attempt in (schema, without_value_rules(schema)):
+            with suppress(InputError):
+                self._grammars.compile(attempt, lenient=True)
+                return attempt
+        return {"type": "object"}
+
     def _parameters(self, name: str) -> Json:
-        """If the schema lists its arguments, no others are added, unless it allows them."""
+        """If the schema lists all its arguments, no others are added, unless it allows them."""
         schema = self._functions[name].get("parameters") or {"properties": {}}
-        if "properties" not in schema or schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
-            return {"type": "object", "properties": {}} | schema
-        return _closed(schema)
+        listed, required = schema.get("properties"), schema.get("required")
+        complete = isinstance(listed, dict) and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+        if complete and isinstance(required, list):
+            complete = all(str(key) in schema["properties"] for key in required)
+        return (_CLOSED if complete else {"type": "object"}) | schema
 
 
-def _closed(schema: Json) -> Json:
-    return {"type": "object", "properties": {}, "additionalProperties": False} | schema
-
-
-def _moved(schema: Any, place: str) -> Any:
-    """With its references corrected for a new place inside another schema."""
-    if isinstance(schema, list):
-        return [_moved(item, place) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, place) for key, value in schema.items()}
-    for key in ("$id", "$schema"):
-        if isinstance(moved.get(key), str):
-            del moved[key]
-    if isinstance(target := moved.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-        moved["$ref"] = place + target[1:]
-    return moved
+def is_sendable(call: Call) -> bool:
+    """Python reads NaN and 1e999, but a client's JSON parser may not."""
+    try:
+        json.dumps(call.arguments, allow_nan=False)
+    except ValueError:
+        return False
+    return isinstance(call.arguments, dict)

@@ -8,6 +8,10 @@ from router_core.serving.api_errors import unsupported
 
 logger = logging.getLogger(__name__)
 
+_OF_ONE_API = [
+    *("logprobs", "max_completion_tokens", "max_tokens", "messages", "n", "response_format"),
+    *("include", "input", "instructions", "max_output_tokens", "text", "truncation"),
+]
 # Each with the values that ask for nothing. Those are accepted, as is null.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # OpenAI's
@@ -31,16 +35,28 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["bad_words", "documents", "logprob_token_ids", "stop_token_ids"], ([],)),
     **dict.fromkeys(["min_tokens", "priority"], (0,)),
     **dict.fromkeys(["best_of", "length_penalty"], (1,)),
-    "chat_template_kwargs": ({},),
+    **dict.fromkeys(["chat_template_kwargs", "kv_transfer_params", "vllm_xargs"], ({},)),
+    "continuous_usage_stats": (False,),
+    "spaces_between_special_tokens": (True,),
+    **dict.fromkeys(_OF_ONE_API, ()),
+    "n": (1,),
+    "logprobs": (False,),
 }
-# Labels and hints about speed. No reply depends on them.
+# Labels and hints. No reply's text depends on them.
 _HARMLESS = {
     *("cache_salt", "metadata", "prediction", "request_id", "safety_identifier", "session_id", "user"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *(
+        "include_obfuscation",
+        "include_usage",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+    ),
 }
 _THINKING = "Whether experts think is set when they are trained."
 _STATELESS = "Nothing is stored, so send the whole conversation each time."
 _ADVICE = {
+    **dict.fromkeys(_OF_ONE_API, "Only one of /v1/chat/completions and /v1/responses has it."),
     **dict.fromkeys(["reasoning", "reasoning_effort", "chat_template_kwargs"], _THINKING),
     **dict.fromkeys(["background", "conversation", "previous_response_id", "store"], _STATELESS),
     **dict.fromkeys(["functions", "function_call"], "Use tools and tool_choice."),
@@ -65,6 +81,8 @@ class OtherOptions:
         for name, value in options.items():
             if value is None or name in self._silent:
                 continue
+            if isinstance(value, dict):
+                value = {key: item for key, item in value.items() if item is not None}
             if name in self._accepted:
                 if value not in self._accepted[name]:
                     raise unsupported(name, _ADVICE.get(name, ""))

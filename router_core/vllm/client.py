@@ -1,7 +1,7 @@
 """A client for vLLM's HTTP API. Prompts are sent as token ids, so vLLM never templates or tokenizes them."""
 
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ from router_core.experts.files import adapter_digest
 from router_core.inference.request import Finish, GenerationRequest, Logprobs
 
 # llguidance, as in the embedded engine. vLLM's default enforces fewer keywords, and keeps the first backend
-# that it chose for all later schemas.
-SCHEMA_FLAGS = ["--structured-outputs-config", '{"backend":"guidance"}']
+# that it chose for all later schemas. With a reasoning parser, it would wait for the end of a thought.
+SCHEMA_FLAGS = ["--structured-outputs-config", '{"backend":"guidance","enable_in_reasoning":true}']
 
 
 class UnknownModel(EngineError):
@@ -82,10 +82,10 @@ class VllmClient(httpx.AsyncClient):
             async with self.stream("POST", "/v1/completions", json=body) as response:
                 await _check(response)
                 finish = None
-                async for line in response.aiter_lines():
-                    if not line.startswith("data: {"):
+                async for line in _lines(response):
+                    if not line.startswith(b"data: {"):
                         continue
-                    event = json.loads(line.removeprefix("data: "))
+                    event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
                         raise EngineError(f"vLLM failed: {event['error']}")
                     for choice in event["choices"]:
@@ -107,6 +107,15 @@ class VllmClient(httpx.AsyncClient):
             raise _unreachable(error) from None
         await _check(response)
         return response
+
+
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """httpx's own lines also end at characters such as U+2028, which a reply may contain."""
+    rest = b""
+    async for chunk in response.aiter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            yield line
 
 
 def _logprobs(choice: dict[str, Any], count: int | None) -> list[Logprobs]:

@@ -9,7 +9,7 @@ import shutil
 import socket
 import subprocess
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,7 +33,11 @@ _USE_UPSTREAM = "Use --upstream URL to serve the bundle on an unmodified vLLM."
 class PluginEngine(asyncio.DatagramProtocol):
     """vLLM's reply has no field for a route, so the worker sends it here, with the request's ticket (id)."""
 
-    def __init__(self, bundle: Bundle, client: VllmClient, stops: list[int], context: int) -> None:
+    def __init__(
+        self, bundle: Bundle, client: VllmClient, stops: list[int], context: int, max_long: int
+    ) -> None:
+        """vLLM reads `max_long` long prompts at once. More would fill its steps, and admit no other."""
+        self._long_prefills = asyncio.Semaphore(max_long)
         self._bundle, self._client, self._stops, self.context = bundle, client, stops, context
         self._waiting: dict[str, asyncio.Future[tuple[Route, bool]]] = {}
 
@@ -48,8 +52,11 @@ class PluginEngine(asyncio.DatagramProtocol):
             return (await anext(deltas))[0].route
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._attempt(job)) as deltas:
+        async with AsyncExitStack() as prefilling, aclosing(self._attempt(job)) as deltas:
+            if job.long:
+                await prefilling.enter_async_context(self._long_prefills)
             async for delta, valid in deltas:
+                await prefilling.aclose()
                 if not valid:
                     break
                 yield delta
@@ -114,6 +121,8 @@ async def plugin_engine(
 
     vLLM reads at least `step_tokens` in one step.
     """
+    step_tokens = max(step_tokens, prompter.config.batch_tokens, 2 * prompter.max_tokens)
+    max_long = step_tokens // prompter.max_tokens - 1
     with TemporaryDirectory(prefix="funnel-router-") as folder:
         # Copy this package, so that vLLM's path gets none of the other packages in this environment.
         shutil.copytree(Path(__file__).parents[1], Path(folder) / "router_core")
@@ -126,7 +135,7 @@ async def plugin_engine(
             "--enforce-eager",  # CUDA graph replay skips hooks
             "--no-enable-prefix-caching",  # the route is not in the cache key
             "--enable-chunked-prefill",
-            *("--max-num-batched-tokens", str(max(step_tokens, prompter.config.batch_tokens))),
+            *("--max-num-batched-tokens", str(step_tokens)),
             *SCHEMA_FLAGS,
         ]
         # A long prompt must leave room in each step for others. vLLM refuses a threshold above its context.
@@ -137,7 +146,7 @@ async def plugin_engine(
         async with vllm_server(config, prompter.config, None, flags, environment) as client:
             context = (await client.models())[0]["max_model_len"]
             transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
-                lambda: PluginEngine(bundle, client, prompter.stops, context),
+                lambda: PluginEngine(bundle, client, prompter.stops, context, max_long),
                 local_addr=reports,
                 family=socket.AF_UNIX,
             )

@@ -1,12 +1,8 @@
-"""Split a growing reply into thinking, text and calls. Text that may turn out to be a tag is held back."""
+"""Take the thinking off a growing reply. Text that may turn out to be a tag is held back."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import regex
+from collections.abc import Callable
 
 _CLOSING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
-_CALL_KEYS = "name|type|id|function|function_call|tool_calls|arguments|parameters"
 
 
 class Thought:
@@ -43,20 +39,3 @@ class Thought:
         if self._opening is None:
             return ""
         return f"{self._opening}{escape(self._text)}\n{self._closing}\n\n"
-
-
-def call_openings(names: Sequence[str]) -> Any:
-    """A pattern for the places where `read_calls` may find a call to one of these tools."""
-    name = "|".join(map(regex.escape, names))
-    tagged = r"<tool_call>|<functioncall>|<function=|\[TOOL_CALLS\]|<\uff5ctool"
-    as_json = rf'(?:\[\s*)?\{{\s*"(?:{_CALL_KEYS})"'
-    as_python = rf"\[\s*(?:{name})\("
-    # Mistral's and DeepSeek's formats, once their special tokens are gone.
-    by_name = rf"(?:function)?(?:{name})(?:[A-Za-z0-9]{{9}})?(?:\{{|\s*```|\[ARGS\]|\[CALL_ID\])"
-    return regex.compile(rf"\s*+(?:{tagged}|(?:```(?:json)?\s*)?(?:{as_json}|{as_python})|{by_name})")
-
-
-def prose_end(openings: Any, text: str, start: int, last: bool) -> int:
-    """Where a call begins, or may yet begin, at or after `start`."""
-    found = openings.search(text, start, partial=not last) if openings else None
-    return found.start() if found else len(text)
