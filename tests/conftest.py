@@ -1,3 +1,4 @@
+import logging
 import os
 import secrets
 import shutil
@@ -43,6 +44,12 @@ def pytest_unconfigure():
 def own_import_path(monkeypatch):
     """Loading a user's scorer adds its folder to the path, where it could hide a later test's file."""
     monkeypatch.setattr(sys, "path", [*sys.path])
+
+
+@pytest.fixture(autouse=True)
+def own_log_level():
+    """A command or a flow turns on INFO for good, and a later test would find those lines in its log."""
+    logging.getLogger("router_core").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -96,7 +96,7 @@ def test_a_quotation_keeps_its_quotes(tmp_path, caplog, column):
     quotes = ['"To be, or not to be."', '"[Aside] Words."']
     rows = [{"question": "What does he say?", column: text} for text in quotes]
     assert answers(load_rows(tmp_path, rows, unwrap=True)) == [text[1:-1] for text in quotes]
-    assert answers(load_rows(tmp_path, rows, unwrap=False)) == quotes and "WARNING" not in caplog.text
+    assert answers(load_rows(tmp_path, rows, unwrap=False)) == quotes and not caplog.text
     assert answers(load_everywhere(tmp_path, rows)) == quotes and "--unwrap" in caplog.text
 
 

@@ -35,7 +35,7 @@ def test_a_bundle_is_relocatable_json_and_safetensors_without_training_text(trai
     content = b"".join(path.read_bytes() for path in files)
     assert str(trained).encode() not in content
     assert not any(row["question"].encode() in content for row in DEMO_ROWS)
-    assert manifest(copy)["format_version"] == 1  # without a trunk, the first release reads it too
+    assert manifest(copy)["format_version"] == 2  # the first release would render its chats differently
     assert [(e["id"], e["rank"], e["layers"]) for e in manifest(copy)["experts"]] == [
         (f"c{c}", 16, [2, 3]) for c in range(3)
     ]

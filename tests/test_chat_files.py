@@ -353,7 +353,7 @@ def test_harmony_channels_give_thinking_calls_and_answers(tmp_path):
 def test_a_response_column_beside_whole_chats_is_not_their_reply(tmp_path, caplog, other):
     chats = [[ASK, DONE], [SUM, bot("144")], [ASK, DONE, user("Thanks!")]]
     rows = [{"messages": chat, "response": other} for chat in chats]
-    assert answers(load_rows(tmp_path, rows[:2])) == ["Done.", "144"] and "WARNING" not in caplog.text
+    assert answers(load_rows(tmp_path, rows[:2])) == ["Done.", "144"] and not caplog.text
     assert answers(load_everywhere(tmp_path, rows)) == ["Done.", "144", "Done."]
     assert "--column answer=response" in caplog.text
 
@@ -361,9 +361,7 @@ def test_a_response_column_beside_whole_chats_is_not_their_reply(tmp_path, caplo
 def test_a_response_column_completes_the_chats_that_lack_a_reply(tmp_path, caplog):
     rows = [{"messages": [SUM], "response": "144"}]
     rows += [{"messages": [ASK, DONE], "response": response} for response in (None, "Done.")]
-    assert (
-        answers(load_everywhere(tmp_path, rows)) == ["144", "Done.", "Done."] and "WARNING" not in caplog.text
-    )
+    assert answers(load_everywhere(tmp_path, rows)) == ["144", "Done.", "Done."] and not caplog.text
     rows = [rows[0], rows[0], {"messages": [ASK, DONE], "response": "Booked."}]
     assert answers(load_rows(tmp_path, rows)) == ["144", "144", "Done."]
     assert "not after the 1 that" in caplog.text

@@ -92,7 +92,7 @@ def test_the_judge_sees_only_input_answer_and_reference_and_no_function_call(fir
     assert {tuple(data) for data in asked} == {("input", "answer", "reference")}
     assert sorted(tuple(data.values()) for data in asked) == sorted(expected)
     scorers = values(workspace, "SELECT DISTINCT format, scorer FROM answers JOIN samples USING (sample_id)")
-    assert set(scorers) == {("call", "endpoint"), ("mcq", "judge"), ("qa", "judge")}
+    assert set(scorers) == {("call", "call"), ("mcq", "judge"), ("qa", "judge")}
 
 
 def test_a_failed_verdict_is_shown_and_is_not_wrong(first):

@@ -240,10 +240,7 @@ def test_an_odd_mark_is_a_malformed_row(tmp_path, column):
 @pytest.mark.parametrize(("column", "marks"), [("label", (0, 1, 2, 1, 0, 2)), ("weight", (0, 75))])
 def test_a_column_that_may_still_be_a_flag_is_warned_about(tmp_path, caplog, column, marks):
     rows = marked(column, marks)
-    assert (
-        len(load_rows(tmp_path, rows, columns={"keep": None}).samples) == len(rows)
-        and "WARNING" not in caplog.text
-    )
+    assert len(load_rows(tmp_path, rows, columns={"keep": None}).samples) == len(rows) and not caplog.text
     assert len(load_rows(tmp_path, rows).samples) == len(rows) and f"--column keep={column}" in caplog.text
     assert "Say 0." not in answers(load_rows(tmp_path, rows, columns={"keep": column}, max_bad_rows=0.5))
 

@@ -22,6 +22,7 @@ from released import (
 )
 
 from flows.export import export
+from router_core.bundle.folder import Bundle
 
 pytestmark = pytest.mark.usefixtures("unpacked")
 
@@ -134,6 +135,7 @@ def test_export_gives_the_same_bundles(release):
         export(f"again-{name}", "workspace", **cell)
         then = weights(f"bundles/{name}")
         assert then and then.items() <= weights(f"again-{name}").items(), name
+        assert Bundle.open(f"again-{name}").manifest.format_version == 1  # so that release can still read it
 
 
 def test_gc_removes_only_what_no_latest_execution_needs(release, cli):
