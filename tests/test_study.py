@@ -1,6 +1,7 @@
 """One whole study, seen through SQL."""
 
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -47,6 +48,12 @@ def workspace(tmp_path_factory, tiny, prefect_api):
             "regimes": ["plugin", "all_layers"],
             "baselines": ["base", "majority", "by_source", "multi_task", "multi_task_equal_compute"],
         },
+    )
+    quiz = folder / "quiz.jsonl"  # its open questions get prose for answers, which chrF scores
+    quiz.write_text(
+        re.sub(
+            r'"answer": "(\d+)"', r'"answer": "Count on: \1 comes next, as you will see"', quiz.read_text()
+        )
     )
     study(StudyConfig.parse(config), str(folder / "workspace"))
     return folder / "workspace"
@@ -146,18 +153,17 @@ def test_scores_are_means_of_test_answers_and_never_mix_chrf_with_accuracy(works
     answers = rows(workspace, "SELECT a.*, source, split FROM answers a JOIN samples USING (run, sample_id)")
     scores = rows(workspace, "FROM scores")
     assert {answer["split"] for answer in answers} == {"test"}
-    assert {row["scorer"] for row in scores} == {"endpoint", "choice", "chrf", "accuracy"}
+    assert {row["scorer"] for row in scores} == {"call", "endpoint", "choice", "chrf", "accuracy"}
     assert {row["source"] for row in scores} == {"calls", "quiz", "overall"}
     assert {row["score"] for row in scores if (row["system"], row["scorer"]) == ("majority", "choice")} == {1}
     same = ("system", "partition_id", "layer", "k", "regime")
-    for row in scores:
+    for row in (row for row in scores if row["scorer"] != "endpoint"):  # no row has it as its main score
         own = [
             answer["score"]
             for answer in answers
             if all(answer[key] == row[key] for key in same)
             and row["source"] in ("overall", answer["source"])
-            and answer["scorer"]
-            in (["endpoint", "choice"] if row["scorer"] == "accuracy" else [row["scorer"]])
+            and answer["scorer"] in (["call", "choice"] if row["scorer"] == "accuracy" else [row["scorer"]])
         ]
         assert (row["n"], row["score"]) == (len(own), pytest.approx(np.mean(own)))
         assert row["ci_low"] - 1e-9 <= row["score"] <= row["ci_high"] + 1e-9
