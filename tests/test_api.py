@@ -47,7 +47,7 @@ SCHEMAS = [
     {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
     {"type": "string", "minLength": 2, "maxLength": 6},
     {"anyOf": [{"type": "null"}, {"type": "number", "minimum": 0, "maximum": 1}]},
-    {"type": "string", "format": "date"},
+    {"type": "string", "format": "ipv4"},
     {"$defs": {"n": {"const": 1}}, "type": "array", "prefixItems": [{"$ref": "#/$defs/n"}], "items": False},
     CITY | {"additionalProperties": False},
     {"type": "object"},
