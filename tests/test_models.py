@@ -71,3 +71,12 @@ def test_a_gated_model_asks_for_a_token(monkeypatch):
     monkeypatch.setattr("router_core.backbone.resolve.hf_hub_download", refuse)
     with pytest.raises(InputError, match="Accept its terms on the Hub, then set HF_TOKEN"):
         backbone_of("org/model")
+
+
+def test_the_output_layer_gets_contiguous_states(tiny):
+    model, seen = backbone_of(tiny("llama")).model, []
+    with model.lm_head.register_forward_hook(
+        lambda _, inputs, output: seen.append(inputs[0].is_contiguous())
+    ):
+        model(input_ids=torch.ones(3, 5, dtype=torch.long), logits_to_keep=1)
+    assert seen == [True]

@@ -84,6 +84,8 @@ def load_backbone(config: BackboneConfig, template: Template | None = None) -> B
     if architecture.causal:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the fused kernel does not support soft-capping
+        # transformers passes a slice of the states, which a CPU multiplies up to 400 times more slowly.
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         # Use plain greedy decoding: a model's own sampling settings and penalties would distort comparisons.
         model.generation_config = GenerationConfig(
             do_sample=False,
