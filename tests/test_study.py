@@ -49,10 +49,10 @@ def workspace(tmp_path_factory, tiny, prefect_api):
             "baselines": ["base", "majority", "by_source", "multi_task", "multi_task_equal_compute"],
         },
     )
-    quiz = folder / "quiz.jsonl"  # its open questions get prose for answers, which chrF scores
+    quiz = folder / "quiz.jsonl"  # most open questions get prose for answers, which chrF scores
     quiz.write_text(
         re.sub(
-            r'"answer": "(\d+)"', r'"answer": "Count on: \1 comes next, as you will see"', quiz.read_text()
+            r'"answer": "(\d\d)"', r'"answer": "Count on: \1 comes next, as you will see"', quiz.read_text()
         )
     )
     study(StudyConfig.parse(config), str(folder / "workspace"))

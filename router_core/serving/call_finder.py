@@ -40,7 +40,8 @@ class CallFinder:
 
     def split(self, text: str) -> tuple[list[Call], str]:
         """The calls in a text, and all else that it says."""
-        calls, prose, position = [], [], 0
+        calls: list[Call] = []
+        prose, position = [], 0
         for start, end, found in call_places(text, self._tools, strict=True):
             if own := [call for call in found if call.name in self._names]:
                 wrapping = self._wrapping.match(text, position, start)
@@ -50,10 +51,10 @@ class CallFinder:
                     position = _CLOSINGS.match(text, fence.end()).end()
         return calls, "".join([*prose, text[position:]]).rstrip()
 
-    def _record_end(self, text: str, opening: "regex.Match[str]") -> int | None:
-        """Where the object ends, if it is complete and holds no call."""
+    def _record_end(self, text: str, opening: "regex.Match[str]") -> int:
+        """Where the object ends, if it is complete and holds no call. Otherwise 0."""
         with suppress(ValueError, RecursionError):
             end = json.JSONDecoder().raw_decode(text, opening.start("object"))[1]
             if not self.split(text[opening.start() : end])[0]:
                 return end
-        return None
+        return 0
