@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from tiny import CAUSAL, DEMO_ROWS, DEPTH, SMOLLM, backbone_of, reference_model
 from torch.nn.utils.rnn import pad_sequence
 
 from router_core import Sample
+from router_core.backbone.attention import Attention
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch, TokenStates
@@ -42,9 +44,9 @@ def assert_near(actual, expected):
     assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2e-4
 
 
-def check_against_transformers(model, layers, padded, span):
+def check_against_transformers(model, layers, padded, span, samples=SAMPLES):
     backbone = backbone_of(model, span=span)
-    prompts = [backbone.prompter.question(sample) for sample in SAMPLES]
+    prompts = [backbone.prompter.question(sample) for sample in samples]
     found = read_states(backbone, prompts, layers)
     expected = list(plain_outputs(reference_model(model, backbone.architecture.causal), prompts, padded))
     for layer in layers:
@@ -62,6 +64,56 @@ def check_against_transformers(model, layers, padded, span):
 def test_states_and_pooling_equal_plain_transformers(tiny, family, padded, span):
     check_against_transformers(tiny(family), [0, 1, 2], padded, span)
     check_against_transformers(tiny(family), [2], padded, span)  # blocks 0 and 1 now use the fused kernel
+
+
+def turns_of_two_chats():
+    """Every turn of two chats that share a long system turn. One turn comes twice."""
+    system = {"role": "system", "content": " ".join(row["question"] for row in DEMO_ROWS[:40:5])}
+    samples = []
+    for rows in (DEMO_ROWS[100:104], DEMO_ROWS[500:503]):
+        history = [system]
+        for row in rows:
+            samples.append(Sample(row["question"], "a", history=history))
+            history = samples[-1].turns
+    return [*samples[::-1], samples[1]]
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_turns_that_share_long_prefixes_equal_plain_transformers(tiny, family):
+    check_against_transformers(tiny(family), [0, 2], False, "user", turns_of_two_chats())
+
+
+def test_a_conversation_is_computed_once_even_in_attention(tiny, monkeypatch):
+    backbone, queries, attend = backbone_of(tiny("llama"), batch_tokens=800), [], Attention.__call__
+    prompts = [backbone.prompter.question(sample) for sample in turns_of_two_chats()]
+
+    def counted(attention, q, *others):
+        queries.append(q.shape[0] * q.shape[2])
+        return attend(attention, q, *others)
+
+    monkeypatch.setattr(Attention, "__call__", counted)
+    read_states(backbone, prompts, [0])
+    assert sum(len(prompt.ids) for prompt in prompts) > 800
+    assert sum(queries) == len({tuple(p.ids[: n + 1]) for p in prompts for n in range(len(p.ids))})
+
+
+def test_sharing_a_long_prefix_gives_the_same_gradients(tiny):
+    backbone = backbone_of(tiny("llama"))
+    sequences = [backbone.prompter.question(sample).ids for sample in turns_of_two_chats()]
+    weight = backbone.blocks[0].self_attn.k_proj.weight
+
+    def gradient(packing):
+        with backbone.packed():
+            logits = backbone.model(**packing.model_inputs()).logits
+        return torch.autograd.grad(logits.square().mean(), weight)[0]
+
+    packing = backbone.pack(sequences)
+    weight.requires_grad_(True)
+    try:
+        assert packing.owned
+        assert_near(gradient(packing), gradient(replace(packing, owned=None)))
+    finally:
+        weight.requires_grad_(False)
 
 
 @pytest.mark.parametrize(("padded", "span"), [(False, "user"), (True, "all")])

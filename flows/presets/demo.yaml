@@ -11,3 +11,4 @@ experts:
   representations: [funnel]
   baselines: [base]
   steps: 10
+  dropout: 0  # training ends before a row repeats, and drawing the masks takes a fifth of a step on a CPU

@@ -10,9 +10,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from router_core.backbone.attention import Attention
+from router_core.backbone.batching import LONG_PREFIX
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Packing:
     owners: Tensor  # [N]: for each slot, one of its positions in the flattened [B, T]
     real: Tensor  # [B, T]: false at padding
     causal: bool
+    owned: list[range] | None = None
+    """If long prefixes are shared: the positions of each sequence that no earlier sequence has."""
     record: bool = False
     """Whether attention should fill in `received`. Hooks turn it on for individual blocks."""
     received: Tensor = field(init=False)  # [B, T]: the attention that each token receives (eq. 5 and 6)
@@ -35,9 +39,9 @@ class Packing:
         longest = max(map(len, sequences))
         children: dict[tuple[int, int], int] = {}
         tokens: list[int] = []
-        owners, paths = [], []
+        owners, paths, owned = [], [], []
         for row, sequence in enumerate(sequences):
-            slot, path = -1, []
+            slot, path, earlier = -1, [], len(tokens)
             for position, token in enumerate(sequence):
                 slot = children.setdefault((slot, token), len(tokens))
                 if slot == len(tokens):
@@ -45,9 +49,14 @@ class Packing:
                     owners.append(row * longest + position)
                 path.append(slot)
             paths.append(path)
+            owned.append(range(len(sequence) - (len(tokens) - earlier), len(sequence)))
         slots, places = _pad(paths, -1, device), torch.tensor(owners, device=device)
         input_ids = torch.tensor([tokens], device=device)
-        return cls(input_ids, (places % longest)[None], slots.clamp(min=0), places, slots >= 0, causal=True)
+        long = sum(own.start for own in owned) > LONG_PREFIX * len(owned)
+        positions = (places % longest)[None]
+        return cls(
+            input_ids, positions, slots.clamp(min=0), places, slots >= 0, True, owned if long else None
+        )
 
     @classmethod
     def padded(cls, sequences: Sequence[list[int]], pad_id: int, device: torch.device) -> Self:
@@ -65,6 +74,8 @@ class Packing:
         }
 
     def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.owned:
+            return self._attend_once(self.owned, attention, q, k, v)
         q, k, v = (self._spread(part.transpose(1, 2)).transpose(1, 2) for part in (q, k, v))
         # Padding is on the right, so causal attention never sees it.
         real = None if self.causal else self.real
@@ -73,6 +84,24 @@ class Packing:
             self.received = torch.einsum("bq,bqk->bk", queries, attention.weights(q, k, real).mean(dim=1))
         by_slot = attention(q, k, v, real).transpose(1, 2).flatten(0, 1).index_select(0, self.owners)
         return by_slot.unflatten(0, self.input_ids.shape)
+
+    def _attend_once(
+        self, owned: list[range], attention: Attention, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        """Sequence by sequence, with only the queries that it owns. Padded, each would repeat its prefix."""
+        outputs, weights = [], []
+        for slots, own, queries in zip(self.slots, owned, q.split([*map(len, owned)], dim=2), strict=True):
+            if own:
+                keys, values = (part.index_select(2, slots[: own.stop]) for part in (k, v))
+                outputs.append(attention(queries, keys, values))
+                if self.record:
+                    by_query = attention.weights(queries, keys)[0].mean(dim=0)
+                    weights.append(F.pad(by_query, (0, len(slots) - own.stop)))
+        if self.record:
+            shares = self.real / self.real.sum(dim=1, keepdim=True)
+            by_slot = shares.new_zeros(len(owned), q.shape[2]).scatter_add(1, self.slots, shares)
+            self.received = by_slot @ torch.cat(weights)
+        return torch.cat(outputs, dim=2).transpose(1, 2)
 
     def _spread(self, values: Tensor) -> Tensor:
         """Unpack values from the model's [rows, tokens, ...] layout to [B, T, ...]."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from router_core.backbone.batching import batches_by_length
+from router_core.backbone.batching import batches_by_length, batches_by_prefix, share_long_prefixes
 from router_core.backbone.model import Backbone
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompt
@@ -38,10 +38,13 @@ def read_states(
     `advance` is called with the size of each finished batch.
     """
     found: dict[int, dict[int, TokenStates]] = {layer: {} for layer in layers}
-    for batch in batches_by_length(
-        [len(prompt.ids) for prompt in prompts], batch_tokens or backbone.config.batch_tokens
+    sequences, budget = [prompt.ids for prompt in prompts], batch_tokens or backbone.config.batch_tokens
+    for batch in (
+        batches_by_prefix(sequences, budget)
+        if backbone.architecture.causal and share_long_prefixes(sequences)
+        else batches_by_length(list(map(len, sequences)), budget)
     ):
-        packing = backbone.pack([prompts[index].ids for index in batch])
+        packing = backbone.pack([sequences[index] for index in batch])
         slots = packing.slots.cpu()
         for layer, layer_output in _run(backbone, packing, layers).items():
             for row, index in enumerate(batch):

@@ -4,15 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from router_core.backbone.batching import batches_by_prefix
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.replies import WrittenReply, reply_tokens, write_reply
 from router_core.backbone.tokenizing import tokens_between
 from router_core.data.conversations import conversations_of
-from router_core.data.prefixes import shared_length
 from router_core.data.sample import Sample
-
-_ATTENTION_SHARE = 1 / 8  # of a token's memory. Attention needs it for each sequence, even in a shared prefix
 
 
 @dataclass(frozen=True)
@@ -81,14 +79,5 @@ def in_parts(batch: Sequence[Example], size: int, max_tokens: int) -> Iterator[l
     if len(batch) <= size and sum(len(example.ids) for example in batch) <= max_tokens:
         yield list(batch)
         return
-    part: list[Example] = []
-    slots = 0
-    for example in sorted(batch, key=lambda e: e.ids):  # neighbours share the longest prefixes
-        added = len(example.ids) - (shared_length(part[-1].ids, example.ids) if part else 0)
-        padded = (len(part) + 1) * max(len(e.ids) for e in (*part, example))
-        if part and (len(part) == size or slots + added + _ATTENTION_SHARE * padded > max_tokens):
-            yield part
-            part, slots, added = [], 0, len(example.ids)
-        part.append(example)
-        slots += added
-    yield part
+    for part in batches_by_prefix([example.ids for example in batch], max_tokens, size):
+        yield [batch[index] for index in part]
