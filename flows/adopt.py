@@ -60,7 +60,14 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
 
         fallback, artifact = ids[head.fallback(run.workspace)], head.artifact(run.workspace)
         router = BundleRouter(
-            config.backbone, config.encoder, artifact, name, head.vectors.layer, ids, fallback
+            config.backbone,
+            config.encoder,
+            artifact,
+            name,
+            head.vectors.layer,
+            ids,
+            fallback,
+            turns=config.turns,
         )
         experts = [
             BundleExpert(i, adapter.name, adapter.artifact(run.workspace)) for i, adapter in imported.items()

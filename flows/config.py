@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from router_core.backbone.config import BackboneConfig
+from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.data.source import SourceConfig
 from router_core.data.units import SplitRule
 from router_core.endpoint.config import EndpointConfig
@@ -71,7 +72,12 @@ class StudyConfig(Settings):
     @property
     def resolved_routing(self) -> RoutingConfig:
         distance = self.routing.distance or ("combined" if self.experts.recipe == "shared" else "novelty")
-        return self.routing.model_copy(update={"fallback": self.fallback, "distance": distance})
+        update = {"fallback": self.fallback, "distance": distance, "turns": self.turns}
+        return self.routing.model_copy(update=update)
+
+    @property
+    def turns(self) -> int:
+        return self.routing.turns or (DEFAULT_TURNS if self.backbone.span == "user" else 1)
 
     @property
     def distils_encoder(self) -> bool:
@@ -121,6 +127,8 @@ class StudyConfig(Settings):
                 )
         if self.routing.fallback == "trunk" and self.experts.recipe != "shared":
             raise ValueError("routing.fallback is trunk, but only `experts.recipe: shared` trains one.")
+        if self.turns > 1 and self.backbone.span == "all":
+            raise ValueError("routing.turns needs `backbone.span: user`. With `all`, every turn is pooled.")
         if self.layers == "auto" and self.representations == ["encoder"]:
             raise ValueError("layers is auto, but the encoder, the only representation, has no layer.")
         return self

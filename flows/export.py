@@ -89,7 +89,7 @@ def export(
     first_block = Placement(selected["regime"], selected["layer"]).first_block
     trunk = Trunk(expert=TRUNK, first_branch_block=first_block) if TRUNK in adapters else None
     router = BundleRouter(
-        config.backbone, config.encoder, head, name, routing_layer, clusters, fallback, trunk
+        config.backbone, config.encoder, head, name, routing_layer, clusters, fallback, trunk, config.turns
     )
     names = ", ".join(expert.name for expert in assemble_bundle(Path(out), router, experts).experts)
     logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)

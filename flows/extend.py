@@ -102,9 +102,13 @@ def plan_addition(
     backbone = pinned.model_copy(update=wanted.model_dump(include=set(wanted.operational)))
     if Prompter(backbone, read_architecture(backbone)).template != manifest.prompting.template:
         raise InputError(f"{wanted.model!r} has another chat template than the bundle. Name an exact copy.")
+    turns = routing.turns if backbone.span == "user" else 1
+    if config.routing.turns not in (None, turns):
+        raise InputError(f"An added expert is routed as the bundle's are, so routing.turns must be {turns}.")
     sections = {
         "backbone": backbone,
         "layers": [routing.layer or 0],
+        "routing": config.routing.model_copy(update={"turns": turns}),
         "representations": ["encoder" if routing.encoder else "average"],
         "experts": config.experts.model_copy(update={"regimes": ["all_layers"], "representations": None}),
     }

@@ -28,12 +28,13 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
     # One LoRA on all rows, which every expert continues. The paper's recipe has none.
     trunk = plan.given_trunk or training.trunk()
 
-    # One vector per question
-    states = hidden_states(samples, config.backbone, trunk, layers, config.funnel)
+    # One vector per question. That of a chat mixes its latest turns.
+    states = hidden_states(samples, config.backbone, trunk, layers, config.funnel, plan.turns)
     encoded = EncodedVectors(samples, config.encoder)
     targets = training_targets(states, encoded, config.funnel, plan.train_rows)
     trained = train_poolers(states, targets, plan.poolers, config.funnel, plan.seeds)
-    encoder = distil_encoder(encoded, targets) if config.distils_encoder else encoded
+    chats = replace(encoded, turns=plan.turns)
+    encoder = distil_encoder(chats, targets) if config.distils_encoder else chats
     vectors = pool_states(states, trained, encoder, config.representations, plan.seeds, config.uses_ngrams)
     if config.layers == "auto":
         layers = choose_layer(vectors, targets, decide)

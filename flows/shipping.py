@@ -36,7 +36,8 @@ def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: 
     The router has one cluster. It still flags a prompt that is far from the training data.
     """
     config, adapter, layer = plan.config, steps.single_adapters[0], steps.training.layers[0]
-    states = States(plan.samples, config.backbone, layer, adapter, restyle=config.funnel.restyle or 0.0)
+    restyle = config.funnel.restyle or 0.0
+    states = States(plan.samples, config.backbone, layer, adapter, restyle=restyle, turns=plan.turns)
     vectors = PooledVectors(states, find_pooler("average"))
     unreduced = PartitionConfig(reducer=["none"])
     partitions = cluster([Reduced(vectors, unreduced.reductions()[0], config.seed)], [1], unreduced)
@@ -45,7 +46,7 @@ def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: 
     run.build([head])
 
     trunk = Trunk(expert=SINGLE_ADAPTER, first_branch_block=layer + 1)
-    routing = "average", layer, [SINGLE_ADAPTER], SINGLE_ADAPTER, trunk
+    routing = "average", layer, [SINGLE_ADAPTER], SINGLE_ADAPTER, trunk, config.turns
     router = BundleRouter(config.backbone, config.encoder, head.artifact(run.workspace), *routing)
     questions = [row.question for row in plan.samples.of_split(run.workspace, "train")[:examples]]
     expert = BundleExpert(SINGLE_ADAPTER, "general", adapter.artifact(run.workspace), questions)

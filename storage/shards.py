@@ -3,10 +3,12 @@
 `question` and `answer` are lists with one item per token. An item is the token's vector as raw little-endian
 bytes, because Parquet has no bfloat16. The file's metadata gives the dtype. The `_attention` columns hold the
 attention that each token receives. The answer columns are left out unless the Funnel's recipe reads them.
+
+A shard with chats has a second file, with one row for each turn that decides a chat's route.
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -25,6 +27,7 @@ from storage.artifacts import Artifact
 from storage.tables import read_table
 
 STAGE, _FILE, _NO_ANSWERS = "shards", "states.parquet", "questions_only"
+_TURNS, _TURN_COLUMNS = "turns.parquet", ["sample_id", "text", "share"]
 _NO_STATES = TokenStates(torch.empty(0, 0), torch.empty(0))
 _SHUFFLE_WINDOW = 4  # shards in memory at once
 
@@ -35,20 +38,30 @@ def write_shard(
     questions: Sequence[TokenStates],
     answers: Sequence[TokenStates] | None,
 ) -> None:
-    columns = {"sample_id": pa.array(sample_ids)}
     if answers is None:
         (folder / _NO_ANSWERS).touch()
-    for side, texts in [("question", questions), *([("answer", answers)] if answers else [])]:
+    sides = {"question": questions, **({"answer": answers} if answers else {})}
+    _write(folder / _FILE, {"sample_id": pa.array(sample_ids)}, sides)
+
+
+def write_turns(folder: Path, rows: Sequence[tuple[str, str, float]], states: Sequence[TokenStates]) -> None:
+    """Each row has a sample's id, and the text and the share of one of its turns."""
+    columns = dict(zip(_TURN_COLUMNS, map(pa.array, zip(*rows, strict=True)), strict=True))
+    _write(folder / _TURNS, columns, {"question": states})
+
+
+def _write(path: Path, columns: dict[str, pa.Array], sides: Mapping[str, Sequence[TokenStates]]) -> None:
+    for side, texts in sides.items():
         offsets = np.cumsum([0, *(len(text.states) for text in texts)])
         raw = torch.cat([text.states for text in texts]).view(torch.uint8).numpy()
         tokens = pa.Array.from_buffers(pa.binary(raw.shape[1]), len(raw), [None, pa.py_buffer(raw)])
         columns[side] = pa.ListArray.from_arrays(offsets, tokens)
         received = torch.cat([text.received for text in texts]).numpy()
         columns[f"{side}_attention"] = pa.ListArray.from_arrays(offsets, received)
-    table = pa.table(columns, metadata={"dtype": str(questions[0].states.dtype).removeprefix("torch.")})
+    table = pa.table(columns, metadata={"dtype": str(texts[0].states.dtype).removeprefix("torch.")})
     # States barely compress and never repeat, so these Parquet features would only cost time.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-    pq.write_table(table, folder / _FILE, **options)
+    pq.write_table(table, path, **options)
 
 
 def has_answers(shard: Artifact) -> bool:
@@ -78,6 +91,13 @@ class Shards:
             table = self._table(shard["key"], ["sample_id", "question", "question_attention"])
             yield table["sample_id"].to_pylist(), _texts(table, "question")
 
+    def turns(self) -> Iterator[tuple[list[dict[str, Any]], list[TokenStates]]]:
+        """Yield the rows and states that `write_turns` stored, for each shard that has some."""
+        for shard in self.listed:
+            if _TURNS in Artifact(self.index.workspace, STAGE, shard["key"]).manifest()["files"]:
+                table = self._table(shard["key"], name=_TURNS)
+                yield table.select(_TURN_COLUMNS).to_pylist(), _texts(table, "question")
+
     def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]:
         """Each shard is already a random sample of its split, so shuffling a few at a time is enough."""
         keys = [shard["key"] for shard in self.listed if shard["split"] == split]
@@ -92,8 +112,8 @@ class Shards:
                 shuffle.shuffle(pairs)
             yield from pairs
 
-    def _table(self, key: str, columns: list[str] | None = None) -> pa.Table:
-        content = Artifact(self.index.workspace, STAGE, key).verified(_FILE)
+    def _table(self, key: str, columns: list[str] | None = None, name: str = _FILE) -> pa.Table:
+        content = Artifact(self.index.workspace, STAGE, key).verified(name)
         return pq.ParquetFile(pa.BufferReader(content)).read(columns)
 
 

@@ -29,6 +29,7 @@ _SCHEMAS = {
     "shard_index": _schema("key split", "start stop bytes question_bytes"),
     "funnel_curves": _schema("split", "epoch", "loss cosine"),
     "lengths": _schema("sample_id", "tokens"),
+    "turns": _schema("sample_id", "tokens", "share"),
     "assignments": _schema("sample_id", "cluster"),
     "routes": _schema("sample_id", "cluster", "confidence distance", "fallback"),
     "choices": _schema("setting value reason", "", "score", "chosen"),
@@ -76,15 +77,17 @@ def to_samples(table: pa.Table) -> list[StudySample]:
     ]
 
 
-def write_vectors(folder: Path, sample_ids: Sequence[str], vectors: np.ndarray) -> None:
+def write_vectors(
+    folder: Path, sample_ids: Sequence[str], vectors: np.ndarray, name: str = "vectors"
+) -> None:
     column = pa.FixedSizeListArray.from_arrays(vectors.astype(np.float32).ravel(), vectors.shape[1])
     table = pa.table({"sample_id": sample_ids, "vector": column})
-    pq.write_table(table, folder / "vectors.parquet", use_dictionary=False)
+    pq.write_table(table, folder / f"{name}.parquet", use_dictionary=False)
 
 
-def read_vectors(artifact: Artifact, sample_ids: Sequence[str]) -> np.ndarray:
+def read_vectors(artifact: Artifact, sample_ids: Sequence[str], name: str = "vectors") -> np.ndarray:
     """The vectors of these samples, in this order."""
-    table = artifact.table("vectors.parquet")
+    table = artifact.table(f"{name}.parquet")
     rows = {sample_id: row for row, sample_id in enumerate(table["sample_id"].to_pylist())}
     vectors = table["vector"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
     return vectors[[rows[sample_id] for sample_id in sample_ids]]

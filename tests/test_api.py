@@ -14,7 +14,7 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from pydantic import BaseModel
-from serving import VLLM, ask, base_of, chat, reference, reference_text, served, stock_vllm
+from serving import VLLM, ask, base_of, chat, reference, reference_text, routed_questions, served, stock_vllm
 from tiny import backbone_of, reference_model
 
 from router_core import Router
@@ -290,6 +290,19 @@ def test_a_prompt_may_fill_the_context_and_is_routed_as_in_evaluation(client, ta
     assert reply.route["expert_id"] == route_of(client, chat(question))["expert_id"] == route.expert_id
     assert reply.choices[0].message.content == reference_text(talking, route.expert_id, question)
     assert ask(client, question, model="c1")[0] == reference_text(talking, "c1", question)
+
+
+@pytest.mark.parametrize("reply", ["Done.", "Done, as you asked. " * 18], ids=["short", "long"])
+def test_a_follow_up_and_a_tool_result_go_to_their_openings_expert(client, talking, trained, reply):
+    router, calling = Router.load(talking), {"role": "assistant", "tool_calls": CALLS[:1]}
+    for question, expert in routed_questions(trained, each=1).items():
+        followed = [*chat(question), {"role": "assistant", "content": reply}, *chat("?")]
+        for messages in (followed, [*followed, calling, {"role": "tool", "content": "yes"}]):
+            answered = complete(client, messages, model="auto", max_tokens=1)
+            assert answered.route["expert_id"] == route_of(client, messages)["expert_id"] == expert
+            assert answered.route["confidence"] == pytest.approx(
+                router.route([messages])[0].confidence, abs=0.02
+            )
 
 
 def test_the_route_can_be_asked_for_and_names_the_bundle(client, talking):

@@ -21,6 +21,7 @@ def evaluate(
     device: opt.Device = "auto",
     dtype: opt.Dtype = "auto",
     min_confidence: opt.MinConfidence = 0.0,
+    route_turns: opt.RouteTurns = None,
     **reading: Any,
 ) -> None:
     """Score a bundle on every row of a file."""
@@ -34,5 +35,7 @@ def evaluate(
     chosen = None if scorer is None else find_scorer(scorer)
     if chosen:
         check_formats(chosen, samples)
-    router = Router.load(bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence)
+    router = Router.load(
+        bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence, turns=route_turns
+    )
     print_records(format, bundle_scores.evaluate(router, samples, chosen, by))

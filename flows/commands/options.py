@@ -57,3 +57,12 @@ Dtype = Annotated[
 MinConfidence = Annotated[
     float, Option(min=0, max=1, help="A prompt whose route has a lower confidence goes to the fallback.")
 ]
+RouteTurns = Annotated[
+    int | None,
+    Option(
+        "--route-turns",
+        min=1,
+        metavar="N",
+        help="The most turns of the user that a chat's route depends on. Default: as in training.",
+    ),
+]

@@ -1,14 +1,15 @@
 """`funnel-router route`."""
 
+import json
 import sys
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from flows.commands import options as opt
 from flows.commands.output import json_text
-from router_core import InputError
+from router_core import InputError, Sample
 
 
 def route(
@@ -18,13 +19,37 @@ def route(
     device: opt.Device = "auto",
     dtype: opt.Dtype = "auto",
     min_confidence: opt.MinConfidence = 0.0,
+    chats: Annotated[
+        bool,
+        Option("--chats", help="Each prompt is JSON: a list of messages, or an object with those and tools."),
+    ] = False,
+    route_turns: opt.RouteTurns = None,
 ) -> None:
     """Show which expert each prompt goes to, as one JSON line per prompt."""
     from router_core import Router
 
-    router = Router.load(bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence)
+    router = Router.load(
+        bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence, turns=route_turns
+    )
     try:
         for text in texts or (line.rstrip("\r\n") for line in sys.stdin if line.strip()):
-            print(json_text({"prompt": text, **asdict(router.route(text)[0])}), flush=True)
+            (found,) = router.route([_read_chat(text) if chats else text])
+            print(json_text({"prompt": text, **asdict(found)}), flush=True)
     except UnicodeError as error:
         raise InputError(f"A prompt is not UTF-8 text ({error}).") from None
+
+
+def _read_chat(text: str) -> Sample:
+    from router_core.inference.chat import as_sample, split_chat
+
+    try:
+        chat = json.loads(text)
+    except ValueError as error:
+        raise InputError(
+            f"With --chats, a prompt must be JSON, but {text[:60]!r} is not ({error})."
+        ) from None
+    chat = chat if isinstance(chat, dict) else {"messages": chat}
+    tools = chat.get("tools") or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError("A chat's `tools` must be a list of objects.")
+    return as_sample(split_chat(chat.get("messages", ())), tools)

@@ -55,12 +55,13 @@ def serve(
     raw_replies: Annotated[
         bool, Option("--raw-replies", help="Leave thinking and unforced tool calls in a reply's text.")
     ] = False,
+    route_turns: opt.RouteTurns = None,
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
         raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle).with_turns(route_turns)
 
     from router_core.engines import EngineOptions
     from router_core.serving.config import ServerOptions

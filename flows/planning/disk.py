@@ -106,5 +106,7 @@ class DiskEstimate:
         """In the question, and in the answer."""
         assert self._model is not None
         prompter = Prompter(self._plan.config.backbone, self._model)
-        counts = map(prompter.pooled_tokens, self._plan.samples.rows[:_SAMPLE_ROWS])
+        counts = (
+            prompter.pooled_tokens(row, self._plan.turns) for row in self._plan.samples.rows[:_SAMPLE_ROWS]
+        )
         return [fmean(side) for side in zip(*counts, strict=True)]

@@ -6,6 +6,7 @@ No weights are loaded here, so a bad setting is reported before any heavy work.
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.resolve import resolve_model
+from router_core.data.follow_ups import earlier_turns
 from router_core.data.sample import SPLITS
 from router_core.endpoint.config import EndpointConfig
 from router_core.errors import InputError
@@ -82,6 +84,12 @@ class Plan:
             trunk_k,
             self.given_trunk is not None,
         )
+
+    @cached_property
+    def turns(self) -> int:
+        """1 if no row has an earlier turn of the user, so that the setting is then in no cache key."""
+        chats = any(earlier_turns(row.history, row.question, self.config.turns) for row in self.samples.rows)
+        return self.config.turns if chats else 1
 
     @property
     def learns_answers(self) -> bool:

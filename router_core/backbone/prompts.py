@@ -1,16 +1,20 @@
 """Turn samples into token ids. Routing, training and generation all use exactly the same prompt."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
+from typing import NamedTuple
 
 from router_core.backbone.architecture import Architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.reshaping import Turn
 from router_core.backbone.template import ChatTemplate, Template, Tools
 from router_core.backbone.tokenizing import PLACEHOLDER, Vocabulary, tokens_between
+from router_core.backbone.turn_spans import keep_ends, locate_turns, shorten_evenly
+from router_core.data.follow_ups import earlier_turns, turn_shares
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 
@@ -20,6 +24,11 @@ _PLAIN_CHAT = (
     "{{ 'assistant:\\n' if add_generation_prompt }}"
 )
 _PLAIN_TEXT = "{{ cls_token }}{{ messages | map(attribute='content') | join(' ') }}{{ sep_token }}"
+
+
+class UserTurn(NamedTuple):
+    span: slice
+    text: str
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,26 @@ class Prompt:
     """Whether tokens had to be cut, because dropping old turns was not enough."""
     dropped: int = 0
     """The number of old turns that did not fit."""
+    earlier: tuple[UserTurn, ...] = ()
+    """The user's earlier turns that routing reads, oldest first."""
 
     @property
     def truncated(self) -> bool:
         return self.lost > 0
+
+    @property
+    def turns(self) -> list[UserTurn]:
+        """All that routing reads."""
+        return [*self.earlier, UserTurn(self.span, self.text)]
+
+    def by_turn(self) -> "list[Prompt]":
+        """A prompt for each of `turns`. That of an earlier turn ends with it."""
+        return [*(Prompt(self.ids[: span.stop], span, text) for span, text in self.earlier), self]
+
+    def deciding(self) -> "list[tuple[Prompt, float]]":
+        """The turns that decide a training sample's route, with their shares. None for a first turn."""
+        turns = self.by_turn() if self.earlier else []
+        return [(turns[index], share) for index, share in turn_shares([t.text for t in turns]).items()]
 
 
 class Prompter:
@@ -70,6 +95,26 @@ class Prompter:
     def question(self, sample: Sample) -> Prompt:
         return self.chat(sample.history, sample.user_turn, sample.tools, sample.tool_turns)
 
+    def routed(self, sample: Sample, turns: int, limit: int | None = None) -> Prompt:
+        """The prompt that the router reads, with up to `turns` of the user's turns.
+
+        It is `question`, unless that would drop some of those turns. Then the long turns are cut instead.
+        """
+        chat, most = (
+            (sample.history, sample.user_turn, sample.tools, sample.tool_turns),
+            limit or self.max_tokens,
+        )
+        fitting = self.chat(*chat, most, turns)
+        if not fitting.dropped or turns == 1:
+            return fitting
+        whole = self.chat(*chat, sys.maxsize, turns)
+        ids, spans = shorten_evenly(whole.ids, [turn.span for turn in whole.turns], most)
+        texts = [turn.text for turn in whole.earlier]
+        if texts == [turn.text for turn in fitting.earlier] or any(s.start == s.stop for s in spans):
+            return fitting
+        earlier = tuple(map(UserTurn, spans, texts))
+        return Prompt(ids, spans[-1], whole.text, len(whole.ids) - len(ids), cut=True, earlier=earlier)
+
     def chat(
         self,
         history: list[Turn],
@@ -77,10 +122,11 @@ class Prompter:
         tools: Tools,
         tool_turns: Sequence[Turn] = (),
         limit: int | None = None,
+        turns: int = 1,
     ) -> Prompt:
         """Build the prompt for generation. If it is too long, the oldest turns are dropped first.
 
-        The `limit` is in tokens. Default: that of training.
+        The `limit` is in tokens. Default: that of training. Routing reads up to `turns` of the user's turns.
         """
         most = limit or self.max_tokens
         # Drop whole exchanges, because many templates require the first turn to be the user's.
@@ -88,64 +134,74 @@ class Prompter:
         starts = [0, *user_turns, len(history)] if history else [0]
 
         @cache
-        def encoded(start: int) -> tuple[list[int], range]:
+        def encoded(start: int) -> tuple[list[int], range, tuple[UserTurn, ...]]:
             kept = [turn for index, turn in enumerate(history) if index >= start or turn["role"] == "system"]
-            return self._encode(*self.vocabulary.escape([kept, text, [*tool_turns], tools]))
+            wanted = earlier_turns(kept, text, turns) if self.config.span == "user" else []
+            ids, turn, spans = self._encode(
+                wanted, *self.vocabulary.escape([kept, text, [*tool_turns], tools])
+            )
+            return ids, turn, tuple(UserTurn(span, kept[place]["content"]) for place, span in spans.items())
 
         def fits(start: int) -> bool:
             return len(encoded(start)[0]) <= most
 
         start = 0 if fits(0) else starts[bisect_left(starts[:-1], True, key=fits)]
-        prompt = self._truncate(*encoded(start), text, bool(tool_turns), most)
+        ids, turn, earlier = encoded(start)
+        prompt = self._truncate(ids, turn, text, bool(tool_turns), most)  # only if no earlier turn is left
         dropped = sum(turn["role"] != "system" for turn in history[:start])
-        return replace(prompt, lost=len(encoded(0)[0]) - len(prompt.ids), dropped=dropped)
+        return replace(prompt, lost=len(encoded(0)[0]) - len(prompt.ids), dropped=dropped, earlier=earlier)
 
     def answer(self, sample: Sample) -> Prompt:
         """The answer alone, templated like a question. The `paper` and `encoder_free` recipes use it."""
         return self.chat([], sample.answer, [])
 
-    def pooled_tokens(self, sample: Sample) -> tuple[int, int]:
-        """The number of pooled tokens in the question, and in the answer."""
-        question, answer = self.question(sample), self.answer(sample)
-        return len(question.ids[question.span]), len(answer.ids[answer.span])
+    def pooled_tokens(self, sample: Sample, turns: int = 1) -> tuple[int, int]:
+        """The number of pooled tokens in the question and a chat's deciding turns, and in the answer."""
+        question, answer = self.routed(sample, turns), self.answer(sample)
+        pooled = [question, *(turn for turn, _ in question.deciding())]
+        return sum(len(turn.ids[turn.span]) for turn in pooled), len(answer.ids[answer.span])
 
     def text(self, reply: Sequence[int]) -> str:
         """Decode generated tokens, up to the first stop token."""
         return self.vocabulary.decode(list(takewhile(lambda token: token not in self.stops, reply)))
 
     def _encode(
-        self, history: list[Turn], text: str, tool_turns: list[Turn], tools: Tools
-    ) -> tuple[list[int], range]:
-        """Template and tokenize an escaped chat. Returns the ids and the positions of `text`."""
-        rendered, framed = (
-            self.chats.render([*history, {"role": "user", "content": content}, *tool_turns], tools).text
-            for content in (text, PLACEHOLDER)
-        )
+        self, wanted: list[int], history: list[Turn], text: str, tool_turns: list[Turn], tools: Tools
+    ) -> tuple[list[int], range, dict[int, slice]]:
+        """Template and tokenize an escaped chat.
+
+        Returns the ids, the positions of `text`, and those of the `wanted` turns of the history.
+        """
+
+        def render(turns: list[Turn]) -> str:
+            return self.chats.render([*turns, *tool_turns], tools).text
+
+        asked, frame = ([*history, {"role": "user", "content": content}] for content in (text, PLACEHOLDER))
+        rendered, framed = render(asked), render(frame)
         head, _, tail = framed.rpartition(PLACEHOLDER)
         stop = len(rendered) - len(tail)
         # Mistral's template lists the tools before every user turn that equals the last one.
         start = len(head) if rendered.startswith(head) else stop - len(text)
         ids, offsets = self.vocabulary.encode(rendered)
         turn = tokens_between(offsets, start, stop)
-        # A tokenizer may drop a whole text, such as a single zero-width space. Pool the whole prompt then.
-        return ids, range(turn[0], turn[-1] + 1) if turn else range(len(ids))
+        if not turn:  # a tokenizer may drop a whole text, such as a single zero-width space
+            return ids, range(len(ids)), {}
+        located = locate_turns(asked, rendered, render) if wanted else {}
+        found = {place: tokens_between(offsets, *located[place]) for place in wanted if located}
+        spans = {place: slice(own[0], own[-1] + 1) for place, own in found.items() if own}
+        return ids, range(turn[0], turn[-1] + 1), spans
 
     def _truncate(self, ids: list[int], turn: range, text: str, has_tool_turns: bool, most: int) -> Prompt:
         """Truncate to `most` tokens. Text around the user's turn is cut first, down to half the budget."""
         head, body, tail = ids[: turn.start], ids[turn.start : turn.stop], ids[turn.stop :]
         if has_tool_turns:
-            tail = _keep_ends(tail, max(most - turn.stop, most // 2))
+            tail = keep_ends(tail, max(most - turn.stop, most // 2))
         room = most - len(tail)
         if room < 2:
             name = "backbone.max_tokens" if most == self.max_tokens else "The limit on a prompt's tokens"
             raise InputError(f"{name} is {most}, which the chat template alone fills. Increase it.")
-        head = _keep_ends(head, max(room - len(body), room // 2))
-        body = _keep_ends(body, room - len(head))
+        head = keep_ends(head, max(room - len(body), room // 2))
+        body = keep_ends(body, room - len(head))
         kept = head + body + tail
         span = slice(len(head), len(head) + len(body)) if self.config.span == "user" else slice(0, len(kept))
         return Prompt(kept, span, text, cut=len(kept) < len(ids))
-
-
-def _keep_ends(ids: list[int], count: int) -> list[int]:
-    """Cut the middle to keep `count` ids: a question starts with its subject and ends with the request."""
-    return ids if len(ids) <= count else ids[: count // 2] + ids[len(ids) - (count - count // 2) :]

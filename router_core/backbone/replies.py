@@ -7,7 +7,7 @@ from router_core.backbone.prompts import Prompter
 from router_core.backbone.reshaping import without_reasoning
 from router_core.data.sample import Sample
 
-_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def write_reply(prompter: Prompter, sample: Sample) -> WrittenReply:
     prompt = prompter.chats.render(turns[:-1], tools).text
     whole, marked = prompter.chats.render(turns, tools, prompt=False)
     thought = turns[-1].get("reasoning_content", "").strip() if prompter.config.thinking else ""
-    opened, reply = bool(_OPEN_THOUGHT.search(prompt)), whole[len(prompt) :]
+    opened, reply = bool(OPEN_THOUGHT.search(prompt)), whole[len(prompt) :]
 
     if whole.startswith(prompt) and thought in reply and (not opened or "</think>" in reply):
         if own := tuple(span for span in marked if span[1] > len(prompt)):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +22,19 @@ class Bundle:
         bundle = cls(Path(path).absolute(), read_manifest(Path(path)))
         bundle.check()
         return bundle
+
+    def with_turns(self, turns: int | None) -> Self:
+        """The bundle, routing by this many of the user's turns. None leaves it as it was trained."""
+        if turns is None:
+            return self
+        if turns < 1:
+            raise InputError(f"turns must be 1 or more, not {turns}.")
+        if turns > 1 and self.manifest.prompting.span == "all":
+            raise InputError(
+                "This bundle pools the whole prompt (`span: all`), so it has no turns to choose."
+            )
+        routing = self.manifest.routing.model_copy(update={"turns": turns})
+        return replace(self, manifest=self.manifest.model_copy(update={"routing": routing}))
 
     def check(self) -> None:
         for name in self.manifest.file_names():

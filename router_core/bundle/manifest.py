@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from router_core.bundle.replacing import PREVIOUS, staging_prefix
+from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.errors import InputError
 from router_core.experts.files import ADAPTER_FILES
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
@@ -50,6 +51,10 @@ class Routing(Settings):
     """An expert's id, or `base`."""
     added: list[str] = Field(default_factory=list)
     """The ids of the experts that were added later, in the order of their gates."""
+    turns: PositiveInt = DEFAULT_TURNS
+    """The most turns of the user that a route depends on."""
+    trained_on_chats: bool = False
+    """Whether the head was fitted on conversations, and not only on single questions."""
 
 
 class Expert(Settings):

@@ -29,12 +29,17 @@ from router_core.bundle.manifest import (
 )
 from router_core.bundle.replacing import replacing
 from router_core.bundle.trunk import with_sharers
+from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.errors import InputError
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, file_digest
 from router_core.output_files import writing_to
 from router_core.partition.head import NEAREST_WEIGHT
 
-_NOT_IN_VERSION_1: dict[str, Any] = {"trunk": True, "prompting": {"chat_format", "thinking"}}
+_NOT_IN_VERSION_1: dict[str, Any] = {
+    "trunk": True,
+    "prompting": {"chat_format", "thinking"},
+    "routing": {"turns", "trained_on_chats"},
+}
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,10 @@ def write_bundle(
         if trunk:
             folders = {expert.id: draft / "experts" / expert.id for expert in (*kept, *described)}
             trunk = with_sharers(trunk, folders, routing.layer)
-        version = 2 if trunk or prompting.chat_format != "plain" or _has_newer_router(draft) else 1
+        own_rule = routing.trained_on_chats or (routing.turns != DEFAULT_TURNS and prompting.span == "user")
+        version = (
+            2 if trunk or own_rule or prompting.chat_format != "plain" or _has_newer_router(draft) else 1
+        )
         manifest = Manifest(
             format_version=version,
             base=base,

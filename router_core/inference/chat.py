@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from router_core.data.chats import Turn, read_turn
+from router_core.data.sample import Sample
 from router_core.errors import InputError
 
 Chat = str | Sequence[Mapping[str, Any]]
+SplitChat = tuple[list[Turn], str, list[Turn]]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def split_chat(chat: Chat, any_ending: bool = False) -> tuple[list[Turn], str, list[Turn]]:
+def split_chat(chat: Chat, any_ending: bool = False) -> SplitChat:
     """Split a text or OpenAI's messages into the earlier turns, the question, and the turns after it.
 
     The question is the last user turn. With `any_ending`, as in OpenAI's API, it is the last one with text,
@@ -36,3 +38,9 @@ def split_chat(chat: Chat, any_ending: bool = False) -> tuple[list[Turn], str, l
             "A prompt must end with a user message that is not empty, or with a tool's result after one."
         )
     return turns[:last], turns[last]["content"], turns[last + 1 :]
+
+
+def as_sample(chat: SplitChat, tools: list[dict[str, Any]]) -> Sample:
+    """A sample without an answer."""
+    history, question, tool_turns = chat
+    return Sample(question, "", history=history, tools=tools, tool_turns=tool_turns)

@@ -126,7 +126,7 @@ class Decoder:
         for generation, states in zip(row.generations, block_states(output).split(row.lengths), strict=True):
             if generation.route is None:
                 weights, prompt = row.weights.pop(generation, None), generation.job.prompt
-                generation.route = self._selector.from_prefill(states, weights, prompt.span, prompt.text)
+                generation.route = self._selector.from_prefill(states, weights, prompt.turns)
         self._select(row)
 
     def _advance(self, generation: Generation, logits: Tensor) -> Delta:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -50,14 +51,18 @@ class LoadedBundle:
     def route(self, prompts: Sequence[Prompt]) -> list[Route]:
         """Route in a separate forward pass, with no adapter but the trunk."""
         layer = self.bundle.manifest.routing.layer
+        turns = [turn for prompt in prompts for turn in prompt.by_turn()]
+        texts, ends = [turn.text for turn in turns], accumulate(len(prompt.turns) for prompt in prompts)
+        rows = [slice(*pair) for pair in pairwise([0, *ends])]
         with self._lock:
             if layer is None:
-                return self.selector.from_encoder(self.encode([prompt.text for prompt in prompts]))
+                vectors = self.encode(texts)
+                return [self.selector.from_encoder(vectors[own], texts[own]) for own in rows]
             with ExitStack() as hooks:
                 for hook in self._trunk.attach(self.backbone.model) if self._trunk else ():
                     hooks.enter_context(hook)
-                states = read_states(self.backbone, prompts, [layer])[layer]
-            return [self.selector.from_states(own, p.text) for own, p in zip(states, prompts, strict=True)]
+                states = read_states(self.backbone, turns, [layer])[layer]
+            return [self.selector.from_states(states[own], texts[own]) for own in rows]
 
     def encode(self, texts: Sequence[str]) -> torch.Tensor:
         return torch.from_numpy(encode(self._encoder, texts, batch_size=32))

@@ -12,7 +12,7 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import AUTO
 from router_core.data.sample import Sample
 from router_core.errors import InputError
-from router_core.inference.chat import Chat, split_chat
+from router_core.inference.chat import Chat, as_sample, split_chat
 from router_core.inference.decoder import Generation
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Finish, GenerationRequest, Route, Sampling, forced_route
@@ -45,12 +45,14 @@ class Router:
         device: str = "auto",
         dtype: str = "auto",
         min_confidence: float = 0.0,
+        turns: int | None = None,
     ) -> Self:
         """Load a bundle. `model` may point to a copy of its base model, but other weights are rejected.
 
-        A prompt whose route has less than `min_confidence` goes to the fallback.
+        A prompt whose route has less than `min_confidence` goes to the fallback. A chat's route depends on
+        up to `turns` of the user's turns. Default: as in training.
         """
-        return cls(LoadedBundle(Bundle.open(path), model, device, dtype, min_confidence))
+        return cls(LoadedBundle(Bundle.open(path).with_turns(turns), model, device, dtype, min_confidence))
 
     @property
     def experts(self) -> list[str]:
@@ -59,9 +61,8 @@ class Router:
 
     def route(self, prompts: str | Sequence[Chat | Sample]) -> list[Route]:
         """Return one route per prompt. Only the blocks up to the routing layer are run."""
-        return [
-            route for batch in in_batches(self._render(prompts), 256) for route in self._core.route(batch)
-        ]
+        batches = in_batches(map(self._routed, _samples(prompts)), 256)
+        return [route for batch in batches for route in self._core.route(batch)]
 
     def generate(
         self,
@@ -83,10 +84,16 @@ class Router:
             )
         forced, context = forced_route(core.bundle, expert), core.backbone.architecture.context
         sampling = Sampling(temperature, top_p, seed)
-        waiting = deque(
-            (index, Generation(GenerationRequest(p, min(limit, context - len(p.ids)), forced, sampling)))
-            for index, p in enumerate(self._render(prompts))
-        )
+
+        def generation(sample: Sample) -> Generation:
+            prompt, route = self._routed(sample), forced
+            if prompt.cut and prompt.earlier:  # the router's copy keeps turns that the expert's drops
+                prompt, route = prompter.question(sample), forced or core.route([prompt])[0]
+            return Generation(
+                GenerationRequest(prompt, min(limit, context - len(prompt.ids)), route, sampling)
+            )
+
+        waiting = deque(enumerate(map(generation, _samples(prompts))))
 
         replies: dict[int, Reply] = {}
         running: dict[int, Generation] = {}
@@ -100,13 +107,10 @@ class Router:
                     )
         return [replies[index] for index in sorted(replies)]
 
-    def _render(self, prompts: str | Sequence[Chat | Sample]) -> list[Prompt]:
-        prompter = self._core.backbone.prompter
+    def _routed(self, sample: Sample) -> Prompt:
+        return self._core.backbone.prompter.routed(sample, self._core.bundle.manifest.routing.turns)
 
-        def render(prompt: Chat | Sample) -> Prompt:
-            if isinstance(prompt, Sample):
-                return prompter.question(prompt)
-            history, question, tool_turns = split_chat(prompt)
-            return prompter.chat(history, question, [], tool_turns)
 
-        return list(map(render, [prompts] if isinstance(prompts, str) else prompts))
+def _samples(prompts: str | Sequence[Chat | Sample]) -> list[Sample]:
+    listed = [prompts] if isinstance(prompts, str) else prompts
+    return [prompt if isinstance(prompt, Sample) else as_sample(split_chat(prompt), []) for prompt in listed]

@@ -1,25 +1,31 @@
 """From a prompt's states to its route: pooling, then the head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
 from torch import Tensor
 
+from router_core.backbone.prompts import UserTurn
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import GATES, HEAD, NGRAMS, PROJECTION, pooler_file
+from router_core.data.follow_ups import turn_shares
 from router_core.errors import InputError
 from router_core.inference.request import Route
 from router_core.partition.gates import Gates
 from router_core.partition.head import NoveltyVectors, RoutingHead
+from router_core.pooling.mixing import mix_turns
 from router_core.pooling.ngrams import Ngrams
 from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler, has_weights
 from router_core.pooling.projection import Projection
 
 _ROUNDING = 1e-6  # a unanimous vote must reach a minimum confidence of 1
+# Earlier turns shift a question's states, which looks novel to a head that saw only single questions.
+_AFTER_HISTORY = 1.15
 
 
 class Selector:
@@ -47,33 +53,51 @@ class Selector:
         self.needs_attention = self._pooler.reads_attention
 
     def pool(self, tokens: TokenBatch, texts: Sequence[str]) -> Tensor:
-        """The vectors that choose a cluster. `texts` are the prompts' last user turns."""
+        """One vector for each of these turns of a user."""
         return self._ngrams(self._pooler(tokens), texts) if self._ngrams else self._pooler(tokens)
 
-    def from_states(self, states: TokenStates, text: str) -> Route:
-        tokens = TokenBatch.of([states], self._device)
-        return self._route(self.pool(tokens, [text]), NoveltyVectors.average(tokens))[0]
+    def from_states(self, states: Sequence[TokenStates], texts: Sequence[str]) -> Route:
+        """From the states and the text of each of a prompt's `turns`."""
+        shares = self._shares(texts)
+        tokens = TokenBatch.of([states[turn] for turn in shares], self._device)
+        vectors = self.pool(tokens, [texts[turn] for turn in shares])
+        return self._route(vectors, NoveltyVectors.average(tokens), shares)
 
-    def from_prefill(self, states: Tensor, weights: Tensor | None, span: slice, text: str) -> Route:
+    def from_prefill(self, states: Tensor, weights: Tensor | None, turns: Sequence[UserTurn]) -> Route:
         """From one prompt's states [T, d] and, if `needs_attention`, its attention [1, heads, T, T]."""
-        received = states.new_zeros(len(states)) if weights is None else weights[0].mean(dim=(0, 1))
-        return self.from_states(TokenStates(states[span], received[span]), text)
 
-    def from_encoder(self, vectors: Tensor) -> list[Route]:
-        vectors = vectors.to(self._device)
-        return self._route(
-            self._projection(vectors) if self._projection else vectors, NoveltyVectors.whole(vectors)
-        )
+        def tokens(span: slice, queries: int) -> TokenStates:
+            if weights is None:
+                return TokenStates(states[span], states.new_zeros(len(states[span])))
+            return TokenStates(states[span], weights[0, :, :queries, span].mean(dim=(0, 1)))
 
-    def _route(self, vectors: Tensor, novelty: NoveltyVectors) -> list[Route]:
-        decisions = self.head(vectors, novelty)
+        # As in `Prompt.by_turn`, an earlier turn gets no attention from the tokens after it.
+        earlier = [tokens(turn.span, turn.span.stop) for turn in turns[:-1]]
+        return self.from_states([*earlier, tokens(turns[-1].span, len(states))], [t.text for t in turns])
+
+    def from_encoder(self, vectors: Tensor, texts: Sequence[str]) -> Route:
+        """From the encoder's vector and the text of each of a prompt's `turns`."""
+        shares = self._shares(texts)
+        vectors = vectors[[*shares]].to(self._device)
+        projected = self._projection(vectors) if self._projection else vectors
+        return self._route(projected, NoveltyVectors.whole(vectors), shares)
+
+    def _shares(self, texts: Sequence[str]) -> dict[int, float]:
+        # If the training rows had follow-ups, the n-grams know those just as well as any question.
+        if self._ngrams and len(texts) > 1 and not self._routing.trained_on_chats:
+            return turn_shares(texts, self._ngrams.familiarity(texts))
+        return turn_shares(texts)
+
+    def _route(self, vectors: Tensor, novelty: NoveltyVectors, shares: dict[int, float]) -> Route:
+        """The turns' mix chooses the cluster. The leading turn alone faces the fallback and the gates."""
+        leading = novelty[:1]
+        mixed = mix_turns(vectors, shares.values())[None] if len(shares) > 1 else vectors
+        decisions = self.head(mixed, leading, vectors[:1])
+        if next(iter(shares)) and not self._routing.trained_on_chats and self._routing.layer is not None:
+            decisions = replace(decisions, far=decisions.distance > _AFTER_HISTORY * self.head.threshold)
         if self._gates:
-            decisions = self._gates(decisions, self.head.whiten(novelty), len(self._routing.clusters))
-        routes = []
-        for cluster, confidence, far in zip(
-            decisions.cluster.tolist(), decisions.confidence.tolist(), decisions.far.tolist(), strict=True
-        ):
-            falls_back = far or confidence + _ROUNDING < self._min_confidence
-            expert_id = self._routing.fallback if falls_back else self._experts[cluster]
-            routes.append(Route(self._names[expert_id], expert_id, confidence, falls_back))
-        return routes
+            decisions = self._gates(decisions, self.head.whiten(leading), len(self._routing.clusters))
+        confidence = float(decisions.confidence)
+        falls_back = bool(decisions.far) or confidence + _ROUNDING < self._min_confidence
+        expert_id = self._routing.fallback if falls_back else self._experts[int(decisions.cluster)]
+        return Route(self._names[expert_id], expert_id, confidence, falls_back)

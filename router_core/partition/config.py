@@ -64,6 +64,8 @@ class RoutingConfig(Settings):
     """What answers a prompt that is far from the training data. Default: the trunk if any, or `base`."""
     distance: Literal["combined", "novelty"] | None = None
     """`combined` adds the nearest training prompt's distance. Default: that if there is a trunk."""
+    turns: PositiveInt | None = None
+    """The most turns of the user that a chat's route depends on. Default: 8; 1 with `backbone.span: all`."""
     head_rows: PositiveInt = 10_000
     """The most training rows that the routing head stores. This bounds its size and its time per prompt."""
     false_alarms: float = Field(default=0.03, ge=0, lt=1)

@@ -94,7 +94,11 @@ class RoutingHead:
     nearest_weight: Tensor | None = None  # []: how much the distance to the nearest of `points` adds
     shortfall_weight: Tensor | None = None  # []: how much `_shortfall` adds
 
-    def __call__(self, vectors: Tensor, novelty: NoveltyVectors) -> Decisions:
+    def __call__(self, vectors: Tensor, novelty: NoveltyVectors, leading: Tensor | None = None) -> Decisions:
+        """If `vectors` mix the turns of chats, the distance is that of their `leading` turns' own vectors."""
+        if leading is not None and not torch.equal(leading, vectors):
+            vote = self(vectors, novelty)
+            return replace(self(leading, novelty), cluster=vote.cluster, confidence=vote.confidence)
         inputs = vectors, novelty.vectors, novelty.tokens
         if len(vectors) == 1 and vectors.is_cpu:  # for one prompt, torch's overhead per call would dominate
             found = _choose(_NUMPY, self._arrays, *(tensor.numpy(force=True) for tensor in inputs))

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 MAX_ROWS = 20_000
 _MAX_NGRAMS = 2**17
 _RIDGE = 0.3
+_SURE_LENGTH = 0.8  # of a prediction. That of a follow-up seldom reaches two thirds of it
 # Stored weights depend on these three, so changing one needs a new bundle format.
 _LONGEST, _END_CHARACTERS, _HASH_BASE = 4, 500, np.uint64(0x9E3779B97F4A7C15)
 
@@ -32,6 +33,10 @@ class Ngrams:
         """Blend the Funnel's vectors [B, width] with the predictions for their texts."""
         pooled, spelled = self._parts(vectors, texts)
         return float(self.shares[0]) * pooled + float(self.shares[1]) * spelled
+
+    def familiarity(self, texts: Sequence[str]) -> list[float]:
+        """About 1 or more for a text that states a training topic. A vague one gets a short prediction."""
+        return (np.linalg.norm(self._predict(texts), axis=1) / _SURE_LENGTH).tolist()
 
     @classmethod
     def fit(cls, texts: Sequence[str], targets: np.ndarray) -> Self:
@@ -66,12 +71,15 @@ class Ngrams:
         return replace(self, shares=np.maximum(shares, 1e-3).astype(np.float32))  # so that no vector is zero
 
     def _parts(self, vectors: Tensor, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        spelled = torch.from_numpy(self._predict(texts)).to(vectors.device)
+        return F.normalize(vectors, dim=1), _to_width(spelled, vectors.shape[1])
+
+    def _predict(self, texts: Sequence[str]) -> np.ndarray:
         predictions = [
             np.einsum("n,nt->t", values, self.weight[columns].astype(np.float32))
             for columns, values in map(self._tf_idf, texts)
         ]
-        spelled = torch.from_numpy(np.stack(predictions)).to(vectors.device)
-        return F.normalize(vectors, dim=1), _to_width(spelled, vectors.shape[1])
+        return np.stack(predictions)
 
     def _tf_idf(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The known n-grams' places and values. Unknown ones count in the norm, so they weaken the vote."""

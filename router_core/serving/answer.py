@@ -128,6 +128,7 @@ class Answer:
             self._observe(Delta(self._route, [], "length"))
             self.tokens = job.max_tokens
             yield Piece(finish="length")
+            return
         grammar = await asyncio.to_thread(toolbox.grammar, self._redo) if calling else job.grammar
         stream = TextStream(self._service.prompter.text, [] if calling else job.question.stops)
         async with aclosing(self._generate(stream, written, grammar)) as steps:
@@ -135,7 +136,8 @@ class Answer:
                 yield Piece() if calling else Piece(content=text, finish=stream.finish)
         if calls := [c for c in read_calls(stream.text, toolbox.tools) if is_sendable(c)]:
             yield self._calling(calls[:1], "stop")
-        yield Piece(content=stream.text, finish=stream.finish)
+        else:
+            yield Piece(content=stream.text, finish=stream.finish)
 
     async def _generate(
         self, stream: TextStream, written: list[int], grammar: Grammar | None

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from router_core.backbone.prompts import Prompt, Prompter
+from router_core.backbone.replies import OPEN_THOUGHT
 from router_core.engines import Service
 from router_core.errors import InputError
-from router_core.inference.chat import split_chat
+from router_core.inference.chat import as_sample, split_chat
 from router_core.inference.grammar import Grammar, Grammars
 from router_core.inference.request import Route, forced_route
 from router_core.serving.api_errors import ApiError, blaming, invalid
@@ -20,7 +21,7 @@ class Job:
     question: Question
     prompt: Prompt
     routed_by: Prompt
-    """The prompt as training would cut it. The router has never seen a longer one."""
+    """The prompt as training would cut it for the router, which has never seen a longer one."""
     forced: Route | None
     max_tokens: int
     grammar: Grammar | None
@@ -42,8 +43,8 @@ class JobMaker:
         self._call_format = CallFormat.of(prompter)
         self._limit = min(options.max_prompt_tokens or service.context, service.context - 1)
         self._vocabulary_size = len(prompter.tokenizer)
-        ending = prompter.vocabulary.decode(prompter.chat([], "?", []).ids).rstrip()
-        self._opens_thought = prompter.config.chat_format == "model" and ending.endswith("<think>")
+        ending = prompter.vocabulary.decode(prompter.chat([], "?", []).ids)
+        self._opens_thought = prompter.config.chat_format == "model" and bool(OPEN_THOUGHT.search(ending))
 
     def __call__(self, question: Question) -> Job:
         service, config = self._service, self._prompter.config
@@ -82,13 +83,14 @@ class JobMaker:
         whole = split_chat(question.messages, any_ending=True)
         roomy = min(limit, context - min(reply_tokens, context // 4)) if question.may_drop_turns else limit
         chat = without_hopeless_turns(prompter, whole, tools, limit)
-        prompt = fitted(prompter, chat, tools, limit, roomy) if chat else None
+        turns = self._service.bundle.manifest.routing.turns
+        prompt = fitted(prompter, chat, tools, limit, roomy, turns) if chat else None
         if chat and prompt:
-            history, text, later = chat
-            prompt = replace(prompt, dropped=prompt.dropped + len(whole[0]) - len(history))
+            prompt = replace(prompt, dropped=prompt.dropped + len(whole[0]) - len(chat[0]))
             if question.may_drop_turns or not prompt.dropped:
-                long = len(prompt.ids) > prompter.max_tokens
-                return prompt, prompter.chat(history, text, tools, later) if long else prompt
+                if len(prompt.ids) <= prompter.max_tokens and (turns == 1 or not prompt.dropped):
+                    return prompt, prompt
+                return prompt, prompter.routed(as_sample(chat, tools), turns, min(prompter.max_tokens, limit))
         advice = "Shorten it, or set truncation to auto." if prompt else "That is without its earlier turns."
         message = f"The prompt is longer than {limit} tokens. {advice}"
         raise ApiError(400, "context_length_exceeded", message, question.messages_field)

@@ -7,11 +7,10 @@ from dataclasses import replace
 from router_core.backbone.prompts import Prompt, Prompter
 from router_core.backbone.reshaping import Turn
 from router_core.backbone.template import Tools
+from router_core.inference.chat import SplitChat
 
 _PIECE = 4096  # characters
 _MARGIN = 1.1  # texts have a few more tokens alone, and in pieces, than inside their prompt
-
-SplitChat = tuple[list[Turn], str, list[Turn]]
 
 
 def without_hopeless_turns(prompter: Prompter, chat: SplitChat, tools: Tools, limit: int) -> SplitChat | None:
@@ -32,10 +31,12 @@ def without_hopeless_turns(prompter: Prompter, chat: SplitChat, tools: Tools, li
     return chat
 
 
-def fitted(prompter: Prompter, chat: SplitChat, tools: Tools, limit: int, roomy: int) -> Prompt | None:
+def fitted(
+    prompter: Prompter, chat: SplitChat, tools: Tools, limit: int, roomy: int, turns: int
+) -> Prompt | None:
     """Old exchanges are dropped down to `roomy` tokens. The rest may have up to `limit`."""
     history, question, later = chat
-    prompt = prompter.chat(history, question, tools, later, roomy)
+    prompt = prompter.chat(history, question, tools, later, roomy, turns)
     if prompt.cut and roomy < limit:
         system = [turn for turn in history if turn["role"] == "system"]
         prompt = replace(prompter.chat(system, question, tools, later, limit), dropped=prompt.dropped)

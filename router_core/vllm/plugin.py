@@ -71,9 +71,9 @@ class PluginEngine(asyncio.DatagramProtocol):
 
         That happens if the expert lacks the trunk, or if vLLM read the prompt in chunks.
         """
-        ticket, route, span, valid = secrets.token_hex(8), job.route, job.prompt.span, True
-        to_route = {"ticket": ticket, "span": [span.start, span.stop], "text": text_ends(job.prompt.text)}
-        extra = {"expert": route.expert_id} if route else to_route
+        ticket, route, valid = secrets.token_hex(8), job.route, True
+        turns = [(span.start, span.stop, text_ends(text.strip())) for span, text in job.prompt.turns]
+        extra = {"expert": route.expert_id} if route else {"ticket": ticket, "turns": json.dumps(turns)}
         reported = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         try:
             async with aclosing(self._client.complete(None, job, self._stops, extra)) as replies:

@@ -18,6 +18,7 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from router_core.backbone.attention import Attention
+from router_core.backbone.prompts import UserTurn
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import read_manifest
 from router_core.inference.adapter_bank import AdapterBank
@@ -42,8 +43,7 @@ class _Request:
     expert: str | None
     """Kept once it is chosen, so that the prefill after a preemption does not route again."""
     ticket: str
-    span: slice
-    text: str
+    turns: list[UserTurn]
     prompt_tokens: int
     seen: list[Tensor] = field(default_factory=list)
     """Until it is routed: the states of its chunks so far, and their queries and keys if they are needed."""
@@ -86,9 +86,8 @@ class RoutedWorker(Worker):
             self._requests.pop(request_id, None)
         for new in scheduler_output.scheduled_new_reqs:
             extra = new.sampling_params.extra_args or {"expert": "base"}
-            span = slice(*extra.get("span", [0]))
-            ticket, text = extra.get("ticket", ""), extra.get("text", "")
-            request = _Request(extra.get("expert"), ticket, span, text, len(new.prompt_token_ids))
+            turns = [UserTurn(slice(*span), text) for *span, text in json.loads(extra.get("turns", "[]"))]
+            request = _Request(extra.get("expert"), extra.get("ticket", ""), turns, len(new.prompt_token_ids))
             self._requests.setdefault(new.req_id, request)
         self._scheduled = scheduler_output.num_scheduled_tokens
         try:
@@ -129,7 +128,7 @@ class RoutedWorker(Worker):
     def _decide(self, request: _Request, parts: list[Tensor], scale: float, chunked: bool) -> None:
         states, *rotated = parts
         weights = Attention(scale).weights(*(p.transpose(0, 1)[None] for p in rotated)) if rotated else None
-        route = self._selector.from_prefill(states, weights, request.span, request.text)
+        route = self._selector.from_prefill(states, weights, request.turns)
         request.expert, request.seen = route.expert_id, []
         report = json.dumps({"ticket": request.ticket, "route": asdict(route), "chunked": chunked})
         self._reports.sendto(report.encode(), self.vllm_config.additional_config["reports"])

@@ -21,10 +21,12 @@ from router_core.bundle.manifest import (
     pooler_file,
 )
 from router_core.bundle.writing import ExpertFolder, write_bundle
+from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.errors import InputError
 from router_core.pooling.config import EncoderConfig
 from storage.artifacts import Artifact
 from tasks.stages.pooling.training import WEIGHTS
+from tasks.stages.pooling.turns import has_turns
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class BundleRouter:
     """The id of each cluster's expert."""
     fallback: str
     trunk: Trunk | None = None
+    turns: int = DEFAULT_TURNS
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
         **backbone.model_dump(include={"span", "max_tokens", "max_answer_tokens", "chat_format"}),
         thinking=bool(backbone.thinking),
     )
+    # The weights come from the head's own recipe, so they are the ones that the head was fitted on.
+    vectors = input_of(intact(router.head), "vectors")
     routing = Routing(
         representation=router.representation,
         layer=router.layer,
@@ -64,6 +69,8 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
         head="neighbors",
         clusters=router.clusters,
         fallback=router.fallback,
+        turns=router.turns,
+        trained_on_chats=vectors is not None and has_turns(vectors),
     )
     with ExitStack() as stack:
 
@@ -72,9 +79,7 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
 
         head = folder(router.head)
         files = {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
-        # The weights come from the head's own recipe, so they are the ones that the head was fitted on.
         # A recipe lists any pooler's weights under "funnel".
-        vectors = input_of(router.head, "vectors")
         if weights := vectors and input_of(vectors, "funnel"):
             files[pooler_file(router.representation)] = folder(weights) / WEIGHTS
         for name in (PROJECTION, NGRAMS):

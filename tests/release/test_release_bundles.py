@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 from released import ask_server, each, execute, weights, with_setting
-from serving import served
+from serving import chat, served
 
 from router_core import Router
 
@@ -30,6 +30,15 @@ def test_a_bundle_gives_its_routes_and_replies(release, name):
         assert_route(asdict(route), old["route"])
         assert_route(asdict(reply.route), old["route"])
         assert (reply.text, reply.finish_reason) == (old["text"], old["finish_reason"])
+
+
+@pytest.mark.parametrize(("version", "name"), each("bundles"))
+def test_a_follow_up_keeps_its_openings_expert(release, name):
+    then, router = release.read("bundles")[name], load(f"bundles/{name}")
+    openings = [reply for reply in then["replies"] if isinstance(reply["prompt"], str)]
+    follow_up = [{"role": "assistant", "content": "Done."}, *chat("?")]
+    routes = router.route([[*chat(opening["prompt"]), *follow_up] for opening in openings])
+    assert [route.expert for route in routes] == [opening["route"]["expert"] for opening in openings]
 
 
 def test_the_route_command_takes_a_moved_bundle_and_model(release, cli, tmp_path):

@@ -24,6 +24,7 @@ from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.partition.clusters import Partition
+from tasks.stages.pooling.turns import read_leading
 from tasks.stages.pooling.vectors import PooledVectors, Vectors, novelty_vectors, read_novelty
 
 logger = logging.getLogger(__name__)
@@ -59,8 +60,9 @@ class FitHead(Step):
             torch.from_numpy(read_vectors(self.vectors.artifact(workspace), names)) for names in (voters, ids)
         )
         novelty = read_novelty(self.novelty, workspace, ids)
+        leading = read_leading(self.vectors.artifact(workspace), ids)
         train, validation = (novelty[[s == split for s in splits]] for split in ("train", "validation"))
-        held_out = vectors[[split == "validation" for split in splits]] if self.combined else None
+        held_out = leading[[split == "validation" for split in splits]] if self.combined else None
         blended = isinstance(self.vectors, PooledVectors) and self.vectors.blend_targets is not None
         head = RoutingHead.fit(
             voting, votes, train, validation, self.false_alarms, self.max_rows, held_out, blended
@@ -71,7 +73,8 @@ class FitHead(Step):
                 self.label,
                 splits.count("validation"),
             )
-        batches = [vars(head(vectors[i : i + 256], novelty[i : i + 256])) for i in range(0, len(ids), 256)]
+        rows_at_once = (slice(start, start + 256) for start in range(0, len(ids), 256))
+        batches = [vars(head(vectors[part], novelty[part], leading[part])) for part in rows_at_once]
         found = Decisions(**{name: torch.cat([batch[name] for batch in batches]) for name in batches[0]})
         reference = Reference.of(head.whiten(novelty), splits, found.cluster.masked_fill(found.far, FALLBACK))
 

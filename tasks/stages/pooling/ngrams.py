@@ -15,8 +15,8 @@ from tasks.stages.pooling.targets import Targets
 
 def blend_ngrams(
     sample_ids: list[str], vectors: Tensor, targets: Targets, workspace: Workspace, out: Path
-) -> Tensor:
-    """`vectors` has a row for each of `sample_ids`. The fitted model is saved in `out`."""
+) -> tuple[Ngrams, Tensor]:
+    """`vectors` has a row for each of `sample_ids`. Returns the model, also saved in `out`, and the blend."""
     texts = {row.sample_id: row.user_turn for row in targets.samples.load(workspace)}
     train, held_out = (targets.samples.ids(workspace, split)[:MAX_ROWS] for split in ("train", "validation"))
 
@@ -28,4 +28,4 @@ def blend_ngrams(
         places = {name: place for place, name in enumerate(sample_ids)}
         model = model.weighed_on(vectors[[places[name] for name in held_out]], *examples(held_out))
     save_file(vars(model), out / NGRAMS)
-    return model(vectors, [texts[name] for name in sample_ids])
+    return model, model(vectors, [texts[name] for name in sample_ids])

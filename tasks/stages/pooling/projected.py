@@ -1,22 +1,24 @@
 """The encoder baseline, trained on the same targets as the Funnel."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median_low
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from safetensors.torch import save_file
 
 from router_core.bundle.manifest import PROJECTION
 from router_core.pooling.projection import Projection
-from storage.tables import read_vectors, write_vectors
+from router_core.settings import AddedLater
+from storage.tables import read_vectors
 from storage.workspace import Workspace
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.pooling.encoder import EncodedVectors
 from tasks.stages.pooling.targets import Targets
+from tasks.stages.pooling.turns import TurnVectors
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class ProjectedVectors(Step):
 
     encoded: EncodedVectors
     targets: Targets
+    questions: Annotated[EncodedVectors | None, AddedLater(None)] = None
+    """If `encoded` mixes the turns of chats: the vectors of the questions alone, to fit on."""
 
     @property
     def samples(self) -> Samples:
@@ -40,15 +44,18 @@ class ProjectedVectors(Step):
             [row.sample_id for row in self.samples.load(workspace)],
             self.samples.ids(workspace, "train"),
         )
+        questions = self.questions or self.encoded
         vectors, fitted, targets = (
             torch.from_numpy(read_vectors(step.artifact(workspace), names))
-            for step, names in ((self.encoded, ids), (self.encoded, train), (self.targets, train))
+            for step, names in ((questions, ids), (questions, train), (self.targets, train))
         )
         projection = Projection.fit(fitted, targets)
         save_file(vars(projection), out / PROJECTION)
-        write_vectors(out, ids, projection(vectors).numpy())
+        turns = TurnVectors.read(self.encoded.artifact(workspace))
+        turns.mapped(projection).write_mixed(out, ids, projection(vectors))
 
 
 def distil_encoder(encoded: EncodedVectors, targets: Mapping[int, Targets]) -> ProjectedVectors:
     """If the targets differ by layer, it learns those of the middle one."""
-    return ProjectedVectors(encoded, targets[median_low(targets)])
+    questions = replace(encoded, turns=1) if encoded.turns > 1 else None
+    return ProjectedVectors(encoded, targets[median_low(targets)], questions)

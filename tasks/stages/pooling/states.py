@@ -25,7 +25,7 @@ from router_core.pooling.restyling import restyle
 from router_core.progress import progress
 from router_core.settings import AddedLater
 from storage.artifacts import Artifact
-from storage.shards import STAGE, Shards, has_answers, write_shard
+from storage.shards import STAGE, Shards, has_answers, write_shard, write_turns
 from storage.tables import to_samples, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import BatchedStep, Step
@@ -41,9 +41,10 @@ def hidden_states(
     trunk: Step | None,
     layers: Sequence[int],
     config: FunnelConfig,
+    turns: int,
 ) -> "list[States]":
-    answers = config.recipe != "distilled"
-    return [States(samples, backbone, layer, trunk, answers, config.restyle or 0.0) for layer in layers]
+    answers, restyled = config.recipe != "distilled", config.restyle or 0.0
+    return [States(samples, backbone, layer, trunk, answers, restyled, turns) for layer in layers]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class States(BatchedStep):
     """Whether the answers' states are needed too. A shard that lacks them is then built again."""
     restyle: Annotated[float, AddedLater(0.0)] = 0.0
     """The share of the training questions that are read with another case or punctuation."""
+    turns: Annotated[int, AddedLater(1)] = 1
 
     @property
     def label(self) -> str:
@@ -86,14 +88,16 @@ class States(BatchedStep):
     def _ranges(self, workspace: Workspace) -> Iterator[dict[str, Any]]:
         """Each shard's rows and size. The rows are the same with or without the answers' states."""
         architecture = read_architecture(self.backbone)
-        prompter, splits = Prompter(self.backbone, architecture), _splits(self.samples, workspace)
+        prompter, splits = Prompter(self.backbone, architecture), _splits(self, workspace)
         bytes_per_token = architecture.width * getattr(torch, self.backbone.dtype).itemsize
         with progress("tokens", sum(map(len, splits.values())), "row") as bar:
             for split, table in splits.items():
                 part: dict[str, Any] = {"split": split, "start": 0, "bytes": 0, "question_bytes": 0}
                 rows = (sample for batch in table.to_batches(1000) for sample in to_samples(batch))
                 for row, sample in enumerate(rows):
-                    question, answer = (n * bytes_per_token for n in prompter.pooled_tokens(sample))
+                    question, answer = (
+                        n * bytes_per_token for n in prompter.pooled_tokens(sample, self.turns)
+                    )
                     if part["bytes"] and part["bytes"] + question + answer > self.backbone.shard_mb * 1e6:
                         yield part | {"stop": row}
                         part |= {"start": row, "bytes": 0, "question_bytes": 0}
@@ -110,7 +114,7 @@ class States(BatchedStep):
         size = part["bytes"] if self.answers else part.get("question_bytes", part["bytes"])
         rows = part["split"], part["start"], part["stop"]
         reading = self.trunk, self.answers, self.restyle if part["split"] == "train" else 0.0
-        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, *reading)
+        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, *reading, self.turns)
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
@@ -134,6 +138,7 @@ class Shard(BatchedStep):
     trunk: Annotated[Step | None, AddedLater(None)] = None
     answers: bool = field(default=False, compare=False)
     restyle: Annotated[float, AddedLater(0.0)] = 0.0
+    turns: Annotated[int, AddedLater(1)] = 1
 
     def is_final(self, workspace: Workspace) -> bool:
         return not self.answers or has_answers(self.artifact(workspace))
@@ -167,29 +172,37 @@ class Shard(BatchedStep):
             shared_backbone(first.backbone),
             AdaptiveBatchSize(first.backbone.batch_tokens, "tokens"),
         )
-        samples = to_samples(_splits(first.samples, workspace)[first.split][first.start : first.stop])
+        samples = to_samples(_splits(first, workspace)[first.split][first.start : first.stop])
         samples = [restyle(sample, first.restyle) for sample in samples]
-        sides = [backbone.prompter.question, *([backbone.prompter.answer] if first.answers else [])]
+        questions = [backbone.prompter.routed(sample, first.turns) for sample in samples]
+        turns = [
+            (s.sample_id, *turn) for s, q in zip(samples, questions, strict=True) for turn in q.deciding()
+        ]
+        sides = [[*questions, *(turn for _, turn, _ in turns)]]
+        sides += [list(map(backbone.prompter.answer, samples))] if first.answers else []
         with (
             with_adapter(backbone, first.trunk, workspace),
-            progress("hidden states", len(sides) * len(samples), "text") as bar,
+            progress("hidden states", sum(map(len, sides)), "text") as bar,
         ):
             asked, *answered = (
-                tokens.run(partial(read_states, backbone, list(map(render, samples)), layers, bar.update))
-                for render in sides
+                tokens.run(partial(read_states, backbone, prompts, layers, bar.update)) for prompts in sides
             )
         for step, out in outs:
-            answers = answered[0][step.layer] if answered else None
-            write_shard(out, [sample.sample_id for sample in samples], asked[step.layer], answers)
+            states, answers = asked[step.layer], answered[0][step.layer] if answered else None
+            write_shard(out, [sample.sample_id for sample in samples], states[: len(samples)], answers)
+            if turns:
+                write_turns(out, [(name, t.text, share) for name, t, share in turns], states[len(samples) :])
 
 
-def _splits(samples: Samples, workspace: Workspace) -> dict[str, pa.Table]:
-    artifact = samples.artifact(workspace)
-    return _read_splits(artifact, artifact.digest())
+def _splits(step: States | Shard, workspace: Workspace) -> dict[str, pa.Table]:
+    artifact = step.samples.artifact(workspace)
+    return _read_splits(artifact, artifact.digest(), by_unit=step.turns > 1)
 
 
 @lru_cache(maxsize=1)
-def _read_splits(artifact: Artifact, digest: str) -> dict[str, pa.Table]:
-    """Read once for all of a task's shards."""
+def _read_splits(artifact: Artifact, digest: str, by_unit: bool) -> dict[str, pa.Table]:
+    """Read once for all of a task's shards. `by_unit` keeps a chat in one shard, so that it runs once."""
     table = artifact.table("samples.parquet")
+    if by_unit:  # the units are numbered as they first occur, so their order is still random
+        table = table.take(pc.sort_indices(table["unit"].combine_chunks().dictionary_encode().indices))
     return {split: table.filter(pc.field("split") == split) for split in SPLITS}

@@ -1,16 +1,17 @@
 """Pool each question's hidden states into one vector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from safetensors.torch import load_file
 
 from router_core.backbone.batching import batches_by_length
 from router_core.backbone.resolve import choose_device
-from router_core.backbone.tokens import TokenBatch
+from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.data.sample import SPLITS
 from router_core.errors import InputError
 from router_core.extensions import Extension
@@ -19,7 +20,7 @@ from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler
 from router_core.progress import progress
 from router_core.settings import AddedLater
-from storage.tables import read_table, read_vectors, write_table, write_vectors
+from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
@@ -30,6 +31,9 @@ from tasks.stages.pooling.projected import ProjectedVectors
 from tasks.stages.pooling.states import States
 from tasks.stages.pooling.targets import Targets
 from tasks.stages.pooling.training import WEIGHTS, TrainedFunnel, TrainedPooler, TrainedPoolers
+from tasks.stages.pooling.turns import TurnVectors, read_leading
+
+Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -66,27 +70,37 @@ class PooledVectors(Step):
         return f"vectors {self.name}"
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        backbone, shards = self.states.backbone, self.states.load(workspace)
-        device = choose_device(backbone.device)
-        pool = Pooler(self.pooler, self._weights(workspace, device))
-        sample_ids, batches, lengths = [], [], []
+        shards = self.states.load(workspace)
+        pool = Pooler(self.pooler, self._weights(workspace, choose_device(self.states.backbone.device)))
         with progress(self.label, sum(map(shards.count, SPLITS)), "text") as bar:
-            for ids, texts in shards.questions():
-                tokens = [len(text.states) for text in texts]
-                lengths += [{"sample_id": name, "tokens": n} for name, n in zip(ids, tokens, strict=True)]
-                for batch in batches_by_length(tokens, backbone.batch_tokens):
-                    sample_ids += [ids[index] for index in batch]
-                    batches.append(pool(TokenBatch.of([texts[index] for index in batch], device)).cpu())
-                    bar.update(len(batch))
+            questions = (([{"sample_id": name} for name in ids], texts) for ids, texts in shards.questions())
+            lengths, vectors = self._pool(pool, questions, bar.update)
+            turns = TurnVectors(*self._pool(pool, shards.turns(), lambda done: None))
+        sample_ids = [row["sample_id"] for row in lengths]
+        if self.blend_targets:
+            ngrams, vectors = blend_ngrams(sample_ids, vectors, self.blend_targets, workspace, out)
+            turns = turns.mapped(partial(ngrams, texts=[row["text"] for row in turns.rows]))
+        turns.write_mixed(out, sample_ids, vectors)
+        write_table(out, "lengths", lengths)
+
+    def _pool(
+        self, pool: Pooler, shards: Iterable[tuple[Rows, list[TokenStates]]], advance: Callable[[int], object]
+    ) -> tuple[Rows, torch.Tensor]:
+        """The rows with their numbers of `tokens`, and their vectors in the same order."""
+        backbone, found, batches, order = self.states.backbone, Rows(), [], []
+        device = choose_device(backbone.device)
+        for rows, texts in shards:
+            tokens = [len(text.states) for text in texts]
+            for batch in batches_by_length(tokens, backbone.batch_tokens):
+                order += [len(found) + index for index in batch]
+                batches.append(pool(TokenBatch.of([texts[index] for index in batch], device)).cpu())
+                advance(len(batch))
+            found += [row | {"tokens": n} for row, n in zip(rows, tokens, strict=True)]
         if len({batch.shape[1] for batch in batches}) > 1 or not all(b.isfinite().all() for b in batches):
             raise InputError(
                 f"The pooler {self.representation} must give every prompt a finite vector of the same width."
             )
-        vectors = torch.cat(batches)
-        if self.blend_targets:
-            vectors = blend_ngrams(sample_ids, vectors, self.blend_targets, workspace, out)
-        write_vectors(out, sample_ids, vectors.numpy())
-        write_table(out, "lengths", lengths)
+        return found, torch.cat(batches)[torch.tensor(order).argsort()] if found else torch.empty(0)
 
     def _weights(self, workspace: Workspace, device: torch.device) -> dict[str, torch.Tensor] | None:
         if self.trained is None:
@@ -129,9 +143,11 @@ def novelty_vectors(vectors: Vectors) -> Vectors:
 
 
 def read_novelty(step: Vectors, workspace: Workspace, sample_ids: list[str]) -> NoveltyVectors:
+    """Of each sample's leading turn."""
     artifact = step.artifact(workspace)
-    vectors = torch.from_numpy(read_vectors(artifact, sample_ids))
+    vectors = read_leading(artifact, sample_ids)
     if isinstance(step, EncodedVectors):
         return NoveltyVectors.whole(vectors)
-    tokens = {row["sample_id"]: row["tokens"] for row in read_table(artifact, "lengths")}
+    rows = [*read_table(artifact, "lengths"), *reversed(TurnVectors.read(artifact).rows)]
+    tokens = {row["sample_id"]: row["tokens"] for row in rows}
     return NoveltyVectors(vectors, torch.tensor([tokens[name] for name in sample_ids], dtype=torch.float32))

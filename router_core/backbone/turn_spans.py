@@ -1,0 +1,53 @@
+"""Find a user's turns in a rendered chat, and shorten a chat without losing them."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+from router_core.backbone.reshaping import Turn
+from router_core.backbone.tokenizing import PLACEHOLDER
+
+
+def locate_turns(
+    turns: Sequence[Turn], rendered: str, render: Callable[[list[Turn]], str]
+) -> dict[int, tuple[int, int]]:
+    """The characters of each user turn in `rendered`, by its place. Empty if the template rewrites them.
+
+    The chat is rendered again with marks around those turns, because other turns may quote their text.
+    """
+    places = [place for place, turn in enumerate(turns) if turn["role"] == "user" and turn["content"].strip()]
+    marked = [*turns]
+    for place in places:
+        whole = turns[place]["content"]
+        text = whole.strip()  # a template may trim it
+        marked[place] = turns[place] | {
+            "content": whole.replace(text, f"{PLACEHOLDER}{text}{PLACEHOLDER}", 1)
+        }
+    pieces = render(marked).split(PLACEHOLDER)
+    if len(pieces) != 2 * len(places) + 1 or "".join(pieces) != rendered:
+        return {}
+    ends = list(accumulate(map(len, pieces)))
+    return dict(zip(places, zip(ends[::2], ends[1::2], strict=False), strict=True))
+
+
+def shorten_evenly(ids: list[int], spans: Sequence[slice], most: int) -> tuple[list[int], list[slice]]:
+    """Cut the middle out of the longest stretches, in and between the `spans`, down to `most` tokens.
+
+    The last span may keep up to half of them. The new spans are empty if `most` is too small for all.
+    """
+    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(ids)]
+    stretches = [ids[start:stop] for start, stop in pairwise(edges)]
+
+    def sizes(cap: int) -> list[int]:
+        caps = [*[cap] * (len(stretches) - 2), max(cap, most // 2), cap]
+        return [min(len(stretch), own) for stretch, own in zip(stretches, caps, strict=True)]
+
+    kept = sizes(bisect_left(range(most + 1), True, key=lambda cap: sum(sizes(cap)) > most) - 1)
+    ends = list(accumulate(kept))
+    shortened = [token for pair in zip(stretches, kept, strict=True) for token in keep_ends(*pair)]
+    return shortened, [slice(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
+
+
+def keep_ends(ids: list[int], count: int) -> list[int]:
+    """Cut the middle to keep `count` ids: a question starts with its subject and ends with the request."""
+    return ids if len(ids) <= count else ids[: count // 2] + ids[len(ids) - (count - count // 2) :]
