@@ -45,7 +45,7 @@ def add_expert(
     adapter: str | None = None,
 ) -> AddedExpert:
     """Train the expert on the config's sources, unless `adapter` names a finished one."""
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle).with_turns(config.routing.turns)
     plan, imported = plan_addition(config, opened, out, workspace, adapter)
     warn_of_cluster_settings(config, "add-expert")
     config, samples, expert_id = plan.config, plan.samples, free_id(opened)
@@ -102,9 +102,7 @@ def plan_addition(
     backbone = pinned.model_copy(update=wanted.model_dump(include=set(wanted.operational)))
     if Prompter(backbone, read_architecture(backbone)).template != manifest.prompting.template:
         raise InputError(f"{wanted.model!r} has another chat template than the bundle. Name an exact copy.")
-    turns = routing.turns if backbone.span == "user" else 1
-    if config.routing.turns not in (None, turns):
-        raise InputError(f"An added expert is routed as the bundle's are, so routing.turns must be {turns}.")
+    turns = config.routing.turns or (routing.turns if backbone.span == "user" else 1)
     sections = {
         "backbone": backbone,
         "layers": [routing.layer or 0],

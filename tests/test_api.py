@@ -292,7 +292,11 @@ def test_a_prompt_may_fill_the_context_and_is_routed_as_in_evaluation(client, ta
     assert ask(client, question, model="c1")[0] == reference_text(talking, "c1", question)
 
 
-@pytest.mark.parametrize("reply", ["Done.", "Done, as you asked. " * 18], ids=["short", "long"])
+@pytest.mark.parametrize(
+    "reply",
+    ["Done.", "Done, as you asked. " * 18, "Done. " * 5000],
+    ids=["short", "long", "over the context"],
+)
 def test_a_follow_up_and_a_tool_result_go_to_their_openings_expert(client, talking, trained, reply):
     router, calling = Router.load(talking), {"role": "assistant", "tool_calls": CALLS[:1]}
     for question, expert in routed_questions(trained, each=1).items():

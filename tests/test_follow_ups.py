@@ -124,6 +124,7 @@ def test_route_takes_chats_and_a_number_of_turns(bundle, cli):
         (RAIN, "must be JSON"),
         ("3", "list of messages"),
         ('{"tools": 1}', "list of objects"),
+        (json.dumps({"messages": messages, "tools": [{"name": "\ud800"}]}), "surrogate"),
     ):
         with pytest.raises(InputError, match=error):
             cli("route", bundle(), "--chats", bad)

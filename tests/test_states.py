@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from router_core import Sample
 from router_core.backbone.attention import Attention
+from router_core.backbone.batching import causal_batches
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch, TokenStates
@@ -95,6 +96,14 @@ def test_a_conversation_is_computed_once_even_in_attention(tiny, monkeypatch):
     read_states(backbone, prompts, [0])
     assert sum(len(prompt.ids) for prompt in prompts) > 800
     assert sum(queries) == len({tuple(p.ids[: n + 1]) for p in prompts for n in range(len(p.ids))})
+
+
+def test_prompts_without_a_long_prefix_stay_within_the_budget_when_padded():
+    alone = [[n] * (1000 if n == 50 else 10) for n in range(200)]
+    sharing = [[999] * 400 + [n] for n in range(100)]
+    batches = list(causal_batches(alone + sharing, 4096))
+    assert sorted(index for batch in batches for index in batch) == list(range(300))
+    assert len(next(batch for batch in batches if 50 in batch)) <= 4 and max(map(len, batches)) > 50
 
 
 def test_sharing_a_long_prefix_gives_the_same_gradients(tiny):

@@ -50,6 +50,18 @@ def batches_by_prefix(
         yield batch
 
 
-def share_long_prefixes(sequences: Sequence[list[int]]) -> bool:
-    """True for the turns of conversations, and for prompts with a long system turn or list of tools."""
+def causal_batches(sequences: Sequence[list[int]], max_tokens: int) -> Iterator[list[int]]:
+    """By prefix where long ones are shared, as by the turns of a chat. Elsewhere by length."""
+    sharing = _share_long_prefixes(sequences)
+    for group in batches_by_prefix(sequences, max_tokens) if sharing else [list(range(len(sequences)))]:
+        own = [sequences[index] for index in group]
+        if sharing and _share_long_prefixes(own):
+            yield group
+        else:  # attention runs on these padded
+            yield from (
+                [group[n] for n in batch] for batch in batches_by_length([*map(len, own)], max_tokens)
+            )
+
+
+def _share_long_prefixes(sequences: Sequence[list[int]]) -> bool:
     return sum(shared_length(*pair) for pair in pairwise(sorted(sequences))) > LONG_PREFIX * len(sequences)

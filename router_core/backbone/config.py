@@ -31,7 +31,7 @@ class BackboneConfig(ModelConfig):
     operational = ModelConfig.operational | {"batch_tokens", "shard_mb", "shards_a_task", "max_cut_rows"}
 
     span: Literal["user", "all"] = "user"
-    """Which tokens to pool: the last user turn (`user`), or the whole templated prompt (`all`)."""
+    """Which tokens to pool: the user's turns (`user`), or the whole templated prompt (`all`)."""
     max_tokens: int = Field(default=1024, ge=16)
     """The maximum prompt length in tokens, including the chat template."""
     max_answer_tokens: PositiveInt = 256

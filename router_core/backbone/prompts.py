@@ -1,4 +1,4 @@
-"""Turn samples into token ids. Routing, training and generation all use exactly the same prompt."""
+"""Turn samples into token ids. Routing, training and generation all use the same prompt, if it fits."""
 
 import sys
 from bisect import bisect_left
@@ -13,7 +13,7 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.reshaping import Turn
 from router_core.backbone.template import ChatTemplate, Template, Tools
 from router_core.backbone.tokenizing import PLACEHOLDER, Vocabulary, tokens_between
-from router_core.backbone.turn_spans import keep_ends, locate_turns, shorten_evenly
+from router_core.backbone.turn_spans import brief_exchanges, keep_ends, locate_turns, shorten_evenly
 from router_core.data.follow_ups import earlier_turns, turn_shares
 from router_core.data.sample import Sample
 from router_core.errors import InputError
@@ -95,25 +95,26 @@ class Prompter:
     def question(self, sample: Sample) -> Prompt:
         return self.chat(sample.history, sample.user_turn, sample.tools, sample.tool_turns)
 
-    def routed(self, sample: Sample, turns: int, limit: int | None = None) -> Prompt:
+    def routed(
+        self, sample: Sample, turns: int, limit: int | None = None, history: list[Turn] | None = None
+    ) -> Prompt:
         """The prompt that the router reads, with up to `turns` of the user's turns.
 
         It is `question`, unless that would drop some of those turns. Then the long turns are cut instead.
+        Give the whole `history` if the sample's own lacks its oldest exchanges.
         """
-        chat, most = (
-            (sample.history, sample.user_turn, sample.tools, sample.tool_turns),
-            limit or self.max_tokens,
-        )
-        fitting = self.chat(*chat, most, turns)
-        if not fitting.dropped or turns == 1:
+        history, most = history or sample.history, limit or self.max_tokens
+        rest = sample.user_turn, sample.tools, sample.tool_turns
+        fitting = self.chat(sample.history, *rest, most, turns)
+        places = earlier_turns(history, sample.user_turn, turns) if self.config.span == "user" else []
+        texts = [history[place]["content"] for place in places]
+        if texts == [turn.text for turn in fitting.earlier]:
             return fitting
-        whole = self.chat(*chat, sys.maxsize, turns)
-        ids, spans = shorten_evenly(whole.ids, [turn.span for turn in whole.turns], most)
-        texts = [turn.text for turn in whole.earlier]
-        if texts == [turn.text for turn in fitting.earlier] or any(s.start == s.stop for s in spans):
+        brief = self.chat(brief_exchanges(history, places, 2 * most), *rest, sys.maxsize, turns)
+        ids, spans = shorten_evenly(brief.ids, [turn.span for turn in brief.turns], most)
+        if len(brief.earlier) < len(texts) or any(span.start == span.stop for span in spans):
             return fitting
-        earlier = tuple(map(UserTurn, spans, texts))
-        return Prompt(ids, spans[-1], whole.text, len(whole.ids) - len(ids), cut=True, earlier=earlier)
+        return Prompt(ids, spans[-1], brief.text, cut=True, earlier=tuple(map(UserTurn, spans, texts)))
 
     def chat(
         self,

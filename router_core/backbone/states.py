@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from router_core.backbone.batching import batches_by_length, batches_by_prefix, share_long_prefixes
+from router_core.backbone.batching import batches_by_length, causal_batches
 from router_core.backbone.model import Backbone
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompt
@@ -40,8 +40,8 @@ def read_states(
     found: dict[int, dict[int, TokenStates]] = {layer: {} for layer in layers}
     sequences, budget = [prompt.ids for prompt in prompts], batch_tokens or backbone.config.batch_tokens
     for batch in (
-        batches_by_prefix(sequences, budget)
-        if backbone.architecture.causal and share_long_prefixes(sequences)
+        causal_batches(sequences, budget)
+        if backbone.architecture.causal
         else batches_by_length(list(map(len, sequences)), budget)
     ):
         packing = backbone.pack([sequences[index] for index in batch])

@@ -3,9 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import TypeVar
 
 from router_core.backbone.reshaping import Turn
 from router_core.backbone.tokenizing import PLACEHOLDER
+
+Text = TypeVar("Text", str, list[int])
 
 
 def locate_turns(
@@ -30,6 +33,21 @@ def locate_turns(
     return dict(zip(places, zip(ends[::2], ends[1::2], strict=False), strict=True))
 
 
+def brief_exchanges(history: Sequence[Turn], places: Sequence[int], characters: int) -> list[Turn]:
+    """The system turns, and the user turns at `places`, each with the last text that answered it."""
+    kept: list[Turn] = []
+    wanted = False
+    for place, turn in enumerate(history):
+        wanted = place in places if turn["role"] == "user" else wanted
+        if turn["role"] == "system":
+            kept.append(turn)
+        elif wanted and turn["role"] != "tool" and turn["content"].strip():
+            if turn["role"] == "assistant" and kept[-1]["role"] == "assistant":
+                kept.pop()
+            kept.append({"role": turn["role"], "content": keep_ends(turn["content"].strip(), characters)})
+    return kept
+
+
 def shorten_evenly(ids: list[int], spans: Sequence[slice], most: int) -> tuple[list[int], list[slice]]:
     """Cut the middle out of the longest stretches, in and between the `spans`, down to `most` tokens.
 
@@ -48,6 +66,6 @@ def shorten_evenly(ids: list[int], spans: Sequence[slice], most: int) -> tuple[l
     return shortened, [slice(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
 
 
-def keep_ends(ids: list[int], count: int) -> list[int]:
-    """Cut the middle to keep `count` ids: a question starts with its subject and ends with the request."""
-    return ids if len(ids) <= count else ids[: count // 2] + ids[len(ids) - (count - count // 2) :]
+def keep_ends(whole: Text, count: int) -> Text:
+    """Cut the middle to keep `count` items: a question starts with its subject and ends with the request."""
+    return whole if len(whole) <= count else whole[: count // 2] + whole[len(whole) - (count - count // 2) :]

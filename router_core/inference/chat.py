@@ -25,8 +25,7 @@ def split_chat(chat: Chat, any_ending: bool = False) -> SplitChat:
     if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
         raise InputError("A prompt is a text, or a list of messages with `role` and `content`.")
     turns = [read_turn(message) for message in messages]
-    if _SURROGATE.search(json.dumps(turns, ensure_ascii=False, default=str)):
-        raise InputError("A prompt is not valid Unicode text: it contains an unpaired surrogate.")
+    _check_unicode(turns)
     asked = [index for index, turn in enumerate(turns) if turn["role"] == "user" and turn["content"].strip()]
     told = [index for index, turn in enumerate(turns) if turn["role"] == "system" and turn["content"].strip()]
     if not asked and not (any_ending and (asked := told)):
@@ -43,4 +42,10 @@ def split_chat(chat: Chat, any_ending: bool = False) -> SplitChat:
 def as_sample(chat: SplitChat, tools: list[dict[str, Any]]) -> Sample:
     """A sample without an answer."""
     history, question, tool_turns = chat
+    _check_unicode(tools)
     return Sample(question, "", history=history, tools=tools, tool_turns=tool_turns)
+
+
+def _check_unicode(value: object) -> None:
+    if _SURROGATE.search(json.dumps(value, ensure_ascii=False, default=str)):
+        raise InputError("A prompt is not valid Unicode text: it contains an unpaired surrogate.")

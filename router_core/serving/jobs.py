@@ -90,7 +90,8 @@ class JobMaker:
             if question.may_drop_turns or not prompt.dropped:
                 if len(prompt.ids) <= prompter.max_tokens and (turns == 1 or not prompt.dropped):
                     return prompt, prompt
-                return prompt, prompter.routed(as_sample(chat, tools), turns, min(prompter.max_tokens, limit))
+                most = min(prompter.max_tokens, limit)
+                return prompt, prompter.routed(as_sample(chat, tools), turns, most, whole[0])
         advice = "Shorten it, or set truncation to auto." if prompt else "That is without its earlier turns."
         message = f"The prompt is longer than {limit} tokens. {advice}"
         raise ApiError(400, "context_length_exceeded", message, question.messages_field)

@@ -72,7 +72,7 @@ class PluginEngine(asyncio.DatagramProtocol):
         That happens if the expert lacks the trunk, or if vLLM read the prompt in chunks.
         """
         ticket, route, valid = secrets.token_hex(8), job.route, True
-        turns = [(span.start, span.stop, text_ends(text.strip())) for span, text in job.prompt.turns]
+        turns = [(span.start, span.stop, text_ends(text)) for span, text in job.prompt.turns]
         extra = {"expert": route.expert_id} if route else {"ticket": ticket, "turns": json.dumps(turns)}
         reported = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         try:
