@@ -1,4 +1,4 @@
--- The share of test turns that reach an expert of their topic. The fallback counts as a miss.
+/* The share of test turns that reach an expert of their topic. The fallback counts as a miss. */
 SELECT metadata ->> 'turn' AS turn, count(*) AS rows,
        round(avg((s.topic = p.topic AND NOT fallback)::INT), 3) AS reached,
        round(avg(fallback::INT), 3) AS fell_back
