@@ -22,7 +22,10 @@ class Scripted:
 
     def __init__(self, prompter, folder, key=None, **options):
         (folder / "bundle.json").touch()
-        bundle = SimpleNamespace(folder=folder, names={"c0": "weather"}, fingerprint="fp_0")
+        manifest = SimpleNamespace(routing=SimpleNamespace(turns=8))
+        bundle = SimpleNamespace(
+            folder=folder, names={"c0": "weather"}, fingerprint="fp_0", manifest=manifest
+        )
         service = Service(bundle, prompter, self, prompter.context, 1024)
         self.prompter, self.jobs, self._replies = prompter, [], []
         app = create_app(service, ServerOptions(**options), key)

@@ -111,7 +111,8 @@ class Prompter:
         if texts == [turn.text for turn in fitting.earlier]:
             return fitting
         brief = self.chat(brief_exchanges(history, places, 2 * most), *rest, sys.maxsize, turns)
-        ids, spans = shorten_evenly(brief.ids, [turn.span for turn in brief.turns], most)
+        leading = next(iter(turn_shares([turn.text for turn in brief.turns])))
+        ids, spans = shorten_evenly(brief.ids, [turn.span for turn in brief.turns], leading, most)
         if len(brief.earlier) < len(texts) or any(span.start == span.stop for span in spans):
             return fitting
         return Prompt(ids, spans[-1], brief.text, cut=True, earlier=tuple(map(UserTurn, spans, texts)))

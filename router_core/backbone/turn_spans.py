@@ -48,16 +48,20 @@ def brief_exchanges(history: Sequence[Turn], places: Sequence[int], characters: 
     return kept
 
 
-def shorten_evenly(ids: list[int], spans: Sequence[slice], most: int) -> tuple[list[int], list[slice]]:
+def shorten_evenly(
+    ids: list[int], spans: Sequence[slice], leading: int, most: int
+) -> tuple[list[int], list[slice]]:
     """Cut the middle out of the longest stretches, in and between the `spans`, down to `most` tokens.
 
-    The last span may keep up to half of them. The new spans are empty if `most` is too small for all.
+    The last span may keep up to half of them, and the one at index `leading` a third. The new spans are
+    empty if `most` is too small for all.
     """
     edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(ids)]
     stretches = [ids[start:stop] for start, stop in pairwise(edges)]
 
     def sizes(cap: int) -> list[int]:
         caps = [*[cap] * (len(stretches) - 2), max(cap, most // 2), cap]
+        caps[2 * leading + 1] = max(caps[2 * leading + 1], most // 3)
         return [min(len(stretch), own) for stretch, own in zip(stretches, caps, strict=True)]
 
     kept = sizes(bisect_left(range(most + 1), True, key=lambda cap: sum(sizes(cap)) > most) - 1)
