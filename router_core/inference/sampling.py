@@ -1,5 +1,7 @@
 """Choose the next token. The options apply in vLLM's order, so that all engines agree."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,7 @@ class Sampler:
     def __init__(self, job: GenerationRequest) -> None:
         self._options, self._prompt = job.sampling, job.prompt.ids
         self._matcher = job.grammar.start() if job.grammar else None
-        self._generator = torch.Generator()
-        seed = job.sampling.seed
-        self._generator.manual_seed(self._generator.seed() if seed is None else seed)
+        self._generator: torch.Generator | None = None
 
     def __call__(self, logits: Tensor, generated: list[int]) -> int:
         token = self._draw(self._adjusted(self._allowed(logits), generated))
@@ -37,17 +37,18 @@ class Sampler:
             return logits
         # One byte per token of the tokenizer. A model often has more logits than that.
         allowed = self._matcher.compute_logit_bias()[: len(logits)].ljust(len(logits), b"\0")
-        return logits.masked_fill(torch.frombuffer(bytearray(allowed), dtype=torch.uint8) == 0, -torch.inf)
+        mask = torch.frombuffer(bytearray(allowed), dtype=torch.uint8).to(logits.device)
+        return logits.masked_fill(mask == 0, -torch.inf)
 
     def _adjusted(self, logits: Tensor, generated: list[int]) -> Tensor:
-        options = self._options
+        options, tensor = self._options, partial(torch.tensor, device=logits.device)
         if bias := {t: value for t, value in (options.logit_bias or {}).items() if t < len(logits)}:
-            logits = logits.index_add(0, torch.tensor([*bias]), torch.tensor([*map(float, bias.values())]))
+            logits = logits.index_add(0, tensor([*bias]), tensor([*map(float, bias.values())]))
         if (penalty := options.repetition_penalty) != 1:
-            seen = torch.tensor(self._prompt + generated).bincount(minlength=len(logits)) > 0
+            seen = tensor(self._prompt + generated).bincount(minlength=len(logits)) > 0
             logits = torch.where(logits > 0, logits / penalty, logits * penalty).where(seen, logits)
         if generated and (options.frequency_penalty or options.presence_penalty):
-            counts = torch.tensor(generated).bincount(minlength=len(logits))
+            counts = tensor(generated).bincount(minlength=len(logits))
             logits = logits - options.frequency_penalty * counts - options.presence_penalty * (counts > 0)
         return logits
 
@@ -55,9 +56,30 @@ class Sampler:
         options = self._options
         if options.temperature < _GREEDY_BELOW:
             return int(logits.argmax())
-        probabilities, tokens = (logits / options.temperature).softmax(dim=0).sort(descending=True)
-        if options.min_p or options.top_k:
-            kept = probabilities[probabilities >= options.min_p * probabilities[0]][: options.top_k or None]
-            probabilities = kept / kept.sum()
-        nucleus = probabilities[: int((probabilities.cumsum(dim=0) < options.top_p).sum()) + 1]
-        return int(tokens[torch.multinomial(nucleus, 1, generator=self._generator)])
+        if self._generator is None:
+            self._generator = torch.Generator(logits.device)
+            self._generator.manual_seed(self._generator.seed() if options.seed is None else options.seed)
+        weights = (logits / options.temperature).softmax(dim=0)
+        if not weights.sum().isfinite():  # on a GPU, drawing from these would break every later request
+            raise EngineError("The model gave no token a finite probability.")
+        if options.min_p:
+            weights = weights * (weights >= options.min_p * weights.max())
+        if options.top_k:
+            weights = weights * (weights >= weights.topk(options.top_k).values[-1])
+        return _from_nucleus(weights, options.top_p, self._generator)
+
+
+def _from_nucleus(weights: Tensor, top_p: float, generator: torch.Generator) -> int:
+    """Draw by rejection, so that the vocabulary is never sorted.
+
+    A token is in the nucleus if the likelier ones have less than `top_p` together. If it is not, neither is
+    any less likely one, so only the likelier ones remain for the next draw.
+    """
+    limit = top_p * float(weights.sum())
+    while True:
+        token = int(torch.multinomial(weights, 1, generator=generator))
+        if top_p >= 1:
+            return token
+        weights = weights * (weights > weights[token])
+        if not 0 < float(weights.sum()) >= limit:
+            return token
