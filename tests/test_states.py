@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from router_core import Sample
 from router_core.backbone.attention import Attention
 from router_core.backbone.batching import causal_batches
+from router_core.backbone.model import load_backbone
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch, TokenStates
@@ -214,3 +215,19 @@ def test_shards_return_every_pair_bit_for_bit(tmp_path, dtype):
     assert order != sorted(order) == list(range(60))
     for number, pair in zip(order, read, strict=True):
         assert all(torch.equal(a.states, b.states) for a, b in zip(pair[1:], pairs[number], strict=True))
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_the_lower_blocks_alone_give_the_same_states(tiny, family, capfd):
+    whole = backbone_of(tiny(family))
+    capfd.readouterr()
+    lower = load_backbone(whole.config, blocks=2)
+    assert len(lower.blocks) == 2 and "UNEXPECTED" not in capfd.readouterr().err
+    assert all(
+        module is not lower.model.lm_head or module.weight is lower.model.get_input_embeddings().weight
+        for module in lower.model.modules()
+        if isinstance(module, torch.nn.Linear)
+    )
+    prompts = [whole.prompter.chat([], row["question"], []) for row in DEMO_ROWS[:3]]
+    for own, other in zip(*(read_states(model, prompts, [1])[1] for model in (lower, whole)), strict=True):
+        assert torch.equal(own.states, other.states) and torch.equal(own.received, other.received)

@@ -23,6 +23,7 @@ class Architecture:
     linear_layers: dict[str, int]
     """`in_features + out_features` of each linear layer in a block, keyed by its short name."""
     model_type: str
+    model_class: str
     eos_ids: list[int]
     """The end-of-sequence tokens from the model's own config."""
 
@@ -70,6 +71,7 @@ def read_architecture(config: BackboneConfig) -> Architecture:
         eos = getattr(text, "eos_token_id", None)
     return Architecture(
         model_type=settings.model_type,
+        model_class=type(skeleton).__name__,
         eos_ids=[eos] if isinstance(eos, int) else list(eos or ()),
         causal=causal,
         # RoBERTa-style encoders count positions from 2.

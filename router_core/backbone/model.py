@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
@@ -62,11 +63,17 @@ def release_backbone() -> None:
     torch.cuda.empty_cache()
 
 
-def load_backbone(config: BackboneConfig, template: Template | None = None) -> Backbone:
-    """Load the model. `config` must have been through `resolve_model`."""
+def load_backbone(
+    config: BackboneConfig, template: Template | None = None, blocks: int | None = None
+) -> Backbone:
+    """Load the model. `config` must have been through `resolve_model`.
+
+    With `blocks`, only that many are loaded. Such a model gives their states, but cannot generate.
+    """
     architecture = read_architecture(config)
+    loader = architecture.loader if blocks is None else _lower_part(architecture, blocks)
     try:
-        model, report = architecture.loader.from_pretrained(
+        model, report = loader.from_pretrained(
             config.model,
             revision=hub_revision(config),
             dtype=config.dtype,
@@ -94,3 +101,18 @@ def load_backbone(config: BackboneConfig, template: Template | None = None) -> B
             max_new_tokens=prompter.max_answer_tokens,
         )
     return Backbone(config, architecture, prompter, model.eval().requires_grad_(False))
+
+
+def _lower_part(architecture: Architecture, blocks: int) -> Any:
+    """The model's class, without the later blocks. The config stays whole, as a block may depend on it."""
+    whole: Any = getattr(transformers, architecture.model_class)
+
+    def build(model: Any, settings: Any) -> None:
+        whole.__init__(model, settings)
+        del model.get_submodule(architecture.blocks)[blocks:]
+        if not model.all_tied_weights_keys:
+            model.set_output_embeddings(torch.nn.Identity())
+
+    # transformers finds a model's abilities and its checkpoint's key names by the class's name and module.
+    members = {"__init__": build, "__module__": whole.__module__, "_keys_to_ignore_on_load_unexpected": ["."]}
+    return type(whole.__name__, (whole,), members)
