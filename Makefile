@@ -26,7 +26,7 @@ test-operations: $(READY)
 
 # Against a real vLLM 0.33.0: make test-vllm FUNNEL_ROUTER_VLLM=path/to/bin/vllm
 test-vllm: $(READY)
-	$(BIN)/pytest -m vllm
+	$(BIN)/pytest -m vllm -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

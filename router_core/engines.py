@@ -1,4 +1,4 @@
-"""Start one of the three engines that run a bundle: transformers, the vLLM plugin or an upstream vLLM."""
+"""Start an engine that runs a bundle: transformers, the vLLM plugin or a stock vLLM."""
 
 import os
 from collections.abc import AsyncIterator
@@ -16,8 +16,10 @@ from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Engine
 from router_core.urls import check_url
 from router_core.vllm.config import VllmConfig
-from router_core.vllm.plugin import check_plugin, plugin_engine
+from router_core.vllm.plugin import plugin_engine
+from router_core.vllm.stock import stock_engine
 from router_core.vllm.upstream import upstream_engine
+from router_core.vllm.ways import Way, routes_inside
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class EngineOptions:
     max_reply_tokens: int = 1024
     vllm: VllmConfig = field(default_factory=VllmConfig)
     min_confidence: float = 0.0
+    cache_mb: float = 1024
+    vllm_routing: Way = "auto"
 
 
 @dataclass(frozen=True)
@@ -46,31 +50,55 @@ class Service:
 
 @asynccontextmanager
 async def start_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator[Service]:
-    manifest, longest = bundle.manifest, options.max_reply_tokens
+    longest = options.max_reply_tokens
     if options.upstream is not None:
         check_url(options.upstream, "--upstream")
-
-    if options.engine == "vllm" and options.upstream is None:
-        if options.device != "auto":
-            raise InputError("vLLM chooses its own device. Set CUDA_VISIBLE_DEVICES instead of --device.")
-        # Use the bundle's dtype for `auto`: torch in this process may not see vLLM's accelerator.
-        dtype = manifest.base.dtype if options.dtype == "auto" else options.dtype
-        backbone = base_config(manifest, options.model, "cpu", dtype)
-        architecture = read_architecture(backbone)
-        check_plugin(bundle, architecture, options.vllm)
-        prompter = Prompter(backbone, architecture, manifest.prompting.template)
-        step = min(architecture.context, prompter.max_tokens + longest)
-        async with plugin_engine(bundle, prompter, step, options.vllm, options.min_confidence) as plugin:
-            yield Service(bundle, prompter, plugin, plugin.context, longest)
-        return
-
-    core = LoadedBundle(bundle, options.model, options.device, options.dtype, options.min_confidence)
-    if options.upstream is not None:
-        key = os.environ.get("FUNNEL_ROUTER_UPSTREAM_API_KEY")
+        core, key = _load(bundle, options, generates=False), os.environ.get("FUNNEL_ROUTER_UPSTREAM_API_KEY")
         async with upstream_engine(core, options.upstream, key) as upstream:
             yield Service(bundle, core.backbone.prompter, upstream, upstream.context, longest)
+    elif options.engine == "vllm":
+        async with _vllm_service(bundle, options) as service:
+            yield service
     else:
+        core = _load(bundle, options, generates=True)
         async with embedded_engine(core) as embedded:
             yield Service(
                 bundle, core.backbone.prompter, embedded, core.backbone.architecture.context, longest
             )
+
+
+@asynccontextmanager
+async def _vllm_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator[Service]:
+    manifest, longest, vllm = bundle.manifest, options.max_reply_tokens, options.vllm
+    way = options.vllm_routing
+    if options.device != "auto":
+        if way == "inside":
+            raise InputError("vLLM chooses its own device. Set CUDA_VISIBLE_DEVICES instead of --device.")
+        way = "outside"
+    # Use the bundle's dtype for `auto`: torch in this process may not see vLLM's accelerator.
+    dtype = manifest.base.dtype if options.dtype == "auto" else options.dtype
+    backbone = base_config(manifest, options.model, "cpu", dtype)
+    architecture = read_architecture(backbone)
+    if routes_inside(way, bundle, architecture, vllm):
+        prompter = Prompter(backbone, architecture, manifest.prompting.template)
+        step = min(architecture.context, prompter.max_tokens + longest)
+        async with plugin_engine(
+            bundle, prompter, step, vllm, options.min_confidence, options.cache_mb
+        ) as plugin:
+            yield Service(bundle, prompter, plugin, plugin.context, longest)
+    else:
+        core = _load(bundle, options, generates=False)
+        async with stock_engine(core, backbone, vllm, options.cache_mb) as stock:
+            yield Service(bundle, core.backbone.prompter, stock, stock.context, longest)
+
+
+def _load(bundle: Bundle, options: EngineOptions, generates: bool) -> LoadedBundle:
+    return LoadedBundle(
+        bundle,
+        options.model,
+        options.device,
+        options.dtype,
+        options.min_confidence,
+        options.cache_mb,
+        generates,
+    )

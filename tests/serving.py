@@ -54,10 +54,12 @@ def reference(bundle, expert):
 
 @cache
 def reference_text(bundle, expert, question, max_tokens=8):
+    return reference_reply(bundle, expert, chat(question), max_tokens)
+
+
+def reference_reply(bundle, expert, messages, max_tokens):
     model, tokenizer = reference(bundle, expert)
-    ids = torch.tensor(
-        [tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]]
-    )
+    ids = torch.tensor([tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]])
     stops = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])
     output = model.generate(input_ids=ids, max_new_tokens=max_tokens, do_sample=False, eos_token_id=stops)
     return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)

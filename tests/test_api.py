@@ -10,6 +10,7 @@ import jsonschema
 import openai
 import pytest
 import torch
+from handmade import SYSTEM
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -22,7 +23,7 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.resolve import resolve_model
 from router_core.bundle.identity import pin
 from router_core.inference.chat import split_chat
-from router_core.vllm.client import SCHEMA_FLAGS
+from router_core.vllm.client import SERVING_FLAGS
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": CITY}}]
@@ -69,6 +70,8 @@ def talking(bundle, tmp_path_factory):
         prompt = prompter.chat(history, question, TOOLS, later, limit=500).ids
         reply = [*prompter.plain(reply), prompter.end_of_turn]
         examples.append((torch.tensor([prompt + reply]), torch.tensor([[-100] * len(prompt) + reply])))
+    for part in (model.model.embed_tokens, model.model.layers[:2]):  # the router reads these
+        part.requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for ids, labels in examples * 120:
         model(input_ids=ids, labels=labels).loss.backward()
@@ -91,7 +94,7 @@ def client(request, talking):
         if request.param == "plugin":
             flags = ["--engine=vllm", f"--vllm-executable={VLLM}"]
         if request.param == "upstream":
-            vllm = stack.enter_context(stock_vllm(base_of(talking), talking.with_name("log"), *SCHEMA_FLAGS))
+            vllm = stack.enter_context(stock_vllm(base_of(talking), talking.with_name("log"), *SERVING_FLAGS))
             flags = [f"--upstream={vllm.base_url}"]
         yield stack.enter_context(served(talking, *flags))
 
@@ -105,6 +108,17 @@ def complete(client, messages, stream=False, **options):
     for chunk in client.chat.completions.create(**options, stream=True):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
+
+
+def test_cached_tokens_are_reported_and_belong_to_one_expert(client):
+    def cached(expert, question):
+        reply = complete(client, [*SYSTEM, *chat(question)], model=expert, max_tokens=2)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert cached("c0", "Rain?") == cached("c1", "Rain?") == 0
+    assert 128 <= cached("c0", "Snow?") < 230
+    response = client.responses.create(model="c1", input=[*SYSTEM, *chat("Hail?")], max_output_tokens=2)
+    assert 128 <= response.usage.input_tokens_details.cached_tokens < response.usage.input_tokens
 
 
 def calls_of(message):

@@ -151,7 +151,7 @@ def test_a_line_separator_in_vllms_text_does_not_end_its_event(prompter):
             async for news in client.complete(None, GenerationRequest(prompter.chat([], "Hi", []), 1), [])
         ]
 
-    assert asyncio.run(run()) == [([5], "stop", [])]
+    assert asyncio.run(run()) == [([5], "stop", [], 0)]
 
 
 def test_only_allowed_pages_may_call(prompter, server, tmp_path):

@@ -5,23 +5,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-from safetensors.torch import save_file
+from handmade import handmade_bundle
 from serving import chat, reference_text, routed_questions
 from studies import rows
-from tiny import CAUSAL, DEMO_ROWS, backbone_of
+from tiny import CAUSAL, DEMO_ROWS
 
-from router_core import InputError, Router, Sample
-from router_core.backbone.states import read_states
-from router_core.backbone.tokens import TokenBatch
-from router_core.bundle.identity import pin
-from router_core.bundle.manifest import Prompting, Routing
-from router_core.bundle.writing import ExpertFolder, write_bundle
-from router_core.experts.config import LoraSettings
-from router_core.experts.training import train_adapter
-from router_core.partition.head import NoveltyVectors, RoutingHead
-from router_core.pooling.pooler import Pooler
-from router_core.pooling.poolers import find_pooler
+from router_core import InputError, Router
 
 REPRESENTATIONS = ["average", "attention", "funnel", "encoder"]
 
@@ -79,31 +68,7 @@ def test_a_mixed_batch_equals_peft_and_the_answers_that_were_scored(trained, bun
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_every_family_routes_in_its_prefill_among_experts_of_different_shapes(tiny, tmp_path, family):
-    backbone = backbone_of(tiny(family), max_tokens=128)
-    samples = [Sample(row["question"], row["answer"]) for row in DEMO_ROWS[::161]]
-    experts = [ExpertFolder("c0", "x", tmp_path / "a"), ExpertFolder("c1", "x", tmp_path / "b")]
-    for expert, rank, first_block in zip(experts, (4, 12), (3, 1), strict=True):
-        settings = LoraSettings(rank=rank, learning_rate=0.03)
-        train_adapter(
-            backbone, samples, [], settings, first_block=first_block, steps=2, seed=0, folder=expert.adapter
-        )
-    texts = read_states(backbone, [backbone.prompter.question(sample) for sample in samples], [0])[0]
-    vectors = Pooler(find_pooler("attention"))(TokenBatch.of(texts))
-    general = NoveltyVectors.average(TokenBatch.of(texts))
-    head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], general, general, 0)
-    save_file(head.tensors(), tmp_path / "head")
-    routing = Routing(
-        representation="attention",
-        layer=0,
-        encoder=None,
-        head="neighbors",
-        clusters=["c0", "c1"],
-        fallback="base",
-    )
-    files = {"head.safetensors": tmp_path / "head"}
-    limits = backbone.config.model_dump(include={"span", "max_tokens", "max_answer_tokens"})
-    prompting = Prompting(template=backbone.prompter.template, **limits)
-    manifest = write_bundle(tmp_path / "out", pin(backbone.config), prompting, routing, files, experts)
+    samples, manifest = handmade_bundle(tiny(family), tmp_path)
     assert [(e.name, e.rank, e.layers) for e in manifest.experts] == [("x", 4, [3]), ("x-2", 12, [1, 2, 3])]
 
     replies = Router.load(tmp_path / "out").generate(samples, max_new_tokens=8)
@@ -139,8 +104,8 @@ def test_threads_and_a_failed_request_leave_output_and_routes_as_they_were(train
         assert list(pool.map(lambda question: router.generate(question)[0].text, questions * 3)) == serial * 3
 
 
-def test_a_long_history_still_routes_on_the_question(router):
-    question = DEMO_ROWS[0]["question"]
+def test_routing_by_one_turn_reads_the_question_after_a_long_history(bundle):
+    question, router = DEMO_ROWS[0]["question"], Router.load(bundle(), turns=1)
     history = [
         {"role": role, "content": "padding " * 200} for _ in range(300) for role in ("user", "assistant")
     ]

@@ -28,6 +28,7 @@ from router_core.serving.text_stream import TextStream
 from router_core.vllm.client import VllmClient
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.process import _while_running
+from router_core.vllm.stock import memory_share
 from router_core.vllm.upstream import UpstreamEngine
 
 GOOD = {"model": "auto", "messages": chat("hello"), "max_tokens": 2}
@@ -204,26 +205,47 @@ def test_a_surplus_request_gets_429_and_a_failed_step_spoils_no_later_one(bundle
     assert later.json()["choices"] == first[0].json()["choices"]
 
 
+def fake_vllm(folder, version, *arguments):
+    """It prints its version and exits, and leaves its last command line in the file `called`."""
+    (folder / "vllm").write_text(f'#!/bin/sh\necho "$@" > {folder}/called\necho {version}\n')
+    (folder / "vllm").chmod(0o755)
+    return VllmConfig(executable=str(folder / "vllm"), arguments=[*arguments])
+
+
 @pytest.mark.parametrize(
-    ("regime", "version", "message"),
+    ("kind", "version", "arguments", "reason"),
     [
-        (
-            "all_layers",
-            "0.33.0",
-            "needs adapters above the routing layer.*experts.regimes=plugin.*--upstream",
-        ),
-        ("plugin", "0.34.0", r"needs vLLM 0\.33\.0, and this one is 0\.34\.0.*--upstream"),
-        ("plugin", "0.33.0", "did not start(?s:.*)0.33.0"),
-        ("plugin", None, "no vLLM executable"),
+        (("funnel", "all_layers"), "0.33.0", [], "the experts differ below the routing layer"),
+        (("encoder", "plugin"), "0.33.0", [], "the bundle routes by an external encoder"),
+        ((), "0.34.0", [], "the plugin needs vLLM 0.33.0, and this one is 0.34.0"),
+        ((), "0.33.0", ["--tensor-parallel-size=2"], "the plugin does not support --tensor-parallel-size=2"),
+        ((), "0.33.0", [], None),
     ],
 )
-def test_the_plugin_says_where_it_cannot_run(bundle, tmp_path, regime, version, message):
-    if version:
-        (tmp_path / "vllm").write_text(f"#!/bin/sh\necho {version}\n")
-        (tmp_path / "vllm").chmod(0o755)
-    options = EngineOptions("vllm", vllm=VllmConfig(executable=str(tmp_path / "vllm")))
-    with pytest.raises(InputError, match=message):
-        asyncio.run(start_service(Bundle.open(bundle("funnel", regime)), options).__aenter__())
+def test_a_stock_vllm_is_started_where_the_plugin_cannot_run(
+    bundle, tmp_path, caplog, monkeypatch, kind, version, arguments, reason
+):
+    def start(way):
+        options = EngineOptions("vllm", vllm=fake_vllm(tmp_path, version, *arguments), vllm_routing=way)
+        asyncio.run(start_service(Bundle.open(bundle(*kind)), options).__aenter__())
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    caplog.set_level("INFO", "router_core")
+    with pytest.raises(InputError, match=f"did not start(?s:.*){version}"):
+        start("auto")
+    called = (tmp_path / "called").read_text()
+    assert (reason or "Routing inside vLLM") in caplog.text
+    assert ("--lora-modules c0-" in called, "--worker-cls" in called) == (bool(reason), not reason)
+    with pytest.raises(InputError, match=reason or "did not start"):
+        start("inside")
+
+
+def test_vllm_leaves_gpu_memory_for_the_router():
+    gigabyte = 2**30
+    assert memory_share(79 * gigabyte, 80 * gigabyte, 1024) == 0.9
+    assert memory_share(15 * gigabyte, 24 * gigabyte, 1024) == 0.5
+    with pytest.raises(InputError, match="no GPU memory for vLLM"):
+        memory_share(3 * gigabyte, 24 * gigabyte, 1024)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +254,8 @@ def test_the_plugin_says_where_it_cannot_run(bundle, tmp_path, regime, version, 
         ({"upstream": "127.0.0.1:8001"}, "must be an http"),
         ({"upstream": "http://127.0.0.1:port"}, "must be an http"),
         ({"upstream": "http://me:secret@127.0.0.1"}, "no password"),
-        ({"engine": "vllm", "device": "cpu"}, "CUDA_VISIBLE_DEVICES"),
+        ({"engine": "vllm", "device": "cpu", "vllm_routing": "inside"}, "CUDA_VISIBLE_DEVICES"),
+        ({"engine": "vllm", "vllm": VllmConfig(executable="/no/vllm")}, "no vLLM executable"),
     ],
 )
 def test_bad_options_are_refused(bundle, options, message):

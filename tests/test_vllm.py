@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
+from handmade import SYSTEM, handmade_bundle, long_chats, replay
 from serving import (
     VLLM,
     ask,
@@ -22,7 +23,7 @@ from serving import (
     stock_vllm,
 )
 from studies import served_config, small_config, values
-from tiny import SMOLLM
+from tiny import SMOLLM, save_model
 
 from flows.config import StudyConfig
 from flows.study import study
@@ -41,6 +42,14 @@ def upstream(bundle, tmp_path_factory):
         base_of(bundle()), tmp_path_factory.mktemp("vllm") / "log", "--max-model-len=288", *SMALL_CACHE
     ) as http:
         yield http
+
+
+@pytest.fixture
+def private_tmp(monkeypatch):
+    """Other test processes have their own vLLM folders. `tmp_path` would be too long for a socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield Path(folder)
 
 
 def check_replies(client, folder, questions, max_tokens=8):
@@ -146,16 +155,43 @@ def test_a_study_gets_the_same_answers_from_vllm(trained, tiny, tmp_path):
     assert answers[0] == answers[1] != []
 
 
-def test_a_study_launches_its_own_judge_and_tagger_and_leaves_none_running(tiny, tmp_path, prefect_api):
+def test_a_study_launches_its_own_judge_and_tagger_and_leaves_none_running(
+    tiny, tmp_path, prefect_api, private_tmp
+):
     config = small_config(tmp_path, tiny("llama"), representations=["average"])
     config["sources"] = [config["sources"][1] | {"limit": 30, "columns": {"topic": None}}]
     small = {"model": SMOLLM, "launch": True, "max_tokens": 128, "arguments": ["--dtype=float32"]}
     config |= {"judge": small, "tagger": small | {"categories": ["Mathematics", "Cooking"]}}
     config["vllm"] = {"executable": VLLM, "arguments": ["--enforce-eager"]}
-    before = set(Path(tempfile.gettempdir()).glob("funnel-router-*"))
     study(StudyConfig.parse(config), str(tmp_path / "w"))
     tags = values(tmp_path / "w", "SELECT topic, tagger FROM samples")
     assert len(tags) == 30 and set(tags) <= {(topic, f"llm:{SMOLLM}") for topic in ("Mathematics", "Cooking")}
     ((judged,),) = values(tmp_path / "w", "SELECT n FROM scores WHERE scorer = 'judge' AND source = 'quiz'")
     assert judged > 0
-    assert set(Path(tempfile.gettempdir()).glob("funnel-router-*")) == before
+    assert not list(private_tmp.glob("funnel-router-*"))
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2_full", "qwen3", "gemma2", "gemma3"])
+def test_the_plugin_equals_peft_on_other_families_with_cold_and_warm_caches(tmp_path, family):
+    model = save_model(family, tmp_path / "model", head_dim=32)
+    chats = long_chats(handmade_bundle(model, tmp_path, SYSTEM)[0])
+    flags = [
+        "--engine=vllm",
+        f"--vllm-executable={VLLM}",
+        "--vllm-routing=inside",
+        "--vllm-arg=--block-size=32",
+    ]
+    with served(tmp_path / "out", *flags) as client:
+        first, again = (replay(client, tmp_path / "out", chats, clients) for clients in (1, 6))
+    assert first[0] == 0 and min(again) > 0.5
+
+
+@pytest.mark.parametrize("way", ["inside", "outside"])
+def test_replies_equal_peft_while_vllm_and_the_router_evict_their_caches(tiny, tmp_path, way):
+    chats = long_chats(handmade_bundle(tiny("llama"), tmp_path, SYSTEM)[0])
+    flags = ["--engine=vllm", f"--vllm-executable={VLLM}", f"--vllm-routing={way}", "--cache-mb=0.28"]
+    with served(
+        tmp_path / "out", *flags, *(f"--vllm-arg={f}" for f in [*SMALL_CACHE, "--enforce-eager"])
+    ) as client:
+        first, again = (replay(client, tmp_path / "out", chats, clients) for clients in (1, 6))
+    assert max(first) > 0.5 > min(again)

@@ -42,7 +42,7 @@ def _vocabulary():
     return tokenizer.to_str()
 
 
-def save_model(family, folder, template=TEMPLATE, context=512):
+def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8):
     """Weights are large enough for attention to be far from uniform, and windows short enough to bite."""
     shape = {
         "vocab_size": 704,
@@ -56,13 +56,15 @@ def save_model(family, folder, template=TEMPLATE, context=512):
         "pad_token_id": 1,
         "eos_token_id": 2,
     }
-    grouped = shape | {"num_key_value_heads": 2, "head_dim": 8}
+    grouped = shape | {"num_key_value_heads": 2, "head_dim": head_dim}
     windowed = grouped | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
     gemma = windowed | {"query_pre_attn_scalar": 4}
     eyes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": DEPTH, "num_attention_heads": 2}
     config = {
         "llama": lambda: tf.LlamaConfig(**grouped | {"head_dim": 32}),  # the smallest that vLLM runs
         "qwen2": lambda: tf.Qwen2Config(**windowed, use_sliding_window=True),
+        "mistral": lambda: tf.MistralConfig(**grouped, sliding_window=None),
+        "qwen2_full": lambda: tf.Qwen2Config(**grouped),  # vLLM refuses a window in only some blocks
         "qwen3": lambda: tf.Qwen3Config(**grouped),
         "gemma2": lambda: tf.Gemma2Config(**gemma, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
         "gemma3": lambda: tf.Gemma3TextConfig(**gemma),

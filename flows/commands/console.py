@@ -1,5 +1,6 @@
 """What a command writes to stderr."""
 
+import gc
 import logging
 import os
 import sys
@@ -36,6 +37,18 @@ def hiding_logs(up_to: int) -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def loading_libraries() -> Iterator[None]:
+    """For imports that take seconds. They create millions of objects, which the collector need not scan."""
+    logging.getLogger(__name__).info("Loading the libraries ...")
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def quiet_prefect() -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from flows.commands import options as opt
+from flows.commands.console import loading_libraries
 from router_core import InputError
 from router_core.bundle.folder import Bundle
 from router_core.errors import require
@@ -56,20 +57,39 @@ def serve(
         bool, Option("--raw-replies", help="Leave thinking and unforced tool calls in a reply's text.")
     ] = False,
     route_turns: opt.RouteTurns = None,
+    cache_mb: Annotated[
+        float, Option(min=0, help="The memory for the starts of earlier prompts, in MB. 0 keeps none.")
+    ] = 1024,
+    vllm_routing: Annotated[
+        Literal["auto", "inside", "outside"],
+        Option(help="Where `--engine vllm` routes: inside vLLM's prefill, or outside it, in this process."),
+    ] = "auto",
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
         raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
+    if vllm_routing != "auto" and engine != "vllm":
+        raise InputError("--vllm-routing needs --engine vllm.")
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
     opened = Bundle.open(bundle).with_turns(route_turns)
 
-    from router_core.engines import EngineOptions
-    from router_core.serving.config import ServerOptions
-    from router_core.serving.server import serve as run_server
+    with loading_libraries():
+        from router_core.engines import EngineOptions
+        from router_core.serving.config import ServerOptions
+        from router_core.serving.server import serve as run_server
 
     vllm = VllmConfig(executable=vllm_executable, arguments=vllm_arg or [])
     engine_options = EngineOptions(
-        engine or "transformers", upstream, model, device, dtype, max_reply_tokens, vllm, min_confidence
+        engine or "transformers",
+        upstream,
+        model,
+        device,
+        dtype,
+        max_reply_tokens,
+        vllm,
+        min_confidence,
+        cache_mb,
+        vllm_routing,
     )
     options = ServerOptions(
         max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), raw_replies

@@ -5,6 +5,7 @@ attention must know where each sequence is. It gets that from the `layout` argum
 goes through transformers' attention interface, so it does not depend on the model family.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 LAYOUT_ATTENTION = "funnel_router_layout"
+Received = Callable[[slice, int], Tensor]  # `Attention.received`, for the queries and keys of one sequence
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,28 @@ class Attention:
             q, k, v, mask, self.dropout, plain and queries > 1, scale=self.scale, enable_gqa=True
         )
 
+    def of_last_tokens(self, q: Tensor, k: Tensor, v: Tensor, distances: Tensor) -> Tensor:
+        """One query [B, heads, D] per sequence. `distances` [B, 1, 1, K] are from it back to each key."""
+        visible = (distances >= 0) & (distances < self.window) if self.window else distances >= 0
+        q = q.unflatten(1, (k.shape[1], -1))  # the heads that share their keys act as several queries
+        if self.softcap:
+            return (self._softmax(q @ k.transpose(2, 3), visible).to(v.dtype) @ v).flatten(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=self.scale).flatten(1, 2)
+
+    def received(self, q: Tensor, k: Tensor, span: slice, queries: int) -> Tensor:
+        """The attention that each token of `span` gets, averaged over heads and the first `queries`."""
+        weights = self.weights(q[:, :, span.start : queries], k[:, :, :queries])  # earlier ones give it none
+        return weights[0, :, :, span].mean(dim=0).sum(dim=0) / queries
+
     def weights(self, q: Tensor, k: Tensor, real: Tensor | None = None) -> Tensor:
         """The attention probabilities [B, heads, Q, K] in float32. The fused kernel does not return them."""
-        scores = (q @ _repeat_kv_heads(k, q).transpose(2, 3)).float() * self.scale
+        return self._softmax(q @ _repeat_kv_heads(k, q).transpose(2, 3), self._visible(q, k, real))
+
+    def _softmax(self, products: Tensor, visible: Tensor) -> Tensor:
+        scores = products.float() * self.scale
         if self.softcap:
             scores = self.softcap * torch.tanh(scores / self.softcap)
-        return scores.masked_fill(~self._visible(q, k, real), -torch.inf).softmax(dim=-1)
+        return scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
 
     def _visible(self, q: Tensor, k: Tensor, real: Tensor | None) -> Tensor:
         positions = torch.arange(k.shape[2], device=k.device)

@@ -16,7 +16,7 @@ from router_core.backbone.prompts import Prompt
 from router_core.backbone.tokens import TokenStates
 
 
-class _StopForward(Exception):
+class StopForward(Exception):
     """Raised to stop the forward pass once the last requested block has run."""
 
 
@@ -72,9 +72,9 @@ def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[in
         packing.record = False
         outputs[layer] = _LayerOutput(block_states(output).cpu(), packing.received.cpu())
         if layer == max(layers):
-            raise _StopForward
+            raise StopForward
 
-    with ExitStack() as hooks, backbone.packed(), suppress(_StopForward):
+    with ExitStack() as hooks, backbone.packed(), suppress(StopForward):
         for layer in layers:
             hooks.enter_context(backbone.blocks[layer].register_forward_pre_hook(before))
             hooks.enter_context(backbone.blocks[layer].register_forward_hook(partial(after, layer)))

@@ -1,28 +1,26 @@
 """Generate for many experts in one batch, routing new prompts in the middle of their prefill.
 
-A step concatenates its sequences into one row: whole prompts next to single decoded tokens. Each sequence has
-its own KV cache, so it can join or leave the batch between any two steps.
+A sequence can join or leave the batch between any two steps.
 """
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from router_core.backbone.attention import Attention
 from router_core.backbone.model import Backbone
-from router_core.backbone.states import block_states
 from router_core.bundle.folder import Bundle
 from router_core.errors import EngineError
 from router_core.inference.adapter_bank import AdapterBank
+from router_core.inference.past import Past
+from router_core.inference.prefill_routing import PrefillRouter
+from router_core.inference.prefix_cache import PrefixCache
 from router_core.inference.request import Delta, Finish, GenerationRequest, Route
 from router_core.inference.sampling import Sampler
-from router_core.inference.selector import Selector
+from router_core.inference.slabs import Seat, Slabs
+from router_core.inference.step_layout import StepLayout, Stretch
 
 
 @dataclass(eq=False)
@@ -35,9 +33,11 @@ class Generation:
     route: Route | None = field(init=False)
     sampler: Sampler = field(init=False)
     tokens: list[int] = field(default_factory=list)
-    past: dict[torch.nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    cached: int = 0
-    """The number of tokens in `past`."""
+    past: Past = field(default_factory=Past)
+    seat: Seat | None = None
+    """Where the keys and values are, from the first decoding step on."""
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
     failure: EngineError | None = None
 
     def __post_init__(self) -> None:
@@ -45,36 +45,14 @@ class Generation:
 
     @property
     def next_input_ids(self) -> list[int]:
-        return self.tokens[-1:] or self.job.prompt.ids[self.cached :][: self.chunk_tokens]
-
-
-@dataclass
-class _Row:
-    """The layout of one step."""
-
-    generations: Sequence[Generation]
-    lengths: list[int]
-    record: bool = False
-    weights: dict[Generation, Tensor] = field(default_factory=dict)
-
-    def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        outputs = []
-        pieces = (part.split(self.lengths, dim=2) for part in (q, k, v))
-        for generation, query, key, value in zip(self.generations, *pieces, strict=True):
-            old_key, old_value = generation.past.get(block, (key[:, :, :0], value[:, :, :0]))
-            key, value = generation.past[block] = (
-                torch.cat([old_key, key], 2),
-                torch.cat([old_value, value], 2),
-            )
-            if self.record and generation.route is None:
-                self.weights[generation] = attention.weights(query, key)
-            outputs.append(attention(query, key, value))
-        return torch.cat(outputs, dim=2).transpose(1, 2)
+        return self.tokens[-1:] or self.job.prompt.ids[self.past.length :][: self.chunk_tokens]
 
 
 class Decoder:
-    def __init__(self, bundle: Bundle, backbone: Backbone, selector: Selector) -> None:
-        self._backbone, self._selector, self._layer = backbone, selector, bundle.manifest.routing.layer
+    def __init__(
+        self, bundle: Bundle, backbone: Backbone, router: PrefillRouter | None, cache: PrefixCache
+    ) -> None:
+        self._backbone, self._router, self._cache, self._slabs = backbone, router, cache, Slabs()
         self._bundle, self._bank = bundle, AdapterBank(bundle, backbone.model.device)
         self._bank.attach(backbone.model)
 
@@ -84,65 +62,63 @@ class Decoder:
 
         Those without a route need a bundle that routes inside the prefill.
         """
-        model, unrouted = self._backbone.model, [g for g in generations if g.route is None]
-        row = _Row(generations, [len(generation.next_input_ids) for generation in generations])
-        positions = [g.cached + place for g in generations for place in range(len(g.next_input_ids))]
+        model = self._backbone.model
+        layout = StepLayout([*map(self._stretch, generations)], model.device)
+        unrouted = [generation for generation in generations if generation.route is None]
+
+        def select(routes: dict[Past, Route]) -> None:
+            for generation in unrouted:
+                generation.route = routes.get(generation.past)
+            trunk = self._bundle.trunk_id
+            self._bank.select([g.route.expert_id if g.route else trunk for g in generations], layout.lengths)
 
         with ExitStack() as cleanup, self._backbone.packed():
             cleanup.callback(self._bank.select, [], [])
-            self._select(row)
-            if self._layer is not None and unrouted:
-                block = self._backbone.blocks[self._layer]
-                cleanup.enter_context(block.register_forward_pre_hook(partial(self._before_routing, row)))
-                cleanup.enter_context(block.register_forward_hook(partial(self._route, row)))
-            logits = model(
-                input_ids=torch.tensor(
-                    [[t for g in generations for t in g.next_input_ids]], device=model.device
-                ),
-                position_ids=torch.tensor([positions], device=model.device),
-                logits_to_keep=torch.tensor(list(accumulate(row.lengths)), device=model.device) - 1,
-                use_cache=False,
-                layout=row,
-            ).logits[0]
+            select({})
+            if self._router and unrouted:
+                prompts = {generation.past: generation.job.prompt for generation in unrouted}
+                cleanup.enter_context(self._router.watching(layout, prompts, select))
+            last_tokens = torch.tensor(layout.ends, device=model.device) - 1
+            logits = model(**layout.model_inputs(), logits_to_keep=last_tokens).logits[0]
 
         again = [g for g in unrouted if g.route and not self._bundle.continues_prefill(g.route.expert_id)]
         for generation in again:
-            generation.past.clear()
+            generation.past = Past()
         redone = dict(zip(again, self.step(again), strict=True)) if again else {}
         return [
             redone.get(generation) or self._advance(generation, scores)
-            for generation, scores in zip(generations, logits.float().cpu(), strict=True)
+            for generation, scores in zip(generations, logits.float(), strict=True)
         ]
 
-    def _select(self, row: _Row) -> None:
-        trunk = self._bundle.trunk_id
-        self._bank.select([g.route.expert_id if g.route else trunk for g in row.generations], row.lengths)
-
-    def _before_routing(self, row: _Row, *_: Any) -> None:
-        row.record = self._selector.needs_attention
-
-    def _route(self, row: _Row, block: Any, inputs: Any, output: Any) -> None:
-        row.record = False
-        for generation, states in zip(row.generations, block_states(output).split(row.lengths), strict=True):
-            if generation.route is None:
-                weights, prompt = row.weights.pop(generation, None), generation.job.prompt
-                generation.route = self._selector.from_prefill(states, weights, prompt.turns)
-        self._select(row)
+    def _stretch(self, generation: Generation) -> Stretch:
+        past, seat = generation.past, generation.seat
+        if generation.route and not past.length:  # the last token must run, for its logits
+            generation.past = self._cache.load(generation.route.expert_id, generation.job.prompt.ids[:-1])
+            generation.cached_tokens = generation.past.length
+        elif generation.tokens and (seat is None or past.length == seat.slab.capacity):
+            generation.seat = self._slabs.seat(seat.past(past.length) if seat else past)
+            past.parts.clear()
+        return Stretch(generation.next_input_ids, generation.past, generation.seat, generation.route is None)
 
     def _advance(self, generation: Generation, logits: Tensor) -> Delta:
-        assert generation.route is not None
-        generation.cached += len(generation.next_input_ids)
-        if generation.cached < len(generation.job.prompt.ids):
-            return Delta(generation.route, [], None)
+        route, past, prompt = generation.route, generation.past, generation.job.prompt
+        assert route is not None
+        past.length += len(generation.next_input_ids)
+        if past.length < len(prompt.ids):
+            return Delta(route, [], None)
+        if not generation.tokens:
+            self._cache.store(route.expert_id, prompt.ids, past.parts)
         try:
             token = generation.sampler(logits, generation.tokens)
         except EngineError as error:  # the others in the batch go on
             generation.failure = error
-            return Delta(generation.route, [], "stop")
+            return Delta(route, [], "stop")
         generation.tokens.append(token)
         finish: Finish | None = None
         if token in self._backbone.prompter.stops:
             finish = "stop"
         elif len(generation.tokens) >= generation.job.max_tokens:
             finish = "length"
-        return Delta(generation.route, [token], finish, generation.sampler.logprobs(logits, token))
+        return Delta(
+            route, [token], finish, generation.sampler.logprobs(logits, token), generation.cached_tokens
+        )

@@ -29,7 +29,7 @@ class EmbeddedEngine:
         self._chunk_tokens = _CPU_CHUNK_TOKENS if on_cpu else core.backbone.config.batch_tokens
 
     async def route(self, prompt: Prompt) -> Route:
-        return (await in_thread(self._thread, self._core.route, [prompt]))[0]
+        return await in_thread(self._thread, self._core.route_cached, prompt)
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
         generation = Generation(job, self._chunk_tokens if job.long and job.route else None)

@@ -1,8 +1,8 @@
 """A bundle loaded together with its base model. Both the Python API and the server run on this."""
 
 import threading
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -15,6 +15,8 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config, encoder_config
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.decoder import Decoder, Generation
+from router_core.inference.prefill_routing import PrefillRouter
+from router_core.inference.prefix_cache import SHORT_PROMPT, PrefixCache
 from router_core.inference.request import Delta, Route
 from router_core.inference.selector import Selector
 from router_core.pooling.encoder import encode, load_encoder
@@ -28,12 +30,15 @@ class LoadedBundle:
         device: str = "auto",
         dtype: str = "auto",
         min_confidence: float = 0.0,
+        cache_mb: float = 0,
+        generates: bool = True,
     ) -> None:
-        manifest = bundle.manifest
+        """Unless it `generates`, the blocks above the routing layer are not loaded."""
+        manifest, layer = bundle.manifest, bundle.manifest.routing.layer
         self.bundle = bundle
-        self.backbone = load_backbone(
-            base_config(manifest, model, device, dtype), manifest.prompting.template
-        )
+        config = base_config(manifest, model, device, dtype)
+        blocks = None if generates else 0 if layer is None else layer + 1
+        self.backbone = load_backbone(config, manifest.prompting.template, blocks)
         self.selector = Selector(bundle, self.backbone.model.device, min_confidence)
         pinned = manifest.routing.encoder
         self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
@@ -41,12 +46,16 @@ class LoadedBundle:
         if bundle.trunk_id and not pinned:
             self._trunk = AdapterBank(bundle, self.backbone.model.device, only=bundle.trunk_id)
             self._trunk.select([bundle.trunk_id], [])
+        self._cache = PrefixCache(cache_mb)
+        self._router = (
+            None if layer is None else PrefillRouter(self.backbone, self.selector, layer, self._cache)
+        )
         self._lock = threading.RLock()  # a forward pass registers hooks on the shared model
 
     @cached_property
     def decoder(self) -> Decoder:
         """Created on first use, because it loads the adapters and routing alone does not need them."""
-        return Decoder(self.bundle, self.backbone, self.selector)
+        return Decoder(self.bundle, self.backbone, self._router, self._cache)
 
     def route(self, prompts: Sequence[Prompt]) -> list[Route]:
         """Route in a separate forward pass, with no adapter but the trunk."""
@@ -58,11 +67,16 @@ class LoadedBundle:
             if layer is None:
                 vectors = self.encode(texts)
                 return [self.selector.from_encoder(vectors[own], texts[own]) for own in rows]
-            with ExitStack() as hooks:
-                for hook in self._trunk.attach(self.backbone.model) if self._trunk else ():
-                    hooks.enter_context(hook)
+            with self._with_trunk():
                 states = read_states(self.backbone, turns, [layer])[layer]
             return [self.selector.from_states(states[own], texts[own]) for own in rows]
+
+    def route_cached(self, prompt: Prompt) -> Route:
+        """As `route`, but it reads and fills the prefix cache."""
+        if self._router is None:
+            return self.route([prompt])[0]
+        with self._lock, self._with_trunk():
+            return self._router.route(prompt)
 
     def encode(self, texts: Sequence[str]) -> torch.Tensor:
         return torch.from_numpy(encode(self._encoder, texts, batch_size=32))
@@ -70,6 +84,10 @@ class LoadedBundle:
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
         """Generate one token for each, after routing those that have no route yet."""
         with self._lock:
+            for generation in generations:  # with a route, it can start from its expert's cache
+                prompt = generation.job.prompt
+                if generation.route is None and self._router and self._routes_first(self._router, prompt):
+                    generation.route = self.route_cached(prompt)
             unrouted = [generation for generation in generations if generation.route is None]
             if unrouted and not self.bundle.single_prefill:
                 for generation, route in zip(
@@ -81,3 +99,15 @@ class LoadedBundle:
     def has_room(self, batch: Iterable[Generation]) -> bool:
         """Whether the batch is still under its token budget, so that one more prompt may join."""
         return sum(len(generation.next_input_ids) for generation in batch) < self.backbone.config.batch_tokens
+
+    def _routes_first(self, router: PrefillRouter, prompt: Prompt) -> bool:
+        if self.bundle.single_prefill:
+            return router.knows_most_of(prompt)
+        return self._cache.budget > 0 and len(prompt.ids) >= SHORT_PROMPT
+
+    @contextmanager
+    def _with_trunk(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for hook in self._trunk.attach(self.backbone.model) if self._trunk else ():
+                hooks.enter_context(hook)
+            yield

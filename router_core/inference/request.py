@@ -80,6 +80,8 @@ class Delta:
     tokens: list[int]
     finish: Finish | None
     logprobs: Sequence[Logprobs] = ()
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from a cache. vLLM may say so only in the last delta."""
 
 
 class Engine(Protocol):

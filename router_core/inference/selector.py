@@ -8,6 +8,7 @@ from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
 from torch import Tensor
 
+from router_core.backbone.attention import Received
 from router_core.backbone.prompts import UserTurn
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.bundle.folder import Bundle
@@ -63,13 +64,12 @@ class Selector:
         vectors = self.pool(tokens, [texts[turn] for turn in shares])
         return self._route(vectors, NoveltyVectors.average(tokens), shares)
 
-    def from_prefill(self, states: Tensor, weights: Tensor | None, turns: Sequence[UserTurn]) -> Route:
-        """From one prompt's states [T, d] and, if `needs_attention`, its attention [1, heads, T, T]."""
+    def from_prefill(self, states: Tensor, received: Received | None, turns: Sequence[UserTurn]) -> Route:
+        """From one prompt's states [T, d] and, if `needs_attention`, the attention that they receive."""
 
         def tokens(span: slice, queries: int) -> TokenStates:
-            if weights is None:
-                return TokenStates(states[span], states.new_zeros(len(states[span])))
-            return TokenStates(states[span], weights[0, :, :queries, span].mean(dim=(0, 1)))
+            own = states[span]
+            return TokenStates(own, received(span, queries) if received else own.new_zeros(len(own)))
 
         # As in `Prompt.by_turn`, an earlier turn gets no attention from the tokens after it.
         earlier = [tokens(turn.span, turn.span.stop) for turn in turns[:-1]]

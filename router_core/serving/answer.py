@@ -55,7 +55,8 @@ class Answer:
         self._thought = Thought(job.thought_is_open)
         self._prose = ""  # the draft's text that was sent
         self._redo: tuple[str, ...] = job.toolbox.names if job.toolbox.must_call else ()
-        self.tokens = self.reasoning_tokens = 0
+        self.tokens = self.reasoning_tokens = self.cached_tokens = 0
+        self._runs = 0
 
     async def pieces(self) -> AsyncGenerator[Piece | None, None]:
         """None stands for tokens that give nothing to send yet."""
@@ -148,9 +149,12 @@ class Answer:
         if written and self._route is None:  # those tokens must not change the route
             self._route = await self._service.engine.route(job.routed_by)
         request = GenerationRequest(prompt, limit, self._route, self._sampling, grammar, job.long)
+        self._runs += 1
         async with aclosing(self._service.engine.stream(request)) as deltas:
             async for delta in deltas:
                 self._route = delta.route
+                if self._runs == 1:  # a second run finds what the first has just computed
+                    self.cached_tokens = min(delta.cached_tokens, len(job.prompt.ids))
                 self._observe(delta)
                 text = stream.add(delta)
                 self.tokens = len(written) + len(stream.tokens)

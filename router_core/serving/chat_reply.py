@@ -56,6 +56,7 @@ class ChatReply(Reply):
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self.tokens,
             "total_tokens": prompt_tokens + self.tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
 

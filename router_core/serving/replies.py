@@ -42,7 +42,7 @@ class Reply(ABC):
         self.choices = [Choice() for _ in range(job.question.choices)]
         self.id, self.created = secrets.token_hex(12), int(time.time())
         self.origin: Json = {"system_fingerprint": fingerprint, "dropped_messages": job.prompt.dropped}
-        self.tokens = self.reasoning_tokens = 0
+        self.tokens = self.reasoning_tokens = self.cached_tokens = 0
 
     def routed(self, route: Route) -> None:
         self.origin |= {"model": route.expert, "route": asdict(route)}

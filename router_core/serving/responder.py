@@ -45,6 +45,8 @@ class Responder:
                 if self._reply.request.stream:
                     await self._stream(number, piece)
         self._reply.tokens += answer.tokens
+        if number == 0:
+            self._reply.cached_tokens = answer.cached_tokens
         self._reply.reasoning_tokens += answer.reasoning_tokens
 
     async def _stream(self, number: int, piece: Piece | None) -> None:

@@ -29,7 +29,7 @@ class ResponsesReply(Reply):
             "output": [*map(self._item, kinds), *map(_call_item, choice.calls)],
             "usage": {
                 "input_tokens": prompt_tokens,
-                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": self.tokens,
                 "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
                 "total_tokens": prompt_tokens + self.tokens,

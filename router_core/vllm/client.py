@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -15,6 +15,16 @@ from router_core.inference.request import Finish, GenerationRequest, Logprobs
 # llguidance, as in the embedded engine. vLLM's default enforces fewer keywords, and keeps the first backend
 # that it chose for all later schemas. With a reasoning parser, it would wait for the end of a thought.
 SCHEMA_FLAGS = ["--structured-outputs-config", '{"backend":"guidance","enable_in_reasoning":true}']
+SERVING_FLAGS = [*SCHEMA_FLAGS, "--enable-prompt-tokens-details"]
+
+
+class News(NamedTuple):
+    """A `Delta` without its route."""
+
+    tokens: list[int]
+    finish: Finish | None
+    logprobs: list[Logprobs]
+    cached_tokens: int = 0
 
 
 class UnknownModel(EngineError):
@@ -61,8 +71,8 @@ class VllmClient(httpx.AsyncClient):
         await self._call("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
 
     async def complete(
-        self, model: str | None, job: GenerationRequest, stops: list[int], extra: dict[str, Any] | None = None
-    ) -> AsyncGenerator[tuple[list[int], Finish | None, list[Logprobs]], None]:
+        self, model: str | None, job: GenerationRequest, stops: list[int], **fields: Any
+    ) -> AsyncGenerator[News, None]:
         """Stream new tokens. Closing the generator disconnects, and vLLM then aborts the request."""
         body = {
             "model": model,
@@ -76,12 +86,13 @@ class VllmClient(httpx.AsyncClient):
             "stop_token_ids": stops,
             "return_token_ids": True,
             "stream": True,
-            "vllm_xargs": extra,
+            "stream_options": {"include_usage": True},
+            **fields,
         }
         try:
             async with self.stream("POST", "/v1/completions", json=body) as response:
                 await _check(response)
-                finish = None
+                last = None  # held back, because the usage follows it
                 async for line in _lines(response):
                     if not line.startswith(b"data: {"):
                         continue
@@ -92,9 +103,18 @@ class VllmClient(httpx.AsyncClient):
                         finish = choice.get("finish_reason")
                         if finish not in (None, "stop", "length"):
                             raise EngineError(f"vLLM ended the reply with {finish!r}.")
-                        yield choice["token_ids"] or [], finish, _logprobs(choice, job.sampling.logprobs)
-                if finish is None:
+                        news = News(
+                            choice["token_ids"] or [], finish, _logprobs(choice, job.sampling.logprobs)
+                        )
+                        if finish:
+                            last = news
+                        else:
+                            yield news
+                    if last and (details := (event.get("usage") or {}).get("prompt_tokens_details")):
+                        last = last._replace(cached_tokens=details.get("cached_tokens") or 0)
+                if last is None:
                     raise EngineError("vLLM closed the connection in the middle of a reply.")
+                yield last
         except httpx.HTTPError as error:
             raise _unreachable(error) from None
         except (ValueError, KeyError):

@@ -9,11 +9,12 @@ from pathlib import PurePosixPath
 
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.resolve import hub_revision
+from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import BASE
 from router_core.errors import EngineError, InputError
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Delta, GenerationRequest, Route, in_thread
-from router_core.vllm.client import SCHEMA_FLAGS, UnknownModel, VllmClient, adapter_name, lora_flags
+from router_core.vllm.client import SERVING_FLAGS, UnknownModel, VllmClient, adapter_name, lora_flags
 
 
 class UpstreamEngine:
@@ -44,7 +45,7 @@ class UpstreamEngine:
                 await self._client.load_adapter(self._names[expert], self._folders[expert])
 
     async def route(self, prompt: Prompt) -> Route:
-        return (await in_thread(self._thread, self._core.route, [prompt]))[0]
+        return await in_thread(self._thread, self._core.route_cached, prompt)
 
     async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
         route = job.route or await self.route(job.prompt)
@@ -67,14 +68,19 @@ class UpstreamEngine:
 
     def launch_command(self) -> str:
         """The command that starts a vLLM with the bundle's adapters already loaded."""
-        manifest = self._core.bundle.manifest
-        flags = lora_flags(max(expert.rank for expert in manifest.experts), len(manifest.experts))
-        modules = [f"{self._names[expert]}={folder}" for expert, folder in self._folders.items()]
         backbone, url = self._core.backbone.config, self._client.base_url
+        flags = ["--host", url.host, *(("--port", str(url.port)) if url.port else ())]
         if revision := hub_revision(backbone):
             flags += ["--revision", revision]
-        flags += [*SCHEMA_FLAGS, "--host", url.host, *(("--port", str(url.port)) if url.port else ())]
-        return shlex.join(["vllm", "serve", backbone.model, *flags, "--lora-modules", *modules])
+        return shlex.join(["vllm", "serve", backbone.model, *flags, *bundle_flags(self._core.bundle)])
+
+
+def bundle_flags(bundle: Bundle) -> list[str]:
+    """What a stock vLLM needs to serve the bundle."""
+    experts = bundle.manifest.experts
+    modules = [f"{adapter_name(name, folder)}={folder}" for name, folder in bundle.adapter_folders().items()]
+    flags = lora_flags(max(expert.rank for expert in experts), len(experts))
+    return [*flags, *SERVING_FLAGS, "--lora-modules", *modules]
 
 
 @asynccontextmanager

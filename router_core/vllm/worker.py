@@ -1,6 +1,7 @@
 """A vLLM worker that routes after block L and applies each request's adapter in the blocks above.
 
-In the blocks up to L, a request that is not routed yet runs with the bundle's trunk, if it has one.
+In the blocks up to L, a request that is not routed yet runs with the bundle's trunk, if it has one. A request
+that comes with a guessed expert runs with that one throughout, and its true route is only reported.
 
 vLLM's own LoRA support fixes the adapter when a request is admitted, so the adapters are applied through
 forward hooks instead. This module runs in vLLM's environment, and imports only packages that vLLM installs.
@@ -8,12 +9,12 @@ forward hooks instead. This module runs in vLLM's environment, and imports only 
 
 import json
 import socket
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
@@ -22,6 +23,9 @@ from router_core.backbone.prompts import UserTurn
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import read_manifest
 from router_core.inference.adapter_bank import AdapterBank
+from router_core.inference.past import Past
+from router_core.inference.prefix_cache import PrefixCache
+from router_core.inference.request import Route
 from router_core.inference.selector import Selector
 
 if current_platform.is_cpu():
@@ -41,12 +45,13 @@ _FUSED = {
 @dataclass
 class _Request:
     expert: str | None
-    """Kept once it is chosen, so that the prefill after a preemption does not route again."""
-    ticket: str
+    """Never changed once it is set, even if it was a wrong guess: vLLM's cache holds the work under it."""
+    ticket: str | None
+    """None once the route is reported, so that the prefill after a preemption does not route again."""
     turns: list[UserTurn]
-    prompt_tokens: int
-    seen: list[Tensor] = field(default_factory=list)
-    """Until it is routed: the states of its chunks so far, and their queries and keys if they are needed."""
+    ids: list[int]
+    seen: Past = field(default_factory=Past)
+    """Until it is routed: the states of its tokens so far, and their queries and keys if they are needed."""
 
 
 class RoutedWorker(Worker):
@@ -56,7 +61,7 @@ class RoutedWorker(Worker):
         if config.parallel_config.world_size > 1 or config.speculative_config or config.lora_config:
             raise ValueError(
                 "The plugin needs a single device, and supports neither speculative decoding nor vLLM's own "
-                "LoRA. Use --upstream."
+                "LoRA. Use --vllm-routing outside."
             )
         given, blocks = config.additional_config, self.get_model().model.layers
         bundle = Bundle(Path(given["bundle"]), read_manifest(Path(given["manifest_in"])))
@@ -66,7 +71,8 @@ class RoutedWorker(Worker):
         self._reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._requests: dict[str, _Request] = {}
         self._scheduled: dict[str, int] = {}
-        self._rotated: list[Tensor] = []
+        self._rotated: dict[str, Tensor] = {}
+        self._cache = PrefixCache(given["cache_mb"])
 
         layer = bundle.manifest.routing.layer
         assert layer is not None
@@ -87,7 +93,7 @@ class RoutedWorker(Worker):
         for new in scheduler_output.scheduled_new_reqs:
             extra = new.sampling_params.extra_args or {"expert": "base"}
             turns = [UserTurn(slice(*span), text) for *span, text in json.loads(extra.get("turns", "[]"))]
-            request = _Request(extra.get("expert"), extra.get("ticket", ""), turns, len(new.prompt_token_ids))
+            request = _Request(extra.get("expert"), extra.get("ticket"), turns, new.prompt_token_ids)
             self._requests.setdefault(new.req_id, request)
         self._scheduled = scheduler_output.num_scheduled_tokens
         try:
@@ -97,8 +103,9 @@ class RoutedWorker(Worker):
             self._bank.select([], [])
 
     def _keep_rotated(self, attention: Any, inputs: tuple[Tensor, ...]) -> None:
-        """Save the queries and keys after RoPE, as [tokens, heads, D]."""
-        self._rotated = [part.unflatten(1, (-1, attention.head_size)) for part in inputs[:2]]
+        """Save the queries and keys after RoPE, as [1, heads, tokens, D]."""
+        for name, part in zip("qk", inputs, strict=False):
+            self._rotated[name] = part.reshape(1, len(part), -1, attention.head_size).transpose(1, 2)
 
     def _batch(self) -> tuple[list[_Request], list[int]]:
         """The requests of this forward pass in their order, and the number of tokens of each."""
@@ -113,25 +120,44 @@ class RoutedWorker(Worker):
         start = 0
         for index, (request, length) in enumerate(zip(*self._batch(), strict=True)):
             rows = slice(start, start := start + length)
-            if request.expert is None:
-                # vLLM defers the residual addition.
-                parts = [output[0][rows] + output[1][rows], *(part[rows] for part in self._rotated)]
-                if earlier := int(self.model_runner.input_batch.num_computed_tokens_cpu[index]):
-                    parts = [torch.cat(pair) for pair in zip(request.seen, parts, strict=True)]
-                if earlier + length < request.prompt_tokens:
-                    request.seen = [part.clone() for part in parts]
-                else:
-                    self._decide(request, parts, block.self_attn.scaling, chunked=bool(earlier))
-        self._rotated = []
+            if request.ticket:
+                new: dict[Hashable, Tensor] = {name: part[:, :, rows] for name, part in self._rotated.items()}
+                new["states"] = output[0][rows] + output[1][rows]  # vLLM defers the residual addition
+                earlier = int(self.model_runner.input_batch.num_computed_tokens_cpu[index])
+                self._read(request, earlier, new, block.self_attn)
+        self._rotated = {}
         self._select()
 
-    def _decide(self, request: _Request, parts: list[Tensor], scale: float, chunked: bool) -> None:
-        states, *rotated = parts
-        weights = Attention(scale).weights(*(p.transpose(0, 1)[None] for p in rotated)) if rotated else None
-        route = self._selector.from_prefill(states, weights, request.turns)
-        request.expert, request.seen = route.expert_id, []
-        report = json.dumps({"ticket": request.ticket, "route": asdict(route), "chunked": chunked})
+    def _read(self, request: _Request, earlier: int, new: dict[Hashable, Tensor], attention: Any) -> None:
+        """The `earlier` tokens were in earlier chunks, or in vLLM's prefix cache."""
+        known = (
+            request.seen if request.seen.length >= earlier else self._cache.load(None, request.ids[:earlier])
+        )
+        if known.length < earlier:
+            return self._report(request, None, chunked=True)
+        device = new["states"].device
+        parts = {name: part[..., :earlier, :].to(device) for name, part in known.parts.items()}
+        seen = request.seen = Past(earlier + len(new["states"]), parts)
+        for name, part in new.items():
+            seen.extend(name, part)
+        if seen.length < len(request.ids):
+            return None
+        received = None
+        if self._selector.needs_attention:
+            softcap = getattr(attention.attn.impl, "logits_soft_cap", None)
+            own = Attention(attention.scaling, window=attention.attn.sliding_window, softcap=softcap)
+            received = partial(own.received, parts["q"], parts["k"])
+        self._report(
+            request, self._selector.from_prefill(parts["states"], received, request.turns), bool(earlier)
+        )
+        # Not on the GPU, whose memory vLLM has already shared out.
+        return self._cache.store(None, request.ids, {name: part.cpu() for name, part in parts.items()})
+
+    def _report(self, request: _Request, route: Route | None, chunked: bool) -> None:
+        report = json.dumps({"ticket": request.ticket, "route": route and asdict(route), "chunked": chunked})
         self._reports.sendto(report.encode(), self.vllm_config.additional_config["reports"])
+        request.expert = request.expert or (route.expert_id if route else None)
+        request.ticket, request.seen = None, Past()
 
     def _adapt(
         self, names: list[str], linear: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Any]

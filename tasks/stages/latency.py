@@ -97,7 +97,15 @@ class Latency(Step):
             if self.encoder_head:
                 outside["encoder"] = cores[1]
             options = EngineOptions(
-                config.engine, None, None, device, dtype, max(config.prompt_tokens), self.vllm
+                config.engine,
+                None,
+                None,
+                device,
+                dtype,
+                max(config.prompt_tokens),
+                self.vllm,
+                cache_mb=0,  # each prompt is timed many times
+                vllm_routing="inside",
             )
             async with start_service(cores[0].bundle, options) as service:
                 for prompt in prompts:

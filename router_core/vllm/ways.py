@@ -1,0 +1,58 @@
+"""Choose where `--engine vllm` routes: inside vLLM's prefill, or outside it, in this process."""
+
+import logging
+import re
+import subprocess
+from typing import Literal
+
+import torch
+
+from router_core.backbone.architecture import Architecture
+from router_core.bundle.folder import Bundle
+from router_core.errors import InputError
+from router_core.vllm.config import VllmConfig
+from router_core.vllm.process import find_vllm
+
+logger = logging.getLogger(__name__)
+
+Way = Literal["auto", "inside", "outside"]
+TESTED_VERSION = "0.33.0"
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+_NOT_INSIDE = re.compile(r"-(tp|pp|dp|sc)\b|--((tensor|pipeline|data).parallel|speculative|enable.lora)")
+
+
+def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, config: VllmConfig) -> bool:
+    """Logs the choice and its reason."""
+    find_vllm(config)
+    reason: str | None
+    if wanted == "outside":
+        reason = "--vllm-routing or --device asks for it"
+    elif wanted == "auto" and torch.cuda.is_available():
+        reason = "the plugin would turn off vLLM's CUDA graphs"
+    else:
+        reason = _obstacle(bundle, architecture, config)
+    if reason is None:
+        logger.info("Routing inside vLLM's prefill.")
+    elif wanted == "inside":
+        raise InputError(f"Cannot route inside vLLM, because {reason}. Use --vllm-routing outside.")
+    else:
+        logger.info("Routing in this process and generating on a stock vLLM, because %s.", reason)
+    return reason is None
+
+
+def _obstacle(bundle: Bundle, architecture: Architecture, config: VllmConfig) -> str | None:
+    """The plugin depends on vLLM's internals, so it runs only in the setups where it was tested."""
+    if bundle.manifest.routing.layer is None:
+        return "the bundle routes by an external encoder"
+    if not bundle.single_prefill:
+        return "the experts differ below the routing layer (experts.regimes is not plugin)"
+    if architecture.model_type not in FAMILIES:
+        return f"the plugin does not support {architecture.model_type} models"
+    if argument := next(filter(_NOT_INSIDE.match, config.arguments), None):
+        return f"the plugin does not support {argument}"
+    logger.info("Asking vLLM for its version.")
+    result = subprocess.run([find_vllm(config), "--version"], capture_output=True, text=True)
+    version = (result.stdout.split() or ["unknown"])[-1]
+    if version.partition("+")[0] != TESTED_VERSION:
+        return f"the plugin needs vLLM {TESTED_VERSION}, and this one is {version}"
+    return None
