@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from flows.commands import options as opt
+from flows.commands.console import loading_libraries
 from flows.commands.data_options import reads_data
 from flows.commands.output import print_records
 from router_core import read_samples
@@ -27,10 +28,11 @@ def evaluate(
     """Score a bundle on every row of a file."""
     samples = read_samples(file, **reading)
 
-    from router_core import Router
-    from router_core.evaluation import bundle_scores
-    from router_core.evaluation.scorers import find_scorer
-    from router_core.evaluation.scoring import check_formats
+    with loading_libraries():
+        from router_core import Router
+        from router_core.evaluation import bundle_scores
+        from router_core.evaluation.scorers import find_scorer
+        from router_core.evaluation.scoring import check_formats
 
     chosen = None if scorer is None else find_scorer(scorer)
     if chosen:

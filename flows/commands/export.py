@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from flows.commands import options as opt
+from flows.commands.console import loading_libraries
 from router_core.experts.config import Regime
 
 
@@ -23,7 +24,8 @@ def export(
     examples: opt.Examples = 0,
 ) -> None:
     """Write a study's experts as a bundle. If it trained several sets, select one with the options."""
-    from flows.export import export as export_bundle
+    with loading_libraries():
+        from flows.export import export as export_bundle
 
     export_bundle(
         out,

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from flows.commands import options as opt
+from flows.commands.console import loading_libraries
 from flows.commands.output import print_table
 
 
@@ -19,8 +20,9 @@ def gc(
     ] = False,
 ) -> None:
     """List or delete cached files that only older runs needed."""
-    from storage.garbage import collect
-    from storage.workspace import Workspace
+    with loading_libraries():
+        from storage.garbage import collect
+        from storage.workspace import Workspace
 
     sizes = defaultdict(list)
     found = collect(Workspace.open(workspace), states, delete)

@@ -1,6 +1,5 @@
 """What the commands that run a flow have in common."""
 
-import gc
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -8,18 +7,13 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
-from flows.commands.console import hiding_logs, quiet_prefect
+from flows.commands.console import hiding_logs, loading_libraries, quiet_prefect
 from flows.config import TrainConfig
 
 
 def import_flows() -> None:
-    """Import with the garbage collector off. The libraries create millions of objects that it would scan."""
-    gc.disable()
-    try:
+    with loading_libraries():
         import_module("flows.train")
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from flows.commands import options as opt
-from flows.commands.console import hiding_logs
+from flows.commands.console import hiding_logs, loading_libraries
 from flows.commands.output import json_text, print_table
 from flows.config_file import load_config
 
@@ -22,7 +22,8 @@ def plan(
     """Show what a study would compute, what is cached and the disk it needs, without running it."""
     settings = load_config(config, overrides or [])
 
-    from flows.planning.forecast import forecast
+    with loading_libraries():
+        from flows.planning.forecast import forecast
 
     with hiding_logs(logging.INFO):
         found = forecast(settings, workspace, until)

@@ -8,8 +8,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flows.commands import options as opt
+from flows.commands.console import loading_libraries
 from flows.commands.output import json_text
 from router_core import InputError, Sample
+from router_core.bundle.folder import Bundle
 
 
 def route(
@@ -26,11 +28,12 @@ def route(
     route_turns: opt.RouteTurns = None,
 ) -> None:
     """Show which expert each prompt goes to, as one JSON line per prompt."""
-    from router_core import Router
+    opened = Bundle.open(bundle).with_turns(route_turns)
+    with loading_libraries():
+        from router_core.inference.loaded import LoadedBundle
+        from router_core.inference.router import Router
 
-    router = Router.load(
-        bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence, turns=route_turns
-    )
+    router = Router(LoadedBundle(opened, model, device, dtype, min_confidence, generates=False))
     try:
         for text in texts or (line.rstrip("\r\n") for line in sys.stdin if line.strip()):
             (found,) = router.route([_read_chat(text) if chats else text])

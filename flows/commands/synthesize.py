@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flows.commands import options as opt
+from flows.commands.console import loading_libraries
 from flows.commands.launching import launching
 from flows.commands.output import print_table
 from flows.config_file import with_overrides
@@ -34,8 +35,9 @@ def synthesize(
     values = {"kind": kind, "files": files or [], "endpoint": endpoint}
     config = SynthesisConfig.parse(with_overrides(values, overrides or []))
 
-    from flows.synthesize import plan_synthesis
-    from flows.synthesize import synthesize as flow
+    with loading_libraries():
+        from flows.synthesize import plan_synthesis
+        from flows.synthesize import synthesize as flow
 
     with launching(workspace, lambda: plan_synthesis(config, out, workspace)):
         counts = flow(config, out, workspace)
