@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from handmade import SYSTEM, handmade_bundle, long_chats, replay
-from serving import reference_reply, reference_text, served
+from serving import reference_reply, reference_text, routed_questions, served
 from tiny import CAUSAL
 
 from router_core import Router
@@ -103,6 +103,14 @@ def test_a_router_for_another_engine_has_only_its_lower_blocks_and_reads_only_ne
     cold, warm = core.route_cached(prompt), core.route_cached(prompt)
     assert cold.expert_id == warm.expert_id == "c0"
     assert read == [len(prompt.ids), (len(prompt.ids) - 1) % PAGE + 1]
+
+
+def test_the_lower_blocks_route_with_the_trunk(shared):
+    core = LoadedBundle(Bundle.open(shared / "bundle"), generates=False)
+    questions = routed_questions(shared / "workspace", fallback="trunk")
+    prompts = [core.backbone.prompter.chat([], question, []) for question in questions]
+    for routes in (core.route(prompts), map(core.route_cached, prompts)):
+        assert [route.expert_id for route in routes] == list(questions.values())
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

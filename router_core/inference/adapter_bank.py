@@ -6,7 +6,7 @@ of a forward pass.
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,7 +30,14 @@ class _Stack:
 
 
 class AdapterBank:
-    def __init__(self, bundle: Bundle, device: torch.device, only: str | None = None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: torch.device,
+        only: str | None = None,
+        within: Container[str] | None = None,
+    ) -> None:
+        """With `within`, only the modules of those names are adapted."""
         ids = [only] if only else [expert.id for expert in bundle.manifest.experts]
         self._numbers = {expert_id: number for number, expert_id in enumerate(ids)}
         parts: dict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
@@ -46,7 +53,9 @@ class AdapterBank:
                     )
                     name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
                     parts[name][number] = down.float().to(device), up.T.to(device)
-        self._stacks = {name: _stack(pairs, len(ids)) for name, pairs in parts.items()}
+        self._stacks = {
+            name: _stack(pairs, len(ids)) for name, pairs in parts.items() if within is None or name in within
+        }
         self._device = device
         self.select([], [])
 

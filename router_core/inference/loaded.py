@@ -44,7 +44,8 @@ class LoadedBundle:
         self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
         self._trunk: AdapterBank | None = None
         if bundle.trunk_id and not pinned:
-            self._trunk = AdapterBank(bundle, self.backbone.model.device, only=bundle.trunk_id)
+            loaded = dict(self.backbone.model.named_modules())
+            self._trunk = AdapterBank(bundle, self.backbone.model.device, bundle.trunk_id, within=loaded)
             self._trunk.select([bundle.trunk_id], [])
         self._cache = PrefixCache(cache_mb)
         self._router = (
