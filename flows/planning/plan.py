@@ -6,7 +6,6 @@ No weights are loaded here, so a bad setting is reported before any heavy work.
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -63,6 +62,8 @@ class Plan:
     has_validation_rows: bool
     train_examples: int
     """What batches are made of. A conversation is one example."""
+    turns: int = 1
+    """1 if no row has an earlier turn of the user, so that the setting is then in no cache key."""
     given_trunk: BundleTrunk | None = None
     """For `add-expert`: the trunk of the bundle that it extends."""
 
@@ -84,12 +85,6 @@ class Plan:
             trunk_k,
             self.given_trunk is not None,
         )
-
-    @cached_property
-    def turns(self) -> int:
-        """1 if no row has an earlier turn of the user, so that the setting is then in no cache key."""
-        chats = any(earlier_turns(row.history, row.question, self.config.turns) for row in self.samples.rows)
-        return self.config.turns if chats else 1
 
     @property
     def learns_answers(self) -> bool:
@@ -202,6 +197,7 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
         judge,
         sizes["validation"] > 0,
         examples,
+        config.turns if any(earlier_turns(row.history, row.question, config.turns) for row in rows) else 1,
     )
 
 
