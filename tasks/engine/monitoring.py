@@ -49,14 +49,18 @@ def in_background(call: Callable[[], T]) -> Future[T]:
 
 
 @cache
-def forward_logs() -> None:
-    """From now on, also send this process's log messages to the Prefect flow or task that wrote them."""
+def _log_sender() -> APILogHandler:
     handler = APILogHandler()
     handler.addFilter(lambda _: bool(TaskRunContext.get() or FlowRunContext.get()))
     handler.addFilter(lambda record: record.name != "router_core.progress")  # `shown_in_ui` sends the bars
+    return handler
+
+
+def forward_logs() -> None:
+    """From now on, also send this process's log messages to the Prefect flow or task that wrote them."""
     for package in PACKAGES:
         logger = logging.getLogger(package)
-        logger.addHandler(handler)
+        logger.addHandler(_log_sender())
         logger.setLevel(logger.level or logging.INFO)
 
 
