@@ -1,9 +1,8 @@
 """Function calls as chat templates write them, and their scores."""
 
-import time
-
 import pytest
 
+from benchmarks import long_replies
 from router_core import Sample
 from router_core.data.calls import Call, read_calls
 from router_core.evaluation.scorers import find_scorer
@@ -133,33 +132,6 @@ def test_other_text_has_no_calls(text):
     assert read_calls(text, TOOLS) == []
 
 
-PIECES = [
-    '{"',
-    '{"a":',
-    '{"a"}',
-    "{}",
-    '\\"',
-    "[f(a=",
-    "[f(",
-    "f(a=1,",
-    "<function=f>",
-    "a",
-    " ",
-    "\n",
-    "1,",
-    "1",
-]
-
-
-@pytest.mark.parametrize("piece", [*PIECES, "answer is ", "\\boxed{", "\\text{", "#### ", "A. ", "1 "])
-def test_long_malformed_replies_take_linear_time(piece):
-    rows = {"call": BOTH, "number": Sample("q", "2"), "choice": Sample("q", "x", "mcq", choices=["x", "y"])}
-
-    def seconds(length):
-        start = time.process_time()
-        for name, sample in rows.items():
-            for opening in ("", '{"name": "', "[f(a="):
-                score_answer(sample, opening + piece * (length // len(piece)), find_scorer(name))
-        return time.process_time() - start
-
-    assert seconds(40_000) < 25 * seconds(4_000) + 0.1
+@pytest.mark.parametrize("piece", long_replies.PIECES)
+def test_long_malformed_replies_are_scored_as_wrong(piece):
+    assert set(long_replies.scores(piece, 40_000)) == {0}
