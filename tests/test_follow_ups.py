@@ -88,6 +88,18 @@ def test_long_turns_are_cut_for_the_router_instead_of_dropping_the_opening(tmp_p
     assert not prompter.question(sample).earlier
 
 
+def test_the_routers_copy_of_a_growing_chat_continues_that_of_the_turn_before(tmp_path):
+    prompter = prompter_with("qwen2.5", tmp_path, max_tokens=800)
+    system = [{"role": "system", "content": " ".join(f"Rule {number}." for number in range(400))}]
+    texts = [RAIN, "Why?", "And then?"]
+    second, third = (
+        prompter.routed(Sample(texts[turn], "", history=[*system, *history(*texts[:turn])]), turns=8)
+        for turn in (1, 2)
+    )
+    assert third.ids[: len(second.ids)] == second.ids
+    assert second.turns[0].span.start == 600
+
+
 @pytest.mark.parametrize("representation", ["average", "funnel", "encoder"])
 def test_a_bundle_of_single_questions_keeps_the_expert_of_an_opening(bundle, representation):
     whole, last_turn = Router.load(bundle(representation)), Router.load(bundle(representation), turns=1)

@@ -54,7 +54,8 @@ def shorten_evenly(
     """Cut the middle out of the longest stretches, in and between the `spans`, down to `most` tokens.
 
     The last span may keep up to half of them, and the one at index `leading` a third. The new spans are
-    empty if `most` is too small for all.
+    empty if `most` is too small for all. What precedes the first span, such as a system prompt, is cut to
+    whole quarters of `most`. So it stays the same while a chat grows, and a prefix cache can hold it.
     """
     edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(ids)]
     stretches = [ids[start:stop] for start, stop in pairwise(edges)]
@@ -65,6 +66,8 @@ def shorten_evenly(
         return [min(len(stretch), own) for stretch, own in zip(stretches, caps, strict=True)]
 
     kept = sizes(bisect_left(range(most + 1), True, key=lambda cap: sum(sizes(cap)) > most) - 1)
+    if 0 < most // 4 < kept[0] < len(stretches[0]):
+        kept[0] -= kept[0] % (most // 4)
     ends = list(accumulate(kept))
     shortened = [token for pair in zip(stretches, kept, strict=True) for token in keep_ends(*pair)]
     return shortened, [slice(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
