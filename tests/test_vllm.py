@@ -108,6 +108,17 @@ def test_the_plugin_starts_again_if_a_prompt_was_split_before_it_had_a_route(tra
         check_replies(client, folder, questions)
 
 
+def test_the_plugin_equals_peft_when_steps_of_single_tokens_are_replayed(shared, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("RECORDED_BATCH_SIZES", str(tmp_path))
+    # With chunks of one token, a step that routes has the shape of a decoding step too.
+    arguments = ["--worker-extension-cls=recorded_graphs.Extension", "--long-prefill-token-threshold=1"]
+    flags = ["--engine=vllm", f"--vllm-executable={VLLM}", *(f"--vllm-arg={flag}" for flag in arguments)]
+    with served(shared / "bundle", *flags) as client:
+        check_replies(client, shared / "bundle", routed_questions(shared / "workspace", fallback="trunk"))
+    assert len(list(tmp_path.iterdir())) > 1
+
+
 def test_an_upstream_serves_branches_as_ordinary_adapters(shared, upstream):
     with served(shared / "bundle", f"--upstream={upstream.base_url}") as client:
         check_replies(client, shared / "bundle", routed_questions(shared / "workspace", fallback="trunk"))

@@ -84,6 +84,15 @@ class AdapterBank:
                 torch.tensor(numbers).repeat_interleave(torch.tensor(lengths)).to(self._device)
             )
 
+    def select_in(self, buffer: Tensor, experts: Sequence[str | None]) -> None:
+        """Set the expert of each token in a way that a CUDA graph can record.
+
+        `add` then runs the same operations for any experts, and reads them from the `buffer` on the device.
+        """
+        numbers = [self._numbers.get(expert or "", -1) for expert in experts]
+        buffer[: len(numbers)].copy_(torch.tensor(numbers, dtype=buffer.dtype), non_blocking=True)
+        self._active, self._expert_per_token = set(self._numbers.values()), buffer
+
     def add(self, module: str, inputs: Tensor, outputs: Tensor) -> None:
         """Add the selected adapters' output to a linear layer's `outputs` [..., tokens, out], in place."""
         stack = self._stacks.get(module)
@@ -92,7 +101,7 @@ class AdapterBank:
             rows = slice(min(part.start for part in used), max(part.stop for part in used))
             hidden = inputs.float() @ stack.down[rows].T
             if self._expert_per_token is not None:
-                hidden = hidden.where(stack.users[self._expert_per_token, rows], 0)
+                hidden = hidden.where(stack.users[self._expert_per_token[: hidden.shape[-2]], rows], 0)
             outputs += hidden @ stack.up[rows]
 
 

@@ -137,7 +137,8 @@ async def plugin_engine(
                 "--additional-config",
                 json.dumps(given | {"min_confidence": min_confidence, "cache_mb": cache_mb}),
             ),
-            "--enforce-eager",  # CUDA graph replay skips hooks
+            # Prefills must call the worker's hooks, which neither compiled code nor a CUDA graph would do.
+            *("--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'),
             "--enable-chunked-prefill",
             *("--max-num-batched-tokens", str(step_tokens)),
             *SERVING_FLAGS,

@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 Way = Literal["auto", "inside", "outside"]
 TESTED_VERSION = "0.33.0"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
-_NOT_INSIDE = re.compile(r"-(tp|pp|dp|sc)\b|--((tensor|pipeline|data).parallel|speculative|enable.lora)")
+_NOT_INSIDE = re.compile(
+    r"-(tp|pp|dp|sc|cc)\b|-O|--((tensor|pipeline|data).parallel|speculative|enable.lora|compilation|optimiz)"
+)
 
 
 def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, config: VllmConfig) -> bool:
@@ -28,7 +30,7 @@ def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, confi
     if wanted == "outside":
         reason = "--vllm-routing or --device asks for it"
     elif wanted == "auto" and torch.cuda.is_available():
-        reason = "the plugin would turn off vLLM's CUDA graphs"
+        reason = "the plugin would turn off torch.compile on the GPU"
     else:
         reason = _obstacle(bundle, architecture, config)
     if reason is None:

@@ -9,13 +9,15 @@ forward hooks instead. This module runs in vLLM's environment, and imports only 
 
 import json
 import socket
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 
 from router_core.backbone.attention import Attention
@@ -80,8 +82,11 @@ class RoutedWorker(Worker):
         if self._selector.needs_attention:
             blocks[layer].self_attn.attn.register_forward_pre_hook(self._keep_rotated)
         self._trunk = bundle.trunk_id
-        if self._trunk:
-            blocks[0].register_forward_pre_hook(lambda *_: self._select())
+        self._graph_experts = torch.full([config.scheduler_config.max_num_batched_tokens], -1, device=device)
+        runner = self.model_runner
+        runner._determine_batch_execution_and_padding = partial(
+            self._plan_step, runner._determine_batch_execution_and_padding
+        )
         for number in range(0 if self._trunk else layer + 1, len(blocks)):
             for fused, parts in _FUSED.items():
                 names = [f"model.layers.{number}.{part}" for part in parts]
@@ -102,6 +107,19 @@ class RoutedWorker(Worker):
             self._scheduled = {}  # vLLM also runs the model on dummy batches
             self._bank.select([], [])
 
+    def _plan_step(self, plan: Callable[..., Any], force_eager: bool = False, **batch: Any) -> Any:
+        """vLLM calls this before each forward pass, to choose between running it and using a CUDA graph.
+
+        A replayed graph calls no hook. So a step that routes must be run, even with one token per request.
+        """
+        requests, _ = self._batch()
+        mode, *rest = plan(force_eager=force_eager or any(request.ticket for request in requests), **batch)
+        if mode == CUDAGraphMode.NONE:
+            self._select()
+        else:
+            self._bank.select_in(self._graph_experts, [request.expert or self._trunk for request in requests])
+        return mode, *rest
+
     def _keep_rotated(self, attention: Any, inputs: tuple[Tensor, ...]) -> None:
         """Save the queries and keys after RoPE, as [1, heads, tokens, D]."""
         for name, part in zip("qk", inputs, strict=False):
@@ -117,8 +135,9 @@ class RoutedWorker(Worker):
         self._bank.select([request.expert or self._trunk for request in requests], lengths)
 
     def _route(self, block: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-        start = 0
-        for index, (request, length) in enumerate(zip(*self._batch(), strict=True)):
+        start, (requests, lengths) = 0, self._batch()
+        routes = any(request.ticket for request in requests)
+        for index, (request, length) in enumerate(zip(requests, lengths, strict=True)):
             rows = slice(start, start := start + length)
             if request.ticket:
                 new: dict[Hashable, Tensor] = {name: part[:, :, rows] for name, part in self._rotated.items()}
@@ -126,7 +145,8 @@ class RoutedWorker(Worker):
                 earlier = int(self.model_runner.input_batch.num_computed_tokens_cpu[index])
                 self._read(request, earlier, new, block.self_attn)
         self._rotated = {}
-        self._select()
+        if routes:
+            self._select()
 
     def _read(self, request: _Request, earlier: int, new: dict[Hashable, Tensor], attention: Any) -> None:
         """The `earlier` tokens were in earlier chunks, or in vLLM's prefix cache."""
