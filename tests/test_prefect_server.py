@@ -215,7 +215,7 @@ def test_a_stopped_run_leaves_no_process(start, command, workers, stop):
 def test_a_command_names_an_unreachable_server_in_one_line(start, closed_port, tmp_path):
     with start(STUDY_COMMAND, f"http://me:secret@127.0.0.1:{closed_port}/api") as run:
         assert run.exit_code() == 1
-    assert len(run.log.splitlines()) == 1, run.log
+    assert run.log.splitlines()[:-1] == ["Loading the libraries ..."], run.log
     assert f"http://127.0.0.1:{closed_port}/api" in run.log and "unset PREFECT_API_URL" in run.log
     assert "secret" not in run.log
     assert not (tmp_path / "workspace").exists()
