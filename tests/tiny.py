@@ -64,7 +64,8 @@ def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8):
         "llama": lambda: tf.LlamaConfig(**grouped | {"head_dim": 32}),  # the smallest that vLLM runs
         "qwen2": lambda: tf.Qwen2Config(**windowed, use_sliding_window=True),
         "mistral": lambda: tf.MistralConfig(**grouped, sliding_window=None),
-        "qwen2_full": lambda: tf.Qwen2Config(**grouped),  # vLLM refuses a window in only some blocks
+        # vLLM's Qwen2 refuses a window in only some blocks, and ignores `head_dim`.
+        "qwen2_full": lambda: tf.Qwen2Config(**grouped | {"hidden_size": 4 * head_dim}),
         "qwen3": lambda: tf.Qwen3Config(**grouped),
         "gemma2": lambda: tf.Gemma2Config(**gemma, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
         "gemma3": lambda: tf.Gemma3TextConfig(**gemma),
