@@ -12,6 +12,7 @@ from router_core.partition.config import PartitionConfig
 from router_core.pooling.poolers import find_pooler
 from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
 from tasks.stages.evaluation.single_adapter import choose_to_ship
+from tasks.stages.partition.choices import Decide
 from tasks.stages.partition.clusters import Reduced, cluster
 from tasks.stages.partition.head import fit_heads
 from tasks.stages.pooling.states import States
@@ -20,14 +21,14 @@ from tasks.stages.pooling.vectors import PooledVectors
 logger = logging.getLogger(__name__)
 
 
-def ships_experts(run: Run, plan: Plan, steps: Steps) -> bool:
+def ships_experts(decide: Decide, plan: Plan, steps: Steps) -> bool:
     if plan.config.experts.ship == "experts":
         return True
     if not steps.single_adapters:
         logger.info("single_adapter is not among the baselines, so the experts are shipped without a check.")
         return True
     routed = next(system for system in steps.systems if system.columns["system"] == "routed")
-    return run.decide(choose_to_ship(routed, steps.single_adapters[0], plan.evaluator)) != SINGLE_ADAPTER
+    return decide(choose_to_ship(routed, steps.single_adapters[0], plan.evaluator)) != SINGLE_ADAPTER
 
 
 def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: int) -> None:

@@ -7,6 +7,7 @@ from flows.planning.plan import Plan, plan_study
 from flows.runtime.building import build_study
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
+from flows.runtime.unchanged import written_bundle
 from flows.shipping import ship_single_adapter, ships_experts
 
 
@@ -19,10 +20,11 @@ def train(config: TrainConfig, out: str, workspace: str = "workspace", examples:
         "study", plan.config.name, plan.recorded_config(), workspace, plan.config.compute, out
     ) as run:
         steps = build_study(run, plan)
-        if ships_experts(run, plan, steps):
+        if ships_experts(run.decide, plan, steps):
             export(out, workspace, run=run.id, examples=examples)
         else:
             ship_single_adapter(run, plan, steps, out, examples)
+        run.record_written(written_bundle(out, examples))
     return run.id
 
 

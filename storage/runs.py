@@ -30,6 +30,7 @@ class RecordedRun:
     artifacts: list[dict[str, Any]]
     tasks: list[dict[str, Any]]
     needs: list[str]
+    written: list[dict[str, Any]]
 
     @property
     def stands_apart(self) -> bool:
@@ -43,7 +44,7 @@ class RecordedRun:
 
 
 @cache
-def _packages() -> dict[str, str]:
+def installed_packages() -> dict[str, str]:
     return {"python": platform.python_version()} | {
         found.name.lower(): found.version for found in distributions()
     }
@@ -61,7 +62,7 @@ class RunRecord:
     def start(self, flow: str, name: str, config: dict[str, Any], bundle: str | None) -> None:
         """`bundle` is the folder that the run writes its bundle to, if it writes one."""
         about = {"run": name, "flow": flow, "started": datetime.now(UTC).isoformat(), "state": "running"}
-        self._add(about | {"bundle": bundle, "config": config, "packages": _packages()})
+        self._add(about | {"bundle": bundle, "config": config, "packages": installed_packages()})
 
     def expect(self, needs: Sequence[str], config: dict[str, Any] | None) -> None:
         """`needs` lists the artifacts that the run will use, as `stage/key`. `gc` keeps them."""
@@ -77,7 +78,7 @@ class RunRecord:
                 logger.warning("%s is damaged, and left out.", workspace.path(f"{self._folder}/{name}"))
         lists = {
             name: [item for event in events for item in event.pop(name, [])]
-            for name in ("artifacts", "tasks", "needs")
+            for name in ("artifacts", "tasks", "needs", "written")
         }
         run = {name: value for event in events for name, value in event.items()}
         return RecordedRun(run | {"run_id": self.run_id}, **lists) if "run" in run else None
@@ -85,6 +86,10 @@ class RunRecord:
     def add_artifacts(self, artifacts: Sequence[dict[str, Any]], tasks: Sequence[dict[str, Any]]) -> None:
         """Each artifact is a stage, a key and its SQL columns. `tasks` has the time and memory they took."""
         self._add({"artifacts": artifacts, "tasks": tasks})
+
+    def add_written(self, about: dict[str, Any]) -> None:
+        """What identifies the bundle that the run wrote."""
+        self._add({"written": [about]})
 
     def end(self, state: str, error: str | None = None) -> None:
         self._add({"ended": datetime.now(UTC).isoformat(), "state": state, "error": error})

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 
 from tqdm import tqdm
 
@@ -37,6 +38,20 @@ def hiding_logs(up_to: int) -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def holding_logs() -> Iterator[list[logging.LogRecord]]:
+    """Collect our messages instead of printing them."""
+    held = BufferingHandler(sys.maxsize)
+    before = [(logger, logger.handlers, logger.propagate) for logger in map(logging.getLogger, PACKAGES)]
+    for logger, _, _ in before:
+        logger.handlers, logger.propagate = [held], False
+    try:
+        yield held.buffer
+    finally:
+        for logger, handlers, propagate in before:
+            logger.handlers, logger.propagate = handlers, propagate
 
 
 @contextmanager

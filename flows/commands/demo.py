@@ -16,8 +16,10 @@ def demo(
     workspace: opt.WorkspacePath = "workspace",
     out: Annotated[str | None, Option(metavar="BUNDLE", help="Default: `bundle` in the workspace.")] = None,
     overrides: opt.Overrides = None,
+    rerun: opt.Rerun = False,
 ) -> None:
     """Train a small bundle on built-in, model-written data. Needs no key, server or GPU."""
     config = TrainConfig.parse(load_config("demo", overrides or []))
     out = out or ("bundle" if "://" in workspace else str(Path(workspace) / "bundle"))
-    print_summary(workspace, train_bundle(config, out, workspace), "clusters", "partitions", "scores")
+    run_id = train_bundle(config, out, workspace, rerun=rerun)
+    print_summary(workspace, run_id, "clusters", "partitions", "scores")

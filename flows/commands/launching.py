@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
-from flows.commands.console import hiding_logs, loading_libraries, quiet_prefect
+from flows.commands.console import holding_logs, loading_libraries, quiet_prefect
 from flows.config import TrainConfig
+
+T = TypeVar("T")
 
 
 def import_flows() -> None:
@@ -19,12 +22,22 @@ def import_flows() -> None:
 @contextmanager
 def launching(workspace: str, check: Callable[[], object]) -> Iterator[None]:
     """Run `check`, then start Prefect. The flow checks its input too, but only once the server is up."""
+    _check(workspace, check)
+    with _quiet_server():
+        yield
+
+
+def _check(workspace: str, check: Callable[[], T]) -> tuple[T, list[logging.LogRecord]]:
+    """Its logs are held back, because the flow logs the same."""
     from storage.workspace import Workspace
 
     Workspace.at(workspace)
-    with hiding_logs(logging.WARNING):  # the flow logs the same
-        check()
+    with holding_logs() as held:
+        return check(), held
 
+
+@contextmanager
+def _quiet_server() -> Iterator[None]:
     from flows.runtime.server import prefect_server
 
     quiet_prefect()
@@ -32,12 +45,24 @@ def launching(workspace: str, check: Callable[[], object]) -> Iterator[None]:
         yield
 
 
-def train_bundle(config: TrainConfig, out: str, workspace: str, examples: int = 0) -> str:
-    """Returns the run's id."""
+def train_bundle(
+    config: TrainConfig, out: str, workspace: str, examples: int = 0, rerun: bool = False
+) -> str:
+    """Returns the id of the new run, or of the earlier one if nothing has changed since."""
     import_flows()
+    from flows.runtime.unchanged import unchanged_run
     from flows.train import plan_training, train
 
-    with launching(workspace, lambda: plan_training(config, out, workspace)):
+    def check() -> str | None:
+        plan = plan_training(config, out, workspace)
+        return None if rerun else unchanged_run(plan, out, workspace, examples)
+
+    earlier, held = _check(workspace, check)
+    if earlier:
+        for record in held:
+            logging.getLogger(record.name).handle(record)
+        return earlier
+    with _quiet_server():
         return train(config, out, workspace, examples)
 
 

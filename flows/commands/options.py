@@ -28,6 +28,7 @@ Overrides = Annotated[
 StopAt = Annotated[Until | None, Option(help="Stop after clustering, before any LoRA training.")]
 Run = Annotated[str | None, Option(metavar="NAME|ID", help="The run. Default: the one that started last.")]
 Out = Annotated[str, Option(metavar="BUNDLE", help="The folder to write the bundle to.")]
+Rerun = Annotated[bool, Option("--rerun", help="Record a new run even if nothing has changed.")]
 Examples = Annotated[
     int,
     Option(

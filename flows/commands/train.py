@@ -18,11 +18,12 @@ def train(
     overrides: opt.Overrides = None,
     examples: opt.Examples = 0,
     scorer: opt.Scorer = None,
+    rerun: opt.Rerun = False,
     **reading: Any,
 ) -> None:
     """Train a bundle of experts on your data, and compare it with one adapter."""
     config = train_config(
         files, model, with_scorer(overrides, scorer), name=run_name("train", out), **reading
     )
-    run_id = train_bundle(config, out, workspace, examples)
+    run_id = train_bundle(config, out, workspace, examples, rerun)
     print_summary(workspace, run_id, "choices", "compute", "scorers", "scores", "languages", verdict=True)

@@ -37,6 +37,9 @@ class Run:
         """`gc` then keeps these steps and their inputs, even if the run stops before it reaches them."""
         self._record.expect([f"{step.stage}/{key}" for key, step in with_inputs(goals).items()], config)
 
+    def record_written(self, about: dict[str, Any]) -> None:
+        self._record.add_written(about)
+
     def decide(self, choice: Choice) -> str:
         """Run a choice now, and return the value that it picks."""
         self.record_plan([choice])

@@ -14,7 +14,7 @@ from router_core.backbone.reshaping import Turn
 from router_core.backbone.template import ChatTemplate, Template, Tools
 from router_core.backbone.tokenizing import PLACEHOLDER, Vocabulary, tokens_between
 from router_core.backbone.turn_spans import brief_exchanges, keep_ends, locate_turns, shorten_evenly
-from router_core.data.follow_ups import earlier_turns, turn_shares
+from router_core.data.follow_ups import earlier_turns, leading_turn, turn_shares
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 
@@ -111,7 +111,7 @@ class Prompter:
         if texts == [turn.text for turn in fitting.earlier]:
             return fitting
         brief = self.chat(brief_exchanges(history, places, 2 * most), *rest, sys.maxsize, turns)
-        leading = next(iter(turn_shares([turn.text for turn in brief.turns])))
+        leading = leading_turn([turn.text for turn in brief.turns])
         ids, spans = shorten_evenly(brief.ids, [turn.span for turn in brief.turns], leading, most)
         if len(brief.earlier) < len(texts) or any(span.start == span.stop for span in spans):
             return fitting

@@ -1,6 +1,7 @@
 """Resolve a model's exact revision, dtype and device without loading weights."""
 
 import hashlib
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +13,8 @@ from router_core.backbone.config import ModelConfig
 from router_core.errors import InputError, Unavailable
 
 Config = TypeVar("Config", bound=ModelConfig)
+
+_LARGE_BYTES = 2**26  # a smaller file can be written twice within one tick of its timestamp
 
 
 def resolve_model(config: Config) -> Config:
@@ -63,6 +66,15 @@ def _folder_digest(folder: Path) -> str:
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)
         if path.is_file() and not any(part.startswith(".") for part in name.parts):
-            with path.open("rb") as file:
-                digest.update(name.as_posix().encode() + hashlib.file_digest(file, "sha256").digest())
+            stat = path.stat()
+            version = stat.st_ino, stat.st_size, stat.st_ctime_ns
+            read = _file_digest if stat.st_size >= _LARGE_BYTES else _file_digest.__wrapped__
+            digest.update(name.as_posix().encode() + read(path.resolve(), version))
     return f"sha256:{digest.hexdigest()}"
+
+
+@cache
+def _file_digest(path: Path, version: tuple[int, ...]) -> bytes:
+    """A run resolves its model several times, and weights are large."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

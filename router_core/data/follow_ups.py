@@ -33,6 +33,11 @@ def turn_shares(texts: Sequence[str], familiarity: Sequence[float] = ()) -> dict
     return {index: shares[index] for index in deciding}
 
 
+def leading_turn(texts: Sequence[str]) -> int:
+    """The index of the turn that counts most."""
+    return next(iter(turn_shares(texts)))
+
+
 def earlier_turns(history: Sequence[Turn], question: str, turns: int) -> list[int]:
     """The places in `history` of the user's turns that routing reads: the latest `turns - 1`.
 
@@ -43,6 +48,6 @@ def earlier_turns(history: Sequence[Turn], question: str, turns: int) -> list[in
     ]
     if turns == 1 or not places:
         return []
-    leading = next(iter(turn_shares([*(history[place]["content"] for place in places), question])))
+    leading = leading_turn([*(history[place]["content"] for place in places), question])
     first = max(0, len(places) - turns + 1)
     return [places[min(leading, first)], *places[first + 1 :]]

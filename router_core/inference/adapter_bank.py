@@ -76,7 +76,7 @@ class AdapterBank:
 
     def select(self, experts: Sequence[str | None], lengths: Sequence[int]) -> None:
         """Set the expert of each sequence in the batch. An id without an adapter gets the base model."""
-        numbers = [self._numbers.get(expert or "", -1) for expert in experts]
+        numbers = self._numbers_of(experts)
         self._active = set(numbers)
         self._expert_per_token = None
         if len(self._active) > 1:
@@ -89,9 +89,12 @@ class AdapterBank:
 
         `add` then runs the same operations for any experts, and reads them from the `buffer` on the device.
         """
-        numbers = [self._numbers.get(expert or "", -1) for expert in experts]
+        numbers = self._numbers_of(experts)
         buffer[: len(numbers)].copy_(torch.tensor(numbers, dtype=buffer.dtype), non_blocking=True)
         self._active, self._expert_per_token = set(self._numbers.values()), buffer
+
+    def _numbers_of(self, experts: Sequence[str | None]) -> list[int]:
+        return [self._numbers.get(expert or "", -1) for expert in experts]
 
     def add(self, module: str, inputs: Tensor, outputs: Tensor) -> None:
         """Add the selected adapters' output to a linear layer's `outputs` [..., tokens, out], in place."""

@@ -77,7 +77,8 @@ def _from_nucleus(weights: Tensor, top_p: float, generator: torch.Generator) -> 
     """
     limit = top_p * float(weights.sum())
     while True:
-        token = int(torch.multinomial(weights, 1, generator=generator))
+        # For one draw, torch would make a random number per token. For two, it searches the running sum.
+        token = int(torch.multinomial(weights, 2, replacement=True, generator=generator)[0])
         if top_p >= 1:
             return token
         weights = weights * (weights > weights[token])

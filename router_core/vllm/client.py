@@ -14,8 +14,10 @@ from router_core.inference.request import Finish, GenerationRequest, Logprobs
 
 # llguidance, as in the embedded engine. vLLM's default enforces fewer keywords, and keeps the first backend
 # that it chose for all later schemas. With a reasoning parser, it would wait for the end of a thought.
-SCHEMA_FLAGS = ["--structured-outputs-config", '{"backend":"guidance","enable_in_reasoning":true}']
-SERVING_FLAGS = [*SCHEMA_FLAGS, "--enable-prompt-tokens-details"]
+SERVING_FLAGS = [
+    *("--structured-outputs-config", '{"backend":"guidance","enable_in_reasoning":true}'),
+    "--enable-prompt-tokens-details",
+]
 
 
 class News(NamedTuple):
