@@ -20,9 +20,10 @@ from transformers import (
 from benchmarks.timing import report, require_agreement, timed
 from benchmarks.workload import parse_workload, tolerance
 from router_core.backbone.batching import in_batches
+from router_core.backbone.targets import PROJECTIONS
 from router_core.clock import now
 from router_core.experts.adapters import new_adapter
-from router_core.experts.config import PROJECTIONS, LoraSettings
+from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples
 from router_core.experts.training import training_steps
 

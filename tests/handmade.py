@@ -22,7 +22,7 @@ from router_core.pooling.poolers import find_pooler
 SYSTEM = [{"role": "system", "content": " ".join(row["question"] for row in DEMO_ROWS[0:45:5])}]
 
 
-def handmade_bundle(model, folder, history=()):
+def handmade_bundle(model, folder, history=(), pooler="attention"):
     """It is in `folder / "out"`, and sends its six samples to c0 and c1 in turn."""
     backbone = backbone_of(model, max_tokens=400, max_answer_tokens=100)
     samples = [Sample(row["question"], row["answer"], history=[*history]) for row in DEMO_ROWS[::161]]
@@ -32,13 +32,18 @@ def handmade_bundle(model, folder, history=()):
         train_adapter(
             backbone, samples, [], settings, first_block=first_block, steps=2, seed=0, folder=expert.adapter
         )
-    texts = read_states(backbone, [backbone.prompter.question(sample) for sample in samples], [0])[0]
-    vectors = Pooler(find_pooler("attention"))(TokenBatch.of(texts))
+    texts = read_states(
+        backbone,
+        [backbone.prompter.question(sample) for sample in samples],
+        [0],
+        attention=pooler == "attention",
+    )[0]
+    vectors = Pooler(find_pooler(pooler))(TokenBatch.of(texts))
     general = NoveltyVectors.average(TokenBatch.of(texts))
     head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], general, general, 0)
     save_file(head.tensors(), folder / "head")
     routing = Routing(
-        representation="attention",
+        representation=pooler,
         layer=0,
         encoder=None,
         head="neighbors",

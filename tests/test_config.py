@@ -45,8 +45,7 @@ def config_file(tmp_path, tiny):
         ("backbone.model=HuggingFaceTB/no-such-model", "'HuggingFaceTB/no-such-model' is not a local folder"),
         ("backbone.device=cuda:99", "no device 'cuda:99'"),
         ("backbone.model={xlm_roberta}", "is an encoder.*--until partition"),
-        ("backbone.model={gpt2}", "lack q_proj"),
-        ("backbone.model={lfm2}", "not a plain stack of attention blocks"),
+        ("backbone.model={t5}", "is not one stack of blocks"),
     ],
 )
 def test_a_bad_setting_gets_one_message_before_any_work(cli, config_file, tmp_path, tiny, setting, message):

@@ -14,7 +14,7 @@ from router_core.bundle.folder import Bundle
 from router_core.engines import EngineOptions, start_service
 from router_core.inference import slabs
 from router_core.inference.chat import as_sample, split_chat
-from router_core.inference.decoder import Generation
+from router_core.inference.generation import Generation
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.prefix_cache import PAGE, PrefixCache
 from router_core.inference.request import GenerationRequest, forced_route

@@ -49,7 +49,7 @@ def assert_near(actual, expected):
 def check_against_transformers(model, layers, padded, span, samples=SAMPLES):
     backbone = backbone_of(model, span=span)
     prompts = [backbone.prompter.question(sample) for sample in samples]
-    found = read_states(backbone, prompts, layers)
+    found = read_states(backbone, prompts, layers, attention=True)
     expected = list(plain_outputs(reference_model(model, backbone.architecture.causal), prompts, padded))
     for layer in layers:
         batch = TokenBatch.of(found[layer])
@@ -171,7 +171,9 @@ def test_batch_size_does_not_change_states(tiny):
 def test_bfloat16_states_stay_bfloat16_and_pool_in_float32(tiny):
     def pooled(dtype):
         backbone = backbone_of(tiny("llama"), dtype=dtype)
-        texts = read_states(backbone, [backbone.prompter.question(sample) for sample in SAMPLES], [1])[1]
+        texts = read_states(
+            backbone, [backbone.prompter.question(sample) for sample in SAMPLES], [1], attention=True
+        )[1]
         assert texts[0].states.dtype == getattr(torch, dtype)
         return Pooler(find_pooler("attention"))(TokenBatch.of(texts))
 
@@ -229,5 +231,7 @@ def test_the_lower_blocks_alone_give_the_same_states(tiny, family, capfd):
         if isinstance(module, torch.nn.Linear)
     )
     prompts = [whole.prompter.chat([], row["question"], []) for row in DEMO_ROWS[:3]]
-    for own, other in zip(*(read_states(model, prompts, [1])[1] for model in (lower, whole)), strict=True):
+    for own, other in zip(
+        *(read_states(model, prompts, [1], attention=True)[1] for model in (lower, whole)), strict=True
+    ):
         assert torch.equal(own.states, other.states) and torch.equal(own.received, other.received)

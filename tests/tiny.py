@@ -60,6 +60,18 @@ def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8):
     windowed = grouped | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
     gemma = windowed | {"query_pre_attn_scalar": 4}
     eyes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": DEPTH, "num_attention_heads": 2}
+    mixture = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    qwen_mixture = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    hybrid = grouped | {
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        **{f"linear_{side}_head_dim": 8 for side in ("key", "value")},
+        **{f"linear_num_{side}_heads": 2 for side in ("key", "value")},
+    }
+    per_layer = windowed | {
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 704,
+        "hidden_size_per_layer_input": 4,
+    }
     config = {
         "llama": lambda: tf.LlamaConfig(**grouped | {"head_dim": 32}),  # the smallest that vLLM runs
         "qwen2": lambda: tf.Qwen2Config(**windowed, use_sliding_window=True),
@@ -75,13 +87,49 @@ def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8):
             mm_tokens_per_image=4,
             image_token_index=703,
         ),
+        "phi3": lambda: tf.Phi3Config(**grouped),
+        "phi": lambda: tf.PhiConfig(**shape),
+        "mixtral": lambda: tf.MixtralConfig(**grouped, **mixture),
+        "qwen2_moe": lambda: tf.Qwen2MoeConfig(**grouped, **qwen_mixture, shared_expert_intermediate_size=16),
+        "qwen3_moe": lambda: tf.Qwen3MoeConfig(**grouped, **qwen_mixture),
+        "gpt_oss": lambda: tf.GptOssConfig(**windowed, **mixture),
+        "qwen3_5": lambda: tf.Qwen3_5TextConfig(**hybrid),
+        "qwen3_5_vision": lambda: tf.Qwen3_5Config(
+            text_config=hybrid,
+            vision_config={
+                "depth": 1,
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_heads": 2,
+                "out_hidden_size": 32,
+            },
+        ),
+        "qwen3_next": lambda: tf.Qwen3NextConfig(
+            **hybrid, **qwen_mixture, shared_expert_intermediate_size=16
+        ),
+        "gemma4": lambda: tf.Gemma4TextConfig(**per_layer, global_head_dim=2 * head_dim),
+        "gemma3n": lambda: tf.Gemma3nTextConfig(
+            **per_layer, laurel_rank=4, activation_sparsity_pattern=[0.0] * DEPTH
+        ),
+        "llama4": lambda: tf.Llama4TextConfig(
+            **grouped, **mixture, intermediate_size_mlp=48, attention_chunk_size=8
+        ),
+        "mistral3": lambda: tf.Mistral3Config(
+            text_config=grouped | {"model_type": "mistral", "sliding_window": None},
+            vision_config=eyes | {"model_type": "pixtral", "head_dim": 4},
+            image_token_index=703,
+        ),
+        "mamba": lambda: tf.MambaConfig(
+            vocab_size=704, hidden_size=32, num_hidden_layers=DEPTH, state_size=4
+        ),
         "xlm_roberta": lambda: tf.XLMRobertaConfig(**shape),
-        "gpt2": lambda: tf.GPT2Config(vocab_size=704, n_embd=32, n_layer=DEPTH, n_head=4),
+        "t5": lambda: tf.T5Config(vocab_size=704, d_model=32, d_ff=32, num_layers=DEPTH),
+        "gpt2": lambda: tf.GPT2Config(vocab_size=704, n_embd=32, n_layer=DEPTH, n_head=4, bos_token_id=0, eos_token_id=2),
         "lfm2": lambda: tf.Lfm2Config(**grouped, layer_types=["conv", "full_attention"] * 2),
     }[family]()
     torch.manual_seed(0)
-    encoder = family == "xlm_roberta"
-    (tf.AutoModel if encoder else tf.AutoModelForCausalLM).from_config(config).save_pretrained(folder)
+    encoder = family in ("xlm_roberta", "t5")
+    _loader(config, not encoder).from_config(config).save_pretrained(folder)
     tf.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_vocabulary()),
         bos_token="<s>",
@@ -92,13 +140,19 @@ def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8):
     return str(folder)
 
 
+def _loader(config, causal):
+    if hasattr(config, "vision_config"):
+        return tf.AutoModelForImageTextToText
+    return tf.AutoModelForCausalLM if causal else tf.AutoModel
+
+
 def backbone_of(model, **settings):
     return shared_backbone(resolve_model(BackboneConfig(model=model, **{"device": "cpu", **settings})))
 
 
 def reference_model(model, causal=True):
     """Plain transformers with eager attention: none of the product's code."""
-    loader = tf.AutoModelForCausalLM if causal else tf.AutoModel
+    loader = _loader(tf.AutoConfig.from_pretrained(model), causal)
     return loader.from_pretrained(model, attn_implementation="eager", dtype=torch.float32).eval()
 
 

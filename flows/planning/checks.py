@@ -11,7 +11,7 @@ from router_core.data.sample import StudySample
 from router_core.errors import InputError
 from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scoring import check_formats, score_answer
-from router_core.experts.config import PROJECTIONS, ExpertsConfig
+from router_core.experts.config import ExpertsConfig
 from router_core.extensions import Extension
 from router_core.partition.reduce import MIN_TRAIN_ROWS
 from router_core.partition.selection import MIN_VALIDATION_ROWS
@@ -97,11 +97,8 @@ def check_model(model: str, architecture: Architecture, layer: int, experts: Exp
 def check_adaptable(model: str, architecture: Architecture, plugin_layer: int | None) -> None:
     if not architecture.causal:
         raise InputError(f"{model} is an encoder and cannot generate answers. Pass --until partition.")
-    if missing := [name for name in PROJECTIONS if name not in architecture.linear_layers]:
-        raise InputError(
-            f"The blocks of {model} lack {', '.join(missing)}, which the experts adapt. "
-            "Use a Llama-like model, or pass --until partition."
-        )
+    if not architecture.targets[-1]:
+        raise InputError(f"The blocks of {model} have no linear layer for LoRA. Pass --until partition.")
     if plugin_layer == architecture.depth - 1:
         raise InputError(
             f"layers has {plugin_layer}, the last block of {model}, which leaves no block for a plugin "
@@ -111,7 +108,7 @@ def check_adaptable(model: str, architecture: Architecture, plugin_layer: int | 
 
 def can_have_trunk(config: StudyConfig, architecture: Architecture) -> bool:
     """A study with `--until partition` may use a model that LoRA cannot adapt, such as an encoder."""
-    if architecture.causal and all(name in architecture.linear_layers for name in PROJECTIONS):
+    if architecture.causal and any(architecture.targets):
         return True
     logger.log(
         logging.WARNING if "recipe" in config.experts.model_fields_set else logging.INFO,

@@ -11,7 +11,6 @@ from router_core.backbone.architecture import Architecture, read_architecture
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.resolve import resolve_model
 from router_core.errors import Unavailable
-from router_core.experts.config import PROJECTIONS
 from router_core.partition.gates import KEPT
 from router_core.partition.head import MAX_DIMENSIONS
 from router_core.pooling.funnel import Funnel
@@ -88,9 +87,8 @@ class DiskEstimate:
         )  # a branch has the trunk's blocks too
         if first_block and not (self._resolved or self._plan.config.layers):
             return None
-        per_block = step.settings.rank * sum(model.linear_layers.get(name, 0) for name in PROJECTIONS)
         copies = 3 if isinstance(step, FullAdapter) and step.is_trunk else 1  # with the optimiser's state
-        return copies * (model.depth - first_block) * per_block * _FLOAT
+        return copies * model.lora_weights(step.settings.rank, first_block) * _FLOAT
 
     def _width(self, vectors: Vectors) -> int:
         """An encoder's or another pooler's width is unknown here. It is seldom above the backbone's."""

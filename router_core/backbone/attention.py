@@ -5,17 +5,23 @@ attention must know where each sequence is. It gets that from the `layout` argum
 goes through transformers' attention interface, so it does not depend on the model family.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 LAYOUT_ATTENTION = "funnel_router_layout"
 Received = Callable[[slice, int], Tensor]  # `Attention.received`, for the queries and keys of one sequence
+_QUERIES = 512  # per call, where a mask or the scores must be written out
+# cuDNN, which torch prefers on an H100, plans anew for each shape, and ours change with every step.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_WITHOUT_EFFECT = ("position_ids", "cache_position")  # only other kernels read these
 
 
 @dataclass(frozen=True)
@@ -26,28 +32,45 @@ class Attention:
     dropout: float = 0.0
     window: int | None = None
     softcap: float | None = None
+    sinks: Tensor | None = None
+    """Per head, the score of a key without a value."""
+
+    @property
+    def _fusable(self) -> bool:
+        return not self.softcap and self.sinks is None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, real: Tensor | None = None) -> Tensor:
         """Without `real`, attention is causal and the queries are the last tokens of the sequence.
 
         With `real`, a [B, K] mask that is false at padding, attention is bidirectional.
         """
-        if self.softcap:  # the fused kernel does not support soft-capping
+        queries, keys = q.shape[2], k.shape[2]
+        plain = self._fusable and real is None and queries in (1, keys) and (self.window or keys) >= keys
+        if not plain and real is None and queries > _QUERIES:
+            return torch.cat([*self._in_parts(q, k, v)], dim=2)
+        if not self._fusable:
             return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _repeat_kv_heads(v, q)
         if q.is_cpu and q.requires_grad and q.dtype != torch.float32:
             return self(q.float(), k.float(), v.float(), real).to(v.dtype)  # a much faster backward pass
-        queries, keys = q.shape[2], k.shape[2]
-        plain = real is None and queries in (1, keys) and (self.window or keys) >= keys
+        if q.is_cuda and (not plain or q.dtype == torch.float32):  # only Flash Attention shares key heads
+            k, v = _repeat_kv_heads(k, q), _repeat_kv_heads(v, q)
         mask = None if plain else self._visible(q, k, real)
         return F.scaled_dot_product_attention(
             q, k, v, mask, self.dropout, plain and queries > 1, scale=self.scale, enable_gqa=True
         )
 
+    def _in_parts(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
+        position = k.shape[2] - q.shape[2]
+        for part in q.split(_QUERIES, dim=2):
+            seen = slice(max(0, position + 1 - self.window) if self.window else 0, position + part.shape[2])
+            yield self(part, k[:, :, seen], v[:, :, seen])
+            position = seen.stop
+
     def of_last_tokens(self, q: Tensor, k: Tensor, v: Tensor, distances: Tensor) -> Tensor:
         """One query [B, heads, D] per sequence. `distances` [B, 1, 1, K] are from it back to each key."""
         visible = (distances >= 0) & (distances < self.window) if self.window else distances >= 0
         q = q.unflatten(1, (k.shape[1], -1))  # the heads that share their keys act as several queries
-        if self.softcap:
+        if not self._fusable:
             return (self._softmax(q @ k.transpose(2, 3), visible).to(v.dtype) @ v).flatten(1, 2)
         return F.scaled_dot_product_attention(q, k, v, visible, scale=self.scale).flatten(1, 2)
 
@@ -64,7 +87,11 @@ class Attention:
         scores = products.float() * self.scale
         if self.softcap:
             scores = self.softcap * torch.tanh(scores / self.softcap)
-        return scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if self.sinks is None:
+            return scores.softmax(dim=-1)
+        sinks = self.sinks.float().view(scores.shape[1], -1, 1)
+        return (scores - scores.logsumexp(dim=-1, keepdim=True).logaddexp(sinks)).exp()
 
     def _visible(self, q: Tensor, k: Tensor, real: Tensor | None) -> Tensor:
         positions = torch.arange(k.shape[2], device=k.device)
@@ -94,10 +121,26 @@ def _layout_attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    attention = Attention(scaling or query.shape[-1] ** -0.5, dropout, sliding_window, softcap)
+    if unknown := [
+        n for n, given in unused.items() if isinstance(given, Tensor) and n not in _WITHOUT_EFFECT
+    ]:
+        raise NotImplementedError(f"attention with {unknown[0]}")
+    attention = Attention(scaling or query.shape[-1] ** -0.5, dropout, sliding_window, softcap, s_aux)
     return layout.attend(module, attention, query, key, value), None
+
+
+@contextmanager
+def using_attention(model: Any, name: str = LAYOUT_ATTENTION) -> Iterator[None]:
+    text = model.config.get_text_config()
+    stock, text._attn_implementation = text._attn_implementation, name
+    try:
+        with sdpa_kernel(_KERNELS):
+            yield
+    finally:
+        text._attn_implementation = stock
 
 
 AttentionInterface.register(LAYOUT_ATTENTION, _layout_attention)

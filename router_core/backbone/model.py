@@ -1,25 +1,30 @@
 """The frozen base model."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from router_core.backbone.architecture import Architecture, read_architecture
-from router_core.backbone.attention import LAYOUT_ATTENTION
+from router_core.backbone.attention import using_attention
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.resolve import choose_device, hub_revision
+from router_core.backbone.self_check import packing_fault
 from router_core.backbone.template import Template
 from router_core.errors import InputError, Unavailable
+
+logger = logging.getLogger(__name__)
+
+_PROBE = "Rivers carry sand to the sea, where 12 ships wait for calm weather."
 
 
 @dataclass(frozen=True)
@@ -28,26 +33,25 @@ class Backbone:
     architecture: Architecture
     prompter: Prompter
     model: Any
+    packs: bool = True
+    """False on the plain path, where batches are padded and run through the model's own attention."""
 
     @property
     def blocks(self) -> torch.nn.ModuleList:
         return self.model.get_submodule(self.architecture.blocks)
 
     def pack(self, sequences: Sequence[list[int]]) -> Packing:
-        if self.architecture.causal:
-            return Packing.tree(sequences, self.model.device)
+        causal, device = self.architecture.causal, self.model.device
+        if causal and self.packs:
+            return Packing.tree(sequences, device)
         # Padding is masked, so any token will do.
-        return Packing.padded(sequences, self.prompter.tokenizer.pad_token_id or 0, self.model.device)
+        return Packing.padded(
+            sequences, self.prompter.tokenizer.pad_token_id or 0, device, causal, not self.packs
+        )
 
-    @contextmanager
-    def packed(self) -> Iterator[None]:
-        """Inside this context the model takes a `layout` argument. Outside it, the model is unmodified."""
-        text = self.model.config.get_text_config()
-        stock, text._attn_implementation = text._attn_implementation, LAYOUT_ATTENTION
-        try:
-            yield
-        finally:
-            text._attn_implementation = stock
+    def packed(self) -> AbstractContextManager[None]:
+        """Inside this context the model takes the batches of `pack`. Outside it, the model is unmodified."""
+        return using_attention(self.model) if self.packs else nullcontext()
 
 
 @lru_cache(maxsize=1)
@@ -100,12 +104,28 @@ def load_backbone(
             pad_token_id=prompter.end_of_turn,
             max_new_tokens=prompter.max_answer_tokens,
         )
-    return Backbone(config, architecture, prompter, model.eval().requires_grad_(False))
+    return with_checked_path(Backbone(config, architecture, prompter, model.eval().requires_grad_(False)))
+
+
+def with_checked_path(backbone: Backbone) -> Backbone:
+    """Take the packed path only if it passes the self-check, and say which path runs."""
+    if not backbone.blocks:
+        return backbone
+    plain, fault = replace(backbone, packs=False), backbone.architecture.obstacle
+    if fault is None:
+        ids = backbone.prompter.tokenizer.encode(_PROBE)[:16]
+        batches = (side.pack([ids, ids[:3] + ids[:6:-1]]) for side in (backbone, plain))
+        fault = packing_fault(backbone.model, backbone.blocks, backbone.architecture.windowed, *batches)
+    if fault:
+        logger.info("%s runs on the slower, plain path, because %s.", backbone.config.model, fault)
+        return plain
+    logger.info("%s runs on the packed path.", backbone.config.model)
+    return backbone
 
 
 def _lower_part(architecture: Architecture, blocks: int) -> Any:
     """The model's class, without the later blocks. The config stays whole, as a block may depend on it."""
-    whole: Any = getattr(transformers, architecture.model_class)
+    whole: Any = architecture.loader
 
     def build(model: Any, settings: Any) -> None:
         whole.__init__(model, settings)

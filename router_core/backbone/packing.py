@@ -5,7 +5,7 @@ tree in one flat row: the template's fixed prefix, and any other common prefix, 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -21,7 +21,7 @@ from router_core.backbone.batching import LONG_PREFIX
 class Packing:
     """B sequences of at most T tokens, stored in N slots. Tokens of a shared prefix share their slots."""
 
-    input_ids: Tensor  # [1, N], or [B, T] for an encoder
+    input_ids: Tensor  # [1, N], or [B, T] if padded
     position_ids: Tensor | None  # like input_ids
     slots: Tensor  # [B, T]: the slot of each token
     owners: Tensor  # [N]: for each slot, one of its positions in the flattened [B, T]
@@ -29,9 +29,11 @@ class Packing:
     causal: bool
     owned: list[range] | None = None
     """If long prefixes are shared: the positions of each sequence that no earlier sequence has."""
+    plain: bool = False
+    """Whether the model runs with its own attention."""
     record: bool = False
     """Whether attention should fill in `received`. Hooks turn it on for individual blocks."""
-    received: Tensor = field(init=False)  # [B, T]: the attention that each token receives (eq. 5 and 6)
+    received: Tensor | None = None  # [B, T]: the attention that each token receives (eq. 5 and 6)
 
     @classmethod
     def tree(cls, sequences: Sequence[list[int]], device: torch.device) -> Self:
@@ -59,13 +61,20 @@ class Packing:
         )
 
     @classmethod
-    def padded(cls, sequences: Sequence[list[int]], pad_id: int, device: torch.device) -> Self:
-        """Pack for an encoder, where every token sees the whole sequence and nothing can be shared."""
+    def padded(
+        cls, sequences: Sequence[list[int]], pad_id: int, device: torch.device, causal: bool, plain: bool
+    ) -> Self:
+        """For an encoder, where every token sees the whole sequence, and for the plain path."""
         ids = _pad(sequences, -1, device)
         places = torch.arange(ids.numel(), device=device)
-        return cls(ids.where(ids >= 0, pad_id), None, places.view_as(ids), places, ids >= 0, causal=False)
+        return cls(
+            ids.where(ids >= 0, pad_id), None, places.view_as(ids), places, ids >= 0, causal, plain=plain
+        )
 
     def model_inputs(self) -> dict[str, Any]:
+        if self.plain:  # a causal model never sees the padding, so it needs no mask
+            mask = {} if self.causal else {"attention_mask": self.real.long()}
+            return {"input_ids": self.input_ids, "use_cache": False, **mask}
         return {
             "input_ids": self.input_ids,
             "position_ids": self.position_ids,
@@ -80,10 +89,14 @@ class Packing:
         # Padding is on the right, so causal attention never sees it.
         real = None if self.causal else self.real
         if self.record:
-            queries = self.real / self.real.sum(dim=1, keepdim=True)
-            self.received = torch.einsum("bq,bqk->bk", queries, attention.weights(q, k, real).mean(dim=1))
+            self.receive(attention.weights(q, k, real))
         by_slot = attention(q, k, v, real).transpose(1, 2).flatten(0, 1).index_select(0, self.owners)
         return by_slot.unflatten(0, self.input_ids.shape)
+
+    def receive(self, weights: Tensor) -> None:
+        """Fill in `received` from the padded batch's attention probabilities [B, heads, T, T]."""
+        queries = self.real / self.real.sum(dim=1, keepdim=True)
+        self.received = torch.einsum("bq,bqk->bk", queries, weights.mean(dim=1))
 
     def _attend_once(
         self, owned: list[range], attention: Attention, q: Tensor, k: Tensor, v: Tensor

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from router_core.backbone.attention import using_attention
 from router_core.backbone.batching import batches_by_length, causal_batches
+from router_core.backbone.blocks import BlockOutput, StopForward, block_states
 from router_core.backbone.model import Backbone
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.tokens import TokenStates
-
-
-class StopForward(Exception):
-    """Raised to stop the forward pass once the last requested block has run."""
+from router_core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -32,21 +31,24 @@ def read_states(
     layers: Sequence[int],
     advance: Callable[[int], object] = lambda done: None,
     batch_tokens: int | None = None,
+    *,
+    attention: bool = False,
 ) -> dict[int, list[TokenStates]]:
     """Return, per layer, the states of each prompt's span, on the CPU.
 
-    `advance` is called with the size of each finished batch.
+    `advance` is called with the size of each finished batch. Without `attention`, no attention matrix is
+    built, and `received` is zero.
     """
     found: dict[int, dict[int, TokenStates]] = {layer: {} for layer in layers}
     sequences, budget = [prompt.ids for prompt in prompts], batch_tokens or backbone.config.batch_tokens
     for batch in (
         causal_batches(sequences, budget)
-        if backbone.architecture.causal
+        if backbone.architecture.causal and backbone.packs
         else batches_by_length(list(map(len, sequences)), budget)
     ):
         packing = backbone.pack([sequences[index] for index in batch])
         slots = packing.slots.cpu()
-        for layer, layer_output in _run(backbone, packing, layers).items():
+        for layer, layer_output in _run(backbone, packing, layers, attention).items():
             for row, index in enumerate(batch):
                 span = prompts[index].span
                 found[layer][index] = TokenStates(
@@ -56,21 +58,29 @@ def read_states(
     return {layer: [texts[index] for index in range(len(prompts))] for layer, texts in found.items()}
 
 
-def block_states(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """A block's output as a [tokens, d] tensor."""
-    return (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
-
-
 @torch.no_grad()
-def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[int, _LayerOutput]:
+def _run(
+    backbone: Backbone, packing: Packing, layers: Sequence[int], attention: bool
+) -> dict[int, _LayerOutput]:
     outputs = {}
 
     def before(*_: Any) -> None:
-        packing.record = True
+        packing.record, packing.received = attention, None
 
-    def after(layer: int, block: Any, inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
+    def attended(module: Any, inputs: Any, output: Any) -> None:
+        weights = output[1] if isinstance(output, tuple) and len(output) > 1 else None
+        if isinstance(weights, Tensor) and weights.ndim == 4:
+            packing.receive(weights.float())
+
+    def after(layer: int, block: Any, inputs: Any, output: BlockOutput) -> None:
         packing.record = False
-        outputs[layer] = _LayerOutput(block_states(output).cpu(), packing.received.cpu())
+        if attention and packing.received is None:
+            raise InputError(
+                f"Block {layer} of {backbone.config.model} has no attention weights, and the pooler reads "
+                "them. Choose another layer or pooler."
+            )
+        received = torch.zeros(packing.real.shape) if packing.received is None else packing.received.cpu()
+        outputs[layer] = _LayerOutput(block_states(output).cpu(), received)
         if layer == max(layers):
             raise StopForward
 
@@ -78,5 +88,9 @@ def _run(backbone: Backbone, packing: Packing, layers: Sequence[int]) -> dict[in
         for layer in layers:
             hooks.enter_context(backbone.blocks[layer].register_forward_pre_hook(before))
             hooks.enter_context(backbone.blocks[layer].register_forward_hook(partial(after, layer)))
+        if attention and packing.plain:  # only eager attention returns its weights
+            hooks.enter_context(using_attention(backbone.model, "eager"))
+            for module in (part for layer in layers for part in backbone.blocks[layer].children()):
+                hooks.enter_context(module.register_forward_hook(attended))
         backbone.model(**packing.model_inputs())
     return outputs

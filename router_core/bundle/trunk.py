@@ -1,7 +1,6 @@
 """Find out which of a bundle's experts have the trunk's lower blocks."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from router_core.bundle.manifest import Trunk
-from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, block_of
 
 
 def with_sharers(trunk: Trunk, adapters: Mapping[str, Path], layer: int | None) -> Trunk:
@@ -32,5 +31,5 @@ def _up_to(layer: int, folder: Path) -> dict[str, Tensor]:
     return {
         name: weight * scale if ".lora_B." in name else weight
         for name, weight in load_file(folder / ADAPTER_WEIGHTS).items()
-        if int(re.findall(r"\.(\d+)\.", name)[0]) <= layer
+        if block_of(name) <= layer
     }

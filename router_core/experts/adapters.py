@@ -9,15 +9,19 @@ from typing import Any
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn import Dropout
 
+from router_core.backbone.architecture import Architecture
 from router_core.backbone.model import Backbone
 from router_core.backbone.resolve import hub_revision
-from router_core.experts.config import PROJECTIONS, LoraSettings
+from router_core.backbone.targets import is_llama_like
+from router_core.experts.config import LoraSettings
 
 
-def targeting(blocks: str, projections: Iterable[str], layers: Iterable[int]) -> dict[str, Any]:
-    """The `LoraConfig` arguments that select which modules get the adapter."""
+def targeting(architecture: Architecture, paths: Iterable[str], layers: Iterable[int]) -> dict[str, Any]:
+    """The `LoraConfig` arguments that select the modules with these paths within their blocks."""
+    blocks, short = architecture.blocks, is_llama_like(architecture.linears)
     return {
-        "target_modules": list(projections),
+        # In a mixture of experts, PEFT would take a bare `up_proj` for the routed experts' weights.
+        "target_modules": sorted({path.rpartition(".")[2] if short else path for path in paths}),
         "layers_to_transform": list(layers),
         "exclude_modules": rf"(?!{re.escape(blocks)}\.).*",  # a vision tower's blocks have the same names
     }
@@ -26,14 +30,14 @@ def targeting(blocks: str, projections: Iterable[str], layers: Iterable[int]) ->
 @contextmanager
 def new_adapter(backbone: Backbone, settings: LoraSettings, first_block: int) -> Iterator[PeftModel]:
     """A trainable adapter on the blocks from `first_block` up."""
+    architecture = backbone.architecture
+    paths = (path for own in architecture.targets[first_block:] for path in own)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
-        **targeting(
-            backbone.architecture.blocks, PROJECTIONS, range(first_block, backbone.architecture.depth)
-        ),
+        **targeting(architecture, paths, range(first_block, architecture.depth)),
     )
     with _removing(
         backbone, get_peft_model(backbone.model, config, revision=hub_revision(backbone.config))

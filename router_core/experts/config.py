@@ -13,7 +13,6 @@ Baseline = Literal[
     "base", "single_adapter", "by_source", "multi_task", "multi_task_equal_compute", "majority"
 ]
 
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "gate_proj")
 TRUNK_SETTINGS = ("trunk_share", "other_rows", "branch_rate")
 
 

@@ -1,9 +1,15 @@
 """The files of a PEFT adapter folder, and their hashes."""
 
 import hashlib
+import re
 from pathlib import Path
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+def block_of(name: str) -> int:
+    """The number of the block in the name of a module or a weight."""
+    return int(re.findall(r"\.(\d+)\.", name)[0])
 
 
 def file_digest(path: Path) -> str:

@@ -31,13 +31,13 @@ def generate(
 def _complete(backbone: Backbone, prompts: list[list[int]]) -> Tensor:
     """The tokens that all prompts start with, such as a system prompt, are computed once."""
     model, cache = backbone.model, None
-    # The padding goes after them, where it would take up part of a sliding window.
+    # The padding goes after them, where it would disturb a sliding window or a recurrent layer.
     windowed = getattr(model.config.get_text_config(), "sliding_window", None)
     differs = [len(set(tokens)) > 1 for tokens in zip(*prompts, strict=False)]
-    shared = 0 if windowed else [*differs[:-1], True].index(True)
+    shared = 0 if windowed or not backbone.packs else [*differs[:-1], True].index(True)
     prefix = torch.tensor([prompts[0][:shared]], dtype=torch.long)
     if shared:
-        cache = model(input_ids=prefix.to(model.device), use_cache=True, logits_to_keep=1).past_key_values
+        cache = model(input_ids=prefix.to(model.device), use_cache=True, logits_to_keep=1).cache
         cache.batch_repeat_interleave(len(prompts))
     rests = pad_sequence([torch.tensor(prompt[shared:]) for prompt in prompts], True, -1, padding_side="left")
     ids = torch.cat([prefix.expand(len(prompts), -1), rests], dim=1).to(model.device)

@@ -1,7 +1,7 @@
 """Import an existing PEFT adapter, and convert it to the one form that every engine can serve.
 
-That form has a single rank, the LoRA scale folded into the weights, and the same projections in every adapted
-block.
+That form has a single rank, the LoRA scale folded into the weights, and the same modules in every adapted
+block that has them.
 """
 
 import json
@@ -23,7 +23,6 @@ from torch.nn import functional as F
 from router_core.backbone.architecture import Architecture
 from router_core.errors import InputError, Unavailable
 from router_core.experts.adapters import targeting
-from router_core.experts.config import PROJECTIONS
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, adapter_digest
 
 _UNSUPPORTED_OPTIONS = (
@@ -35,11 +34,13 @@ _UNSUPPORTED_OPTIONS = (
 )
 # PiSSA and similar initialisations also change the base model's weights.
 _SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_TEXT_BLOCKS = ("model.language_model.layers", "language_model.model.layers", "model.layers")
+_UNSEEN = re.compile(r"\.(vision_tower|vision_model|visual|audio_tower)\..*\.lora_[AB]\.")  # by any text
 
 
 @dataclass(frozen=True)
 class ImportedLora:
-    blocks: str
+    architecture: Architecture
     pairs: dict[tuple[int, str], tuple[Tensor, Tensor]]
     """Maps (block, module name) to the LoRA matrices: A, and B multiplied by the scale."""
     base_model: str | None
@@ -69,14 +70,15 @@ class ImportedLora:
             ) from None
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
             raise InputError(f"The adapter {place!r} is damaged ({error!r}).") from None
-        return cls(architecture.blocks, pairs, config.get("base_model_name_or_path"), adapter_digest(folder))
+        return cls(architecture, pairs, config.get("base_model_name_or_path"), adapter_digest(folder))
 
     def save(self, out: Path, base_model: str) -> None:
-        shapes = {module: pair for (_, module), pair in self.pairs.items()}
-        weights, rank = {}, self.rank
-        for layer, module in product(self.layers, shapes):
-            down, up = self.pairs.get((layer, module)) or map(torch.zeros_like, shapes[module])
-            name = f"base_model.model.{self.blocks}.{layer}.{module}"
+        modules, weights, rank = sorted({module for _, module in self.pairs}), {}, self.rank
+        for layer, module in product(self.layers, modules):
+            if not (size := self.architecture.linears[layer].get(module)):
+                continue
+            down, up = self.pairs.get((layer, module)) or (torch.zeros(0, size[0]), torch.zeros(size[1], 0))
+            name = f"base_model.model.{self.architecture.blocks}.{layer}.{module}"
             weights[f"{name}.lora_A.weight"] = F.pad(down, (0, 0, 0, rank - len(down)))
             weights[f"{name}.lora_B.weight"] = F.pad(up, (0, rank - len(down)))
         save_file(weights, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
@@ -85,7 +87,7 @@ class ImportedLora:
             base_model_name_or_path=base_model,
             r=rank,
             lora_alpha=rank,
-            **targeting(self.blocks, [module.rpartition(".")[2] for module in shapes], self.layers),
+            **targeting(self.architecture, modules, self.layers),
         ).save_pretrained(str(out))
 
 
@@ -114,18 +116,22 @@ def _check_kind(config: dict[str, Any]) -> None:
 def _pairs(
     weights: dict[str, Tensor], config: dict[str, Any], architecture: Architecture
 ) -> dict[tuple[int, str], tuple[Tensor, Tensor]]:
-    blocks, projections = re.escape(architecture.blocks), "|".join(PROJECTIONS)
-    pattern = re.compile(
-        rf"base_model\.model\.({blocks}\.(\d+)\.((?:\w+\.)*({projections})))\.lora_[AB]\.weight"
-    )
+    # A multimodal model's blocks had another path before transformers 4.52, and have a third without vision.
+    others = _TEXT_BLOCKS if architecture.blocks == _TEXT_BLOCKS[0] else ()
+    blocks = "|".join(map(re.escape, (architecture.blocks, *others)))
+    pattern = re.compile(rf"base_model\.model\.((?:{blocks})\.(\d+)\.(.+))\.lora_[AB]\.weight")
     alphas, pairs = config.get("alpha_pattern") or {}, {}
+    adaptable = {path for linears in architecture.linears for path in linears}
     for key in weights:
-        if not (found := pattern.fullmatch(key)):
-            raise InputError(f"has {key}, but only LoRA weights on {', '.join(PROJECTIONS)} can be served.")
-        name, layer, module, projection = found.groups()
+        if _UNSEEN.search(key):
+            continue
+        if not (found := pattern.fullmatch(key)) or found[3] not in adaptable:
+            names = ", ".join(sorted({path.rpartition(".")[2] for path in adaptable}))
+            raise InputError(f"has {key}, but only LoRA weights on {names} can be served.")
+        name, layer, module = found.groups()
         down, up = (weights[f"base_model.model.{name}.lora_{side}.weight"].float() for side in "AB")
-        fits = down.shape[1] + len(up) == architecture.linear_layers.get(projection)
-        if not fits or int(layer) >= architecture.depth or len(down) != up.shape[1]:
+        size = architecture.linears[int(layer)].get(module) if int(layer) < architecture.depth else None
+        if size != (down.shape[1], len(up)) or len(down) != up.shape[1]:
             raise InputError(f"was made for another model: its {name} does not fit this one.")
         alpha: Any = alphas.get(get_pattern_key(list(alphas), name), config["lora_alpha"])
         pairs[int(layer), module] = down, up * alpha / len(down) ** (0.5 if config.get("use_rslora") else 1)

@@ -41,8 +41,13 @@ def _predict(
         [packing.slots[row, [place - 1 for place in e.learned]] for row, e in enumerate(batch)]
     )
     targets = torch.tensor([e.ids[place] for e in batch for place in e.learned], device=packing.slots.device)
-    with lower.in_place_of_blocks(sequences, packing) if lower else nullcontext():
-        logits = backbone.model(**packing.model_inputs(), logits_to_keep=predicting_slots).logits[0]
+    with (
+        lower.in_place_of_blocks(sequences, packing) if lower else nullcontext(),
+        backbone.model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: inputs[0].flatten(0, 1)[predicting_slots][None], prepend=True
+        ),
+    ):
+        logits = backbone.model(**packing.model_inputs()).logits[0]
     return logits.float(), targets
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -26,11 +27,27 @@ class LowerStates:
     def in_place_of_blocks(self, sequences: Sequence[list[int]], packing: Packing) -> Iterator[None]:
         """Inside this context the lower blocks compute nothing, and return the states of this batch."""
         padded = pad_sequence(self._states(sequences), batch_first=True).to(packing.owners.device)
-        states = padded.flatten(0, 1)[packing.owners][None]
+        states = padded.flatten(0, 1)[packing.owners].unflatten(0, packing.input_ids.shape)
         with ExitStack() as stack:
             for block in self._backbone.blocks[: self._first_block]:
                 stack.enter_context(patch.object(block, "forward", lambda *_, **__: states))
             yield
+
+    @torch.no_grad()
+    def is_exact(self) -> bool:
+        """Not if the lower blocks pass on more than their states, such as Gemma 4's shared keys."""
+        backbone, sequences = self._backbone, [self._backbone.prompter.tokenizer.encode("Is it exact?")]
+        packing = backbone.pack(sequences)
+        with backbone.packed():
+            expected = backbone.model(**packing.model_inputs()).logits
+            try:
+                with self.in_place_of_blocks(sequences, packing):
+                    found = backbone.model(**packing.model_inputs()).logits
+            except (KeyError, IndexError, TypeError, ValueError, RuntimeError):
+                return False
+            finally:
+                self._cache.clear()  # these states are from before the trunk was attached
+        return found.shape == expected.shape and bool((found - expected).norm() <= 1e-2 * expected.norm())
 
     def _states(self, sequences: Sequence[list[int]]) -> list[Tensor]:
         keys, layer = [tuple(sequence) for sequence in sequences], self._first_block - 1

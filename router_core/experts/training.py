@@ -86,6 +86,7 @@ def train_adapter(
         others = training_items(backbone.config, branching.other_rows)
         rows = mix_in(rows, repeat_shuffled(others, seed), branching.other_share)
     lower = LowerStates(backbone, first_block) if branching and first_block else None
+    lower = lower if lower and lower.is_exact() else None
     validation = validation[:MAX_VALIDATION_ROWS] if keep_best or is_trunk else validation
     held_out = to_examples(backbone.prompter, validation)
     validate = partial(

@@ -6,7 +6,7 @@ of a forward pass.
 
 import json
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from router_core.bundle.folder import Bundle
-from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from router_core.errors import InputError
+from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, block_of
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class AdapterBank:
         bundle: Bundle,
         device: torch.device,
         only: str | None = None,
-        within: Container[str] | None = None,
+        blocks: int | None = None,
     ) -> None:
-        """With `within`, only the modules of those names are adapted."""
+        """With `blocks`, only that many of the lowest blocks are adapted."""
         ids = [only] if only else [expert.id for expert in bundle.manifest.experts]
         self._numbers = {expert_id: number for number, expert_id in enumerate(ids)}
         parts: dict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
@@ -54,7 +55,9 @@ class AdapterBank:
                     name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
                     parts[name][number] = down.float().to(device), up.T.to(device)
         self._stacks = {
-            name: _stack(pairs, len(ids)) for name, pairs in parts.items() if within is None or name in within
+            name: _stack(pairs, len(ids))
+            for name, pairs in parts.items()
+            if blocks is None or block_of(name) < blocks
         }
         self._device = device
         self.select([], [])
@@ -70,9 +73,13 @@ class AdapterBank:
         def adapt(name: str, linear: torch.nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
             self.add(name, inputs[0], outputs)
 
-        return [
-            model.get_submodule(name).register_forward_hook(partial(adapt, name)) for name in self.modules
-        ]
+        try:
+            linears = {name: model.get_submodule(name) for name in self.modules}
+        except AttributeError as error:
+            raise InputError(
+                f"An adapter of the bundle has a module that the model lacks: {error}."
+            ) from None
+        return [linear.register_forward_hook(partial(adapt, name)) for name, linear in linears.items()]
 
     def select(self, experts: Sequence[str | None], lengths: Sequence[int]) -> None:
         """Set the expert of each sequence in the batch. An id without an adapter gets the base model."""

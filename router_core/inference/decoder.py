@@ -5,47 +5,20 @@ A sequence can join or leave the batch between any two steps.
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from router_core.backbone.model import Backbone
 from router_core.bundle.folder import Bundle
-from router_core.errors import EngineError
 from router_core.inference.adapter_bank import AdapterBank
+from router_core.inference.generation import Generation
 from router_core.inference.past import Past
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import PrefixCache
-from router_core.inference.request import Delta, Finish, GenerationRequest, Route
-from router_core.inference.sampling import Sampler
-from router_core.inference.slabs import Seat, Slabs
+from router_core.inference.request import Delta, Route
+from router_core.inference.slabs import Slabs
 from router_core.inference.step_layout import StepLayout, Stretch
-
-
-@dataclass(eq=False)
-class Generation:
-    """The state of a request that is being generated."""
-
-    job: GenerationRequest
-    chunk_tokens: int | None = None
-    """The most tokens of the prompt to read in one step. Default: all."""
-    route: Route | None = field(init=False)
-    sampler: Sampler = field(init=False)
-    tokens: list[int] = field(default_factory=list)
-    past: Past = field(default_factory=Past)
-    seat: Seat | None = None
-    """Where the keys and values are, from the first decoding step on."""
-    cached_tokens: int = 0
-    """How many of the prompt's tokens came from the prefix cache."""
-    failure: EngineError | None = None
-
-    def __post_init__(self) -> None:
-        self.route, self.sampler = self.job.route, Sampler(self.job)
-
-    @property
-    def next_input_ids(self) -> list[int]:
-        return self.tokens[-1:] or self.job.prompt.ids[self.past.length :][: self.chunk_tokens]
 
 
 class Decoder:
@@ -108,17 +81,4 @@ class Decoder:
             return Delta(route, [], None)
         if not generation.tokens:
             self._cache.store(route.expert_id, prompt.ids, past.parts)
-        try:
-            token = generation.sampler(logits, generation.tokens)
-        except EngineError as error:  # the others in the batch go on
-            generation.failure = error
-            return Delta(route, [], "stop")
-        generation.tokens.append(token)
-        finish: Finish | None = None
-        if token in self._backbone.prompter.stops:
-            finish = "stop"
-        elif len(generation.tokens) >= generation.job.max_tokens:
-            finish = "length"
-        return Delta(
-            route, [token], finish, generation.sampler.logprobs(logits, token), generation.cached_tokens
-        )
+        return generation.draw(logits, self._backbone.prompter.stops)

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 from router_core.backbone.prompts import Prompt
 from router_core.errors import EngineError
-from router_core.inference.decoder import Generation
+from router_core.inference.generation import Generation
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Delta, GenerationRequest, Route, in_thread
 

@@ -14,7 +14,9 @@ from router_core.backbone.states import read_states
 from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config, encoder_config
 from router_core.inference.adapter_bank import AdapterBank
-from router_core.inference.decoder import Decoder, Generation
+from router_core.inference.decoder import Decoder
+from router_core.inference.generation import Generation
+from router_core.inference.plain_decoder import PlainDecoder
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import SHORT_PROMPT, PrefixCache
 from router_core.inference.request import Delta, Route
@@ -44,18 +46,21 @@ class LoadedBundle:
         self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
         self._trunk: AdapterBank | None = None
         if bundle.trunk_id and not pinned:
-            loaded = dict(self.backbone.model.named_modules())
-            self._trunk = AdapterBank(bundle, self.backbone.model.device, bundle.trunk_id, within=loaded)
+            self._trunk = AdapterBank(bundle, self.backbone.model.device, bundle.trunk_id, blocks)
             self._trunk.select([bundle.trunk_id], [])
         self._cache = PrefixCache(cache_mb)
         self._router = (
-            None if layer is None else PrefillRouter(self.backbone, self.selector, layer, self._cache)
+            PrefillRouter(self.backbone, self.selector, layer, self._cache)
+            if layer is not None and self.backbone.packs
+            else None
         )
         self._lock = threading.RLock()  # a forward pass registers hooks on the shared model
 
     @cached_property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> Decoder | PlainDecoder:
         """Created on first use, because it loads the adapters and routing alone does not need them."""
+        if not self.backbone.packs:
+            return PlainDecoder(self.bundle, self.backbone)
         return Decoder(self.bundle, self.backbone, self._router, self._cache)
 
     def route(self, prompts: Sequence[Prompt]) -> list[Route]:
@@ -69,7 +74,9 @@ class LoadedBundle:
                 vectors = self.encode(texts)
                 return [self.selector.from_encoder(vectors[own], texts[own]) for own in rows]
             with self._with_trunk():
-                states = read_states(self.backbone, turns, [layer])[layer]
+                states = read_states(self.backbone, turns, [layer], attention=self.selector.needs_attention)[
+                    layer
+                ]
             return [self.selector.from_states(states[own], texts[own]) for own in rows]
 
     def route_cached(self, prompt: Prompt) -> Route:
@@ -90,7 +97,7 @@ class LoadedBundle:
                 if generation.route is None and self._router and self._routes_first(self._router, prompt):
                     generation.route = self.route_cached(prompt)
             unrouted = [generation for generation in generations if generation.route is None]
-            if unrouted and not self.bundle.single_prefill:
+            if unrouted and not (self._router and self.bundle.single_prefill):
                 for generation, route in zip(
                     unrouted, self.route([g.job.prompt for g in unrouted]), strict=True
                 ):

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from router_core.backbone.blocks import StopForward, block_states
 from router_core.backbone.model import Backbone
 from router_core.backbone.prompts import Prompt
-from router_core.backbone.states import StopForward, block_states
 from router_core.inference.past import Past
 from router_core.inference.prefix_cache import PrefixCache, is_mostly_known
 from router_core.inference.request import Route

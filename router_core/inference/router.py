@@ -13,7 +13,7 @@ from router_core.bundle.manifest import AUTO
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 from router_core.inference.chat import Chat, as_sample, split_chat
-from router_core.inference.decoder import Generation
+from router_core.inference.generation import Generation
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Finish, GenerationRequest, Route, Sampling, forced_route
 

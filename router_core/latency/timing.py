@@ -62,7 +62,10 @@ def parts(
         vector = pool().to(device)
         novelty = NoveltyVectors.whole(vector)
     else:
-        tokens = TokenBatch.of(read_states(core.backbone, [prompt], [layer])[layer], device)
+        tokens = TokenBatch.of(
+            read_states(core.backbone, [prompt], [layer], attention=core.selector.needs_attention)[layer],
+            device,
+        )
         pool = partial(core.selector.pool, tokens, [prompt.text])
         vector, novelty = pool(), NoveltyVectors.average(tokens)
     work: Work = {"pooling": pool, "head": partial(core.selector.head, vector, novelty)}

@@ -87,10 +87,14 @@ class RoutedWorker(Worker):
         runner._determine_batch_execution_and_padding = partial(
             self._plan_step, runner._determine_batch_execution_and_padding
         )
+        unmatched = set(self._bank.modules)
         for number in range(0 if self._trunk else layer + 1, len(blocks)):
             for fused, parts in _FUSED.items():
                 names = [f"model.layers.{number}.{part}" for part in parts]
                 blocks[number].get_submodule(fused).register_forward_hook(partial(self._adapt, names))
+                unmatched.difference_update(names)
+        if unmatched:
+            raise ValueError(f"The plugin cannot adapt {min(unmatched)}. Use --vllm-routing outside.")
 
     def execute_model(self, scheduler_output: Any) -> Any:
         for request_id in scheduler_output.finished_req_ids:

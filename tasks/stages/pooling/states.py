@@ -185,7 +185,8 @@ class Shard(BatchedStep):
             progress("hidden states", sum(map(len, sides)), "text") as bar,
         ):
             asked, *answered = (
-                tokens.run(partial(read_states, backbone, prompts, layers, bar.update)) for prompts in sides
+                tokens.run(partial(read_states, backbone, prompts, layers, bar.update, attention=True))
+                for prompts in sides
             )
         for step, out in outs:
             states, answers = asked[step.layer], answered[0][step.layer] if answered else None

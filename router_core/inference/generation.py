@@ -1,0 +1,54 @@
+"""The state of a request that is being generated."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from router_core.errors import EngineError
+from router_core.inference.past import Past
+from router_core.inference.request import Delta, Finish, GenerationRequest, Route
+from router_core.inference.sampling import Sampler
+from router_core.inference.slabs import Seat
+
+
+@dataclass(eq=False)
+class Generation:
+    job: GenerationRequest
+    chunk_tokens: int | None = None
+    """The most tokens of the prompt to read in one step. Default: all."""
+    route: Route | None = field(init=False)
+    sampler: Sampler = field(init=False)
+    tokens: list[int] = field(default_factory=list)
+    past: Past = field(default_factory=Past)
+    seat: Seat | None = None
+    """Where the keys and values are, from the first decoding step on."""
+    model_cache: Any = None
+    """On the plain path, the model's own cache takes the place of `past` and `seat`."""
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
+    failure: EngineError | None = None
+
+    def __post_init__(self) -> None:
+        self.route, self.sampler = self.job.route, Sampler(self.job)
+
+    @property
+    def next_input_ids(self) -> list[int]:
+        return self.tokens[-1:] or self.job.prompt.ids[self.past.length :][: self.chunk_tokens]
+
+    def draw(self, logits: Tensor, stops: Container[int]) -> Delta:
+        """Add the next token."""
+        assert self.route is not None
+        try:
+            token = self.sampler(logits, self.tokens)
+        except EngineError as error:  # the others in the batch go on
+            self.failure = error
+            return Delta(self.route, [], "stop")
+        self.tokens.append(token)
+        finish: Finish | None = None
+        if token in stops:
+            finish = "stop"
+        elif len(self.tokens) >= self.job.max_tokens:
+            finish = "length"
+        return Delta(self.route, [token], finish, self.sampler.logprobs(logits, token), self.cached_tokens)

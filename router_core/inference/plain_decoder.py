@@ -1,0 +1,41 @@
+"""Generate with the model's own forward pass and cache, for a model that cannot run packed.
+
+Such a cache cannot take in or drop a sequence, so each sequence has its own, and they run one after another.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from router_core.backbone.model import Backbone
+from router_core.bundle.folder import Bundle
+from router_core.inference.adapter_bank import AdapterBank
+from router_core.inference.generation import Generation
+from router_core.inference.request import Delta
+
+
+class PlainDecoder:
+    def __init__(self, bundle: Bundle, backbone: Backbone) -> None:
+        self._backbone, self._bank = backbone, AdapterBank(bundle, backbone.model.device)
+        self._bank.attach(backbone.model)
+
+    @torch.no_grad()
+    def step(self, generations: Sequence[Generation]) -> list[Delta]:
+        """Generate one token for each. All must have a route."""
+        try:
+            return [self._advance(generation) for generation in generations]
+        finally:
+            self._bank.select([], [])
+
+    def _advance(self, generation: Generation) -> Delta:
+        assert generation.route is not None
+        model, ids = self._backbone.model, generation.tokens[-1:] or generation.job.prompt.ids
+        self._bank.select([generation.route.expert_id], [len(ids)])
+        output = model(
+            input_ids=torch.tensor([ids], device=model.device),
+            cache=generation.model_cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        generation.model_cache = output.cache
+        return generation.draw(output.logits[0, -1].float(), self._backbone.prompter.stops)
