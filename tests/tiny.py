@@ -124,7 +124,7 @@ def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8):
         ),
         "xlm_roberta": lambda: tf.XLMRobertaConfig(**shape),
         "t5": lambda: tf.T5Config(vocab_size=704, d_model=32, d_ff=32, num_layers=DEPTH),
-        "gpt2": lambda: tf.GPT2Config(vocab_size=704, n_embd=32, n_layer=DEPTH, n_head=4, bos_token_id=0, eos_token_id=2),
+        "gpt2": lambda: tf.GPT2Config(**shape),
         "lfm2": lambda: tf.Lfm2Config(**grouped, layer_types=["conv", "full_attention"] * 2),
     }[family]()
     torch.manual_seed(0)

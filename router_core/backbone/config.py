@@ -6,6 +6,8 @@ from pydantic import Field, PositiveInt, model_validator
 
 from router_core.settings import AddedLater, Settings
 
+Quantization = Literal["none", "nf4"]
+
 
 class ModelConfig(Settings):
     """Which model to load, and on which device."""
@@ -30,6 +32,8 @@ class BackboneConfig(ModelConfig):
 
     operational = ModelConfig.operational | {"batch_tokens", "shard_mb", "shards_a_task", "max_cut_rows"}
 
+    quantization: Annotated[Quantization, AddedLater("none")] = "none"
+    """`nf4` loads the blocks' weights in 4 bits (QLoRA). It needs the `quantization` extra."""
     span: Literal["user", "all"] = "user"
     """Which tokens to pool: the user's turns (`user`), or the whole templated prompt (`all`)."""
     max_tokens: int = Field(default=1024, ge=16)

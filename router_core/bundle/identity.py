@@ -25,7 +25,8 @@ def pin(config: ModelConfig) -> PinnedModel:
             f"{config.model!r} has changed since the study ran. Restore it, or run the study again."
         )
     return PinnedModel.parse(
-        config.model_dump(include={"model", "revision", "dtype"}) | {"fingerprint": _fingerprint(config)}
+        config.model_dump(include={"model", "revision", "dtype", "quantization"})
+        | {"fingerprint": _fingerprint(config)}
     )
 
 

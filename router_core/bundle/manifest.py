@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from router_core.backbone.config import Quantization
 from router_core.bundle.replacing import PREVIOUS, staging_prefix
 from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.errors import InputError
@@ -14,7 +15,7 @@ from router_core.experts.files import ADAPTER_FILES
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
 from router_core.settings import Settings
 
-FORMAT_VERSION = 2  # the highest that this release reads
+FORMAT_VERSION = 3  # the highest that this release reads
 MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
 PROJECTION, NGRAMS = "encoder.safetensors", "ngrams.safetensors"
@@ -28,6 +29,8 @@ class PinnedModel(Settings):
     """A hash of the weights and the vocabulary, which identifies a copy under another name."""
     dtype: Literal["float32", "bfloat16"]
     """The dtype that was used in training."""
+    quantization: Quantization = "none"
+    """With `dtype`, how the states that the router learned from were computed."""
 
 
 class Prompting(Settings):

@@ -35,10 +35,15 @@ from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, file_digest
 from router_core.output_files import writing_to
 from router_core.partition.head import NEAREST_WEIGHT
 
-_NOT_IN_VERSION_1: dict[str, Any] = {
-    "trunk": True,
-    "prompting": {"chat_format", "thinking"},
-    "routing": {"turns", "trained_on_chats"},
+# By format version: the keys that its readers would refuse.
+_LATER_KEYS: dict[int, dict[str, Any]] = {
+    1: {
+        "base": {"quantization"},
+        "trunk": True,
+        "prompting": {"chat_format", "thinking"},
+        "routing": {"turns": True, "trained_on_chats": True, "encoder": {"quantization"}},
+    },
+    2: {"base": {"quantization"}, "routing": {"encoder": {"quantization"}}},
 }
 
 
@@ -107,9 +112,8 @@ def write_bundle(
             folders = {expert.id: draft / "experts" / expert.id for expert in (*kept, *described)}
             trunk = with_sharers(trunk, folders, routing.layer)
         own_rule = routing.trained_on_chats or (routing.turns != DEFAULT_TURNS and prompting.span == "user")
-        version = (
-            2 if trunk or own_rule or prompting.chat_format != "plain" or _has_newer_router(draft) else 1
-        )
+        newer = trunk or own_rule or prompting.chat_format != "plain" or _has_newer_router(draft)
+        version = 3 if base.quantization != "none" else 2 if newer else 1
         manifest = Manifest(
             format_version=version,
             base=base,
@@ -119,7 +123,7 @@ def write_bundle(
             experts=[*kept, *described],
             files={name: file_digest(draft / name) for name in contents},
         )
-        text = manifest.model_dump_json(indent=2, exclude=_NOT_IN_VERSION_1 if version == 1 else None)
+        text = manifest.model_dump_json(indent=2, exclude=_LATER_KEYS.get(version))
         (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
     return manifest
 
