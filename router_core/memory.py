@@ -14,6 +14,16 @@ T = TypeVar("T")
 _OOM_MESSAGES = ("out of memory", "can't allocate memory")  # MPS and the CPU raise a plain RuntimeError
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _OOM_MESSAGES)
+
+
+def release_memory() -> None:
+    """Call it after the `except` block. Until that ends, the traceback keeps its tensors alive."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @dataclass
 class AdaptiveBatchSize:
     size: int
@@ -28,12 +38,8 @@ class AdaptiveBatchSize:
             try:
                 return work(self.size)
             except RuntimeError as error:
-                out_of_memory = isinstance(error, torch.OutOfMemoryError) or any(
-                    s in str(error) for s in _OOM_MESSAGES
-                )
-                if not out_of_memory or self.size == 1:
+                if not is_out_of_memory(error) or self.size == 1:
                     raise
-            gc.collect()  # the traceback keeps its tensors alive until the `except` block ends
-            torch.cuda.empty_cache()
+            release_memory()
             self.size = (self.size + 1) // 2
             logger.warning("Out of memory: retrying with %d %s per batch.", self.size, self.unit)

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from tiny import DEMO_ROWS, backbone_of
 
+import router_core.experts.gradients as gradients
 import router_core.experts.training as lora
 import router_core.pooling.funnel as funnel
 from router_core import Sample
@@ -125,7 +126,7 @@ def test_a_damaged_checkpoint_or_one_of_other_inputs_is_not_used(tmp_path):
 
 
 def test_out_of_memory_halves_a_lora_micro_batch_and_keeps_the_step(adapter, monkeypatch):
-    expected, losses, sizes = adapter(dropout=0), lora.reply_losses, []
+    expected, losses, sizes = adapter(dropout=0), gradients.reply_losses, []
 
     def small(backbone, batch, lower=None):
         sizes.append(len(batch))
@@ -133,7 +134,7 @@ def test_out_of_memory_halves_a_lora_micro_batch_and_keeps_the_step(adapter, mon
             raise torch.OutOfMemoryError
         return losses(backbone, batch, lower)
 
-    monkeypatch.setattr(lora, "reply_losses", small)
+    monkeypatch.setattr(gradients, "reply_losses", small)
     torch.testing.assert_close(adapter(dropout=0), expected, rtol=0, atol=2e-3)
     assert sizes[: 3 + 6 * 4] == [8, 4, 4] + [2] * 24
 

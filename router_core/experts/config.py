@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from router_core.backbone.config import BackboneConfig
 from router_core.pooling.config import Representation
 from router_core.settings import Settings, Several
 
@@ -27,10 +28,16 @@ class _SharedSettings(Settings):
     """Dropout on the adapter's input."""
     batch_size: PositiveInt = 8
     """Examples per step. A conversation is one example, however many of its turns are learned."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass: less memory, more time."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations to save memory. Default: with `nf4`, or once a single example does not fit."""
     checkpoint_seconds: NonNegativeFloat = 300
     """Seconds between two checkpoints, which is the most training time that a crash can lose."""
+
+    def starts_with_checkpointing(self, backbone: BackboneConfig) -> bool:
+        """Quantisation is chosen where memory is short, so it turns gradient checkpointing on by default."""
+        if self.gradient_checkpointing is None:
+            return backbone.quantization != "none"
+        return self.gradient_checkpointing
 
 
 class LoraSettings(_SharedSettings):

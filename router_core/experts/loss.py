@@ -10,7 +10,10 @@ from torch.nn import functional as F
 
 from router_core.backbone.model import Backbone
 from router_core.experts.examples import Example, in_parts
+from router_core.experts.logits import OutputLayer, run_blocks
 from router_core.experts.lower_states import LowerStates
+
+MAX_LOGITS = 2**25  # at a time: 128 MB in float32, or 128 tokens of Gemma's vocabulary
 
 
 class Fit(NamedTuple):
@@ -27,28 +30,35 @@ class Fit(NamedTuple):
 
 
 def reply_losses(backbone: Backbone, batch: Sequence[Example], lower: LowerStates | None = None) -> Tensor:
-    """The loss per answer token."""
-    return F.cross_entropy(*_predict(backbone, batch, lower), reduction="none")
+    """The loss per answer token. No logits are kept for the backward pass."""
+    output_layer, parts = _predict(backbone, batch, lower)
+    return torch.cat([_losses(output_layer, states, targets) for states, targets in parts])
+
+
+def _losses(output_layer: OutputLayer, states: Tensor, targets: Tensor) -> Tensor:
+    """A token's loss depends on its own state only, so its gradient there can be taken right away."""
+    detached = states.detach().requires_grad_(states.requires_grad)
+    losses = F.cross_entropy(output_layer(detached), targets, reduction="none")
+    if not states.requires_grad:
+        return losses
+    (slopes,) = torch.autograd.grad(losses.sum(), detached)
+    return losses.detach() + ((states - states.detach()).float() * slopes).sum(dim=1)  # adds zero
 
 
 def _predict(
     backbone: Backbone, batch: Sequence[Example], lower: LowerStates | None
-) -> tuple[Tensor, Tensor]:
-    """The logits and the id of each answer token. Prompt tokens have no loss, so they get no logits."""
+) -> tuple[OutputLayer, list[tuple[Tensor, Tensor]]]:
+    """The state that predicts each answer token, and the token's id, in parts of up to `MAX_LOGITS`."""
     sequences = [example.ids[:-1] for example in batch]
     packing = backbone.pack(sequences)
     predicting_slots = torch.cat(
         [packing.slots[row, [place - 1 for place in e.learned]] for row, e in enumerate(batch)]
     )
     targets = torch.tensor([e.ids[place] for e in batch for place in e.learned], device=packing.slots.device)
-    with (
-        lower.in_place_of_blocks(sequences, packing) if lower else nullcontext(),
-        backbone.model.get_output_embeddings().register_forward_pre_hook(
-            lambda _, inputs: inputs[0].flatten(0, 1)[predicting_slots][None], prepend=True
-        ),
-    ):
-        logits = backbone.model(**packing.model_inputs()).logits[0]
-    return logits.float(), targets
+    with lower.in_place_of_blocks(sequences, packing) if lower else nullcontext():
+        states, output_layer = run_blocks(backbone, packing)
+    size = max(1, MAX_LOGITS // backbone.model.config.get_text_config().vocab_size)
+    return output_layer, [*zip(states[predicting_slots].split(size), targets.split(size), strict=True)]
 
 
 @torch.no_grad()
@@ -62,9 +72,11 @@ def measure_fit(
     try:
         with backbone.packed():
             for batch in in_parts(examples, batch_size, backbone.config.batch_tokens):
-                logits, targets = _predict(backbone, batch, lower)
-                wrong += int((logits.argmax(dim=1) != targets).sum())
-                losses.append(F.cross_entropy(logits, targets, reduction="none"))
+                output_layer, parts = _predict(backbone, batch, lower)
+                for states, targets in parts:
+                    logits = output_layer(states)
+                    wrong += int((logits.argmax(dim=1) != targets).sum())
+                    losses.append(F.cross_entropy(logits, targets, reduction="none"))
     finally:
         backbone.model.train(was_training)
     return Fit(wrong, torch.cat(losses).mean().item())

@@ -1,8 +1,7 @@
 """Run the frozen lower blocks only once per example, however often a branch trains or validates on it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from router_core.backbone.model import Backbone
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.states import read_states
+from router_core.experts.replacing import replaced_forwards
 
 _MAX_BYTES = 2**31  # of main memory; examples that no longer fit are computed each time
 
@@ -28,9 +28,8 @@ class LowerStates:
         """Inside this context the lower blocks compute nothing, and return the states of this batch."""
         padded = pad_sequence(self._states(sequences), batch_first=True).to(packing.owners.device)
         states = padded.flatten(0, 1)[packing.owners].unflatten(0, packing.input_ids.shape)
-        with ExitStack() as stack:
-            for block in self._backbone.blocks[: self._first_block]:
-                stack.enter_context(patch.object(block, "forward", lambda *_, **__: states))
+        blocks = self._backbone.blocks[: self._first_block]
+        with replaced_forwards(dict.fromkeys(blocks, lambda *_, **__: states)):
             yield
 
     @torch.no_grad()

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -27,8 +26,9 @@ from router_core.experts.best_checkpoint import (
     steps_to_check,
 )
 from router_core.experts.config import LoraSettings
-from router_core.experts.examples import Example, examples_of, in_parts, to_examples, training_items
-from router_core.experts.loss import measure_fit, reply_losses
+from router_core.experts.examples import Example, examples_of, to_examples, training_items
+from router_core.experts.gradients import Gradients
+from router_core.experts.loss import measure_fit
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.optimizer import branch_optimizer, new_optimizer, save_optimizer
 from router_core.memory import AdaptiveBatchSize
@@ -163,22 +163,11 @@ def training_steps(
 ) -> Iterator[float]:
     """Train the attached adapter from step `done` on, and yield each step's loss."""
     optimizer = optimizer or new_optimizer(backbone, settings)
-    (group,), micro_batch = optimizer.param_groups, AdaptiveBatchSize(settings.batch_size, "examples")
-
-    def backward(batch: list[Example], size: int) -> float:
-        optimizer.zero_grad()
-        tokens, total = sum(len(example.learned) for example in batch), 0.0
-        with backbone.packed(), _checkpointing(backbone, settings.gradient_checkpointing):
-            for part in in_parts(batch, size, backbone.config.batch_tokens):
-                loss = reply_losses(backbone, part, lower).sum() / tokens
-                loss.backward()
-                total += loss.item()
-        return total
-
+    (group,), gradients = optimizer.param_groups, Gradients(backbone, settings, optimizer, lower)
     backbone.model.train()
     # The defaults of transformers' Trainer: no weight decay, linear decay to zero, clipping at 1.
     for step, batch in zip(range(done, steps), batches, strict=False):
-        loss = micro_batch.run(partial(backward, batch))
+        loss = gradients.compute(batch)
         torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
         group["lr"] = settings.learning_rate * (1 - step / (steps + later_steps))
         optimizer.step()
@@ -199,18 +188,3 @@ def seconds_per_step(
 def _batches(backbone: Backbone, items: Iterator[list[Sample]], size: int) -> Iterator[list[Example]]:
     for batch in in_batches(items, size):
         yield [example for item in batch for example in examples_of(backbone.prompter, item)]
-
-
-@contextmanager
-def _checkpointing(backbone: Backbone, enabled: bool) -> Iterator[None]:
-    if not enabled:
-        yield
-        return
-    backbone.model.activation_checkpointing_enable()
-    # Only reentrant checkpointing needs a gradient at the embeddings. With one, the backward pass would also
-    # run through the frozen blocks.
-    backbone.model.disable_input_require_grads()
-    try:
-        yield
-    finally:
-        backbone.model.activation_checkpointing_disable()
