@@ -1,8 +1,8 @@
-"""Progress bars, on stderr."""
+"""Progress bars on stderr, and the callbacks through which a caller can watch long work."""
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 WATCHER: ContextVar[Callable[[tqdm], None]] = ContextVar("watcher")
 """A callback that is called on every update of a progress bar."""
+RECORDER: ContextVar[Callable[[int, Mapping[str, float]], None]] = ContextVar("recorder")
+"""A callback that takes the points of training curves: a step, and a value per curve."""
 
 
 class _Bar(tqdm):

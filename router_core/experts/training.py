@@ -26,6 +26,7 @@ from router_core.experts.best_checkpoint import (
     steps_to_check,
 )
 from router_core.experts.config import LoraSettings
+from router_core.experts.curves import Curves
 from router_core.experts.examples import Example, examples_of, to_examples, training_items
 from router_core.experts.gradients import Gradients
 from router_core.experts.loss import measure_fit
@@ -119,6 +120,8 @@ def train_adapter(
             best.position = position["best"]
         elif best and branching and (len(validation) >= MIN_ROWS_TO_REJECT or not steps):
             best.check(0)
+        curves = Curves(backbone, held_out, steps, settings.batch_size)
+        curves.start(losses, position.get("validated", []) if position else [])
 
         batches = _batches(backbone, islice(rows, done * settings.batch_size, None), settings.batch_size)
         with progress(label, steps, "step", done) as bar:
@@ -132,7 +135,10 @@ def train_adapter(
                 losses.append(loss)
                 if best and len(losses) in checks:
                     best.check(len(losses))
-                checkpoints.save_if_due({"losses": losses, "best": best.position if best else None})
+                curves.add(len(losses), loss)
+                checkpoints.save_if_due(
+                    {"losses": losses, "best": best.position if best else None, "validated": curves.validated}
+                )
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
         if losses:

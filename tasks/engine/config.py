@@ -18,3 +18,5 @@ class ComputeConfig(Settings):
     """How often a failed task is retried. Bad input is never retried."""
     retry_seconds: NonNegativeFloat = 10
     """Seconds to wait before the first retry. The wait doubles each time."""
+    tensorboard: bool = False
+    """Write each adapter's loss curves to `tensorboard/` in the workspace. Needs the `tensorboard` extra."""

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from storage.locks import lock
 from storage.workspace import Workspace
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import use_own_device
+from tasks.engine.event_files import recording_curves, require_tensorboard
 from tasks.engine.monitoring import in_background, measured, shown_in_ui
 from tasks.engine.step import Step, Weight
 
@@ -50,11 +51,13 @@ class Job:
         return "light" if self.reuse else self.steps[0].needs
 
     def as_task(self, config: ComputeConfig, storage: Storage) -> Task[[], dict[str, Any]]:
+        if config.tensorboard:
+            require_tensorboard()
         keys, title = [step.key for step in self.steps], self.title
         key = keys[0] if len(keys) == 1 else hashlib.sha256(repr(keys).encode()).hexdigest()
 
         def make() -> dict[str, Any]:  # a closure, because Prefect inspects every field of a parameter
-            return self._run()
+            return self._run(config.tensorboard)
 
         return task(
             name=self.steps[0].stage,
@@ -69,7 +72,7 @@ class Job:
             retry_condition_fn=_worth_retrying,
         )(make)
 
-    def _run(self) -> dict[str, Any]:
+    def _run(self, curves: bool) -> dict[str, Any]:
         """Build the steps, and return the time and memory that this took."""
         if self.reuse:
             return {}
@@ -77,16 +80,16 @@ class Job:
         with shown_in_ui(self.title), measured() as cost, explain_full_disk(self.workspace):
             logger.info("%s ...", self.title)
             if len(self.batches) == 1:
-                self._make(self.batches[0])
+                self._make(self.batches[0], curves)
                 return cost
             with progress(self.title, len(self.batches), "part") as bar:
                 bar.update(0)
                 for batch in self.batches:
-                    self._make(batch)
+                    self._make(batch, curves)
                     bar.update()
         return cost
 
-    def _make(self, batch: Sequence[Step]) -> None:
+    def _make(self, batch: Sequence[Step], curves: bool) -> None:
         workspace = self.workspace
         with ExitStack() as locks:
             # Always lock in the same order, so that two runs cannot deadlock.
@@ -102,7 +105,8 @@ class Job:
                 ]
                 started = time.perf_counter()
                 if steps:
-                    steps[0].build_together(workspace, outs)
+                    with recording_curves(workspace, steps[0]) if curves else nullcontext():
+                        steps[0].build_together(workspace, outs)
                 for about in abouts:  # the manifests are written when the drafts close
                     about["seconds"] = (time.perf_counter() - started) / len(steps)
             for step in steps:

@@ -1,0 +1,55 @@
+"""Report an adapter's training and validation loss while it trains, if someone is watching."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from router_core.backbone.model import Backbone
+from router_core.experts.examples import Example
+from router_core.experts.loss import measure_fit
+from router_core.memory import AdaptiveBatchSize
+from router_core.progress import RECORDER
+
+_EXAMPLES = 64  # per validation point, which then takes as long as three or four steps
+_MIN_INTERVAL = 20
+_MAX_INTERVALS = 20
+
+
+class Curves:
+    """Watching must not change the adapter, so this shares no cache or batch size with the training loop."""
+
+    def __init__(self, backbone: Backbone, held_out: Sequence[Example], steps: int, batch_size: int) -> None:
+        self._record = RECORDER.get(None)
+        self._backbone, self._batch_size = backbone, AdaptiveBatchSize(batch_size, "examples")
+        self._examples = held_out[:: math.ceil(len(held_out) / _EXAMPLES) or 1]
+        self._due = {*range(0, steps, max(_MIN_INTERVAL, math.ceil(steps / _MAX_INTERVALS))), steps}
+        self.validated: list[tuple[int, float, float]] = []
+        """The step, the loss and the share of right tokens. A checkpoint holds them."""
+
+    def start(self, losses: Sequence[float], validated: Sequence[tuple[int, float, float]]) -> None:
+        """A resumed run reports its checkpoint's history again, so its curves are whole."""
+        if self._record is None:
+            return
+        self.validated = list(validated)
+        points = [(step, {"loss/train": loss}) for step, loss in enumerate(losses, 1)]
+        points += [(step, _validation(loss, accuracy)) for step, loss, accuracy in validated]
+        for step, values in sorted(points, key=lambda point: point[0]):
+            self._record(step, values)
+        if not losses:
+            self._validate(0)
+
+    def add(self, step: int, loss: float) -> None:
+        if self._record:
+            self._record(step, {"loss/train": loss})
+            self._validate(step)
+
+    def _validate(self, step: int) -> None:
+        if self._record and self._examples and step in self._due:
+            fit = self._batch_size.run(partial(measure_fit, self._backbone, self._examples))
+            accuracy = 1 - fit.wrong_tokens / sum(len(example.learned) for example in self._examples)
+            self.validated.append((step, fit.loss, accuracy))
+            self._record(step, _validation(fit.loss, accuracy))
+
+
+def _validation(loss: float, accuracy: float) -> dict[str, float]:
+    return {"loss/validation": loss, "token_accuracy/validation": accuracy}
