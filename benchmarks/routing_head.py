@@ -5,11 +5,10 @@ This needs only torch and NumPy, and none of the project's other dependencies.
 
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 
 import torch
 
-from benchmarks.timing import describe, timed
+from benchmarks.timing import describe, median_seconds
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.partition.head import NoveltyVectors, RoutingHead
 from router_core.pooling.folded import FoldedFunnel
@@ -21,9 +20,9 @@ WIDTH, TRAINING_ROWS, K, ROUNDS = 4096, 56_000, 8, 21
 Pool = Callable[[TokenBatch], torch.Tensor]
 
 
-def random_head(width: int) -> RoutingHead:
-    points = torch.randn(TRAINING_ROWS, min(width, 256))
-    votes = torch.eye(K)[torch.randint(K, (TRAINING_ROWS,))]
+def random_head(width: int, state_width: int = WIDTH, rows: int = TRAINING_ROWS) -> RoutingHead:
+    points = torch.randn(rows, min(width, 256))
+    votes = torch.eye(K)[torch.randint(K, (rows,))]
     voting_tensors = (
         torch.zeros(width),
         torch.randn(width, points.shape[1]),
@@ -31,8 +30,8 @@ def random_head(width: int) -> RoutingHead:
         points.square().sum(dim=1),
         votes,
     )
-    novelty_tensors = torch.zeros(WIDTH), torch.randn(WIDTH, WIDTH), torch.ones(2), torch.tensor(1.0)
-    return RoutingHead(*voting_tensors, *novelty_tensors)
+    novelty_tensors = torch.zeros(state_width), torch.randn(state_width, state_width), torch.ones(2)
+    return RoutingHead(*voting_tensors, *novelty_tensors, threshold=torch.tensor(torch.inf))
 
 
 def route(pool: Pool, head: RoutingHead, tokens: TokenBatch) -> int:
@@ -53,10 +52,8 @@ def main() -> None:
         poolers |= {f"funnel {width}": (FoldedFunnel(Funnel(WIDTH, width)), width) for width in (128, WIDTH)}
         for name, (pool, width) in poolers.items():
             head = random_head(width)
-            seconds = [
-                [timed(partial(route, pool, head, p))[0] for _ in range(ROUNDS + 3)][3:] for p in prompts
-            ]
-            print(f"{name:<14}" + "".join(f"{1000 * median(times):>10.3f}" for times in seconds))
+            seconds = [median_seconds(partial(route, pool, head, prompt), ROUNDS) for prompt in prompts]
+            print(f"{name:<14}" + "".join(f"{1000 * own:>10.3f}" for own in seconds))
 
 
 if __name__ == "__main__":

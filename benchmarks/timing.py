@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable
+from statistics import median
 from typing import TypeVar
 
 import torch
@@ -17,9 +18,18 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
     return now() - started, result
 
 
+def median_seconds(work: Callable[[], object], rounds: int, warm_up: int = 3) -> float:
+    return median([timed(work)[0] for _ in range(warm_up + rounds)][warm_up:])
+
+
+def relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    """The largest of any row."""
+    return ((ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)).max().item()
+
+
 def require_agreement(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> float:
     """Return the largest relative error of any row. Exit if it is over `tolerance`: the result is wrong."""
-    error = ((ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)).max().item()
+    error = relative_error(ours, theirs)
     if not error <= tolerance:
         raise SystemExit(f"The two sides disagree: relative error {error:.1e}, allowed {tolerance:.0e}.")
     return error
