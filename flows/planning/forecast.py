@@ -1,4 +1,4 @@
-"""What `plan` prints: the tasks that a study would run, and their disk space. Nothing is written."""
+"""What `plan` prints: the tasks that a study would run, their disk space and memory. Nothing is written."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -9,6 +9,7 @@ from typing import Any
 from flows.config import StudyConfig, Until
 from flows.pipeline import pipeline
 from flows.planning.disk import DiskEstimate
+from flows.planning.memory_forecast import MemoryForecast, memory_forecast
 from flows.planning.plan import Plan, needs_encoder, resolve, uses_vllm
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import resolve_model
@@ -53,9 +54,12 @@ class Forecast:
     adapters: list[dict[str, Any]]
     unknown: list[str]
     """Why values are unknown: a file or model is unavailable, or only the run can choose a setting."""
+    memory: MemoryForecast
 
 
-def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Forecast:
+def forecast(
+    config: StudyConfig, workspace: str, until: Until | None, gpu_gb: float | None = None
+) -> Forecast:
     space, unknown = Workspace.at(workspace), []
     try:
         plan, resolved = resolve(config, until), True
@@ -93,7 +97,8 @@ def forecast(config: StudyConfig, workspace: str, until: Until | None) -> Foreca
             disk = None if None in sizes else round(sum(filter(None, sizes)) / 1e9, 3)
             stages.append({"stage": stage, **counts(group), "disk GB": disk})
     steps_known = resolved or bool(config.experts.steps or config.experts.total_steps)
-    return Forecast(stages, _adapter_rows(study.systems, counts, steps_known), unknown)
+    adapters = _adapter_rows(study.systems, counts, steps_known)
+    return Forecast(stages, adapters, unknown, memory_forecast(plan, config, resolved, gpu_gb))
 
 
 def _adapter_rows(
