@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from router_core.backbone.architecture import read_architecture
+from router_core.backbone.config import Quantization
 from router_core.backbone.prompts import Prompter
 from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config
@@ -34,6 +35,7 @@ class EngineOptions:
     min_confidence: float = 0.0
     cache_mb: float = 1024
     vllm_routing: Way = "auto"
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
@@ -101,4 +103,5 @@ def _load(bundle: Bundle, options: EngineOptions, generates: bool) -> LoadedBund
         options.min_confidence,
         options.cache_mb,
         generates,
+        options.quantization,
     )

@@ -69,7 +69,7 @@ def s3_server(folder):
 
 
 @contextmanager
-def ray_cluster(folder, monkeypatch):
+def ray_cluster(folder, monkeypatch, gpus=0):
     """Yields the address, and each of two nodes' raylet, whose children are its workers."""
     from ray.cluster_utils import Cluster
 
@@ -79,7 +79,12 @@ def ray_cluster(folder, monkeypatch):
         monkeypatch.setenv("HOME", str(folder))
         monkeypatch.setenv("RAY_TMPDIR", short)
         cluster = Cluster()
-        options = {"num_cpus": 1, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
+        options = {
+            "num_cpus": 1,
+            "num_gpus": gpus,
+            "object_store_memory": 10**8,
+            "node_ip_address": "127.0.0.1",
+        }
         try:
             nodes = [
                 cluster.add_node(include_dashboard=False, **options),

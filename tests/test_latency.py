@@ -1,14 +1,31 @@
+import gc
 import shutil
 import subprocess
 import sys
 
 import yaml
 from studies import served_config, values, written
+from transformers import LlamaForCausalLM
 
 from flows.config_file import PRESETS
+from router_core.backbone.model import release_backbone
+from router_core.engines import start_service
 
 
-def test_every_method_and_stage_is_timed_and_the_study_stays_visible(cli, trained, tiny, tmp_path):
+def test_every_method_and_stage_is_timed_and_the_study_stays_visible(
+    cli, trained, tiny, tmp_path, monkeypatch
+):
+    whole_models = []
+
+    def counting(*arguments):
+        gc.collect()
+        models = (found for found in gc.get_objects() if type(found) is LlamaForCausalLM)
+        whole_models.append(sum(not model.lm_head.weight.is_meta for model in models))
+        return start_service(*arguments)
+
+    monkeypatch.setattr("tasks.stages.latency.start_service", counting)
+    release_backbone()
+    counting(None, None)
     workspace = shutil.copytree(trained, tmp_path / "workspace")
     config = served_config(tiny) | {"latency": {"prompt_tokens": [17, 300], "repeats": 2}}
     config["partition"] |= {"reducer": "umap", "dimensions": 2}
@@ -28,6 +45,7 @@ def test_every_method_and_stage_is_timed_and_the_study_stays_visible(cli, traine
         ("served", "transformers", tokens, *pair) for tokens in (17, 300) for pair in expected
     }
     assert "two_pass" in printed
+    assert max(whole_models[1:]) <= whole_models[0]  # so the engine has the GPU to itself
     assert values(workspace, "FROM scores ORDER BY ALL") == scores != []
     assert {name.split("/")[0] for name, _ in written(workspace) - before} == {
         "reduced",

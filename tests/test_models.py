@@ -6,11 +6,17 @@ from unittest.mock import Mock
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from tiny import backbone_of, save_model
+from tiny import SMOLLM, backbone_of, reference_model, save_model
 
 from router_core import InputError
 from router_core.backbone.states import read_states
+from router_core.bundle.folder import Bundle
+from router_core.experts.adapters import new_adapter
+from router_core.experts.config import LoraSettings
+from router_core.experts.imported import ImportedLora
+from router_core.inference.adapter_bank import AdapterBank
 from router_core.pooling.config import EncoderConfig
 from router_core.pooling.encoder import load_encoder
 
@@ -80,3 +86,48 @@ def test_the_output_layer_gets_contiguous_states(tiny):
     ):
         model(input_ids=torch.ones(3, 5, dtype=torch.long), logits_to_keep=1)
     assert seen == [True]
+
+
+def test_an_end_token_that_the_model_never_learned_gets_a_warning(tmp_path, caplog):
+    end = backbone_of(save_model("llama", tmp_path)).prompter.end_of_turn
+    backbone_of(SMOLLM)
+    assert "never to have learned" not in caplog.text
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"][-3:] = weights["lm_head.weight"][end] + 1e-3
+    save_file(weights, tmp_path / "model.safetensors")
+    backbone_of(str(tmp_path))
+    assert "never to have learned <|end|>" in caplog.text and "from 3 other tokens" in caplog.text
+
+
+@pytest.mark.parametrize("blocks", ["language_model.model.layers", "model.layers"])
+def test_an_adapter_with_a_multimodal_models_other_names_is_imported(tiny, tmp_path, blocks):
+    backbone = backbone_of(tiny("gemma3_vision"))
+    with new_adapter(backbone, LoraSettings(), 2) as adapter:
+        adapter.save_pretrained(tmp_path)
+    expected = ImportedLora.read(str(tmp_path), backbone.architecture).pairs
+    weights = load_file(tmp_path / "adapter_model.safetensors")
+    renamed = {name.replace(backbone.architecture.blocks, blocks): weight for name, weight in weights.items()}
+    eye = {"base_model.model.vision_tower.encoder.layers.0.self_attn.q_proj.lora_A.weight": torch.ones(16, 8)}
+    assert renamed.keys() != weights.keys()
+    save_file(renamed | eye, tmp_path / "adapter_model.safetensors")
+    torch.testing.assert_close(ImportedLora.read(str(tmp_path), backbone.architecture).pairs, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen2_moe", "phi3"])
+def test_an_imported_adapter_of_any_family_gives_the_same_logits(tiny, tmp_path, family):
+    architecture, ids = backbone_of(tiny(family)).architecture, torch.arange(5, 20)[None]
+    paths = sorted({path for linears in architecture.linears for path in linears})
+    config = LoraConfig(r=4, target_modules=paths[::2], init_lora_weights=False, use_rslora=True)
+    given = get_peft_model(reference_model(tiny(family)), config)
+    given.save_pretrained(tmp_path / "given")
+    ImportedLora.read(str(tmp_path / "given"), architecture).save(tmp_path, tiny(family))
+    imported = PeftModel.from_pretrained(reference_model(tiny(family)), tmp_path)
+    torch.testing.assert_close(
+        imported(input_ids=ids).logits, given(input_ids=ids).logits, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_an_adapter_module_that_matches_nothing_is_an_error(shared, tiny):
+    bank = AdapterBank(Bundle.open(shared / "bundle"), torch.device("cpu"), "trunk", blocks=2)
+    with pytest.raises(InputError, match="a module that the model lacks"):
+        bank.attach(reference_model(tiny("phi3")))

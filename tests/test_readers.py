@@ -105,7 +105,12 @@ def test_orca_gives_the_first_exchange(tmp_path):
 
 def test_benchhub_takes_multiple_choice_and_never_guesses_a_numbers_base(tmp_path):
     row = {"problem_type": "MCQA", "context": "글", "prompt": "무엇?", "options": ["가", "나", "다"]}
-    rows = [row | {"answer": "1", "answer_str": "가"}, row | {"answer": "C"}, row | {"problem_type": "Short"}]
+    as_text = row | {"options": str(row["options"])}
+    rows = [
+        row | {"answer": "1", "answer_str": "가"},
+        as_text | {"answer": "C"},
+        row | {"problem_type": "Short"},
+    ]
     samples = read_samples(write_jsonl(tmp_path / "a.jsonl", rows), reader="benchhub_ko")
     assert [(s.question, s.answer, s.language) for s in samples] == [
         ("글\n\n무엇?", "가", "ko"),

@@ -42,12 +42,12 @@ def _vocabulary():
     return tokenizer.to_str()
 
 
-def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8):
+def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8, width=32):
     """Weights are large enough for attention to be far from uniform, and windows short enough to bite."""
     shape = {
         "vocab_size": 704,
-        "hidden_size": 32,
-        "intermediate_size": 48,
+        "hidden_size": width,
+        "intermediate_size": 48 if width == 32 else 2 * width,
         "num_hidden_layers": DEPTH,
         "num_attention_heads": 4,
         "max_position_embeddings": context,

@@ -23,6 +23,7 @@ def evaluate(
     dtype: opt.Dtype = "auto",
     min_confidence: opt.MinConfidence = 0.0,
     route_turns: opt.RouteTurns = None,
+    quantization: opt.Quantization = None,
     **reading: Any,
 ) -> None:
     """Score a bundle on every row of a file."""
@@ -38,6 +39,12 @@ def evaluate(
     if chosen:
         check_formats(chosen, samples)
     router = Router.load(
-        bundle, model=model, device=device, dtype=dtype, min_confidence=min_confidence, turns=route_turns
+        bundle,
+        model=model,
+        device=device,
+        dtype=dtype,
+        min_confidence=min_confidence,
+        turns=route_turns,
+        quantization=quantization,
     )
     print_records(format, bundle_scores.evaluate(router, samples, chosen, by))

@@ -55,6 +55,10 @@ Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on CUDA, else float32.")
 ]
+Quantization = Annotated[
+    Literal["none", "nf4"] | None,
+    Option(help="How the model that generates is loaded. It changes no route. Default: as in training."),
+]
 MinConfidence = Annotated[
     float, Option(min=0, max=1, help="A prompt whose route has a lower confidence goes to the fallback.")
 ]

@@ -64,12 +64,15 @@ def serve(
         Literal["auto", "inside", "outside"],
         Option(help="Where `--engine vllm` routes: inside vLLM's prefill, or outside it, in this process."),
     ] = "auto",
+    quantization: opt.Quantization = None,
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
         raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
     if vllm_routing != "auto" and engine != "vllm":
         raise InputError("--vllm-routing needs --engine vllm.")
+    if quantization and (upstream is not None or engine == "vllm"):
+        raise InputError("--quantization is for --engine transformers. Give vLLM its own --quantization.")
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
     opened = Bundle.open(bundle).with_turns(route_turns)
 
@@ -90,6 +93,7 @@ def serve(
         min_confidence,
         cache_mb,
         vllm_routing,
+        quantization,
     )
     options = ServerOptions(
         max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), raw_replies

@@ -40,6 +40,8 @@ class Architecture:
     """Per block, its kind of attention in transformers' words."""
     obstacle: str | None
     """Why the model cannot take the packed path, if its config shows that."""
+    quantized_with: str | None
+    """The method, if the checkpoint is already quantised."""
     model_type: str
     model_class: str
     eos_ids: list[int]
@@ -94,6 +96,7 @@ def read_architecture(config: BackboneConfig) -> Architecture:
         width=text.hidden_size,
         linears=[*map(linear_layers, blocks[0])],
         layer_types=layer_types,
+        quantized_with=(getattr(model.config, "quantization_config", None) or {}).get("quant_method"),
         obstacle=_obstacle(model, layer_types),
     )
 

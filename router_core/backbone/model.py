@@ -15,8 +15,10 @@ from transformers import GenerationConfig
 from router_core.backbone.architecture import Architecture, read_architecture
 from router_core.backbone.attention import using_attention
 from router_core.backbone.config import BackboneConfig
+from router_core.backbone.end_token import warn_of_unlearned_end
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompter
+from router_core.backbone.quantization import check_quantization, loading_options
 from router_core.backbone.resolve import choose_device, hub_revision
 from router_core.backbone.self_check import packing_fault
 from router_core.backbone.template import Template
@@ -57,7 +59,10 @@ class Backbone:
 @lru_cache(maxsize=1)
 def shared_backbone(config: BackboneConfig) -> Backbone:
     """Load the model once and cache it, so that consecutive stages in a process share it."""
-    return load_backbone(config)
+    backbone = load_backbone(config)
+    if backbone.architecture.causal:
+        warn_of_unlearned_end(backbone.model, backbone.prompter)
+    return backbone
 
 
 def release_backbone() -> None:
@@ -75,6 +80,7 @@ def load_backbone(
     With `blocks`, only that many are loaded. Such a model gives their states, but cannot generate.
     """
     architecture = read_architecture(config)
+    check_quantization(config, architecture)
     loader = architecture.loader if blocks is None else _lower_part(architecture, blocks)
     try:
         model, report = loader.from_pretrained(
@@ -84,7 +90,10 @@ def load_backbone(
             device_map=choose_device(config.device),
             trust_remote_code=False,
             output_loading_info=True,
+            **loading_options(config),
         )
+    except ImportError as error:  # its message names the package
+        raise InputError(f"Cannot load {config.model!r}: {' '.join(str(error).split())}") from None
     except (OSError, SafetensorError) as error:
         raise Unavailable(f"Cannot load the weights of {config.model!r}: {error}") from None
     # transformers initialises missing weights randomly. That is harmless only for an encoder's pooler, which

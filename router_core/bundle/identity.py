@@ -33,6 +33,7 @@ def pin(config: ModelConfig) -> PinnedModel:
 def base_config(manifest: Manifest, model: str | None, device: str, dtype: str) -> BackboneConfig:
     """The bundle's base model, or `model` if that is a copy of it."""
     settings = manifest.prompting.model_dump(exclude={"template"}) | {"device": device, "dtype": dtype}
+    settings["quantization"] = manifest.base.quantization
     config = _checked(BackboneConfig, manifest.base, model, settings)
     deepest = max(manifest.routing.layer or 0, *(max(expert.layers) for expert in manifest.experts))
     if deepest >= read_architecture(config).depth:

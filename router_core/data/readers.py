@@ -4,7 +4,9 @@ Each reader converts a row of its data set into the fields of a sample.
 """
 
 import re
+from ast import literal_eval
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -72,6 +74,9 @@ def _benchhub(row: Values, origin: Origin) -> Values | None:
     if row["problem_type"] != "MCQA":
         return None
     question, options = _joined(row.get("context"), row["prompt"]), row["options"]
+    if isinstance(options, str):  # some rows hold the list as Python writes it
+        with suppress(ValueError, SyntaxError):
+            options = literal_eval(options)
     if row.get("answer_str") and isinstance(options, list) and row["answer_str"] in options:
         return _choice(question, options, row["answer_str"], "text")
     # The encoding of `answer` is not documented, so a row is used only if all readings that fit agree.

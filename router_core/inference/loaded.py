@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from router_core.backbone.config import Quantization
 from router_core.backbone.model import load_backbone
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.states import read_states
@@ -34,26 +35,35 @@ class LoadedBundle:
         min_confidence: float = 0.0,
         cache_mb: float = 0,
         generates: bool = True,
+        quantization: Quantization | None = None,
     ) -> None:
-        """Unless it `generates`, the blocks above the routing layer are not loaded."""
+        """Unless it `generates`, the blocks above the routing layer are not loaded.
+
+        Quantising shifts the states, so the router always runs as it was trained. If `quantization` differs
+        from that, the router gets its own copy of the lower blocks.
+        """
         manifest, layer = bundle.manifest, bundle.manifest.routing.layer
         self.bundle = bundle
-        config = base_config(manifest, model, device, dtype)
-        blocks = None if generates else 0 if layer is None else layer + 1
-        self.backbone = load_backbone(config, manifest.prompting.template, blocks)
+        trained, template = base_config(manifest, model, device, dtype), manifest.prompting.template
+        served = trained.parse(trained.model_dump() | {"quantization": quantization or trained.quantization})
+        lower = 0 if layer is None else layer + 1
+        self.backbone = load_backbone(
+            served if generates else trained, template, None if generates else lower
+        )
+        apart = generates and served != trained and layer is not None
+        self._reader = load_backbone(trained, template, lower) if apart else self.backbone
+        self._in_prefill = bundle.single_prefill and self.backbone.packs and not apart
         self.selector = Selector(bundle, self.backbone.model.device, min_confidence)
         pinned = manifest.routing.encoder
         self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
         self._trunk: AdapterBank | None = None
         if bundle.trunk_id and not pinned:
-            self._trunk = AdapterBank(bundle, self.backbone.model.device, bundle.trunk_id, blocks)
+            self._trunk = AdapterBank(bundle, self.backbone.model.device, bundle.trunk_id, lower)
             self._trunk.select([bundle.trunk_id], [])
         self._cache = PrefixCache(cache_mb)
-        self._router = (
-            PrefillRouter(self.backbone, self.selector, layer, self._cache)
-            if layer is not None and self.backbone.packs
-            else None
-        )
+        self._router: PrefillRouter | None = None
+        if layer is not None and self._reader.packs:
+            self._router = PrefillRouter(self._reader, self.selector, layer, self._cache)
         self._lock = threading.RLock()  # a forward pass registers hooks on the shared model
 
     @cached_property
@@ -74,7 +84,7 @@ class LoadedBundle:
                 vectors = self.encode(texts)
                 return [self.selector.from_encoder(vectors[own], texts[own]) for own in rows]
             with self._with_trunk():
-                states = read_states(self.backbone, turns, [layer], attention=self.selector.needs_attention)[
+                states = read_states(self._reader, turns, [layer], attention=self.selector.needs_attention)[
                     layer
                 ]
             return [self.selector.from_states(states[own], texts[own]) for own in rows]
@@ -97,7 +107,7 @@ class LoadedBundle:
                 if generation.route is None and self._router and self._routes_first(self._router, prompt):
                     generation.route = self.route_cached(prompt)
             unrouted = [generation for generation in generations if generation.route is None]
-            if unrouted and not (self._router and self.bundle.single_prefill):
+            if unrouted and not self._in_prefill:
                 for generation, route in zip(
                     unrouted, self.route([g.job.prompt for g in unrouted]), strict=True
                 ):
@@ -109,13 +119,13 @@ class LoadedBundle:
         return sum(len(generation.next_input_ids) for generation in batch) < self.backbone.config.batch_tokens
 
     def _routes_first(self, router: PrefillRouter, prompt: Prompt) -> bool:
-        if self.bundle.single_prefill:
+        if self._in_prefill:
             return router.knows_most_of(prompt)
         return self._cache.budget > 0 and len(prompt.ids) >= SHORT_PROMPT
 
     @contextmanager
     def _with_trunk(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for hook in self._trunk.attach(self.backbone.model) if self._trunk else ():
+            for hook in self._trunk.attach(self._reader.model) if self._trunk else ():
                 hooks.enter_context(hook)
             yield

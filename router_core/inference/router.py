@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from router_core.backbone.batching import in_batches
+from router_core.backbone.config import Quantization
 from router_core.backbone.prompts import Prompt
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import AUTO
@@ -46,13 +47,16 @@ class Router:
         dtype: str = "auto",
         min_confidence: float = 0.0,
         turns: int | None = None,
+        quantization: Quantization | None = None,
     ) -> Self:
         """Load a bundle. `model` may point to a copy of its base model, but other weights are rejected.
 
         A prompt whose route has less than `min_confidence` goes to the fallback. A chat's route depends on
-        up to `turns` of the user's turns. Default: as in training.
+        up to `turns` of the user's turns. `quantization` is that of the model that generates, and changes no
+        route. Both default to their values in training.
         """
-        return cls(LoadedBundle(Bundle.open(path).with_turns(turns), model, device, dtype, min_confidence))
+        bundle = Bundle.open(path).with_turns(turns)
+        return cls(LoadedBundle(bundle, model, device, dtype, min_confidence, quantization=quantization))
 
     @property
     def experts(self) -> list[str]:

@@ -23,17 +23,22 @@ async def stock_engine(
     core: LoadedBundle, model: ModelConfig, config: VllmConfig, cache_mb: float
 ) -> AsyncIterator[UpstreamEngine]:
     """The router is loaded first, so that the free memory is known."""
-    flags, device = bundle_flags(core.bundle), core.backbone.model.device
-    if device.type == "cuda" and not re.search("gpu.memory.utilization", " ".join(config.arguments)):
-        flags += [
-            "--gpu-memory-utilization",
-            f"{memory_share(*torch.cuda.mem_get_info(device), cache_mb):.3f}",
-        ]
+    flags, config = bundle_flags(core.bundle), leaving_room(config, core.backbone.model.device, cache_mb)
     with ThreadPoolExecutor(1) as thread:
         async with vllm_server(config, model, None, flags, {}) as client:
             engine = UpstreamEngine(core, client, thread)
             await engine.connect()
             yield engine
+
+
+def leaving_room(config: VllmConfig, device: torch.device, cache_mb: float) -> VllmConfig:
+    """Unless the user has set vLLM's share of the GPU, make it fit beside what this process has loaded."""
+    if device.type != "cuda" or re.search("gpu.memory.utilization", " ".join(config.arguments)):
+        return config
+    share = memory_share(*torch.cuda.mem_get_info(device), cache_mb)
+    return config.model_copy(
+        update={"arguments": [*config.arguments, f"--gpu-memory-utilization={share:.3f}"]}
+    )
 
 
 def memory_share(free: int, total: int, cache_mb: float) -> float:

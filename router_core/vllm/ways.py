@@ -19,7 +19,8 @@ Way = Literal["auto", "inside", "outside"]
 TESTED_VERSION = "0.33.0"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 _NOT_INSIDE = re.compile(
-    r"-(tp|pp|dp|sc|cc)\b|-O|--((tensor|pipeline|data).parallel|speculative|enable.lora|compilation|optimiz)"
+    r"-(tp|pp|dp|sc|cc|q)\b|-O"
+    r"|--((tensor|pipeline|data).parallel|speculative|enable.lora|compilation|optimiz|quantiz)"
 )
 
 
@@ -48,6 +49,8 @@ def _obstacle(bundle: Bundle, architecture: Architecture, config: VllmConfig) ->
         return "the bundle routes by an external encoder"
     if not bundle.single_prefill:
         return "the experts differ below the routing layer (experts.regimes is not plugin)"
+    if bundle.manifest.base.quantization != "none" or architecture.quantized_with:
+        return "the router was trained on the states of a quantised model"
     if architecture.model_type not in FAMILIES:
         return f"the plugin does not support {architecture.model_type} models"
     if argument := next(filter(_NOT_INSIDE.match, config.arguments), None):

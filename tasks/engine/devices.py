@@ -10,6 +10,7 @@ from multiprocessing.queues import SimpleQueue
 
 import torch
 
+from router_core.errors import InputError
 from tasks.engine.monitoring import SENDER_LOGGERS
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -29,6 +30,9 @@ def share_out(workers: int) -> "SimpleQueue[str]":
 def start_worker(devices: "SimpleQueue[str]", threads: int, parent: Connection) -> None:
     """The worker exits as soon as the other end of the pipe `parent` is closed."""
     _own.append(devices.get())
+    os.environ[_VISIBLE] = _own[0]
+    if _own[0]:  # CUDA reads the variable once, and a task's imports run with the parent's value
+        torch.cuda.init()
     torch.set_num_threads(threads)
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: None)  # on Ctrl-C the parent ends its workers
@@ -40,6 +44,11 @@ def use_own_device() -> None:
     """Call this at the start of each task, because Prefect gives each task the parent's environment."""
     if _own:
         os.environ[_VISIBLE] = _own[0]
+        if torch.cuda.device_count() > 1:
+            raise InputError(
+                "A worker used CUDA before it was given its own GPU, so all workers would share one. "
+                "Move CUDA calls in your script under `if __name__ == '__main__':`."
+            )
 
 
 def _end_with_parent(parent: Connection) -> None:

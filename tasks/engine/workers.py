@@ -21,8 +21,10 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 from router_core.errors import InputError, require
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import share_out, start_worker
+from tasks.engine.ray_reuse import keep_worker
 from tasks.engine.step import Weight
 
+_MOVED_WORKERS = 3  # that may end in place of running one task
 # A worker asks the Prefect server only for display purposes, so it must not fail or wait if that is down.
 _WORKER_SETTINGS: dict[Any, Any] = {
     PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
@@ -40,7 +42,8 @@ def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float])
     gpus = float(cluster.get("GPU", 0) > 0) if config.ray_gpus is None else config.ray_gpus
     return {
         "num_gpus": gpus if needs == "gpu" else 0,
-        "max_retries": max(config.retries, 1),  # for a lost node
+        "max_calls": 0,  # see `keep_worker`
+        "max_retries": max(config.retries, 1) + _MOVED_WORKERS,  # for a lost node
     }
 
 
@@ -73,7 +76,9 @@ class Workers(ExitStack):
             import ray
             from prefect_ray.context import remote_options
 
-            with remote_options(**ray_options(needs, self.config, ray.cluster_resources())):
+            options = ray_options(needs, self.config, ray.cluster_resources())
+            keep_worker(task, has_gpu=options["num_gpus"] > 0)
+            with remote_options(**options):
                 return runner.submit(task, {}).result
 
     @cached_property

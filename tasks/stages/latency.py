@@ -23,6 +23,7 @@ from router_core.partition.reduce import fit_reduction
 from router_core.pooling.config import EncoderConfig
 from router_core.progress import progress
 from router_core.vllm.config import VllmConfig
+from router_core.vllm.stock import leaving_room
 from storage.tables import read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -57,17 +58,21 @@ class Latency(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         with workspace.scratch() as folder:
-            # An adapter's cost depends on its shape alone, so an untrained one stands for every expert.
-            first_block = 0 if self.with_trunk else (self.head.vectors.layer or 0) + 1
-            with new_adapter(shared_backbone(self.backbone), self.lora, first_block) as adapter:
-                adapter.save_pretrained(str(folder / "adapter"), save_embedding_layers=False)
+            self._save_adapter(folder / "adapter")
             release_backbone()
             write_table(out, "latency", asyncio.run(self._measure(workspace, folder)))
+
+    def _save_adapter(self, folder: Path) -> None:
+        """An adapter's cost depends on its shape alone, so an untrained one stands for every expert."""
+        first_block = 0 if self.with_trunk else (self.head.vectors.layer or 0) + 1
+        with new_adapter(shared_backbone(self.backbone), self.lora, first_block) as adapter:
+            adapter.save_pretrained(str(folder), save_embedding_layers=False)
 
     async def _measure(self, workspace: Workspace, folder: Path) -> list[dict[str, Any]]:
         config, device, dtype = self.config, self.backbone.device, self.backbone.dtype
         heads = [self.head, *filter(None, [self.encoder_head])]
-        cores = [LoadedBundle(self._bundle(head, workspace, folder), None, device, dtype) for head in heads]
+        bundles = (self._bundle(head, workspace, folder) for head in heads)
+        cores = [LoadedBundle(bundle, None, device, dtype, generates=False) for bundle in bundles]
         questions = [sample.question for sample in self.head.samples.load(workspace)]
         prompts = [prompt_of_length(cores[0].backbone.prompter, questions, n) for n in config.prompt_tokens]
         rows = []
@@ -96,6 +101,7 @@ class Latency(Step):
             outside = {"two_pass": cores[0]} if self.two_pass else {}
             if self.encoder_head:
                 outside["encoder"] = cores[1]
+            on_vllm = config.engine == "vllm"
             options = EngineOptions(
                 config.engine,
                 None,
@@ -103,7 +109,7 @@ class Latency(Step):
                 device,
                 dtype,
                 max(config.prompt_tokens),
-                self.vllm,
+                leaving_room(self.vllm, cores[0].backbone.model.device, 0) if on_vllm else self.vllm,
                 cache_mb=0,  # each prompt is timed many times
                 vllm_routing="inside",
             )

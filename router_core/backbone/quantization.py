@@ -1,0 +1,45 @@
+"""Load a model's weights in 4 bits, or a checkpoint that is already quantised."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from transformers import BitsAndBytesConfig
+
+from router_core.backbone.architecture import Architecture
+from router_core.backbone.config import BackboneConfig
+from router_core.errors import InputError, require
+
+# By a checkpoint's `quant_method`: the module that runs it, and its name for pip.
+_PACKAGES = {
+    "bitsandbytes": ("bitsandbytes", "'funnel-router[quantization]'"),
+    "awq": ("gptqmodel", "gptqmodel"),
+    "gptq": ("gptqmodel", "gptqmodel optimum"),
+    "compressed-tensors": ("compressed_tensors", "compressed-tensors"),
+}
+
+
+def check_quantization(config: BackboneConfig, architecture: Architecture) -> None:
+    """Whether this machine can load the model as `config` asks."""
+    method = architecture.quantized_with
+    if config.quantization != "none":
+        if method:
+            raise InputError(f"{config.model!r} is already quantised ({method}). Set quantization to none.")
+        require("quantization", f"Quantising to {config.quantization}", "bitsandbytes")
+    module, package = _PACKAGES.get(method or "", (None, None))
+    if module and not find_spec(module):
+        raise InputError(
+            f"{config.model!r} is quantised with {method}. To load it, run: pip install {package}"
+        )
+
+
+def loading_options(config: BackboneConfig) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    if config.quantization == "none":
+        return {}
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=config.quantization,
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=config.dtype,
+    )
+    return {"quantization_config": four_bits}

@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers as tf
+from peft import PeftModel
+from serving import chat
+from studies import rows, shared_config
+from test_states import SAMPLES, assert_near
+from tiny import backbone_of, save_model
+
+from flows.config import TrainConfig
+from flows.train import train
+from router_core import InputError, Router
+from router_core.backbone.states import read_states
+
+
+def four_bit(model):
+    config = tf.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    return tf.AutoModelForCausalLM.from_pretrained(model, quantization_config=config, device_map="cpu")
+
+
+def greedy(model, tokenizer, question):
+    ids = torch.tensor(
+        [tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]]
+    )
+    output = model.generate(input_ids=ids, max_new_tokens=8, do_sample=False, eos_token_id=[2, 4])
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """bitsandbytes needs widths that are multiples of its blocks."""
+    return save_model("llama", tmp_path_factory.mktemp("wide"), width=64)
+
+
+def test_nf4_trains_and_keeps_its_routes_at_any_precision(tiny, wide, tmp_path, prefect_api):
+    config, bundle, workspace = shared_config(tiny), tmp_path / "bundle", tmp_path / "workspace"
+    config["backbone"] |= {"model": wide, "quantization": "nf4"}
+    config["sources"][0]["limit"] = 200
+    config["experts"] |= {"total_steps": 9, "baselines": []}
+    train(TrainConfig.parse(config), str(bundle), str(workspace))
+    manifest = json.loads((bundle / "bundle.json").read_text())
+    assert (manifest["format_version"], manifest["base"]["quantization"]) == (3, "nf4")
+
+    tested = rows(
+        workspace,
+        """SELECT question, if(fallback, 'trunk', 'c' || cluster) AS expert FROM routes JOIN samples
+           USING (run, sample_id) WHERE split = 'test' ORDER BY sample_id""",
+    )
+    questions, tokenizer, texts = (
+        [row["question"] for row in tested],
+        tf.AutoTokenizer.from_pretrained(wide),
+        [],
+    )
+    for quantization, load in ((None, four_bit), ("none", tf.AutoModelForCausalLM.from_pretrained)):
+        replies = Router.load(bundle, quantization=quantization).generate(questions)
+        assert [reply.route.expert_id for reply in replies] == [row["expert"] for row in tested]
+        for question, reply in zip(questions[:3], replies, strict=False):
+            model = PeftModel.from_pretrained(load(wide), bundle / "experts" / reply.route.expert_id)
+            assert reply.text == greedy(model, tokenizer, question)
+        texts.append([reply.text for reply in replies])
+    assert texts[0] != texts[1]
+
+
+def test_a_bundle_at_full_precision_is_served_in_nf4_with_the_same_routes(shared):
+    questions = [sample.question for sample in SAMPLES]
+    full, small = (Router.load(shared / "bundle", quantization=q).generate(questions) for q in (None, "nf4"))
+    assert [reply.route.expert_id for reply in small] == [reply.route.expert_id for reply in full]
+    assert [reply.route.confidence for reply in small] == pytest.approx(
+        [r.route.confidence for r in full], abs=1e-3
+    )
+    assert [reply.text for reply in small] != [reply.text for reply in full]
+    assert "quantization" not in (shared / "bundle" / "bundle.json").read_text()  # earlier releases read it
+
+
+def test_an_already_quantised_checkpoint_loads(wide, tmp_path):
+    folder = shutil.copytree(wide, tmp_path / "model")
+    four_bit(wide).save_pretrained(folder)
+    saved, now = backbone_of(str(folder)), backbone_of(wide, quantization="nf4")
+    prompts = [now.prompter.question(SAMPLES[0])]
+    assert_near(*(read_states(backbone, prompts, [2])[2][0].states for backbone in (saved, now)))
+    with pytest.raises(InputError, match=r"already quantised \(bitsandbytes\)"):
+        backbone_of(str(folder), quantization="nf4")
+
+
+@pytest.mark.parametrize(
+    ("method", "package"),
+    [
+        ("awq", "gptqmodel"),
+        ("gptq", "gptqmodel"),
+        ("compressed-tensors", "compressed-tensors"),
+        ("hqq", "hqq"),
+    ],
+)
+def test_a_checkpoint_that_needs_a_package_names_it(wide, tmp_path, method, package):
+    folder = shutil.copytree(wide, tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(settings | {"quantization_config": {"quant_method": method, "bits": 4}})
+    )
+    with pytest.raises(InputError, match=f"(?i)install.*{package}|{package}.*install"):
+        backbone_of(str(folder))
+
+
+def test_vllm_takes_its_own_quantization_flag(cli):
+    with pytest.raises(InputError, match="Give vLLM its own"):
+        cli("serve", "bundle", "--engine", "vllm", "--quantization", "nf4")
