@@ -1,10 +1,12 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers as tf
 from peft import PeftModel
+from safetensors.torch import load_file
 from serving import chat
 from studies import rows, shared_config
 from test_states import SAMPLES, assert_near
@@ -14,6 +16,8 @@ from flows.config import TrainConfig
 from flows.train import train
 from router_core import InputError, Router
 from router_core.backbone.states import read_states
+from router_core.experts.config import LoraSettings
+from router_core.experts.training import train_adapter
 
 
 def four_bit(model):
@@ -21,6 +25,11 @@ def four_bit(model):
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     return tf.AutoModelForCausalLM.from_pretrained(model, quantization_config=config, device_map="cpu")
+
+
+def rounded(model):
+    """An ordinary model with the weights that NF4 stands for."""
+    return four_bit(model).dequantize().float()
 
 
 def greedy(model, tokenizer, question):
@@ -56,7 +65,7 @@ def test_nf4_trains_and_keeps_its_routes_at_any_precision(tiny, wide, tmp_path, 
         tf.AutoTokenizer.from_pretrained(wide),
         [],
     )
-    for quantization, load in ((None, four_bit), ("none", tf.AutoModelForCausalLM.from_pretrained)):
+    for quantization, load in ((None, rounded), ("none", tf.AutoModelForCausalLM.from_pretrained)):
         replies = Router.load(bundle, quantization=quantization).generate(questions)
         assert [reply.route.expert_id for reply in replies] == [row["expert"] for row in tested]
         for question, reply in zip(questions[:3], replies, strict=False):
@@ -64,6 +73,17 @@ def test_nf4_trains_and_keeps_its_routes_at_any_precision(tiny, wide, tmp_path, 
             assert reply.text == greedy(model, tokenizer, question)
         texts.append([reply.text for reply in replies])
     assert texts[0] != texts[1]
+
+
+def test_nf4_learns_as_a_model_with_the_rounded_weights_does(wide, tmp_path):
+    plain = rounded(wide)
+    small, settings, learned = backbone_of(wide, quantization="nf4"), LoraSettings(dropout=0), []
+    for name, backbone in {"small": small, "plain": replace(small, model=plain)}.items():
+        options = {"first_block": 0, "steps": 3, "seed": 0, "folder": tmp_path / name}
+        train_adapter(backbone, SAMPLES, [], settings, **options)
+        weights = load_file(tmp_path / name / "adapter_model.safetensors")
+        learned.append(torch.cat([weights[key].flatten() for key in sorted(weights) if "lora_B" in key]))
+    assert torch.cosine_similarity(*learned, dim=0) > 0.99
 
 
 def test_a_bundle_at_full_precision_is_served_in_nf4_with_the_same_routes(shared):

@@ -18,7 +18,7 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.end_token import warn_of_unlearned_end
 from router_core.backbone.packing import Packing
 from router_core.backbone.prompts import Prompter
-from router_core.backbone.quantization import check_quantization, loading_options
+from router_core.backbone.quantization import check_quantization, keep_trainable, loading_options
 from router_core.backbone.resolve import choose_device, hub_revision
 from router_core.backbone.self_check import packing_fault
 from router_core.backbone.template import Template
@@ -100,6 +100,7 @@ def load_backbone(
     # is never run.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise InputError(f"The checkpoint of {config.model!r} lacks weights, such as {missing[0]}.")
+    keep_trainable(model)
     prompter = Prompter(config, architecture, template)
     if architecture.causal:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):

@@ -43,3 +43,10 @@ def loading_options(config: BackboneConfig) -> dict[str, Any]:
         bnb_4bit_compute_dtype=config.dtype,
     )
     return {"quantization_config": four_bits}
+
+
+def keep_trainable(model: Any) -> None:
+    """On some CPUs, bitsandbytes repacks its weights on first use, for a kernel that has no backward pass."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
