@@ -10,7 +10,7 @@ from flows.runtime.run import start_run
 @managed_flow("study", run_name="{config.name}")
 def study(config: StudyConfig, workspace: str = "workspace", until: Until | None = None) -> str:
     """Run a study, reusing whatever the workspace already holds. Returns the run's id."""
-    plan = plan_study(config, until)
+    plan = plan_study(config, until, workspace)
     with start_run("study", config.name, plan.recorded_config(), workspace, plan.config.compute) as run:
         build_study(run, plan)
     return run.id

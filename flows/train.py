@@ -7,8 +7,8 @@ from flows.planning.plan import Plan, plan_study
 from flows.runtime.building import build_study
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
-from flows.runtime.unchanged import written_bundle
 from flows.shipping import ship_single_adapter, ships_experts
+from flows.unchanged import written_bundle
 
 
 @managed_flow("train", run_name="{config.name}")
@@ -32,4 +32,4 @@ def plan_training(config: StudyConfig, out: str, workspace: str) -> Plan:
     config = TrainConfig.parse(config)
     check_one_bundle(config)
     check_out(out, workspace)
-    return plan_study(config, None)
+    return plan_study(config, None, workspace)

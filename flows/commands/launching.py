@@ -50,8 +50,8 @@ def train_bundle(
 ) -> str:
     """Returns the id of the new run, or of the earlier one if nothing has changed since."""
     import_flows()
-    from flows.runtime.unchanged import unchanged_run
     from flows.train import plan_training, train
+    from flows.unchanged import unchanged_run
 
     def check() -> str | None:
         plan = plan_training(config, out, workspace)

@@ -18,7 +18,7 @@ def study(
     import_flows()
     from flows.planning.plan import plan_study
 
-    with launching(workspace, lambda: plan_study(settings, until)):
+    with launching(workspace, lambda: plan_study(settings, until, workspace)):
         from flows.study import study as flow
 
         run_id = flow(settings, workspace, until)

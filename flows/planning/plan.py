@@ -18,6 +18,7 @@ from flows.planning.memory import MemoryEstimate
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompter
+from router_core.backbone.quantization import check_quantization
 from router_core.backbone.resolve import choose_device, resolve_model
 from router_core.data.follow_ups import earlier_turns
 from router_core.data.sample import SPLITS
@@ -144,6 +145,8 @@ def plan_study(config: StudyConfig, until: Until | None, workspace: str | None =
 def _runnable(config: StudyConfig, until: Until | None) -> Plan:
     check_compute(config.compute)
     plan = resolve(config, until)
+    if not config.compute.ray_address:
+        check_quantization(plan.config.backbone, read_architecture(plan.config.backbone))
     if uses_vllm(config, until) and not config.compute.ray_address:
         find_vllm(config.vllm)
     return plan

@@ -25,7 +25,7 @@ def test_train_records_a_run_only_if_something_has_changed(shared, tiny, tmp_pat
 
 @pytest.mark.parametrize("change", ["none", "setting", "rows", "examples", "bundle", "artifact", "packages"])
 def test_each_kind_of_change_is_noticed(shared, tiny, change, monkeypatch, tmp_path):
-    from flows.runtime import unchanged
+    from flows import unchanged
     from flows.train import plan_training
 
     config, out = shared_config(tiny), shared / "bundle"
