@@ -29,7 +29,7 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
     trunk = plan.given_trunk or training.trunk()
 
     # One vector per question. That of a chat mixes its latest turns.
-    states = hidden_states(samples, config.backbone, trunk, layers, config.funnel, plan.turns)
+    states = hidden_states(samples, config.backbone, trunk, layers, config.funnel, plan.turns, plan.poolers)
     encoded = EncodedVectors(samples, config.encoder)
     targets = training_targets(states, encoded, config.funnel, plan.train_rows)
     trained = train_poolers(states, targets, plan.poolers, config.funnel, plan.seeds)

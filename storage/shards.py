@@ -1,8 +1,8 @@
 """One layer's token states as Parquet shards. Each shard is an artifact, with one row per sample.
 
 `question` and `answer` are lists with one item per token. An item is the token's vector as raw little-endian
-bytes, because Parquet has no bfloat16. The file's metadata gives the dtype. The `_attention` columns hold the
-attention that each token receives. The answer columns are left out unless the Funnel's recipe reads them.
+bytes, because Parquet has no bfloat16. The file's metadata gives the dtype. `question_attention` holds the
+attention that each token receives. It and `answer` are left out unless a run reads them.
 
 A shard with chats has a second file, with one row for each turn that decides a chat's route.
 """
@@ -26,10 +26,13 @@ from router_core.data.sample import Split
 from storage.artifacts import Artifact
 from storage.tables import read_table
 
-STAGE, _FILE, _NO_ANSWERS = "shards", "states.parquet", "questions_only"
+STAGE, _FILE, _ATTENTION = "shards", "states.parquet", "question_attention"
+# Empty files mark what a shard lacks, because those of the first release have everything.
+_NO_ANSWERS, _NO_ATTENTION = "questions_only", "no_attention"
 _TURNS, _TURN_COLUMNS = "turns.parquet", ["sample_id", "text", "share"]
 _NO_STATES = TokenStates(torch.empty(0, 0), torch.empty(0))
 _SHUFFLE_WINDOW = 4  # shards in memory at once
+_DICTIONARY_BYTES = 2**30  # Parquet stops looking for repeats beyond this. A page must stay below 2 GB
 
 
 def write_shard(
@@ -37,35 +40,54 @@ def write_shard(
     sample_ids: Sequence[str],
     questions: Sequence[TokenStates],
     answers: Sequence[TokenStates] | None,
+    attention: bool = True,
 ) -> None:
     if answers is None:
         (folder / _NO_ANSWERS).touch()
+    if not attention:
+        (folder / _NO_ATTENTION).touch()
     sides = {"question": questions, **({"answer": answers} if answers else {})}
-    _write(folder / _FILE, {"sample_id": pa.array(sample_ids)}, sides)
+    _write(folder / _FILE, {"sample_id": pa.array(sample_ids)}, sides, attention)
 
 
-def write_turns(folder: Path, rows: Sequence[tuple[str, str, float]], states: Sequence[TokenStates]) -> None:
+def write_turns(
+    folder: Path, rows: Sequence[tuple[str, str, float]], states: Sequence[TokenStates], attention: bool
+) -> None:
     """Each row has a sample's id, and the text and the share of one of its turns."""
     columns = dict(zip(_TURN_COLUMNS, map(pa.array, zip(*rows, strict=True)), strict=True))
-    _write(folder / _TURNS, columns, {"question": states})
+    _write(folder / _TURNS, columns, {"question": states}, attention)
 
 
-def _write(path: Path, columns: dict[str, pa.Array], sides: Mapping[str, Sequence[TokenStates]]) -> None:
+def _write(
+    path: Path, columns: dict[str, pa.Array], sides: Mapping[str, Sequence[TokenStates]], attention: bool
+) -> None:
     for side, texts in sides.items():
         offsets = np.cumsum([0, *(len(text.states) for text in texts)])
         raw = torch.cat([text.states for text in texts]).view(torch.uint8).numpy()
         tokens = pa.Array.from_buffers(pa.binary(raw.shape[1]), len(raw), [None, pa.py_buffer(raw)])
         columns[side] = pa.ListArray.from_arrays(offsets, tokens)
-        received = torch.cat([text.received for text in texts]).numpy()
-        columns[f"{side}_attention"] = pa.ListArray.from_arrays(offsets, received)
+        if attention and side == "question":
+            received = torch.cat([text.received for text in texts]).numpy()
+            columns[_ATTENTION] = pa.ListArray.from_arrays(offsets, received)
     table = pa.table(columns, metadata={"dtype": str(texts[0].states.dtype).removeprefix("torch.")})
-    # States barely compress and never repeat, so these Parquet features would only cost time.
-    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-    pq.write_table(table, path, **options)
+    # States barely compress. But prompts that start alike, as with a chat template or the turns of one chat,
+    # have the same states there, and a dictionary stores each of those once.
+    pq.write_table(
+        table,
+        path,
+        compression="none",
+        use_dictionary=[f"{side}.list.element" for side in sides],
+        dictionary_pagesize_limit=_DICTIONARY_BYTES,
+        write_statistics=False,
+    )
 
 
 def has_answers(shard: Artifact) -> bool:
     return _NO_ANSWERS not in shard.manifest()["files"]
+
+
+def has_attention(shard: Artifact) -> bool:
+    return _NO_ATTENTION not in shard.manifest()["files"]
 
 
 @dataclass(frozen=True)
@@ -88,7 +110,7 @@ class Shards:
     def questions(self) -> Iterator[tuple[list[str], list[TokenStates]]]:
         """Yield the sample ids and question states of each shard, for all splits."""
         for shard in self.listed:
-            table = self._table(shard["key"], ["sample_id", "question", "question_attention"])
+            table = self._table(shard["key"], ["sample_id", "question", _ATTENTION])
             yield table["sample_id"].to_pylist(), _texts(table, "question")
 
     def turns(self) -> Iterator[tuple[list[dict[str, Any]], list[TokenStates]]]:
@@ -124,5 +146,7 @@ def _texts(table: pa.Table, side: str) -> list[TokenStates]:
     raw = np.frombuffer(tokens.buffers()[1], np.uint8, len(tokens) * size, tokens.offset * size)
     dtype = getattr(torch, table.schema.metadata[b"dtype"].decode())
     states = torch.tensor(raw).view(dtype).view(len(tokens), -1)
-    received = torch.tensor(table[f"{side}_attention"].combine_chunks().flatten().to_numpy())
+    received = torch.zeros(len(tokens))
+    if side == "question" and _ATTENTION in table.column_names:
+        received = torch.tensor(table[_ATTENTION].combine_chunks().flatten().to_numpy())
     return [TokenStates(*parts) for parts in zip(states.split(lengths), received.split(lengths), strict=True)]

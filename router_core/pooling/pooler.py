@@ -11,13 +11,22 @@ from router_core.extensions import Extension
 from router_core.pooling.poolers import has_weights
 
 
+def reads_attention(pooler: Extension) -> bool:
+    """Attention weights cost time and memory, so they are computed only for a pooler that asks for them.
+
+    This needs no weights, so it is known before a pooler is fitted. `fit` itself gets only states.
+    """
+    loaded = pooler.load()
+    pool = getattr(loaded, "forward", loaded.__call__ if has_weights(pooler) else loaded)
+    return "attention" in signature(pool).parameters
+
+
 class Pooler:
     def __init__(self, extension: Extension, weights: dict[str, Tensor] | None = None) -> None:
         self._extension = extension
         with extension.reporting_errors():
             self._pool = extension.load()(weights) if has_weights(extension) else extension.load()
-        # Attention weights cost time to compute, so serving asks for them only if the pooler does.
-        self.reads_attention = "attention" in signature(getattr(self._pool, "forward", self._pool)).parameters
+        self.reads_attention = reads_attention(extension)
 
     @torch.no_grad()
     def __call__(self, tokens: TokenBatch) -> Tensor:

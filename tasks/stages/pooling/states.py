@@ -19,13 +19,15 @@ from router_core.backbone.model import shared_backbone
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.states import read_states
 from router_core.data.sample import SPLITS
+from router_core.extensions import Extension
 from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.config import FunnelConfig
+from router_core.pooling.pooler import reads_attention
 from router_core.pooling.restyling import restyle
 from router_core.progress import progress
 from router_core.settings import AddedLater
 from storage.artifacts import Artifact
-from storage.shards import STAGE, Shards, has_answers, write_shard, write_turns
+from storage.shards import STAGE, Shards, has_answers, has_attention, write_shard, write_turns
 from storage.tables import to_samples, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import BatchedStep, Step
@@ -42,9 +44,11 @@ def hidden_states(
     layers: Sequence[int],
     config: FunnelConfig,
     turns: int,
+    poolers: Sequence[Extension],
 ) -> "list[States]":
     answers, restyled = config.recipe != "distilled", config.restyle or 0.0
-    return [States(samples, backbone, layer, trunk, answers, restyled, turns) for layer in layers]
+    attention = any(map(reads_attention, poolers))
+    return [States(samples, backbone, layer, trunk, answers, restyled, turns, attention) for layer in layers]
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,15 @@ class States(BatchedStep):
     restyle: Annotated[float, AddedLater(0.0)] = 0.0
     """The share of the training questions that are read with another case or punctuation."""
     turns: Annotated[int, AddedLater(1)] = 1
+    attention: bool = field(default=False, compare=False)
+    """The same as `answers`, for the attention that each of a question's tokens receives."""
+
+    def stores_answers(self, split: str) -> bool:
+        """Only a scorer may read a test row's answer, and it needs no states."""
+        return self.answers and split != "test"
+
+    def restyled_share(self, split: str) -> float:
+        return self.restyle if split == "train" else 0.0
 
     @property
     def label(self) -> str:
@@ -111,10 +124,11 @@ class States(BatchedStep):
         return [self._shard(part, number) for number, part in enumerate(self.load(workspace).listed)]
 
     def _shard(self, part: dict[str, Any], number: int) -> "Shard":
-        size = part["bytes"] if self.answers else part.get("question_bytes", part["bytes"])
+        answers = self.stores_answers(part["split"])
+        size = part["bytes"] if answers else part.get("question_bytes", part["bytes"])
         rows = part["split"], part["start"], part["stop"]
-        reading = self.trunk, self.answers, self.restyle if part["split"] == "train" else 0.0
-        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, *reading, self.turns)
+        reading = self.trunk, answers, self.restyled_share(part["split"]), self.turns, self.attention
+        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, *reading)
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
@@ -139,9 +153,18 @@ class Shard(BatchedStep):
     answers: bool = field(default=False, compare=False)
     restyle: Annotated[float, AddedLater(0.0)] = 0.0
     turns: Annotated[int, AddedLater(1)] = 1
+    attention: bool = field(default=False, compare=False)
 
     def is_final(self, workspace: Workspace) -> bool:
-        return not self.answers or has_answers(self.artifact(workspace))
+        stored = self.artifact(workspace)
+        return (not self.answers or has_answers(stored)) and (not self.attention or has_attention(stored))
+
+    def _keeping_stored(self, workspace: Workspace) -> Self:
+        """Otherwise two runs that need different columns would undo each other's work."""
+        if not (stored := self.artifact(workspace)).has_expected_sizes():
+            return self
+        answers, attention = self.answers or has_answers(stored), self.attention or has_attention(stored)
+        return replace(self, answers=answers, attention=attention)
 
     @property
     def label(self) -> str:
@@ -167,6 +190,7 @@ class Shard(BatchedStep):
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
+        outs = [(step._keeping_stored(workspace), out) for step, out in outs]
         first, layers = outs[0][0], [step.layer for step, _ in outs]
         backbone, tokens = (
             shared_backbone(first.backbone),
@@ -178,21 +202,23 @@ class Shard(BatchedStep):
         turns = [
             (s.sample_id, *turn) for s, q in zip(samples, questions, strict=True) for turn in q.deciding()
         ]
-        sides = [[*questions, *(turn for _, turn, _ in turns)]]
-        sides += [list(map(backbone.prompter.answer, samples))] if first.answers else []
+        prompts = [*questions, *(turn for _, turn, _ in turns)]
+        replies = [*map(backbone.prompter.answer, samples)] if any(step.answers for step, _ in outs) else []
         with (
             with_adapter(backbone, first.trunk, workspace),
-            progress("hidden states", sum(map(len, sides)), "text") as bar,
+            progress("hidden states", len(prompts) + len(replies), "text") as bar,
         ):
-            asked, *answered = (
-                tokens.run(partial(read_states, backbone, prompts, layers, bar.update, attention=True))
-                for prompts in sides
+            read = partial(read_states, backbone, prompts, layers, bar.update)
+            asked = tokens.run(partial(read, attention=any(step.attention for step, _ in outs)))
+            answered = (
+                tokens.run(partial(read_states, backbone, replies, layers, bar.update)) if replies else {}
             )
+        sample_ids, rows = [s.sample_id for s in samples], [(name, t.text, share) for name, t, share in turns]
         for step, out in outs:
-            states, answers = asked[step.layer], answered[0][step.layer] if answered else None
-            write_shard(out, [sample.sample_id for sample in samples], states[: len(samples)], answers)
+            states, answers = asked[step.layer], answered[step.layer] if step.answers else None
+            write_shard(out, sample_ids, states[: len(samples)], answers, step.attention)
             if turns:
-                write_turns(out, [(name, t.text, share) for name, t, share in turns], states[len(samples) :])
+                write_turns(out, rows, states[len(samples) :], step.attention)
 
 
 def _splits(step: States | Shard, workspace: Workspace) -> dict[str, pa.Table]:
