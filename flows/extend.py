@@ -20,6 +20,7 @@ from router_core.bundle.identity import base_config, encoder_config
 from router_core.bundle.naming import cluster_title
 from router_core.bundle.writing import ExpertFolder
 from router_core.errors import InputError
+from storage.adapters import adapter_folder
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
@@ -72,7 +73,7 @@ def add_expert(
 
         rows = samples.load(run.workspace)
         vectors = read_novelty(novelty, run.workspace, [row.sample_id for row in rows])
-        with lora.artifact(run.workspace).on_disk() as folder:
+        with adapter_folder(lora.artifact(run.workspace)) as folder:
             expert = ExpertFolder(expert_id, name or cluster_title(rows, {}), folder)
             added = extend_bundle(
                 opened, Path(out), expert, vectors, [row.split for row in rows], config.routing

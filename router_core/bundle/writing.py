@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,8 +52,17 @@ class ExpertFolder:
     id: str
     title: str
     """Any text; it becomes a name that is safe in a URL, a header or a metric."""
-    adapter: Path
+    adapter: Path | Callable[[Path], None]
+    """A PEFT folder, or a function that writes one into the folder that it is given."""
     examples: Sequence[str] = ()
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        if isinstance(self.adapter, Path):
+            for name in ADAPTER_FILES:
+                shutil.copyfile(self.adapter / name, folder / name)
+        else:
+            self.adapter(folder)
 
 
 def check_destination(out: Path) -> None:
@@ -96,18 +105,19 @@ def write_bundle(
     experts, which come from an earlier bundle and keep their names.
     """
     check_destination(out)
-    adapters = {f"experts/{e.id}/{name}": e.adapter / name for e in experts for name in ADAPTER_FILES}
-    contents = {**files, **adapters}
+    adapters = [f"experts/{expert.id}/{name}" for expert in experts for name in ADAPTER_FILES]
     taken = {AUTO, BASE, *(e.id for e in experts), *(label for e in kept for label in (e.id, e.name))}
     names = _names((expert.title for expert in experts), taken)
-    described = [_describe(expert, name) for expert, name in zip(experts, names, strict=True)]
     with writing_to(out), replacing(out) as draft:
-        for name, content in contents.items():
+        for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, bytes):
                 (draft / name).write_bytes(content)
             else:
                 shutil.copyfile(content, draft / name)
+        for expert in experts:
+            expert.write(draft / "experts" / expert.id)
+        described = [_describe(expert, name, draft) for expert, name in zip(experts, names, strict=True)]
         if trunk:
             folders = {expert.id: draft / "experts" / expert.id for expert in (*kept, *described)}
             trunk = with_sharers(trunk, folders, routing.layer)
@@ -121,15 +131,15 @@ def write_bundle(
             routing=routing,
             trunk=trunk,
             experts=[*kept, *described],
-            files={name: file_digest(draft / name) for name in contents},
+            files={name: file_digest(draft / name) for name in (*files, *adapters)},
         )
         text = manifest.model_dump_json(indent=2, exclude=_LATER_KEYS.get(version))
         (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
     return manifest
 
 
-def _describe(expert: ExpertFolder, name: str) -> Expert:
-    config = json.loads((expert.adapter / ADAPTER_CONFIG).read_bytes())
+def _describe(expert: ExpertFolder, name: str, bundle: Path) -> Expert:
+    config = json.loads((bundle / "experts" / expert.id / ADAPTER_CONFIG).read_bytes())
     return Expert(
         id=expert.id,
         name=name,

@@ -1,8 +1,9 @@
 """Assemble a bundle from a workspace's artifacts. `train`, `export`, `adopt` and `latency` all use this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from router_core.backbone.architecture import read_architecture
@@ -24,6 +25,7 @@ from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.errors import InputError
 from router_core.pooling.config import EncoderConfig
+from storage.adapters import write_whole
 from storage.artifacts import Artifact
 from tasks.stages.pooling.training import WEIGHTS
 from tasks.stages.pooling.turns import has_turns
@@ -74,8 +76,11 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
     )
     with ExitStack() as stack:
 
-        def folder(source: Artifact | Path) -> Path:
-            return source if isinstance(source, Path) else stack.enter_context(intact(source).on_disk())
+        def folder(source: Artifact) -> Path:
+            return stack.enter_context(intact(source).on_disk())
+
+        def adapter(source: Artifact | Path) -> Path | Callable[[Path], None]:
+            return source if isinstance(source, Path) else partial(write_whole, intact(source))
 
         head = folder(router.head)
         files = {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
@@ -85,7 +90,7 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
         for name in (PROJECTION, NGRAMS):
             if vectors and name in vectors.manifest()["files"]:
                 files[name] = folder(vectors) / name
-        folders = [ExpertFolder(e.id, e.title, folder(e.adapter), e.examples) for e in experts]
+        folders = [ExpertFolder(e.id, e.title, adapter(e.adapter), e.examples) for e in experts]
         return write_bundle(out, pin(backbone), prompting, routing, files, folders, trunk=router.trunk)
 
 

@@ -16,6 +16,7 @@ from router_core.experts.config import LoraSettings
 from router_core.experts.files import ADAPTER_FILES, adapter_digest
 from router_core.experts.training import train_adapter
 from router_core.settings import AddedLater
+from storage.adapters import adapter_folder
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -110,5 +111,5 @@ def with_adapter(backbone: Backbone, adapter: Step | None, workspace: Workspace)
     if adapter is None:
         yield
         return
-    with adapter.artifact(workspace).on_disk() as folder, saved_adapter(backbone, folder):
+    with adapter_folder(adapter.artifact(workspace)) as folder, saved_adapter(backbone, folder):
         yield

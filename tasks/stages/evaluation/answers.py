@@ -19,6 +19,7 @@ from router_core.memory import AdaptiveBatchSize
 from router_core.settings import AddedLater
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.generation import generate_with_vllm
+from storage.adapters import adapter_folder
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
@@ -61,7 +62,7 @@ class Answers(Step):
         return [sample for sample in self.subset.load(workspace) if sample.sample_id in asked]
 
     def adapter_folder(self, workspace: Workspace) -> AbstractContextManager[Path | None]:
-        return self.adapter.artifact(workspace).on_disk() if self.adapter else nullcontext()
+        return adapter_folder(self.adapter.artifact(workspace)) if self.adapter else nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from router_core.backbone.model import shared_backbone
 from router_core.experts.batches import share_steps
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import Branching, train_adapter
+from storage.adapters import drop_lower_blocks
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Branch(Step):
-    """Its artifact is a whole adapter: the trunk's lower blocks, and its own upper ones."""
+    """Its artifact has only the upper blocks. `storage.adapters` joins them with the trunk's lower ones."""
 
     stage = "adapter"
     version = 1
@@ -79,6 +80,7 @@ class Branch(Step):
                 branching=Branching(trunk, others, self.other_share),
                 keep_best=True,
             )
+        drop_lower_blocks(out, self.trunk.artifact(workspace), self.first_block)
         if not losses.kept_step:
             logger.info("%s does not improve on the trunk, so it keeps the trunk's weights.", self.label)
         sizes = {"steps": steps, "train_rows": len(train), "validation_rows": len(validation)}

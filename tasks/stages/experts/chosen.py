@@ -1,10 +1,9 @@
 """The one of several adapters that a choice has picked."""
 
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from router_core.experts.files import ADAPTER_FILES
+from storage.adapters import refer_to
 from storage.workspace import Workspace
 from tasks.engine.step import Step
 from tasks.stages.partition.choices import Choice
@@ -13,7 +12,7 @@ from tasks.stages.trunk import FullAdapter
 
 @dataclass(frozen=True)
 class ChosenAdapter(Step):
-    """It is a copy, so that the keys of later steps are known before the choice is made."""
+    """It is a step, so that the keys of later steps are known before the choice is made."""
 
     stage = "chosen"
     version = 1
@@ -25,7 +24,7 @@ class ChosenAdapter(Step):
 
     @property
     def label(self) -> str:
-        return f"copy {self.name}"
+        return f"pick {self.name}"
 
     @property
     def rank(self) -> int:
@@ -36,6 +35,4 @@ class ChosenAdapter(Step):
         return self.choice.load(workspace)["value"] if self.choice else next(iter(self.candidates))
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        with self.candidates[self.value(workspace)].artifact(workspace).on_disk() as folder:
-            for name in ADAPTER_FILES:
-                shutil.copyfile(folder / name, out / name)
+        refer_to(self.candidates[self.value(workspace)].artifact(workspace), out)
