@@ -19,6 +19,7 @@ from router_core.settings import AddedLater
 from storage.adapters import adapter_folder
 from storage.tables import write_table
 from storage.workspace import Workspace
+from tasks.engine.sinks import KeyedBySinks
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 
@@ -26,7 +27,7 @@ TRUNK = "trunk"
 
 
 @dataclass(frozen=True)
-class FullAdapter(Step):
+class FullAdapter(KeyedBySinks, Step):
     stage = "adapter"
     version = 1
     weight = "gpu"

@@ -16,6 +16,7 @@ from router_core.experts.training import train_adapter
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
+from tasks.engine.sinks import KeyedBySinks
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.subsets import Subset
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Adapter(Step):
+class Adapter(KeyedBySinks, Step):
     stage = "adapter"
     version = 1
     weight = "gpu"

@@ -13,6 +13,7 @@ from router_core.experts.training import Branching, train_adapter
 from storage.adapters import drop_lower_blocks
 from storage.tables import write_table
 from storage.workspace import Workspace
+from tasks.engine.sinks import KeyedBySinks
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.subsets import Subset
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Branch(Step):
+class Branch(KeyedBySinks, Step):
     """Its artifact has only the upper blocks. `storage.adapters` joins them with the trunk's lower ones."""
 
     stage = "adapter"

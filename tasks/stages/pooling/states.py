@@ -30,6 +30,7 @@ from storage.artifacts import Artifact
 from storage.shards import STAGE, Shards, has_answers, has_attention, write_shard, write_turns
 from storage.tables import to_samples, write_table
 from storage.workspace import Workspace
+from tasks.engine.sinks import KeyedBySinks
 from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.trunk import with_adapter
@@ -52,7 +53,7 @@ def hidden_states(
 
 
 @dataclass(frozen=True)
-class States(BatchedStep):
+class States(KeyedBySinks, BatchedStep):
     """One layer's hidden states. Its own artifact is only the index of the shards."""
 
     stage = "states"
@@ -135,7 +136,7 @@ class States(BatchedStep):
 
 
 @dataclass(frozen=True)
-class Shard(BatchedStep):
+class Shard(KeyedBySinks, BatchedStep):
     stage = STAGE
     version = 1
     ignores = _IGNORED
