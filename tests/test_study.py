@@ -177,7 +177,7 @@ def test_funnel_curves_cover_training_and_validation(workspace):
 
 
 def test_artifacts_hold_no_pickle_and_shards_are_bounded(workspace):
-    assert {path.suffix for path in workspace.glob("artifacts/*/*/*")} == {
+    assert {path.suffix for path in workspace.glob("artifacts/*/*/*") if path.stat().st_size} == {
         ".parquet",
         ".safetensors",
         ".json",

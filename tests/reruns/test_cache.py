@@ -38,7 +38,7 @@ def test_a_setting_reruns_only_what_depends_on_it(workspace, config, section, ch
 def test_new_layers_are_read_in_one_pass_and_the_old_one_is_kept(workspace, config, monkeypatch):
     asked, read = set(), tasks.stages.pooling.states.read_states
     monkeypatch.setattr(
-        tasks.stages.pooling.states, "read_states", lambda *a: asked.add(tuple(a[2])) or read(*a)
+        tasks.stages.pooling.states, "read_states", lambda *a, **k: asked.add(tuple(a[2])) or read(*a, **k)
     )
     found = rebuilt(workspace, config | {"layers": [0, 1, 2]}, "partition")
     assert found == {stage: 2 * count for stage, count in FROM_STATES.items()} | {"shards": 1, **OMISSIONS}

@@ -85,7 +85,7 @@ def test_a_truncated_shard_is_rebuilt_and_a_flipped_bit_is_named(workspace, conf
     whole = [cut.read_bytes(), flipped.read_bytes()]
     cut.write_bytes(whole[0][:1000])
     flipped.write_bytes(whole[1][:1000] + bytes([whole[1][1000] ^ 1]) + whole[1][1001:])
-    config["representations"], before = ["attention"], written(workspace)
+    config["funnel"]["epochs"], before = 1, written(workspace)
     with pytest.raises(
         InputError, match=f"{flipped.parent.name} does not match its recorded hash. Run again"
     ):
