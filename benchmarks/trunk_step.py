@@ -30,6 +30,7 @@ from router_core.experts.training import training_steps
 
 _NO_LOSS = -100
 _FLAT = {"padding_free": True, "max_length": None}
+_PACKED = {"packing": True, "max_length": 256, "per_device_train_batch_size": 3}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Setup:
     """The base model's dtype, if it is not ours."""
     master_weights: bool = True
     """Without them the adapter is in bfloat16 too, and TRL casts nothing."""
+    compiled: bool = False
+    """Compiles each block, which TRL has no option for. Its `torch_compile` takes far longer to start."""
 
 
 _EITHER = {
@@ -51,7 +54,9 @@ _EITHER = {
     "by_length": Setup(by_length=True),
     "by_length_eager": Setup(by_length=True, attention="eager"),
     "padding_free": Setup(_FLAT),
-    "packing": Setup({"packing": True, "max_length": 256, "per_device_train_batch_size": 3}),
+    "packing": Setup(_PACKED),
+    "packing_eager": Setup(_PACKED, attention="eager"),
+    "by_length_compiled": Setup(by_length=True, compiled=True),
 }
 SETUPS = {
     "float32": _EITHER,
@@ -62,6 +67,10 @@ SETUPS = {
         "by_length_all_bfloat16": Setup({"bf16": False}, True, master_weights=False),
         "by_length_eager_all_bfloat16": Setup({"bf16": False}, True, "eager", master_weights=False),
         "padding_free_all_bfloat16": Setup(_FLAT | {"bf16": False}, master_weights=False),
+        "packing_eager_all_bfloat16": Setup(_PACKED | {"bf16": False}, False, "eager", master_weights=False),
+        "by_length_eager_all_bfloat16_compiled": Setup(
+            {"bf16": False}, True, "eager", master_weights=False, compiled=True
+        ),
     },
 }
 
@@ -131,6 +140,8 @@ def compare(
     with TemporaryDirectory() as folder, new_adapter(backbone, settings, first_block) as ours:
         model = get_peft_model(base, ours.peft_config["default"], autocast_adapter_dtype=setup.master_weights)
         set_peft_model_state_dict(model, get_peft_model_state_dict(ours))
+        for block in base.get_submodule(backbone.architecture.blocks) if setup.compiled else ():
+            block.compile(dynamic=True)
         model.register_forward_pre_hook(turns.see_batch, with_kwargs=True)
         trainer = SFTTrainer(
             model,
@@ -157,7 +168,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=list(SETUPS), default="float32")
     parser.add_argument("--setups", nargs="+", choices=list(SETUPS["bfloat16"]), help="default: all")
     parser.add_argument("--steps", type=int, default=8, help="after one warm-up step")
-    parser.add_argument("--dropout", type=float, default=LoraSettings().dropout, help="on both sides")
+    parser.add_argument("--dropout", type=float, default=0, help="on both sides; 0 is the default of PEFT")
     parser.add_argument("--first-block", type=int, default=0, help="the lowest block with an adapter")
     arguments = parser.parse_args()
     setups, settings = SETUPS[arguments.dtype], LoraSettings.parse({"dropout": arguments.dropout})
@@ -175,7 +186,7 @@ def main() -> None:
         torch.manual_seed(0)
         results[name] = compare(backbone, examples, settings, arguments.first_block, setups[name])
         theirs, ours, error = results[name]
-        print(f"{name:30} TRL {theirs:.3f} s, ours {ours:.3f} s: {theirs / ours:.2f}x, losses {error:.1e}")
+        print(f"{name:38} TRL {theirs:.3f} s, ours {ours:.3f} s: {theirs / ours:.2f}x, losses {error:.1e}")
     best = min(results, key=lambda name: results[name][0] / results[name][1])
     what = f"A step in {arguments.dtype} against TRL's best set-up ({best})"
     report(what, backbone.model.device, *results[best])
