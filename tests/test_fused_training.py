@@ -10,6 +10,7 @@ from test_experts import SAMPLES, plain_loss
 from test_families import OTHER_PACKED, OTHER_PLAIN, TRAINED
 from tiny import backbone_of, reference_model
 
+from router_core.backbone.attention import Attention
 from router_core.backbone.config import BackboneConfig
 from router_core.experts import fused_lora as fused
 from router_core.experts import gradients, loss
@@ -78,6 +79,18 @@ def test_a_bfloat16_layer_keeps_float32_weights_but_no_float32_activations():
     assert {part.dtype for part in kept if len(part) == len(x)} == {torch.bfloat16}
     for part, expected in zip(found, outputs_and_gradients(model, x), strict=True):
         assert (part - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(9, None), (9, 4), (260, None)])
+def test_attention_in_bfloat16_has_the_gradients_of_float32(tokens, window):
+    torch.manual_seed(0)
+    given, results = [torch.randn(2, heads, tokens, 8) for heads in (6, 2, 2)], []
+    for dtype in (torch.bfloat16, torch.float32):
+        parts = [part.to(dtype).requires_grad_() for part in given]
+        output = Attention(0.3, window=window)(*parts)
+        results.append([output, *torch.autograd.grad(output.float().square().sum(), parts)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.parametrize("share", [0.05, 0.6])

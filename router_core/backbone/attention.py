@@ -19,6 +19,7 @@ from transformers import AttentionInterface
 LAYOUT_ATTENTION = "funnel_router_layout"
 Received = Callable[[slice, int], Tensor]  # `Attention.received`, for the queries and keys of one sequence
 _QUERIES = 512  # per call, where a mask or the scores must be written out
+_SHORT = 256  # tokens. Up to here, bfloat16 scores take about the memory of float32 queries, keys and values
 # cuDNN, which torch prefers on an H100, plans anew for each shape, and ours change with every step.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _WITHOUT_EFFECT = ("position_ids", "cache_position")  # only other kernels read these
@@ -51,13 +52,24 @@ class Attention:
         if not self._fusable:
             return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _repeat_kv_heads(v, q)
         if q.is_cpu and q.requires_grad and q.dtype != torch.float32:
-            return self(q.float(), k.float(), v.float(), real).to(v.dtype)  # a much faster backward pass
+            # The fused kernel's backward pass is slow in bfloat16. Both of these are much faster.
+            if plain and queries == keys <= _SHORT:
+                return self._by_products(q, k, v)
+            return self(q.float(), k.float(), v.float(), real).to(v.dtype)
         if q.is_cuda and (not plain or q.dtype == torch.float32):  # only Flash Attention shares key heads
             k, v = _repeat_kv_heads(k, q), _repeat_kv_heads(v, q)
         mask = None if plain else self._visible(q, k, real)
         return F.scaled_dot_product_attention(
             q, k, v, mask, self.dropout, plain and queries > 1, scale=self.scale, enable_gqa=True
         )
+
+    def _by_products(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Causal attention with the scores written out. Heads that share their keys act as more queries."""
+        tokens, sharing = q.shape[2], q.shape[1] // k.shape[1]
+        future = q.new_full((tokens, tokens), -torch.inf).triu_(1).repeat(sharing, 1)
+        queries = q.reshape(-1, sharing * tokens, q.shape[3])
+        scores = torch.baddbmm(future, queries, k.flatten(0, 1).mT, alpha=self.scale)
+        return (F.dropout(scores.softmax(dim=-1), self.dropout) @ v.flatten(0, 1)).view(*q.shape[:3], -1)
 
     def _in_parts(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
         position = k.shape[2] - q.shape[2]
