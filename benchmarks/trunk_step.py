@@ -140,8 +140,9 @@ def compare(
     with TemporaryDirectory() as folder, new_adapter(backbone, settings, first_block) as ours:
         model = get_peft_model(base, ours.peft_config["default"], autocast_adapter_dtype=setup.master_weights)
         set_peft_model_state_dict(model, get_peft_model_state_dict(ours))
-        for block in base.get_submodule(backbone.architecture.blocks) if setup.compiled else ():
-            block.compile(dynamic=True)
+        if setup.compiled:
+            for block in base.get_submodule(backbone.architecture.blocks).children():
+                block.compile(dynamic=True)
         model.register_forward_pre_hook(turns.see_batch, with_kwargs=True)
         trainer = SFTTrainer(
             model,
