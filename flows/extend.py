@@ -101,6 +101,9 @@ def plan_addition(
     manifest, routing, wanted = bundle.manifest, bundle.manifest.routing, config.backbone
     pinned = base_config(manifest, wanted.model, wanted.device, wanted.dtype)
     backbone = pinned.model_copy(update=wanted.model_dump(include=set(wanted.operational)))
+    given = wanted.model_fields_set - {"dtype", "revision"}
+    if fixed := sorted(key for key in given if getattr(wanted, key) != getattr(backbone, key)):
+        logger.warning("The bundle decides backbone.%s, so your value is ignored.", ", backbone.".join(fixed))
     if Prompter(backbone, read_architecture(backbone)).template != manifest.prompting.template:
         raise InputError(f"{wanted.model!r} has another chat template than the bundle. Name an exact copy.")
     turns = config.routing.turns or (routing.turns if backbone.span == "user" else 1)

@@ -21,6 +21,7 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 from router_core.errors import InputError, require
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import share_out, start_worker
+from tasks.engine.event_files import require_tensorboard
 from tasks.engine.ray_reuse import keep_worker
 from tasks.engine.step import Weight
 
@@ -36,6 +37,8 @@ _WORKER_SETTINGS: dict[Any, Any] = {
 def check_compute(config: ComputeConfig) -> None:
     if config.ray_address:
         require("ray", "compute.ray_address", "prefect_ray")
+    if config.tensorboard:
+        require_tensorboard()
 
 
 def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float]) -> dict[str, float]:
