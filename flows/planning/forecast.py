@@ -139,7 +139,7 @@ def _to_build(steps: dict[str, Step], workspace: Workspace) -> set[str]:
 
 def _is_there(step: Step, workspace: Workspace) -> bool:
     return step.artifact(workspace).is_intact() and all(
-        part.artifact(workspace).exists() for part in step.parts(workspace)
+        part.artifact(workspace).exists() and part.is_final(workspace) for part in step.parts(workspace)
     )
 
 

@@ -44,7 +44,12 @@ class Keyed:
             "stage": self.stage,
             "version": self.version,
             "arguments": _describe_fields(self, self.ignores),
+            **self.key_marks(),
         }
+
+    def key_marks(self) -> dict[str, Any]:
+        """Further entries of the recipe, which rebuild some results where `version` would rebuild all."""
+        return {}
 
     @cached_property
     def key(self) -> str:

@@ -3,7 +3,7 @@
 A higher `version` would rebuild every model's results, so only the keys of models with sinks change.
 """
 
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from router_core.backbone.architecture import skeleton
@@ -15,13 +15,12 @@ from tasks.engine.keys import Keyed
 class KeyedBySinks(Keyed):
     backbone: BackboneConfig
 
-    @cached_property
-    def recipe(self) -> dict[str, Any]:
+    def key_marks(self) -> dict[str, Any]:
         try:
             sinks = self.backbone.revision is not None and _has_sinks(self.backbone)
         except InputError:  # only `plan` goes on without the model, and it then looks up no key
             sinks = False
-        return Keyed.recipe.func(self) | ({"attention_sinks": True} if sinks else {})
+        return {"attention_sinks": True} if sinks else {}
 
 
 @cache

@@ -128,8 +128,9 @@ class States(KeyedBySinks, BatchedStep):
         answers = self.stores_answers(part["split"])
         size = part["bytes"] if answers else part.get("question_bytes", part["bytes"])
         rows = part["split"], part["start"], part["stop"]
-        reading = self.trunk, answers, self.restyled_share(part["split"]), self.turns, self.attention
-        return Shard(self.samples, self.backbone, self.layer, *rows, size, number, *reading)
+        reading = self.trunk, answers, self.restyled_share(part["split"]), self.turns
+        model = self.samples, self.backbone, self.layer
+        return Shard(*model, *rows, size, number, *reading, attention=self.attention)
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
