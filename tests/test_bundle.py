@@ -102,7 +102,7 @@ def test_export_replaces_a_bundle_but_never_a_users_file(trained, copy):
         ("bundle.json", lambda data: re.sub(rb'"name": ".*"', b'"name": "auto"', data), "'auto' is reserved"),
         ("bundle.json", lambda data: re.sub(rb'"layers": [^]]*', b'"layers": [', data), "experts.0.layers"),
         ("bundle.json", lambda data: data.replace(b'"clusters": [', b'"clusters": ["c0",'), "3 clusters"),
-        ("bundle.json", lambda _: b'{"format_version": 3, "new": 1}', "format version 3.*Upgrade"),
+        ("bundle.json", lambda _: b'{"format_version": 9, "new": 1}', "format version 9.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_bundle_is_refused_with_the_reason(copy, name, change, message):

@@ -127,10 +127,9 @@ class States(KeyedBySinks, BatchedStep):
     def _shard(self, part: dict[str, Any], number: int) -> "Shard":
         answers = self.stores_answers(part["split"])
         size = part["bytes"] if answers else part.get("question_bytes", part["bytes"])
-        rows = part["split"], part["start"], part["stop"]
-        reading = self.trunk, answers, self.restyled_share(part["split"]), self.turns
-        model = self.samples, self.backbone, self.layer
-        return Shard(*model, *rows, size, number, *reading, attention=self.attention)
+        place = self.samples, self.backbone, self.layer, part["split"], part["start"], part["stop"]
+        restyled = self.restyled_share(part["split"])
+        return Shard(*place, size, number, self.trunk, answers, restyled, self.turns, self.attention)
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
