@@ -45,6 +45,7 @@ def config_file(tmp_path, tiny):
         ("backbone.model=HuggingFaceTB/no-such-model", "'HuggingFaceTB/no-such-model' is not a local folder"),
         ("backbone.device=cuda:99", "no device 'cuda:99'"),
         ("backbone.model={xlm_roberta}", "is an encoder.*--until partition"),
+        ("backbone.model={mamba}", "reads attention weights, and block . has none"),
         ("backbone.model={t5}", "is not one stack of blocks"),
     ],
 )

@@ -8,13 +8,14 @@ import torch
 from handmade import handmade_bundle
 from peft import PeftModel
 from safetensors.torch import load_file
-from serving import chat, reference_text
+from serving import chat, reference, reference_text
 from studies import rows, shared_config
 from test_states import SAMPLES, assert_near
 from tiny import backbone_of, reference_model
 
 from flows.config import TrainConfig
 from flows.train import train
+from router_core import Router
 from router_core.backbone.states import read_states
 from router_core.bundle.folder import Bundle
 from router_core.engines import EngineOptions, start_service
@@ -113,3 +114,16 @@ def test_other_families_train_and_serve_too(tiny, family, tmp_path):
 @pytest.mark.parametrize(("family", "exact"), [("llama", True), ("qwen3_5", True), ("gemma4", False)])
 def test_a_branch_skips_the_lower_blocks_only_if_they_pass_on_nothing_else(tiny, family, exact):
     assert LowerStates(backbone_of(tiny(family)), 2).is_exact() == exact
+
+
+@pytest.mark.parametrize("family", ["phi3_long", "rwkv"])
+def test_a_model_whose_cache_expires_or_is_missing_still_generates_right(tiny, family, tmp_path):
+    handmade_bundle(tiny(family), tmp_path, pooler="average")
+    router, backbone = Router.load(tmp_path / "out"), backbone_of(tiny(family))
+    ids, tokens = backbone.prompter.chat([], "Hi", []).ids, []
+    assert len(ids) < 32
+    while len(tokens) < 16 and not set(tokens) & set(backbone.prompter.stops):
+        logits = reference(tmp_path / "out", "c1")[0](input_ids=torch.tensor([ids + tokens])).logits
+        tokens.append(int(logits[0, -1].argmax()))
+    assert len(ids + tokens) > 34
+    assert router.generate("Hi", expert="c1", max_new_tokens=16)[0].text == backbone.prompter.text(tokens)

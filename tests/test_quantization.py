@@ -86,6 +86,16 @@ def test_nf4_learns_as_a_model_with_the_rounded_weights_does(wide, tmp_path):
     assert torch.cosine_similarity(*learned, dim=0) > 0.99
 
 
+@pytest.mark.parametrize("family", ["gemma3n", "mamba"])
+def test_layers_whose_weights_a_model_reads_directly_are_not_quantised(tiny, family, tmp_path):
+    backbone, options = (
+        backbone_of(tiny(family), quantization="nf4"),
+        {"first_block": 0, "steps": 1, "seed": 0},
+    )
+    assert "Linear4bit" in str(backbone.blocks)
+    assert train_adapter(backbone, SAMPLES[:2], [], LoraSettings(), folder=tmp_path, **options).train_loss > 0
+
+
 def test_a_bundle_at_full_precision_is_served_in_nf4_with_the_same_routes(shared):
     questions = [sample.question for sample in SAMPLES]
     full, small = (Router.load(shared / "bundle", quantization=q).generate(questions) for q in (None, "nf4"))

@@ -88,6 +88,14 @@ def save_model(family, folder, template=TEMPLATE, context=512, head_dim=8, width
             image_token_index=703,
         ),
         "phi3": lambda: tf.Phi3Config(**grouped),
+        "phi3_long": lambda: tf.Phi3Config(
+            **grouped,
+            original_max_position_embeddings=32,
+            rope_parameters={"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4},
+        ),
+        "rwkv": lambda: tf.RwkvConfig(
+            vocab_size=704, hidden_size=32, num_hidden_layers=DEPTH, context_length=context
+        ),
         "phi": lambda: tf.PhiConfig(**shape),
         "mixtral": lambda: tf.MixtralConfig(**grouped, **mixture),
         "qwen2_moe": lambda: tf.Qwen2MoeConfig(**grouped, **qwen_mixture, shared_expert_intermediate_size=16),

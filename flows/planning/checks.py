@@ -16,10 +16,13 @@ from router_core.extensions import Extension
 from router_core.partition.reduce import MIN_TRAIN_ROWS
 from router_core.partition.selection import MIN_VALIDATION_ROWS
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
+from router_core.pooling.pooler import reads_attention
 from router_core.pooling.poolers import has_weights
 from tasks.stages.evaluation.scores import OVERALL
 
 logger = logging.getLogger(__name__)
+
+_NO_WEIGHTS = ("linear_attention", "conv", "mamba")
 
 
 def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: Until | None) -> None:
@@ -92,6 +95,15 @@ def check_model(model: str, architecture: Architecture, layer: int, experts: Exp
     if experts:
         regimes = {*experts.regimes, *(experts.baseline_regimes or ())}
         check_adaptable(model, architecture, layer if "plugin" in regimes else None)
+
+
+def check_attention(poolers: Sequence[Extension], architecture: Architecture, layers: Sequence[int]) -> None:
+    without = [layer for layer in layers if architecture.layer_types[layer] in _NO_WEIGHTS]
+    if without and (pooler := next(filter(reads_attention, poolers), None)):
+        raise InputError(
+            f"The pooler {pooler.name} reads attention weights, and block {without[0]} has none. "
+            "Choose other layers, or take it out of representations."
+        )
 
 
 def check_adaptable(model: str, architecture: Architecture, plugin_layer: int | None) -> None:

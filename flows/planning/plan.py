@@ -185,6 +185,7 @@ def resolve(config: StudyConfig, until: Until | None) -> Plan:
     architecture = read_architecture(backbone)
     layers = config.layers_of(architecture.depth)
     checks.check_model(backbone.model, architecture, max(layers), config.experts if until is None else None)
+    checks.check_attention(_poolers(config), architecture, layers)
     if config.experts.recipe == "shared" and not checks.can_have_trunk(config, architecture):
         config = config.model_copy(update={"experts": config.experts.without_trunk()})
     prompter = Prompter(backbone, architecture)

@@ -30,6 +30,8 @@ class Architecture:
     causal: bool
     context: int
     """The maximum number of tokens in one sequence."""
+    short_context: int | None
+    """With `longrope`: a sequence of more tokens than this has another position encoding."""
     blocks: str
     """The module path of the list of transformer blocks, such as `model.layers`."""
     depth: int
@@ -92,6 +94,7 @@ def read_architecture(config: BackboneConfig) -> Architecture:
         # RoBERTa-style encoders count positions from 2.
         context=getattr(text, "max_position_embeddings", _UNSTATED_CONTEXT) - (0 if causal else 2),
         blocks=next(name for name, module in model.named_modules() if module is blocks[0]),
+        short_context=_short_context(text),
         depth=len(blocks[0]),
         width=text.hidden_size,
         linears=[*map(linear_layers, blocks[0])],
@@ -128,12 +131,16 @@ def skeleton(config: BackboneConfig) -> Any:
         raise InputError(f"transformers cannot build {config.model!r}: {reason}") from None
 
 
+def _short_context(text: Any) -> int | None:
+    rope = getattr(text, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
 def _obstacle(model: Any, layer_types: list[str]) -> str | None:
     if others := set(layer_types) - set(SOFTMAX_ATTENTION):
         return f"it has {min(others)} blocks"
     if not model.is_backend_compatible():
         return "its attention cannot be replaced"
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
+    if _short_context(model.config.get_text_config()):
         return "its position encoding depends on the longest sequence in a batch"
     return None

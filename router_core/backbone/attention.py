@@ -13,15 +13,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 LAYOUT_ATTENTION = "funnel_router_layout"
 Received = Callable[[slice, int], Tensor]  # `Attention.received`, for the queries and keys of one sequence
 _QUERIES = 512  # per call, where a mask or the scores must be written out
 _SHORT = 256  # tokens. Up to here, bfloat16 scores take about the memory of float32 queries, keys and values
-# cuDNN, which torch prefers on an H100, plans anew for each shape, and ours change with every step.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_FLASH_HEAD = 256  # the largest head size of Flash Attention
 _WITHOUT_EFFECT = ("position_ids", "cache_position")  # only other kernels read these
 
 
@@ -56,7 +54,8 @@ class Attention:
             if plain and queries == keys <= _SHORT:
                 return self._by_products(q, k, v)
             return self(q.float(), k.float(), v.float(), real).to(v.dtype)
-        if q.is_cuda and (not plain or q.dtype == torch.float32):  # only Flash Attention shares key heads
+        flash = plain and q.dtype != torch.float32 and q.shape[3] == v.shape[3] <= _FLASH_HEAD
+        if q.is_cuda and not flash:  # only Flash Attention shares key heads
             k, v = _repeat_kv_heads(k, q), _repeat_kv_heads(v, q)
         mask = None if plain else self._visible(q, k, real)
         return F.scaled_dot_product_attention(
@@ -149,8 +148,7 @@ def using_attention(model: Any, name: str = LAYOUT_ATTENTION) -> Iterator[None]:
     text = model.config.get_text_config()
     stock, text._attn_implementation = text._attn_implementation, name
     try:
-        with sdpa_kernel(_KERNELS):
-            yield
+        yield
     finally:
         text._attn_implementation = stock
 

@@ -90,7 +90,7 @@ def load_backbone(
             device_map=choose_device(config.device),
             trust_remote_code=False,
             output_loading_info=True,
-            **loading_options(config),
+            **loading_options(config, architecture),
         )
     except ImportError as error:  # its message names the package
         raise InputError(f"Cannot load {config.model!r}: {' '.join(str(error).split())}") from None
@@ -101,6 +101,13 @@ def load_backbone(
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise InputError(f"The checkpoint of {config.model!r} lacks weights, such as {missing[0]}.")
     keep_trainable(model)
+    if model.dtype == torch.float16:
+        logger.warning(
+            "%s runs in float16, as its quantisation requires. Its states may overflow.", config.model
+        )
+    if model.device.type == "cuda":
+        # torch prefers cuDNN on an H100, which plans anew for each shape, and ours change with every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     prompter = Prompter(config, architecture, template)
     if architecture.causal:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):

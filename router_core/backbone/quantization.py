@@ -3,9 +3,10 @@
 from importlib.util import find_spec
 from typing import Any
 
-from transformers import BitsAndBytesConfig
+import torch
+from transformers import BitsAndBytesConfig, Mxfp4Config
 
-from router_core.backbone.architecture import Architecture
+from router_core.backbone.architecture import Architecture, skeleton
 from router_core.backbone.config import BackboneConfig
 from router_core.errors import InputError, require
 
@@ -32,8 +33,10 @@ def check_quantization(config: BackboneConfig, architecture: Architecture) -> No
         )
 
 
-def loading_options(config: BackboneConfig) -> dict[str, Any]:
+def loading_options(config: BackboneConfig, architecture: Architecture) -> dict[str, Any]:
     """For `from_pretrained`."""
+    if architecture.quantized_with == "mxfp4":  # its kernels have no backward pass
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
     if config.quantization == "none":
         return {}
     four_bits = BitsAndBytesConfig(
@@ -41,8 +44,18 @@ def loading_options(config: BackboneConfig) -> dict[str, Any]:
         bnb_4bit_quant_type=config.quantization,
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=config.dtype,
+        llm_int8_skip_modules=_left_whole(config, architecture),
     )
     return {"quantization_config": four_bits}
+
+
+def _left_whole(config: BackboneConfig, architecture: Architecture) -> list[str]:
+    """The linear layers that no adapter may have. A model's code often reads their weights directly."""
+    adaptable = {
+        f"{architecture.blocks}.{n}.{path}" for n, own in enumerate(architecture.linears) for path in own
+    }
+    linears = (name for name, part in skeleton(config).named_modules() if isinstance(part, torch.nn.Linear))
+    return [name for name in linears if name not in adaptable and ".experts." not in name]
 
 
 def keep_trainable(model: Any) -> None:

@@ -15,7 +15,7 @@ from router_core.backbone.packing import Packing
 
 _QUANTILE = 0.8  # of the tokens' errors. In a mixture, rounding sends a few tokens to other experts
 # The relative error of one block's states. Rounding alone gives about 1e-6, and 5e-3 in bfloat16.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2, torch.float16: 4e-2}
 
 
 @dataclass

@@ -13,6 +13,7 @@ from router_core.backbone.architecture import Architecture
 from router_core.backbone.model import Backbone
 from router_core.backbone.resolve import hub_revision
 from router_core.backbone.targets import is_llama_like
+from router_core.errors import InputError
 from router_core.experts.config import LoraSettings
 
 
@@ -30,7 +31,12 @@ def targeting(architecture: Architecture, paths: Iterable[str], layers: Iterable
 @contextmanager
 def new_adapter(backbone: Backbone, settings: LoraSettings, first_block: int) -> Iterator[PeftModel]:
     """A trainable adapter on the blocks from `first_block` up."""
-    architecture = backbone.architecture
+    architecture, quantizer = backbone.architecture, getattr(backbone.model, "hf_quantizer", None)
+    if quantizer and architecture.quantized_with != "mxfp4" and not quantizer.is_trainable:
+        raise InputError(
+            f"transformers cannot train through the {architecture.quantized_with} weights of "
+            f"{backbone.config.model!r}. Use the unquantised model, with backbone.quantization=nf4 if needed."
+        )
     paths = (path for own in architecture.targets[first_block:] for path in own)
     config = LoraConfig(
         task_type="CAUSAL_LM",

@@ -11,6 +11,7 @@ from router_core.footprint.sizes import DELTA_CHUNK, Attention, Block, ModelSize
 
 FLOAT = 4
 _QUERIES = 512  # per call of `Attention`, where it writes out the scores
+_SHORT = 256
 
 Adapter = Literal["peft", "bank"] | None
 
@@ -97,6 +98,8 @@ def backward(model: ModelSizes, block: Block, size: Pass) -> int:
     largest = size.tokens * widest * model.number
     if isinstance(block.mixer, Attention) and not block.mixer.fused:
         largest = max(largest, size.queries * min(size.longest, _QUERIES) * block.mixer.heads * FLOAT)
+    if isinstance(block.mixer, Attention):
+        largest = max(largest, _short_scores(model, block.mixer, size))
     return 2 * (largest + size.tokens * model.architecture.width * model.number) + _dequantized(model, block)
 
 
@@ -118,6 +121,8 @@ def _kept_by_attention(model: ModelSizes, mixer: Attention, size: Pass) -> int:
         seen = min(size.longest, (size.longest + _QUERIES) // 2, (mixer.window or size.longest) + _QUERIES)
         scores = size.queries * seen * mixer.heads * (2 * FLOAT + model.number % FLOAT)
         return (size.queries + 2 * size.keys) * mixer.queries * model.number + scores
+    if scores := _short_scores(model, mixer, size):
+        return (size.queries * mixer.queries + 2 * size.keys * mixer.keys) * model.number + scores
     number = FLOAT if model.on_cpu and model.packs else model.number
     masked = size.queries != size.keys or (mixer.window or size.longest) < size.longest
     repeats_keys = not model.on_cpu and (masked or number == FLOAT)
@@ -126,6 +131,13 @@ def _kept_by_attention(model: ModelSizes, mixer: Attention, size: Pass) -> int:
         * (size.queries * mixer.queries + size.keys * (mixer.queries if repeats_keys else mixer.keys))
         * number
     )
+
+
+def _short_scores(model: ModelSizes, mixer: Attention, size: Pass) -> int:
+    """On a CPU in bfloat16, training writes out the attention matrix of short sequences."""
+    plain = mixer.fused and size.queries == size.keys and (mixer.window or size.longest) >= size.longest
+    written = model.on_cpu and model.packs and model.number != FLOAT and plain and size.longest <= _SHORT
+    return written * size.queries * size.longest * mixer.heads * model.number
 
 
 def _dequantized(model: ModelSizes, block: Block) -> int:

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 ROUTED = re.compile(r"(^|\.)experts\.")  # in the name of a weight of a mixture's routed experts
 # Per 64 weights there is a scale of 8 bits, and per 256 scales a float32.
 _NF4_BITS = 4 + 8 / 64 + 32 / (64 * 256)
-_FIXED_BITS = {"mxfp4": 4.25, "fp8": 8.0, "fbgemm_fp8": 8.0, "eetq": 8.0}
+_FIXED_BITS = {"fp8": 8.0, "fbgemm_fp8": 8.0, "eetq": 8.0}
 _GROUP_BITS = 0.25  # a group of 128 weights has a scale and a zero point
 
 
@@ -25,11 +25,13 @@ def weight_bytes(model: Any, blocks: torch.nn.Module, number: int, nf4: bool) ->
     """`number` is the size of the model's dtype. Embeddings, norms and the head always have that dtype."""
     stored = stored_quantization(model)
     method = stored.get("quant_method", "bitsandbytes")
+    if method == "mxfp4":  # it is unpacked when it is loaded
+        stored = {}
     bits = _bits(stored) if stored else _NF4_BITS if nf4 else None
     linear = {id(own.weight) for own in blocks.modules() if isinstance(own, torch.nn.Linear | Conv1D)}
     routed = {id(own) for name, own in blocks.named_parameters() if ROUTED.search(name) and own.ndim == 3}
     # bitsandbytes replaces only linear layers, and a mixture's fused weights are not in one.
-    quantized = linear if method == "bitsandbytes" else routed if method == "mxfp4" else linear | routed
+    quantized = linear if method == "bitsandbytes" else linear | routed
     return round(
         sum(
             weight.numel() * (bits / 8 if bits and id(weight) in quantized else number)

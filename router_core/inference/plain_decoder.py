@@ -18,6 +18,7 @@ class PlainDecoder:
     def __init__(self, bundle: Bundle, backbone: Backbone) -> None:
         self._backbone, self._bank = backbone, AdapterBank(bundle, backbone.model.device)
         self._bank.attach(backbone.model)
+        self._caches = True
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
@@ -29,13 +30,15 @@ class PlainDecoder:
 
     def _advance(self, generation: Generation) -> Delta:
         assert generation.route is not None
-        model, ids = self._backbone.model, generation.tokens[-1:] or generation.job.prompt.ids
-        self._bank.select([generation.route.expert_id], [len(ids)])
-        output = model(
-            input_ids=torch.tensor([ids], device=model.device),
-            cache=generation.model_cache,
-            use_cache=True,
-            logits_to_keep=1,
+        model, ids = self._backbone.model, generation.job.prompt.ids + generation.tokens
+        if len(ids) - 1 == self._backbone.architecture.short_context:
+            generation.model_cache = None  # the earlier tokens now get another position encoding too
+        new = ids if generation.model_cache is None else ids[-1:]
+        self._bank.select([generation.route.expert_id], [len(new)])
+        caching = (
+            {"cache": generation.model_cache, "use_cache": True} if self._caches else {"use_cache": False}
         )
-        generation.model_cache = output.cache
+        output = model(input_ids=torch.tensor([new], device=model.device), logits_to_keep=1, **caching)
+        generation.model_cache = getattr(output, "cache", None)
+        self._caches = generation.model_cache is not None  # without one, each step reads the whole sequence
         return generation.draw(output.logits[0, -1].float(), self._backbone.prompter.stops)

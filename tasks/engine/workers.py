@@ -25,7 +25,6 @@ from tasks.engine.event_files import require_tensorboard
 from tasks.engine.ray_reuse import keep_worker
 from tasks.engine.step import Weight
 
-_MOVED_WORKERS = 3  # that may end in place of running one task
 # A worker asks the Prefect server only for display purposes, so it must not fail or wait if that is down.
 _WORKER_SETTINGS: dict[Any, Any] = {
     PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
@@ -46,7 +45,8 @@ def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float])
     return {
         "num_gpus": gpus if needs == "gpu" else 0,
         "max_calls": 0,  # see `keep_worker`
-        "max_retries": max(config.retries, 1) + _MOVED_WORKERS,  # for a lost node
+        # For a lost node, and for each idle worker that ends because it has another GPU.
+        "max_retries": max(config.retries, 1) + int(cluster.get("GPU", 0)),
     }
 
 
