@@ -45,7 +45,6 @@ def config_file(tmp_path, tiny):
         ("backbone.model=HuggingFaceTB/no-such-model", "'HuggingFaceTB/no-such-model' is not a local folder"),
         ("backbone.device=cuda:99", "no device 'cuda:99'"),
         ("backbone.model={xlm_roberta}", "is an encoder.*--until partition"),
-        ("backbone.model={mamba}", "reads attention weights, and block . has none"),
         ("backbone.model={t5}", "is not one stack of blocks"),
     ],
 )
@@ -135,3 +134,10 @@ def test_train_makes_more_branches_than_the_papers_k_where_the_rows_allow():
     assert default_ks(TrainConfig, "shared") == [4, 8, 12, 16]
     assert default_ks(TrainConfig, "independent") == default_ks(StudyConfig, "shared") == [4, 8, 8, 8]
     assert [ExpertsConfig().lora(1, total).learning_rate for total in (80, 640, 10**4)] == [3e-3, 1e-3, 2e-4]
+
+
+def test_a_pooler_that_reads_attention_needs_a_block_that_has_it(cli, config_file, tiny, tmp_path):
+    settings = f"--set=backbone.model={tiny('mamba')}", "--set=representations=attention"
+    with pytest.raises(InputError, match="reads attention weights, and block 1 has none"):
+        cli("study", config_file, *settings, "--workspace", tmp_path / "workspace")
+    assert not (tmp_path / "workspace").exists()

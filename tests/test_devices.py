@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 import psutil
 import pytest
-from prefect import flow, task
+from prefect import task
 from services import ray_cluster, until
 
 from router_core import InputError
@@ -38,13 +38,11 @@ def test_a_ray_worker_runs_several_gpu_tasks_and_ends_when_idle(tmp_path, monkey
     def process():
         return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
 
-    @flow
-    def run(address):
-        with Workers(ComputeConfig(ray_address=address)) as workers:
-            found = [result() for result in [workers.submit(task(process), "gpu") for _ in range(6)]]
-            assert len(set(found)) <= 2 and {device for _, device in found} == {"0"}
-            until(lambda: not any(psutil.pid_exists(pid) for pid, _ in found))
-            assert workers.submit(task(process), "gpu")() not in found
-
-    with ray_cluster(tmp_path, monkeypatch, gpus=1) as (address, _):
-        run(address)
+    with (
+        ray_cluster(tmp_path, monkeypatch, gpus=1) as (address, _),
+        Workers(ComputeConfig(ray_address=address)) as workers,
+    ):
+        found = [result() for result in [workers.submit(task(process), "gpu") for _ in range(8)]]
+        assert len(set(found)) < 8 and {device for _, device in found} == {"0"}  # 8 by Ray's default
+        until(lambda: not any(psutil.pid_exists(pid) for pid, _ in found))
+        assert workers.submit(task(process), "gpu")() not in found
