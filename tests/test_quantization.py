@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as tf
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from serving import chat
 from studies import rows, shared_config
 from test_states import SAMPLES, assert_near
@@ -134,6 +134,24 @@ def test_a_checkpoint_that_needs_a_package_names_it(wide, tmp_path, method, pack
     )
     with pytest.raises(InputError, match=f"(?i)install.*{package}|{package}.*install"):
         backbone_of(str(folder))
+
+
+def test_mxfp4_experts_are_unpacked_and_trained_through(tmp_path):
+    model = save_model("gpt_oss", tmp_path / "model", width=64)
+    weights = load_file(path := tmp_path / "model" / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.full((experts, outputs, inputs // 32, 16), 0x22, dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
+    save_file(weights, path, {"format": "pt"})
+    settings = json.loads((path := path.with_name("config.json")).read_text())
+    path.write_text(json.dumps(settings | {"quantization_config": {"quant_method": "mxfp4"}}))
+    backbone, options = (
+        backbone_of(model),
+        {"first_block": 0, "steps": 1, "seed": 0, "folder": tmp_path / "a"},
+    )
+    assert (backbone.blocks[0].mlp.experts.down_proj == 2**-5).all()  # the code 2 is 1, and 127 is no scaling
+    assert train_adapter(backbone, SAMPLES[:2], [], LoraSettings(), **options).train_loss > 0
 
 
 def test_vllm_takes_its_own_quantization_flag(cli):

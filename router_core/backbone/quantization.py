@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig, Mxfp4Config
+from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Config
 
 from router_core.backbone.architecture import Architecture, skeleton
 from router_core.backbone.config import BackboneConfig
