@@ -17,8 +17,9 @@ from transformers import AttentionInterface
 
 LAYOUT_ATTENTION = "funnel_router_layout"
 Received = Callable[[slice, int], Tensor]  # `Attention.received`, for the queries and keys of one sequence
-_QUERIES = 512  # per call, where a mask or the scores must be written out
-_SHORT = 256  # tokens. Up to here, bfloat16 scores take about the memory of float32 queries, keys and values
+QUERIES_PER_CALL = 512  # where a mask or the scores must be written out
+# Up to this length, bfloat16 scores take about the memory of float32 queries, keys and values.
+SHORT_SEQUENCE = 256
 _FLASH_HEAD = 256  # the largest head size of Flash Attention
 _WITHOUT_EFFECT = ("position_ids", "cache_position")  # only other kernels read these
 
@@ -45,13 +46,13 @@ class Attention:
         """
         queries, keys = q.shape[2], k.shape[2]
         plain = self._fusable and real is None and queries in (1, keys) and (self.window or keys) >= keys
-        if not plain and real is None and queries > _QUERIES:
+        if not plain and real is None and queries > QUERIES_PER_CALL:
             return torch.cat([*self._in_parts(q, k, v)], dim=2)
         if not self._fusable:
             return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _repeat_kv_heads(v, q)
         if q.is_cpu and q.requires_grad and q.dtype != torch.float32:
             # The fused kernel's backward pass is slow in bfloat16. Both of these are much faster.
-            if plain and queries == keys <= _SHORT:
+            if plain and queries == keys <= SHORT_SEQUENCE:
                 return self._by_products(q, k, v)
             return self(q.float(), k.float(), v.float(), real).to(v.dtype)
         flash = plain and q.dtype != torch.float32 and q.shape[3] == v.shape[3] <= _FLASH_HEAD
@@ -72,7 +73,7 @@ class Attention:
 
     def _in_parts(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
         position = k.shape[2] - q.shape[2]
-        for part in q.split(_QUERIES, dim=2):
+        for part in q.split(QUERIES_PER_CALL, dim=2):
             seen = slice(max(0, position + 1 - self.window) if self.window else 0, position + part.shape[2])
             yield self(part, k[:, :, seen], v[:, :, seen])
             position = seen.stop

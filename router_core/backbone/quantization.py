@@ -8,6 +8,7 @@ from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Conf
 
 from router_core.backbone.architecture import Architecture, skeleton
 from router_core.backbone.config import BackboneConfig
+from router_core.backbone.targets import ROUTED
 from router_core.errors import InputError, require
 
 # By a checkpoint's `quant_method`: the module that runs it, and its name for pip.
@@ -55,7 +56,7 @@ def _left_whole(config: BackboneConfig, architecture: Architecture) -> list[str]
         f"{architecture.blocks}.{n}.{path}" for n, own in enumerate(architecture.linears) for path in own
     }
     linears = (name for name, part in skeleton(config).named_modules() if isinstance(part, torch.nn.Linear))
-    return [name for name in linears if name not in adaptable and ".experts." not in name]
+    return [name for name in linears if name not in adaptable and not ROUTED.search(name)]
 
 
 def keep_trainable(model: Any) -> None:

@@ -10,7 +10,7 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "
 Linears = dict[str, tuple[int, int]]  # by path within a block: the numbers of inputs and outputs
 
 # The routed experts of a mixture see only some tokens, so no engine of ours can give each token its adapter.
-_ROUTED = re.compile(r"(^|\.)experts\.")
+ROUTED = re.compile(r"(^|\.)experts\.")
 # Small layers that steer a block. Most engines have no LoRA for them.
 _STEERING = re.compile(r"(^|\.)(gate|router|shared_expert_gate|altup|laurel|indexer|per_layer_\w+)(\.|$)")
 
@@ -22,7 +22,7 @@ def linear_layers(block: torch.nn.Module) -> Linears:
         owner, _, name = path.rpartition(".")
         # Mamba's kernels read the weights of its other layers directly, and would bypass an adapter.
         bypassed = "Mamba" in type(block.get_submodule(owner)).__name__ and name != "in_proj"
-        if bypassed or _ROUTED.search(path) or _STEERING.search(path):
+        if bypassed or ROUTED.search(path) or _STEERING.search(path):
             continue
         if isinstance(module, torch.nn.Linear):
             found[path] = module.in_features, module.out_features

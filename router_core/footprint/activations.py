@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, Self
 
+from router_core.backbone.attention import QUERIES_PER_CALL, SHORT_SEQUENCE
 from router_core.backbone.batching import LONG_PREFIX
 from router_core.data.prefixes import shared_length
 from router_core.footprint.sizes import DELTA_CHUNK, Attention, Block, ModelSizes, Recurrence
 
 FLOAT = 4
-_QUERIES = 512  # per call of `Attention`, where it writes out the scores
-_SHORT = 256
 
 Adapter = Literal["peft", "bank"] | None
 
@@ -69,7 +68,7 @@ def passing(
     else:
         mixing += 2 * (size.queries * mixer.queries + size.keys * mixer.keys) * number
         if all_scores or not mixer.fused:  # the products, and two steps of the softmax, or three of another
-            share = 1 if all_scores else min(1, _QUERIES / size.longest)
+            share = 1 if all_scores else min(1, QUERIES_PER_CALL / size.longest)
             mixing += int(
                 share * size.queries * size.longest * mixer.heads * (number + (3 - mixer.fused) * FLOAT)
             )
@@ -97,7 +96,7 @@ def backward(model: ModelSizes, block: Block, size: Pass) -> int:
     widest = max(block.mlp_inner, block.routed * max(block.routed_inner, model.architecture.width))
     largest = size.tokens * widest * model.number
     if isinstance(block.mixer, Attention) and not block.mixer.fused:
-        largest = max(largest, size.queries * min(size.longest, _QUERIES) * block.mixer.heads * FLOAT)
+        largest = max(largest, size.queries * min(size.longest, QUERIES_PER_CALL) * block.mixer.heads * FLOAT)
     if isinstance(block.mixer, Attention):
         largest = max(largest, _short_scores(model, block.mixer, size))
     return 2 * (largest + size.tokens * model.architecture.width * model.number) + _dequantized(model, block)
@@ -118,7 +117,11 @@ def cached(model: ModelSizes, tokens: int, windows: bool = False) -> int:
 def _kept_by_attention(model: ModelSizes, mixer: Attention, size: Pass) -> int:
     """Queries, keys, values, and either the output or the attention matrix."""
     if not mixer.fused:
-        seen = min(size.longest, (size.longest + _QUERIES) // 2, (mixer.window or size.longest) + _QUERIES)
+        seen = min(
+            size.longest,
+            (size.longest + QUERIES_PER_CALL) // 2,
+            (mixer.window or size.longest) + QUERIES_PER_CALL,
+        )
         scores = size.queries * seen * mixer.heads * (2 * FLOAT + model.number % FLOAT)
         return (size.queries + 2 * size.keys) * mixer.queries * model.number + scores
     if scores := _short_scores(model, mixer, size):
@@ -136,7 +139,9 @@ def _kept_by_attention(model: ModelSizes, mixer: Attention, size: Pass) -> int:
 def _short_scores(model: ModelSizes, mixer: Attention, size: Pass) -> int:
     """On a CPU in bfloat16, training writes out the attention matrix of short sequences."""
     plain = mixer.fused and size.queries == size.keys and (mixer.window or size.longest) >= size.longest
-    written = model.on_cpu and model.packs and model.number != FLOAT and plain and size.longest <= _SHORT
+    written = (
+        model.on_cpu and model.packs and model.number != FLOAT and plain and size.longest <= SHORT_SEQUENCE
+    )
     return written * size.queries * size.longest * mixer.heads * model.number
 
 

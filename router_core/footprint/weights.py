@@ -1,13 +1,13 @@
 """The bytes of a model's weights once it is loaded."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
-ROUTED = re.compile(r"(^|\.)experts\.")  # in the name of a weight of a mixture's routed experts
+from router_core.backbone.targets import ROUTED
+
 # Per 64 weights there is a scale of 8 bits, and per 256 scales a float32.
 _NF4_BITS = 4 + 8 / 64 + 32 / (64 * 256)
 _FIXED_BITS = {"fp8": 8.0, "fbgemm_fp8": 8.0, "eetq": 8.0}
