@@ -31,6 +31,8 @@ class RecordedRun:
     tasks: list[dict[str, Any]]
     needs: list[str]
     written: list[dict[str, Any]]
+    notes: list[dict[str, Any]]
+    """What the run found or decided that no table shows. Each has a `kind` and a `text`."""
 
     @property
     def stands_apart(self) -> bool:
@@ -78,7 +80,7 @@ class RunRecord:
                 logger.warning("%s is damaged, and left out.", workspace.path(f"{self._folder}/{name}"))
         lists = {
             name: [item for event in events for item in event.pop(name, [])]
-            for name in ("artifacts", "tasks", "needs", "written")
+            for name in ("artifacts", "tasks", "needs", "written", "notes")
         }
         run = {name: value for event in events for name, value in event.items()}
         return RecordedRun(run | {"run_id": self.run_id}, **lists) if "run" in run else None
@@ -90,6 +92,9 @@ class RunRecord:
     def add_written(self, about: dict[str, Any]) -> None:
         """What identifies the bundle that the run wrote."""
         self._add({"written": [about]})
+
+    def add_note(self, kind: str, text: str) -> None:
+        self._add({"notes": [{"kind": kind, "text": text}]})
 
     def end(self, state: str, error: str | None = None) -> None:
         self._add({"ended": datetime.now(UTC).isoformat(), "state": state, "error": error})

@@ -16,7 +16,7 @@ import pyarrow as pa
 from router_core.errors import InputError, suggest
 from storage.artifacts import Artifact
 from storage.locks import lock
-from storage.runs import all_runs
+from storage.runs import RunRecord, all_runs
 from storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -79,6 +79,7 @@ class RunResults:
     database: duckdb.DuckDBPyConnection
     run: str
     run_id: str
+    notes: Sequence[dict[str, Any]] = ()
 
     def rows(self, name: str, *parameters: Any) -> list[dict[str, Any]]:
         return self.database.sql(read_sql(name), params=[self.run, *parameters]).to_arrow_table().to_pylist()
@@ -97,7 +98,8 @@ def run_results(workspace: Workspace, name_or_id: str | None = None) -> Iterator
             raise InputError(f"The workspace has no run {name_or_id!r}. {suggest(str(name_or_id), names)}")
         run_id, name = matching[0]
         database.execute(read_sql("show_only_run"), [run_id])
-        yield RunResults(database, name, run_id)
+        recorded = RunRecord(workspace, run_id).read()
+        yield RunResults(database, name, run_id, recorded.notes if recorded else ())
 
 
 def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:

@@ -40,6 +40,10 @@ class Run:
     def record_written(self, about: dict[str, Any]) -> None:
         self._record.add_written(about)
 
+    def note(self, kind: str, text: str) -> None:
+        """Keep a finding for the summary, the report and the Prefect UI."""
+        self._record.add_note(kind, text)
+
     def decide(self, choice: Choice) -> str:
         """Run a choice now, and return the value that it picks."""
         self.record_plan([choice])

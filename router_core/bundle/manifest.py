@@ -19,6 +19,7 @@ FORMAT_VERSION = 3  # the highest that this release reads
 MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
 PROJECTION, NGRAMS = "encoder.safetensors", "ngrams.safetensors"
+LEDGER = "ledger.json"
 AUTO, BASE = "auto", "base"
 
 
@@ -94,7 +95,8 @@ class Manifest(Settings):
         names = (
             [HEAD, weights] if weights in self.files or self.routing.representation == "funnel" else [HEAD]
         )
-        names += [GATES] * bool(self.routing.added) + [n for n in (REFERENCE, NGRAMS) if n in self.files]
+        names += [GATES] * bool(self.routing.added)
+        names += [name for name in (REFERENCE, NGRAMS, LEDGER) if name in self.files]
         return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
 
     @model_validator(mode="after")
