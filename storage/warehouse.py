@@ -2,9 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,6 +80,8 @@ class RunResults:
     run: str
     run_id: str
     notes: Sequence[dict[str, Any]] = ()
+    written: Mapping[str, Any] = field(default_factory=dict)
+    """What `train` recorded about the bundle that it wrote."""
 
     def rows(self, name: str, *parameters: Any) -> list[dict[str, Any]]:
         return self.database.sql(read_sql(name), params=[self.run, *parameters]).to_arrow_table().to_pylist()
@@ -99,7 +101,8 @@ def run_results(workspace: Workspace, name_or_id: str | None = None) -> Iterator
         run_id, name = matching[0]
         database.execute(read_sql("show_only_run"), [run_id])
         recorded = RunRecord(workspace, run_id).read()
-        yield RunResults(database, name, run_id, recorded.notes if recorded else ())
+        notes, written = (recorded.notes, recorded.written) if recorded else ([], [])
+        yield RunResults(database, name, run_id, notes, written[-1] if written else {})
 
 
 def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:

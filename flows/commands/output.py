@@ -21,12 +21,17 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)(\s*[=+\-@]|[\t\r])")
 
 
+def printable(text: str) -> str:
+    """With escapes in place of the characters that a terminal would take as commands."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def print_table(columns: Sequence[str], rows: Rows, title: str | None = None) -> None:
     """Users' text is escaped, so it cannot act as markup or as a terminal command."""
 
     def cell(value: Any) -> Text:
         text = f"{value:.6g}" if isinstance(value, float) else _flat(value)
-        return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text))
+        return Text(printable(text))
 
     table = Table(title=title, title_justify="left")
     for column in columns:

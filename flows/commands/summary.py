@@ -1,11 +1,15 @@
 """The tables that a command prints when its run has ended."""
 
-from flows.commands.output import print_table
+from flows.commands.output import print_table, printable
 
 
 def print_summary(workspace: str, run_id: str, *tables: str, verdict: bool = False) -> None:
-    """`tables` names queries in `storage/sql`, without their `summary_` prefix, or `languages`."""
+    """`tables` names queries in `storage/sql`, without their `summary_` prefix, or `languages`.
+
+    The run's notes and its recommendation come last.
+    """
     from storage.report.languages import TITLE, language_rows
+    from storage.report.recommendation import recommendation
     from storage.warehouse import SUMMARIES, run_results
     from storage.workspace import Workspace
 
@@ -19,3 +23,5 @@ def print_summary(workspace: str, run_id: str, *tables: str, verdict: bool = Fal
             from storage.report.verdict import verdict as compare_with_baselines
 
             print(*compare_with_baselines(results), sep="\n")
+        if closing := [*(note["text"] for note in results.notes), *recommendation(results)]:
+            print("", *map(printable, closing), sep="\n")

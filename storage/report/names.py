@@ -1,4 +1,4 @@
-"""The names that the report and the printed verdict give to scorers and partitions."""
+"""The names that the report and the printed verdict give to systems, scorers and partitions."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,6 +6,21 @@ from typing import Any
 from router_core.evaluation.scorers import SCORERS
 
 Row = dict[str, Any]
+
+RIVALS = {
+    "base": "the base model",
+    "previous": "the previous bundle",
+    "single_adapter": "one adapter on all blocks",
+    "multi_task_equal_compute": "one adapter at equal compute",
+    "multi_task": "one adapter at one expert's compute",
+    "by_source": "one adapter per source",
+    "majority": "the most common answer",
+    "best_single": "the best single adapter",
+    "nearest_centroid": "nearest-centroid routing",
+    "oracle": "the oracle",
+}
+# The systems that can stand for "one adapter", the fairest first.
+ONE_ADAPTER = ("single_adapter", "multi_task_equal_compute", "multi_task", "best_single")
 
 
 def measure_title(scorer: str) -> str:

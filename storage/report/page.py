@@ -15,6 +15,7 @@ from storage.report.curves import funnel_curves
 from storage.report.findings import general_findings
 from storage.report.flow import source_flow
 from storage.report.parts import Figure, Table
+from storage.report.recommendation import recommendation
 from storage.report.sample_map import sample_map
 from storage.report.sensitivity import choices, sensitivity
 from storage.report.sources import data_tables
@@ -41,6 +42,8 @@ def render_report(results: RunResults, workspace: Workspace) -> bytes:
     templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     page = templates.get_template("page.html").render(
         run=run,
+        notes=[note["text"] for note in results.notes],
+        recommendation=recommendation(results),
         findings=list(general_findings(results, runs)),
         verdict=list(verdict(results)),
         parts=parts,

@@ -1,32 +1,17 @@
 """Whether routing was worth it, in plain words."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from statistics import fmean
-from typing import Any
 
-from router_core.evaluation.bootstrap import MIN_UNITS, Estimate, bootstrap_mean
-from router_core.evaluation.scorers import graded_scorers
-from storage.report.names import measure_title, partition_name
+from router_core.evaluation.bootstrap import MIN_UNITS, Estimate
+from storage.report.comparison import Answers, Comparison, answers_by_system, best_routed, compare
+from storage.report.names import RIVALS, Row, measure_title, partition_name
 from storage.warehouse import RunResults
-
-_RIVALS = {
-    "base": "the base model",
-    "single_adapter": "one adapter on all blocks",
-    "multi_task_equal_compute": "one adapter at equal compute",
-    "multi_task": "one adapter at one expert's compute",
-    "by_source": "one adapter per source",
-    "majority": "the most common answer",
-    "best_single": "the best single adapter",
-    "nearest_centroid": "nearest-centroid routing",
-    "oracle": "the oracle",
-}
 
 
 def verdict(results: RunResults) -> Iterator[str]:
     """One comparison per baseline and scorer. Among several routed systems, each regime's best is used."""
     seed = results.rows("report_runs")[0]["seed"]
-    systems = results.rows("best_routed", graded_scorers())
+    systems = best_routed(results)
     for best in systems:
         if best["among"] > 1:
             yield (
@@ -34,44 +19,40 @@ def verdict(results: RunResults) -> Iterator[str]:
                 f"{partition_name(best)} with K = {best['k']}. "
                 "It was picked on the test questions, so its score is optimistic."
             )
+        answers = answers_by_system(results, best)
         subject = "Routing" if len(systems) == 1 else f"Routing ({best['regime']})"
-        pairs = defaultdict(list)
-        for row in results.rows("paired_answers", best["partition_id"], best["regime"], best["layer"]):
-            if row["system"] in _RIVALS:
-                same = row["regime"] in (None, best["regime"]) or row["system"] == "single_adapter"
-                other_blocks = "" if same else f" ({row['regime']})"
-                pairs[row["scorer"], _RIVALS[row["system"]] + other_blocks].append(row)
-        for (scorer, rival), rows in pairs.items():
-            yield _sentence(subject, rival, measure_title(scorer), rows, seed)
-            if rival == _RIVALS["oracle"] and (single := pairs.get((scorer, _RIVALS["best_single"]))):
-                yield from _gap_closed(single, rows)
-    yield from _shipped(results)
+        subject = "The new bundle" if "previous" in answers else subject
+        for scorer in sorted({row["scorer"] for row in answers["routed"].values()}):
+            routed = {name: row for name, row in answers["routed"].items() if row["scorer"] == scorer}
+            found = {rival: compare(routed, answers[rival], seed) for rival in answers if rival in RIVALS}
+            for rival, pair in found.items():
+                if pair:
+                    name, measure = _rival_name(rival, answers[rival], best), measure_title(scorer)
+                    yield f"{subject} {outcome(pair.gain, pair.units)} {name}: {pair.figures(measure)}."
+                if pair and rival == "oracle" and (single := found.get("best_single")):
+                    yield from _gap_closed(single, pair)
+    if choice := ship_choice(results):
+        content = "the experts" if choice["value"] == "experts" else "one adapter"
+        yield f"The bundle has {content}, because {choice['reason']}."
 
 
-def _shipped(results: RunResults) -> Iterator[str]:
+def ship_choice(results: RunResults) -> Row | None:
     """What `train` put into the bundle, if it had the choice."""
-    for row in results.rows("summary_choices"):
-        if row["setting"] == "ship" and row["chosen"]:
-            content = "the experts" if row["value"] == "experts" else "one adapter"
-            yield f"The bundle has {content}, because {row['reason']}."
+    choices = results.rows("summary_choices")
+    return next((row for row in choices if row["setting"] == "ship" and row["chosen"]), None)
 
 
-def _gap_closed(single: list[dict[str, Any]], oracle: list[dict[str, Any]]) -> Iterator[str]:
-    floor, ceiling = (fmean(row["rival"] for row in rows) for rows in (single, oracle))
-    if ceiling > floor:
-        share = (fmean(row["routed"] for row in single) - floor) / (ceiling - floor)
+def _rival_name(rival: str, answers: Answers, routed: Row) -> str:
+    """With its regime, if it adapts other blocks than the routed system does."""
+    regime = next(iter(answers.values()))["regime"]
+    same = regime in (None, routed["regime"]) or rival in ("single_adapter", "previous")
+    return RIVALS[rival] + ("" if same else f" ({regime})")
+
+
+def _gap_closed(single: Comparison, oracle: Comparison) -> Iterator[str]:
+    if oracle.theirs > single.theirs:
+        share = (single.ours - single.theirs) / (oracle.theirs - single.theirs)
         yield f"It closes {share:.0%} of the gap between the best single adapter and the oracle."
-
-
-def _sentence(subject: str, name: str, measure: str, rows: list[dict[str, Any]], seed: int) -> str:
-    units = [row["unit"] for row in rows]
-    gain = bootstrap_mean([row["routed"] - row["rival"] for row in rows], units, seed)
-    routed, rival = (fmean(row[side] for row in rows) for side in ("routed", "rival"))
-    return (
-        f"{subject} {outcome(gain, len(set(units)))} {name}: {measure} {routed:.3f} "
-        f"against {rival:.3f}, a difference of {gain.score:+.3f} (95% paired interval "
-        f"{gain.ci_low:+.3f} to {gain.ci_high:+.3f}, {gain.n} test questions)."
-    )
 
 
 def outcome(gain: Estimate, units: int) -> str:

@@ -1,0 +1,55 @@
+"""Two systems' scores on the same test questions."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+from router_core.evaluation.bootstrap import Estimate, bootstrap_mean
+from router_core.evaluation.scorers import graded_scorers
+from storage.report.names import Row
+from storage.warehouse import RunResults
+
+Answers = dict[str, Row]  # by sample id
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: float
+    theirs: float
+    gain: Estimate
+    units: int
+
+    def figures(self, measure: str) -> str:
+        gain = self.gain
+        return (
+            f"{measure} {self.ours:.3f} against {self.theirs:.3f}, a difference of {gain.score:+.3f} "
+            f"(95% paired interval {gain.ci_low:+.3f} to {gain.ci_high:+.3f}, {gain.n} test questions)"
+        )
+
+
+def best_routed(results: RunResults) -> list[Row]:
+    """Each regime's best routed system."""
+    return results.rows("best_routed", graded_scorers())
+
+
+def answers_by_system(results: RunResults, routed: Row) -> dict[str, Answers]:
+    """The answers of one of `best_routed`, as `routed`, and those of its baselines."""
+    systems: dict[str, Answers] = defaultdict(dict)
+    for row in results.rows("compared_answers", routed["partition_id"], routed["regime"], routed["layer"]):
+        systems[row["system"]][row["sample_id"]] = row
+    return dict(systems)
+
+
+def scored(answers: Answers) -> Answers:
+    """Without those that the judge gave no verdict on."""
+    return {name: row for name, row in answers.items() if row["score"] is not None}
+
+
+def compare(ours: Answers, theirs: Answers, seed: int) -> Comparison | None:
+    """None if no question has a score on both sides."""
+    if not (both := sorted(scored(ours).keys() & scored(theirs).keys())):
+        return None
+    a, b = ([side[name]["score"] for name in both] for side in (ours, theirs))
+    units = [ours[name]["unit"] for name in both]
+    gain = bootstrap_mean([x - y for x, y in zip(a, b, strict=True)], units, seed)
+    return Comparison(fmean(a), fmean(b), gain, len(set(units)))

@@ -1,0 +1,186 @@
+"""What to do with the bundle that `train` wrote. docs/report.md lists the rules."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+from router_core.evaluation.bootstrap import MIN_UNITS
+from router_core.evaluation.judge import JUDGE
+from router_core.evaluation.scorers import SCORERS, graded_scorers
+from storage.report.comparison import Comparison, answers_by_system, best_routed, compare, scored
+from storage.report.names import ONE_ADAPTER, RIVALS, Row, measure_title
+from storage.report.verdict import outcome, ship_choice
+from storage.warehouse import RunResults
+
+_NEAR_ZERO = 0.05
+_FEW_PASSES, _MANY_PASSES = 4, 10
+_FLOORS = ("base", "majority")  # a bundle is of no use unless it beats these
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """How the system in the bundle did on the test rows."""
+
+    scorers: set[str]
+    score: float
+    questions: int
+    units: int
+    against: dict[str, Comparison]
+
+    @classmethod
+    def of(cls, results: RunResults, system: str, seed: int) -> Self:
+        routed = best_routed(results)
+        answers = answers_by_system(results, routed[0]) if routed else {}
+        own = scored(answers.pop(system, {}))
+        scorers = {row["scorer"] for row in own.values()}
+        if "majority" not in answers and scorers <= {*SCORERS, JUDGE}:
+            # These scorers give the gold answer 1, and no answer less than 0.
+            answers["majority"] = {row["sample_id"]: row for row in results.rows("blind_guesses")}
+        against = {name: pair for name, theirs in answers.items() if (pair := compare(own, theirs, seed))}
+        score = fmean([row["score"] for row in own.values()] or [0.0])
+        return cls(scorers, score, len(own), len({row["unit"] for row in own.values()}), against)
+
+    @property
+    def measure(self) -> str:
+        return measure_title(*self.scorers) if len(self.scorers) == 1 else "mean score"
+
+    @property
+    def is_near_zero(self) -> bool:
+        return self.questions > 0 and 0 <= self.score < _NEAR_ZERO
+
+    @property
+    def is_mostly_wrong(self) -> bool:
+        return self.scorers <= {*SCORERS, JUDGE} - {*graded_scorers()} and self.score < 0.5
+
+    def summary(self) -> str:
+        remark = ", which is about 0" if self.is_near_zero else ""
+        return f"The bundle's {self.measure} on {self.questions} test questions is {self.score:.3f}{remark}."
+
+    def versus(self, *rivals: str) -> list[str]:
+        names = RIVALS | {"routed": "the experts"}
+        return [
+            f"The bundle {outcome(pair.gain, pair.units)} {names[rival]}: {pair.figures(self.measure)}."
+            for rival in rivals
+            if (pair := self.against.get(rival))
+        ]
+
+
+def recommendation(results: RunResults) -> list[str]:
+    """Plain sentences: the advice, its reasons, and what to run next. Empty unless `train` has finished."""
+    run, kinds = results.rows("report_runs")[0], {note["kind"] for note in results.notes}
+    if not run["bundle"]:
+        return []
+    serve = f"funnel-router serve {shlex.quote(run['bundle'])}"
+    afresh = "Next, run the same command again without --from."
+    if "refused" in kinds:
+        return [
+            "Recommendation: keep the previous bundle.",
+            "The new one was refused, for the reason above, and has not replaced it.",
+            afresh if "fresh_start" in kinds else f"Next, leave its server running, or start one: {serve}",
+        ]
+    if run["state"] != "completed" or not (results.written or kinds & {"retrained", "fresh_start"}):
+        return []
+    if "fresh_start" in kinds:
+        return [
+            "Recommendation: train a new bundle without --from.",
+            "The previous bundle no longer fits the data, for the reason above.",
+            afresh,
+        ]
+
+    choice = ship_choice(results)
+    system = "single_adapter" if choice and choice["value"] != "experts" else "routed"
+    found = _Evidence.of(results, system, run["seed"])
+    if "retrained" in kinds:
+        return _after_retraining(found, serve, afresh)
+    (training,) = results.rows("training_length")
+    return _improve(found, training, run["files"]) or _ship(found, system, choice, serve)
+
+
+def _after_retraining(found: _Evidence, serve: str, afresh: str) -> list[str]:
+    if found.is_near_zero:
+        return ["Recommendation: train a new bundle without --from.", found.summary(), afresh]
+    return [
+        "Recommendation: reload the server with the retrained bundle.",
+        *(found.versus("previous") or [found.summary() if found.questions else "No test row has a score."]),
+        "Next, send SIGHUP to the server of this bundle, with its process id for PID: kill -HUP PID",
+        f"If none is running, start one: {serve}",
+    ]
+
+
+def _ship(found: _Evidence, system: str, choice: Row | None, serve: str) -> list[str]:
+    sentences = [f"Recommendation: ship {'the experts' if system == 'routed' else 'one adapter'}."]
+    sentences += found.versus("base") or [found.summary(), "The base model was not scored."]
+    if choice:
+        content = "the experts" if system == "routed" else "one adapter"
+        sentences += [f"It holds {content}, because {choice['reason']}."]
+    rivals = [name for name in (*ONE_ADAPTER, "routed") if name in found.against][:1]
+    sentences += found.versus(*rivals)
+    if not choice and not rivals:
+        sentences += ["One adapter was not trained, so this run does not show that routing pays."]
+    elif not choice and found.against[rivals[0]].gain.ci_high < 0:
+        sentences += [
+            "To let train choose between the two, keep experts.ship at best and single_adapter among "
+            "experts.baselines."
+        ]
+    return [*sentences, f"Next, run: {serve}"]
+
+
+def _improve(found: _Evidence, training: Row, files: list[str]) -> list[str]:
+    """Empty if the bundle is good enough."""
+    more_data = f"Next, add rows to {shlex.join(files) or 'the data'}, and run the same command again."
+    if found.units < MIN_UNITS:
+        return [
+            "Recommendation: get more data.",
+            f"The test split has {found.units} independent questions with a score, and it takes at least "
+            f"{MIN_UNITS} to tell whether the bundle works. About a tenth of the rows become test rows.",
+            *([found.summary()] if found.questions else []),
+            more_data,
+        ]
+    unbeaten = [name for name in _FLOORS if name in found.against and found.against[name].gain.ci_low <= 0]
+    needs_steps, why = _what_limits(training)
+    if found.is_near_zero or unbeaten:
+        reasons = [found.summary()] if found.is_near_zero else found.versus(*unbeaten)
+    elif found.is_mostly_wrong and needs_steps:
+        reasons = [f"{found.summary()} So most of its answers are wrong.", *found.versus("base")]
+    else:
+        return []
+    if not needs_steps:
+        return ["Recommendation: get more data.", *reasons, why, more_data]
+    return [
+        "Recommendation: train for more steps.",
+        *reasons,
+        why,
+        f"Next, run the same command again with this at its end: --set {_more_steps(training)}",
+    ]
+
+
+def _passes(training: Row) -> float:
+    return (training["taken"] or 0) * training["batch_size"] / max(training["examples"], 1)
+
+
+def _what_limits(training: Row) -> tuple[bool, str]:
+    """Whether more steps are likelier to help than more rows, and why."""
+    passes, checked, at_end = _passes(training), training["checked"], training["best_at_end"]
+    length = f"Training made {passes:.2f} passes over its {training['examples']:,} examples"
+    if passes < 1:
+        return True, f"{length}, so it never saw some of them."
+    if passes >= _MANY_PASSES:
+        return False, f"{length}, so more steps are unlikely to help."
+    if not checked:
+        return passes < _FEW_PASSES, f"{length}."
+    if 2 * at_end > checked:
+        return (
+            True,
+            f"{length}, and {at_end} of {checked} adapters still improved on validation rows at the end.",
+        )
+    stopped = checked - at_end
+    return False, f"{length}, and {stopped} of {checked} adapters had stopped improving on validation rows."
+
+
+def _more_steps(training: Row) -> str:
+    """At least twice as many, and enough for three passes. A config can set only one of the two keys."""
+    key = "total_steps" if training["total_steps"] else "steps"
+    factor = max(2.0, 3 / (_passes(training) or 3))
+    return f"experts.{key}={math.ceil(training[key] * factor)}"
