@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, save
 
+from router_core.bundle.deriving import derive_bundle
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import GATES, HEAD, REFERENCE
-from router_core.bundle.writing import ExpertFolder, write_bundle
+from router_core.bundle.writing import ExpertFolder
 from router_core.data.sample import Split
 from router_core.errors import InputError
 from router_core.partition.config import RoutingConfig
@@ -41,7 +42,7 @@ def read_reference(bundle: Bundle) -> Reference:
 
 
 def free_id(bundle: Bundle) -> str:
-    taken = {*bundle.names, *bundle.names.values()}
+    taken = bundle.manifest.labels
     return next(f"c{number}" for number in count(len(bundle.manifest.experts)) if f"c{number}" not in taken)
 
 
@@ -68,18 +69,17 @@ def extend_bundle(
             {name: tensor[reached] for name, tensor in vars(new).items()},
         ],
     }
-    bundle.check()
-    before = bundle.manifest
-    files: dict[str, Path | bytes] = {name: bundle.folder / name for name in before.file_names()}
-    for name, own in parts.items():
-        files[name] = save({key: torch.cat([part[key] for part in own]) for key in own[0]})
+    files = {
+        name: save({key: torch.cat([part[key] for part in own]) for key in own[0]})
+        for name, own in parts.items()
+    }
     extended = routing.model_copy(update={"added": [*routing.added, expert.id]})
-    manifest = write_bundle(
-        out, before.base, before.prompting, extended, files, [expert], before.experts, before.trunk
-    )
+    wanted = bundle.manifest.model_copy(update={"routing": extended})
+    manifest = derive_bundle(bundle, out, [expert], files, manifest=wanted)
 
     experts[FALLBACK] = routing.fallback
-    left = Counter(bundle.names[experts[route]] for route in old.route[moved & old.rows("test")].tolist())
+    routes, names = old.route[moved & old.rows("test")].tolist(), bundle.names
+    left = Counter(names.get(experts[route], names[routing.fallback]) for route in routes)
     return Addition(
         manifest.experts[-1].name,
         int(new.rows("test").sum()),

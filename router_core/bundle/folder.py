@@ -68,7 +68,7 @@ class Bundle:
         if routing.layer is None:
             return False
         if self.manifest.trunk:
-            return all(map(self.continues_prefill, routing.clusters))
+            return all(map(self.continues_prefill, {*routing.clusters} - {*routing.dropped}))
         return all(min(expert.layers) > routing.layer for expert in self.manifest.experts)
 
     def continues_prefill(self, expert_id: str) -> bool:

@@ -15,11 +15,11 @@ from router_core.experts.files import ADAPTER_FILES
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
 from router_core.settings import Settings
 
-FORMAT_VERSION = 3  # the highest that this release reads
+FORMAT_VERSION = 4  # the highest that this release reads
 MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
 PROJECTION, NGRAMS = "encoder.safetensors", "ngrams.safetensors"
-LEDGER = "ledger.json"
+LEDGER, PROFILE = "ledger.json", "profile.json"
 AUTO, BASE = "auto", "base"
 
 
@@ -50,7 +50,7 @@ class Routing(Settings):
     encoder: PinnedModel | None
     head: Literal["neighbors"]
     clusters: list[str] = Field(min_length=1)
-    """The id of each cluster's expert."""
+    """The id of each cluster's expert. Merged clusters have the same id, and an id may be `dropped`."""
     fallback: str
     """An expert's id, or `base`."""
     added: list[str] = Field(default_factory=list)
@@ -59,6 +59,8 @@ class Routing(Settings):
     """The most turns of the user that a route depends on."""
     trained_on_chats: bool = False
     """Whether the head was fitted on conversations, and not only on single questions."""
+    dropped: list[str] = Field(default_factory=list)
+    """The ids, names and aliases of the experts that were dropped. They all lead to the fallback."""
 
 
 class Expert(Settings):
@@ -67,6 +69,13 @@ class Expert(Settings):
     rank: PositiveInt
     layers: list[NonNegativeInt] = Field(min_length=1)
     examples: list[str] = Field(default_factory=list)
+    aliases: list[str] = Field(default_factory=list)
+    """Its earlier names, and the ids and names of the experts that were merged into it."""
+
+    @property
+    def labels(self) -> list[str]:
+        """Everything that it can be called."""
+        return list(dict.fromkeys([self.id, self.name, *self.aliases]))
 
 
 class Trunk(Settings):
@@ -96,16 +105,32 @@ class Manifest(Settings):
             [HEAD, weights] if weights in self.files or self.routing.representation == "funnel" else [HEAD]
         )
         names += [GATES] * bool(self.routing.added)
-        names += [name for name in (REFERENCE, NGRAMS, LEDGER) if name in self.files]
+        names += [name for name in (REFERENCE, NGRAMS, LEDGER, PROFILE) if name in self.files]
         return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
+
+    def resolve(self, label: str) -> str | None:
+        """The id of the expert that answers to this id, name or alias, or `base`. None if there is none.
+
+        A dropped expert's labels give the fallback. They are in `routing.dropped`.
+        """
+        if label in self.routing.dropped:
+            return self.routing.fallback
+        found = (expert.id for expert in self.experts if label in expert.labels)
+        return next(found, BASE if label == BASE else None)
+
+    @property
+    def labels(self) -> list[str]:
+        """Every id, name and alias that is in use or reserved."""
+        return [AUTO, BASE, *self.routing.dropped, *(label for e in self.experts for label in e.labels)]
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
-        labels = [AUTO, BASE, *(label for expert in self.experts for label in {expert.id, expert.name})]
+        labels = self.labels
         if repeated := [label for label in labels if labels.count(label) > 1]:
             raise ValueError(f"the id or name {repeated[0]!r} is reserved, or used twice")
         known = {BASE, *(expert.id for expert in self.experts)}
-        if unknown := {*self.routing.clusters, *self.routing.added, self.routing.fallback} - known:
+        routed = {*self.routing.clusters, *self.routing.added} - {*self.routing.dropped}
+        if unknown := {*routed, self.routing.fallback} - known:
             raise ValueError(f"routing names the expert {min(unknown)!r}, which experts lacks")
         if self.trunk and (unknown := {self.trunk.expert, *self.trunk.shared_by} - (known - {BASE})):
             raise ValueError(f"trunk names the expert {min(unknown)!r}, which experts lacks")

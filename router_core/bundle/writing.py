@@ -18,6 +18,7 @@ from router_core.bundle.manifest import (
     HEAD,
     MANIFEST,
     NGRAMS,
+    PROFILE,
     PROJECTION,
     Expert,
     Manifest,
@@ -27,6 +28,7 @@ from router_core.bundle.manifest import (
     Trunk,
     read_manifest,
 )
+from router_core.bundle.profile import Profiles, profile_file
 from router_core.bundle.replacing import replacing
 from router_core.bundle.trunk import with_sharers
 from router_core.data.follow_ups import DEFAULT_TURNS
@@ -36,14 +38,21 @@ from router_core.output_files import writing_to
 from router_core.partition.head import NEAREST_WEIGHT
 
 # By format version: the keys that its readers would refuse.
+_NO_ALIASES = {"__all__": {"aliases"}}
 _LATER_KEYS: dict[int, dict[str, Any]] = {
     1: {
         "base": {"quantization"},
         "trunk": True,
         "prompting": {"chat_format", "thinking"},
-        "routing": {"turns": True, "trained_on_chats": True, "encoder": {"quantization"}},
+        "routing": {"turns": True, "trained_on_chats": True, "encoder": {"quantization"}, "dropped": True},
+        "experts": _NO_ALIASES,
     },
-    2: {"base": {"quantization"}, "routing": {"encoder": {"quantization"}}},
+    2: {
+        "base": {"quantization"},
+        "routing": {"encoder": {"quantization"}, "dropped": True},
+        "experts": _NO_ALIASES,
+    },
+    3: {"routing": {"dropped"}, "experts": _NO_ALIASES},
 }
 
 
@@ -57,7 +66,7 @@ class ExpertFolder:
     examples: Sequence[str] = ()
 
     def write(self, folder: Path) -> None:
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         if isinstance(self.adapter, Path):
             for name in ADAPTER_FILES:
                 shutil.copyfile(self.adapter / name, folder / name)
@@ -98,16 +107,21 @@ def write_bundle(
     experts: Sequence[ExpertFolder],
     kept: Sequence[Expert] = (),
     trunk: Trunk | None = None,
+    profiles: Profiles | None = None,
 ) -> Manifest:
     """Write the bundle beside `out`, and then move it into place.
 
     `files` has the router's files by their name in the bundle. It also has the files of the `kept`
-    experts, which come from an earlier bundle and keep their names.
+    experts, which come from an earlier bundle and keep their names. `derive_bundle` fills both in.
     """
     check_destination(out)
     adapters = [f"experts/{expert.id}/{name}" for expert in experts for name in ADAPTER_FILES]
-    taken = {AUTO, BASE, *(e.id for e in experts), *(label for e in kept for label in (e.id, e.name))}
-    names = _names((expert.title for expert in experts), taken)
+    described = {expert.id: expert for expert in kept}
+    taken = {AUTO, BASE, *routing.dropped, *(e.id for e in experts), *(x for e in kept for x in e.labels)}
+    new = [expert for expert in experts if expert.id not in described]
+    names = dict(zip((e.id for e in new), _names((e.title for e in new), taken), strict=True))
+    if known := {i: profiles[i] for i in (*described, *names) if profiles and i in profiles}:
+        files = {**files, PROFILE: profile_file(known)}
     with writing_to(out), replacing(out) as draft:
         for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
@@ -117,20 +131,21 @@ def write_bundle(
                 shutil.copyfile(content, draft / name)
         for expert in experts:
             expert.write(draft / "experts" / expert.id)
-        described = [_describe(expert, name, draft) for expert, name in zip(experts, names, strict=True)]
+            described[expert.id] = _describe(expert, described.get(expert.id) or names[expert.id], draft)
         if trunk:
-            folders = {expert.id: draft / "experts" / expert.id for expert in (*kept, *described)}
+            folders = {expert_id: draft / "experts" / expert_id for expert_id in described}
             trunk = with_sharers(trunk, folders, routing.layer)
         own_rule = routing.trained_on_chats or (routing.turns != DEFAULT_TURNS and prompting.span == "user")
         newer = trunk or own_rule or prompting.chat_format != "plain" or _has_newer_router(draft)
-        version = 3 if base.quantization != "none" else 2 if newer else 1
+        edited = routing.dropped or any(expert.aliases for expert in kept)
+        version = 4 if edited else 3 if base.quantization != "none" else 2 if newer else 1
         manifest = Manifest(
             format_version=version,
             base=base,
             prompting=prompting,
             routing=routing,
             trunk=trunk,
-            experts=[*kept, *described],
+            experts=[*described.values()],
             files={name: file_digest(draft / name) for name in (*files, *adapters)},
         )
         text = manifest.model_dump_json(indent=2, exclude=_LATER_KEYS.get(version))
@@ -138,15 +153,12 @@ def write_bundle(
     return manifest
 
 
-def _describe(expert: ExpertFolder, name: str, bundle: Path) -> Expert:
+def _describe(expert: ExpertFolder, known_as: Expert | str, bundle: Path) -> Expert:
+    """`known_as` is a new expert's name, or the expert whose adapter this one replaces."""
     config = json.loads((bundle / "experts" / expert.id / ADAPTER_CONFIG).read_bytes())
-    return Expert(
-        id=expert.id,
-        name=name,
-        rank=config["r"],
-        layers=config["layers_to_transform"],
-        examples=[*expert.examples],
-    )
+    values = {"name": known_as} if isinstance(known_as, str) else known_as.model_dump()
+    values |= {"id": expert.id, "rank": config["r"], "layers": config["layers_to_transform"]}
+    return Expert.parse(values | ({"examples": [*expert.examples]} if expert.examples else {}))
 
 
 def _names(titles: Iterable[str], taken: set[str]) -> list[str]:

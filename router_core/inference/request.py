@@ -102,10 +102,9 @@ async def in_thread(thread: Executor, work: Callable[..., T], *arguments: object
 
 
 def forced_route(bundle: Bundle, expert: str) -> Route | None:
-    """The route to an expert given by name or id; None for `auto`."""
+    """The route to an expert given by id, name or alias; None for `auto`."""
     if expert == AUTO:
         return None
-    for expert_id, name in bundle.names.items():
-        if expert in (expert_id, name):
-            return Route(name, expert_id, 1.0, fallback=False)
+    if expert_id := bundle.manifest.resolve(expert):
+        return Route(bundle.names[expert_id], expert_id, 1.0, expert in bundle.manifest.routing.dropped)
     raise InputError(f"There is no expert {expert!r}. {suggest(expert, [AUTO, *bundle.names.values()])}")

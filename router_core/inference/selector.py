@@ -7,6 +7,7 @@ import torch
 from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
 from torch import Tensor
+from torch.nn import functional as F
 
 from router_core.backbone.attention import Received
 from router_core.backbone.prompts import UserTurn
@@ -45,7 +46,11 @@ class Selector:
         self._gates = Gates(**tensors(GATES)) if self._routing.added else None
         if self._gates and len(self._gates.biases) != len(self._routing.added):
             raise bundle.damaged(f"routing.added must name its {len(self._gates.biases)} gates")
-        self._experts = [*self._routing.clusters, *self._routing.added]
+        self._voted = list(dict.fromkeys(self._routing.clusters))
+        self._experts = [*self._voted, *self._routing.added]
+        if len(self._voted) < len(self._routing.clusters):  # merged clusters add up their votes
+            owners = torch.tensor([self._voted.index(i) for i in self._routing.clusters], device=device)
+            self.head = replace(self.head, votes=self.head.votes @ F.one_hot(owners).float())
         # A bundle that routes by the encoder has no layer, and never calls its pooler.
         pooler = find_pooler("average" if self._routing.layer is None else self._routing.representation)
         self._pooler = Pooler(pooler, tensors(pooler_file(pooler.name)) if has_weights(pooler) else None)
@@ -96,8 +101,9 @@ class Selector:
         if next(iter(shares)) and not self._routing.trained_on_chats and self._routing.layer is not None:
             decisions = replace(decisions, far=decisions.distance > _AFTER_HISTORY * self.head.threshold)
         if self._gates:
-            decisions = self._gates(decisions, self.head.whiten(leading), len(self._routing.clusters))
-        confidence = float(decisions.confidence)
-        falls_back = bool(decisions.far) or confidence + _ROUNDING < self._min_confidence
-        expert_id = self._routing.fallback if falls_back else self._experts[int(decisions.cluster)]
+            decisions = self._gates(decisions, self.head.whiten(leading), len(self._voted))
+        confidence, chosen = float(decisions.confidence), self._experts[int(decisions.cluster)]
+        unsure = bool(decisions.far) or confidence + _ROUNDING < self._min_confidence
+        falls_back = unsure or chosen in self._routing.dropped
+        expert_id = self._routing.fallback if falls_back else chosen
         return Route(self._names[expert_id], expert_id, confidence, falls_back)

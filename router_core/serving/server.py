@@ -47,7 +47,7 @@ def create_app(service: Service, options: ServerOptions, key: str | None) -> ASG
 
     @app.get("/v1/models/{name}")
     async def model(name: str) -> Response:
-        name = service.bundle.names.get(name, name)
+        name = service.bundle.names.get(service.bundle.manifest.resolve(name) or name, name)
         if name not in cards:
             return error_response(ApiError(404, "model_not_found", f"There is no expert {name!r}.", "model"))
         return JSONResponse(cards[name])

@@ -1,6 +1,6 @@
 """Assemble a bundle from a workspace's artifacts. `train`, `export`, `adopt` and `latency` all use this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from router_core.bundle.manifest import (
     Trunk,
     pooler_file,
 )
+from router_core.bundle.profile import Profiles
 from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.errors import InputError
@@ -54,8 +55,20 @@ class BundleExpert:
     adapter: Artifact | Path
     examples: Sequence[str] = ()
 
+    def folder(self) -> ExpertFolder:
+        """The form that `write_bundle` and `derive_bundle` take."""
+        source = self.adapter
+        adapter = source if isinstance(source, Path) else partial(write_whole, intact(source))
+        return ExpertFolder(self.id, self.title, adapter, self.examples)
 
-def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExpert]) -> Manifest:
+
+def assemble_bundle(
+    out: Path,
+    router: BundleRouter,
+    experts: Sequence[BundleExpert],
+    profiles: Profiles | None = None,
+    extra_files: Mapping[str, bytes] | None = None,
+) -> Manifest:
     backbone = router.backbone
     prompting = Prompting(
         template=Prompter(backbone, read_architecture(backbone)).template,
@@ -79,19 +92,19 @@ def assemble_bundle(out: Path, router: BundleRouter, experts: Sequence[BundleExp
         def folder(source: Artifact) -> Path:
             return stack.enter_context(intact(source).on_disk())
 
-        def adapter(source: Artifact | Path) -> Path | Callable[[Path], None]:
-            return source if isinstance(source, Path) else partial(write_whole, intact(source))
-
         head = folder(router.head)
-        files = {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
+        files: dict[str, Path | bytes] = {**(extra_files or {})}
+        files |= {name: head / name for name in (HEAD, REFERENCE) if (head / name).exists()}
         # A recipe lists any pooler's weights under "funnel".
         if weights := vectors and input_of(vectors, "funnel"):
             files[pooler_file(router.representation)] = folder(weights) / WEIGHTS
         for name in (PROJECTION, NGRAMS):
             if vectors and name in vectors.manifest()["files"]:
                 files[name] = folder(vectors) / name
-        folders = [ExpertFolder(e.id, e.title, adapter(e.adapter), e.examples) for e in experts]
-        return write_bundle(out, pin(backbone), prompting, routing, files, folders, trunk=router.trunk)
+        folders = [expert.folder() for expert in experts]
+        return write_bundle(
+            out, pin(backbone), prompting, routing, files, folders, trunk=router.trunk, profiles=profiles
+        )
 
 
 def intact(artifact: Artifact) -> Artifact:
