@@ -8,7 +8,9 @@ from flows.commands import options as opt
 from flows.commands.console import loading_libraries
 from flows.commands.data_options import reads_data
 from flows.commands.output import print_records
+from flows.commands.rows_file import check_rows_file, write_rows
 from router_core import read_samples
+from router_core.data.source import SourceConfig
 
 
 @reads_data
@@ -24,10 +26,19 @@ def evaluate(
     min_confidence: opt.MinConfidence = 0.0,
     route_turns: opt.RouteTurns = None,
     quantization: opt.Quantization = None,
+    rows: Annotated[
+        str | None,
+        Option(metavar="OUT.jsonl", help="Also write each row's route, answer and score to this file."),
+    ] = None,
     **reading: Any,
 ) -> None:
     """Score a bundle on every row of a file."""
     samples = read_samples(file, **reading)
+    if rows is not None:
+        data = SourceConfig.parse({"path": file, **reading}).files()
+        code = (scorer or "").rpartition(":")[0]
+        inputs = [file, *(found.location for found in data), bundle, model, code]
+        check_rows_file(rows, filter(None, inputs))
 
     with loading_libraries():
         from router_core import Router
@@ -47,4 +58,7 @@ def evaluate(
         turns=route_turns,
         quantization=quantization,
     )
-    print_records(format, bundle_scores.evaluate(router, samples, chosen, by))
+    scored = list(bundle_scores.score_rows(router, samples, chosen))
+    if rows is not None:
+        write_rows(rows, bundle_scores.row_records(scored))
+    print_records(format, bundle_scores.mean_scores(scored, by))
