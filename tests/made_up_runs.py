@@ -46,7 +46,7 @@ def made_up_run(folder, samples, tables, bundle="/models/my bundle", notes=(), w
         write_samples(out, samples)
     for number, (table, columns, rows) in enumerate(tables):
         entries.append({"stage": table, "key": str(number), **columns})
-        with Artifact(workspace, table, str(number)).draft({}) as out:
+        with Artifact(workspace, entries[-1]["stage"], str(number)).draft({}) as out:
             write_table(out, table, rows)
     record.add_artifacts(entries, [])
     for kind, text in notes:

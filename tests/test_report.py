@@ -80,7 +80,7 @@ def page_of(workspace):
 
 def test_a_run_ends_with_a_report_that_has_every_part_and_opens_with_findings(workspace):
     text, sections, figures = page_of(workspace)
-    assert (figures.keys(), sections) == (FIGURES, FIGURES | TABLES | {"findings"})
+    assert (figures.keys(), sections) == (FIGURES, FIGURES | TABLES | {"findings", "rows"})
     ((layer, purity),) = values(
         workspace,
         "SELECT layer, purity FROM partition_purity WHERE run = 'after' AND split = 'test' AND "

@@ -10,7 +10,7 @@ from storage.report.names import Row, measure_title, partition_name, several
 from storage.report.parts import DATA, Figure, Table, by_method
 from storage.warehouse import RunResults
 
-_REGIMES = {"all_layers": "adapters on all layers", "plugin": "plugin adapters", None: "no adapters"}
+_REGIMES = {"all_layers": ": adapters on all layers", "plugin": ": plugin adapters", None: ""}
 
 
 def accuracy(results: RunResults) -> Iterator[Figure | Table]:
@@ -29,22 +29,22 @@ def accuracy(results: RunResults) -> Iterator[Figure | Table]:
     ]
     overall = [row for row in scores if row["source"] == "overall" and row["n"]]
     if overall:
-        yield _intervals(overall)
+        yield _intervals(results, overall)
     for regime in sorted({row["regime"] for row in scores} - {None}) or ([None] if scores else []):
         yield _table(regime, [row for row in scores if row["regime"] in (None, regime)])
     if by_language := language_rows(results):
         caption = "Means over all sources. A mean of few questions is rough."
         yield Table("languages", TITLE, caption, by_language)
     if several(plugins := [row for row in overall if row["regime"] == "plugin"], "layer"):
-        yield _by_layer(plugins, with_k)
+        yield _by_layer(results, plugins, with_k)
 
 
-def _intervals(overall: list[Row]) -> Figure:
+def _intervals(results: RunResults, overall: list[Row]) -> Figure:
     rows = [row | {"name": " ".join(filter(None, [row["name"], row["regime"]]))} for row in overall]
     failed = max(row["failed"] for row in overall)
     base = alt.Chart().encode(
         y=alt.Y("name:N", title=None, sort=list(dict.fromkeys(row["name"] for row in rows))),
-        color=by_method("method", rows).legend(None),
+        color=by_method(results, "method", rows).legend(None),
         tooltip=_tooltip(),
     )
     chart = alt.layer(
@@ -75,31 +75,31 @@ def _table(regime: str | None, scores: list[Row]) -> Table:
         rows.setdefault(row["name"], {"system": row["name"]})[column] = cell
     caption = "Each mean with its 95% interval. A failed verdict counts neither as right nor as wrong."
     return Table(
-        f"scores-{regime or 'base'}", f"Scores by source: {_REGIMES[regime]}", caption, list(rows.values())
+        f"scores-{regime or 'base'}", f"Scores by source{_REGIMES[regime]}", caption, list(rows.values())
     )
 
 
-def _by_layer(plugins: list[Row], with_k: bool) -> Figure:
-    rows = [row | {"line": f"{row['method']} {row['k']}"} for row in plugins]
+def _by_layer(results: RunResults, plugins: list[Row], with_k: bool) -> Figure:
+    rows = [row | {"line": f"{row['method']} {row['k']}", "K": row["k"] or "any"} for row in plugins]
     base = alt.Chart().encode(
         x=alt.X("layer:O", axis={"labelAngle": 0}),
         xOffset="line:N",
-        color=by_method("method", rows),
+        color=by_method(results, "method", rows),
         detail="line:N",
         tooltip=_tooltip(),
     )
+    style = {"strokeDash": "K:N"} if with_k else {}
     chart = alt.layer(
         base.mark_rule(opacity=0.5).encode(
             y=alt.Y("ci_low:Q", title=None, scale={"zero": False}), y2="ci_high:Q"
         ),
-        base.mark_line(point=True).encode(y="score:Q"),
+        base.mark_line(point=True).encode(y="score:Q", **style),
         data=DATA,
     )
     return Figure(
         "plugin-by-layer",
         "Plugin scores by layer",
-        "The adapters sit above the layer, so a deeper one leaves fewer blocks to train."
-        + " A line is one K." * with_k,
+        "The adapters sit above the layer, so a deeper one leaves fewer blocks to train.",
         chart.properties(width=380, height=240).facet("measure:N").resolve_scale(y="independent"),
         rows,
     )

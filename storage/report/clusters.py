@@ -19,7 +19,7 @@ def ari_by_layer(results: RunResults) -> Iterator[Figure]:
     ]
     base = alt.Chart().encode(
         y=alt.Y("ari:Q", title="ARI"),
-        color=by_method("representation", rows),
+        color=by_method(results, "representation", rows),
         tooltip=["representation:N", "layer:O", alt.Tooltip("ari:Q", format=".3f")],
     )
     layers = (
@@ -34,7 +34,9 @@ def ari_by_layer(results: RunResults) -> Iterator[Figure]:
         "ari",
         "ARI by layer",
         "An ARI of 1 means that the clusters match the label, and 0 that they are unrelated to it. Measured "
-        f"on the {rows[0]['split']} split. The external encoder has no layer, so it is a dashed line.",
+        f"on the {rows[0]['split']} split."
+        + " The external encoder has no layer, so it is a dashed line."
+        * (True in layerless),
         alt.layer(*marks, data=DATA).properties(width=200, height=190).facet("panel:N", columns=4),
         rows,
     )

@@ -16,9 +16,11 @@ from storage.report.findings import general_findings
 from storage.report.flow import source_flow
 from storage.report.parts import Figure, Table
 from storage.report.recommendation import recommendation
+from storage.report.row_list import row_list
 from storage.report.sample_map import sample_map
 from storage.report.sensitivity import choices, sensitivity
 from storage.report.sources import data_tables
+from storage.report.text import visible
 from storage.report.timing import latency
 from storage.report.verdict import verdict
 from storage.warehouse import RunResults
@@ -26,18 +28,16 @@ from storage.workspace import Workspace
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 # Each yields nothing where the run has no data for it.
-_SECTIONS = (
-    *(ari_by_layer, purity, source_flow, choices, sensitivity),
-    *(accuracy, latency, funnel_curves, sample_map, data_tables),
-)
+_SECTIONS = (ari_by_layer, purity, source_flow, choices, sensitivity, accuracy, latency, funnel_curves)
 
 
-def render_report(results: RunResults, workspace: Workspace) -> bytes:
-    runs, parts = results.rows("report_runs"), _parts(results)
+def render_report(results: RunResults, workspace: Workspace, with_rows: bool = True) -> bytes:
+    """Without `with_rows`, it has neither the test rows nor the questions on the map."""
+    runs, parts = results.rows("report_runs"), _parts(results, with_rows)
     run = runs[0]
     specs = {part.name: part.spec() for part in parts if isinstance(part, Figure)}
     templates = Environment(
-        loader=PackageLoader("storage", "report"), autoescape=True, undefined=StrictUndefined
+        loader=PackageLoader("storage", "report"), autoescape=True, undefined=StrictUndefined, finalize=_shown
     )
     templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     page = templates.get_template("page.html").render(
@@ -46,11 +46,17 @@ def render_report(results: RunResults, workspace: Workspace) -> bytes:
         recommendation=recommendation(results),
         findings=list(general_findings(results, runs)),
         verdict=list(verdict(results)),
+        rows=row_list(results) if with_rows else None,
         parts=parts,
         specs=specs,
         vega=_vega(workspace) if specs else "",
     )
     return page.encode()
+
+
+def _shown(value: object) -> object:
+    """Scripts and JSON are `Markup`, a subclass, and stay as they are."""
+    return visible(value) if type(value) is str else value
 
 
 def save_report(page: bytes, workspace: Workspace) -> str:
@@ -70,8 +76,9 @@ def _location(workspace: Workspace, name: str) -> str:
     return workspace.path(name) if workspace.is_local else workspace.fs.unstrip_protocol(workspace.path(name))
 
 
-def write_figures(results: RunResults, folder: Path) -> list[Path]:
-    figures = {folder / f"{part.name}.svg": part for part in _parts(results) if isinstance(part, Figure)}
+def write_figures(results: RunResults, folder: Path, with_rows: bool = True) -> list[Path]:
+    parts = _parts(results, with_rows)
+    figures = {folder / f"{part.name}.svg": part for part in parts if isinstance(part, Figure)}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, figure in figures.items():
@@ -81,8 +88,9 @@ def write_figures(results: RunResults, folder: Path) -> list[Path]:
     return list(figures)
 
 
-def _parts(results: RunResults) -> list[Figure | Table]:
-    return [part for section in _SECTIONS for part in section(results)]
+def _parts(results: RunResults, with_rows: bool) -> list[Figure | Table]:
+    parts = [part for section in _SECTIONS for part in section(results)]
+    return [*parts, *sample_map(results, with_rows), *data_tables(results)]
 
 
 def _vega(workspace: Workspace) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import altair as alt
 
 from storage.report.names import Row
+from storage.warehouse import RunResults
 
 OTHER, NONE = "(other)", "(none)"
 DATA = alt.NamedData("rows")
@@ -26,6 +27,7 @@ _COLOURS = (
     "#2f2f6f",
     "#a4d96c",
 )
+_MORE_COLOURS = ("#666666", "#b5179e", "#006d5b", "#8b0000", "#9ecae9", "#7a7a00", "#ffbf79")
 _METHODS = ("average", "attention", "funnel", "encoder", "two_pass", "none")
 _STYLE = {
     "font": "sans-serif",
@@ -73,9 +75,10 @@ def palette(labels: Sequence[str], present: Iterable[str] = ()) -> alt.Scale:
     return alt.Scale(domain=[*labels, *greys], range=[*colours, *greys.values()])
 
 
-def by_method(field: str, rows: Iterable[Row]) -> alt.Color:
-    """A representation has the same colour in every figure."""
+def by_method(results: RunResults, field: str, rows: Iterable[Row]) -> alt.Color:
+    """A representation or a baseline has the same colour in every figure of a run."""
     present = {row[field] for row in rows}
-    order = [*_METHODS, *sorted(present - set(_METHODS))]
-    shown = {name: colour for name, colour in zip(order, cycle(_COLOURS)) if name in present}
+    order = [*_METHODS, *sorted({row["method"] for row in results.rows("report_methods")} - set(_METHODS))]
+    colours = cycle((*_COLOURS, *_MORE_COLOURS))
+    shown = {name: colour for name, colour in zip(order, colours, strict=False) if name in present}
     return alt.Color(f"{field}:N", title=None, scale=alt.Scale(domain=[*shown], range=[*shown.values()]))

@@ -12,11 +12,13 @@ from storage.warehouse import RunResults
 _LABELS = ("language", "topic", "source")
 
 
-def sample_map(results: RunResults) -> Iterator[Figure]:
+def sample_map(results: RunResults, with_questions: bool) -> Iterator[Figure]:
     if not (points := results.rows("report_points")):
         return
     names, texts = partition_names(points), results.rows("report_texts")
     numbers = {text.pop("sample_id"): number for number, text in enumerate(texts)}
+    if not with_questions:
+        texts = [{label: text[label] for label in _LABELS} for text in texts]
     for label in _LABELS:
         shown = [*commonest(Counter(text[label] or NONE for text in texts)), NONE]
         for number, text in enumerate(texts):
@@ -52,7 +54,7 @@ def sample_map(results: RunResults) -> Iterator[Figure]:
             y=alt.Y("y:Q", axis=None, scale={"zero": False}),
             color=alt.Color("label:N", title=None, scale={"scheme": "tableau20"}),
             tooltip=[
-                "question:N",
+                *(["question:N"] if with_questions else []),
                 alt.Tooltip("by_cluster:N", title="cluster"),
                 *(f"{label}:N" for label in _LABELS),
             ],

@@ -8,14 +8,11 @@ from storage.warehouse import RunResults
 
 def data_tables(results: RunResults) -> Iterator[Table]:
     if rows := results.rows("report_sources"):
-        yield Table(
-            "sources",
-            "Sources",
-            "Topics come from the data, from a model (llm), or from the sentence encoder.",
-            rows,
-        )
+        yield Table("sources", "Sources", "Each source's rows, and where their topics come from.", rows)
     if rows := results.rows("report_omissions"):
-        yield Table("omissions", "Skipped and truncated rows", "The view `omissions` lists each one.", rows)
+        yield Table(
+            "omissions", "Skipped and truncated rows", "The SQL view “omissions” lists each one.", rows
+        )
     if rows := results.rows("report_failures"):
         yield Table(
             "failures",

@@ -19,13 +19,15 @@ def latency(results: RunResults) -> Iterator[Figure]:
         )
     )
     if rows := [row for row in timings if row["stage"] == "prefill"]:
-        prefill = lines.encode(color=by_method("method", rows)).properties(width=360)
+        prefill = lines.encode(color=by_method(results, "method", rows)).properties(width=360)
+        outside = [f"“{name}”" for name in ("encoder", "two_pass") if name in {r["method"] for r in rows}]
         yield Figure(
             "prefill",
             "Time to the first token",
             f"Medians for {results.rows('report_runs')[-1]['model']} on {rows[0]['engine']}. "
-            "“none” uses a fixed adapter without routing. “encoder” and “two_pass” route before the "
-            "prefill, and the other methods route inside it.",
+            "“none” uses a fixed adapter without routing. "
+            + f"Routing comes before the prefill for {' and '.join(outside)}. " * bool(outside)
+            + "Each time is the ratio to “none” in the same round, times the median of “none”.",
             prefill.encode(y=alt.Y("median ms:Q", title="milliseconds"))
             | prefill.encode(y=alt.Y("x no routing:Q", title="ratio to no routing", scale={"zero": False})),
             rows,
@@ -35,12 +37,11 @@ def latency(results: RunResults) -> Iterator[Figure]:
             y=alt.Y(
                 "median ms:Q", title="milliseconds (log scale)", scale={"type": "log"}, axis={"tickCount": 4}
             ),
-            color=by_method("method", rows),
+            color=by_method(results, "method", rows),
         )
-        caption = (
-            "The time for pooling, and for the two ways to map a vector to a cluster: UMAP with the nearest "
-            "centroid, and the routing head that serving uses."
-        )
+        caption = "The time for pooling, and for the routing head that maps a vector to a cluster."
+        if any(row["stage"] == "umap_centroid" for row in rows):
+            caption += " The paper does that with UMAP and the nearest centroid."
         yield Figure(
             "routing-parts",
             "Time per routing step",

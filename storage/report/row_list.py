@@ -1,0 +1,91 @@
+"""The report's list of test rows, with each system's answer. `row_list.html` shows it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from router_core.data.sample import LETTERS
+from router_core.evaluation.scorers import graded_scorers
+from storage.report.comparison import answers_by_system, best_routed
+from storage.report.names import ONE_ADAPTER, RIVALS, Row, partition_name
+from storage.report.text import visible
+from storage.report.verdict import ship_choice
+from storage.warehouse import RunResults
+
+MAX_CHARACTERS = 20_000  # per text
+
+
+@dataclass(frozen=True)
+class RowList:
+    caption: str
+    data: dict[str, Any]
+
+
+def row_list(results: RunResults) -> RowList | None:
+    """None if the run has no routed answers."""
+    if not (candidates := best_routed(results)):
+        return None
+    routed = max(candidates, key=lambda system: (system["accuracy"] or 0.0, system["anything"] or 0.0))
+    answers = answers_by_system(results, routed)
+    single = next((name for name in ONE_ADAPTER if name in answers), "")
+    titles = {name: RIVALS[name] for name in ("base", "previous")} | {single: "one adapter"}
+    titles = {name: title for name, title in titles.items() if name in answers} | {"routed": "the expert"}
+
+    # Chats repeat their system prompt and their earlier turns, so each text is stored once.
+    texts: dict[str, int] = {}
+
+    def number(text: str) -> int:
+        return texts.setdefault(text, len(texts))
+
+    names, rows = results.written.get("experts") or {}, []
+    for sample in results.rows("report_test_rows"):
+        if (own := answers["routed"].get(sample["sample_id"])) is None:
+            continue
+        said = [answers[system].get(sample["sample_id"], {}) for system in titles]
+        expert = own["expert"]
+        options = (
+            f"{letter}. {text}" for letter, text in zip(LETTERS, sample["choices"] or (), strict=False)
+        )
+        rows.append(
+            {
+                "id": number(sample["id"] or sample["sample_id"]),
+                "source": number(sample["source"]),
+                "language": number(sample["language"]),
+                "expert": number(names.get(expert) or expert),
+                "history": [number(turn) for turn in _turns(sample["history"])],
+                "question": number("\n".join([sample["question"], *options])),
+                "toolTurns": [number(turn) for turn in _turns(sample["tool_turns"])],
+                "gold": number(sample["answer"]),
+                "scorer": own["scorer"],
+                "answers": [number(row.get("answer") or "") for row in said],
+                "scores": [row.get("score") for row in said],
+            }
+        )
+    partial = {row["scorer"] for row in rows if not {*row["scores"]} <= {0, 1, None}}
+    graded = sorted({row["scorer"] for row in rows} & {*partial, *graded_scorers()})
+    data = {"systems": [*titles.values()], "graded": graded, "texts": [*map(_cell, texts)], "rows": rows}
+    return RowList(" ".join(_caption(results, routed, candidates, single)), data)
+
+
+def _caption(results: RunResults, routed: Row, candidates: list[Row], single: str) -> Iterator[str]:
+    if (count := sum(system["among"] for system in candidates)) > 1:
+        yield (
+            f"Of the {count} routed systems, this is the one with the best test score: "
+            f"{partition_name(routed, with_k=True)} {routed['regime']}."
+        )
+    if single:
+        yield f"“One adapter” is the baseline {single}."
+    if (choice := ship_choice(results)) and choice["value"] != "experts":
+        yield "The bundle holds that adapter and not the experts, so the experts go by their ids."
+
+
+def _turns(stored: str | None) -> Iterator[str]:
+    for turn in json.loads(stored or "null") or ():
+        calls = json.dumps(turn["tool_calls"], ensure_ascii=False) if turn.get("tool_calls") else ""
+        yield f"{turn['role']}: {' '.join(filter(None, [turn.get('content'), calls]))}"
+
+
+def _cell(text: str) -> str:
+    cut = len(text) - MAX_CHARACTERS
+    return visible(text[:MAX_CHARACTERS]) + (f"… ({cut:,} more characters)" if cut > 0 else "")
