@@ -35,9 +35,11 @@ def routing_layer(backbone: Backbone) -> int:
     return (backbone.architecture.depth - 1) // 2
 
 
-def random_bundle(backbone: Backbone, settings: LoraSettings, voters: int, folder: Path) -> Bundle:
+def random_bundle(
+    backbone: Backbone, settings: LoraSettings, voters: int, folder: Path, seed: int = 0
+) -> Bundle:
     """`voters` is the number of training rows in the routing head."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     layer, width = routing_layer(backbone), backbone.architecture.width
     experts = [ExpertFolder(name, name, folder / name) for name in (TRUNK, *CLUSTERS)]
     with new_adapter(backbone, settings, 0) as adapter:

@@ -1,8 +1,10 @@
 """Start an engine that runs a bundle: transformers, the vLLM plugin or a stock vLLM."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,13 +16,14 @@ from router_core.bundle.identity import base_config
 from router_core.errors import InputError
 from router_core.inference.embedded import embedded_engine
 from router_core.inference.loaded import LoadedBundle
+from router_core.inference.models import Models
 from router_core.inference.request import Engine
 from router_core.urls import check_url
 from router_core.vllm.config import VllmConfig
-from router_core.vllm.plugin import plugin_engine
-from router_core.vllm.stock import stock_engine
-from router_core.vllm.upstream import upstream_engine
-from router_core.vllm.ways import Way, routes_inside
+from router_core.vllm.plugin import plugin_vllm
+from router_core.vllm.stock import leaving_room, stock_obstacle, stock_vllm
+from router_core.vllm.upstream import StockVllm, upstream_vllm
+from router_core.vllm.ways import Way, bundle_obstacle, routes_inside
 
 
 @dataclass(frozen=True)
@@ -50,58 +53,138 @@ class Service:
     max_reply_tokens: int
 
 
+ServiceMaker = Callable[[Bundle], AbstractAsyncContextManager[Service]]
+
+
 @asynccontextmanager
 async def start_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator[Service]:
-    longest = options.max_reply_tokens
+    async with start_engine(bundle, options) as make_service, make_service(bundle) as service:
+        yield service
+
+
+def start_engine(first: Bundle, options: EngineOptions) -> AbstractAsyncContextManager[ServiceMaker]:
+    """Start the base model. The first service must be made for the `first` bundle.
+
+    Later bundles can then run beside it, on the same model. One that needs a restart gives an `InputError`.
+    """
     if options.upstream is not None:
-        check_url(options.upstream, "--upstream")
-        core, key = _load(bundle, options, generates=False), os.environ.get("FUNNEL_ROUTER_UPSTREAM_API_KEY")
-        async with upstream_engine(core, options.upstream, key) as upstream:
-            yield Service(bundle, core.backbone.prompter, upstream, upstream.context, longest)
-    elif options.engine == "vllm":
-        async with _vllm_service(bundle, options) as service:
-            yield service
-    else:
-        core = _load(bundle, options, generates=True)
-        async with embedded_engine(core) as embedded:
-            yield Service(
-                bundle, core.backbone.prompter, embedded, core.backbone.architecture.context, longest
-            )
+        return _upstream(first, options, options.upstream)
+    return _own_vllm(first, options) if options.engine == "vllm" else _embedded(first, options)
+
+
+class _Loader:
+    """Loads the part of each bundle that runs in this process."""
+
+    def __init__(self, first: Bundle, options: EngineOptions, generates: bool) -> None:
+        self._first, self._options, self._generates, self._models = first, options, generates, Models()
+        self._ready = [self._load(first)]
+        self.device = self._ready[0].backbone.model.device
+
+    async def __call__(self, bundle: Bundle) -> LoadedBundle:
+        _check_base(self._first, bundle)
+        return self._ready.pop() if self._ready else await asyncio.to_thread(self._load, bundle)
+
+    def _load(self, bundle: Bundle) -> LoadedBundle:
+        options = self._options
+        return LoadedBundle(
+            bundle,
+            options.model or self._first.manifest.base.model,
+            options.device,
+            options.dtype,
+            options.min_confidence,
+            options.cache_mb,
+            self._generates,
+            options.quantization,
+            self._models,
+        )
 
 
 @asynccontextmanager
-async def _vllm_service(bundle: Bundle, options: EngineOptions) -> AsyncIterator[Service]:
-    manifest, longest, vllm = bundle.manifest, options.max_reply_tokens, options.vllm
-    way = options.vllm_routing
+async def _embedded(first: Bundle, options: EngineOptions) -> AsyncIterator[ServiceMaker]:
+    load = _Loader(first, options, generates=True)
+
+    @asynccontextmanager
+    async def service(bundle: Bundle) -> AsyncIterator[Service]:
+        core = await load(bundle)
+        async with embedded_engine(core, thread) as engine:
+            context = core.backbone.architecture.context
+            yield Service(bundle, core.backbone.prompter, engine, context, options.max_reply_tokens)
+
+    with ThreadPoolExecutor(1) as thread:
+        yield service
+
+
+@asynccontextmanager
+async def _upstream(first: Bundle, options: EngineOptions, url: str) -> AsyncIterator[ServiceMaker]:
+    check_url(url, "--upstream")
+    load = _Loader(first, options, generates=False)
+    async with upstream_vllm(url, os.environ.get("FUNNEL_ROUTER_UPSTREAM_API_KEY")) as vllm:
+        yield lambda bundle: _outside(bundle, load, vllm, options)
+
+
+@asynccontextmanager
+async def _outside(
+    bundle: Bundle, load: _Loader, vllm: StockVllm, options: EngineOptions
+) -> AsyncIterator[Service]:
+    core = await load(bundle)
+    async with vllm.engine(core) as engine:
+        yield Service(bundle, core.backbone.prompter, engine, engine.context, options.max_reply_tokens)
+
+
+@asynccontextmanager
+async def _own_vllm(first: Bundle, options: EngineOptions) -> AsyncIterator[ServiceMaker]:
+    longest, config, way = options.max_reply_tokens, options.vllm, options.vllm_routing
     if options.device != "auto":
         if way == "inside":
             raise InputError("vLLM chooses its own device. Set CUDA_VISIBLE_DEVICES instead of --device.")
         way = "outside"
     # Use the bundle's dtype for `auto`: torch in this process may not see vLLM's accelerator.
-    dtype = manifest.base.dtype if options.dtype == "auto" else options.dtype
-    backbone = base_config(manifest, options.model, "cpu", dtype)
+    dtype = first.manifest.base.dtype if options.dtype == "auto" else options.dtype
+    backbone = base_config(first.manifest, options.model, "cpu", dtype)
     architecture = read_architecture(backbone)
-    if routes_inside(way, bundle, architecture, vllm):
-        prompter = Prompter(backbone, architecture, manifest.prompting.template)
+
+    def check(later: Bundle, obstacle: str | None) -> None:
+        _check_base(first, later)
+        if options.dtype == "auto" and later.manifest.base.dtype != dtype:
+            raise _needs_restart(f"it was trained in {later.manifest.base.dtype}, and vLLM runs in {dtype}")
+        if obstacle:
+            raise _needs_restart(obstacle)
+
+    def prompter_of(bundle: Bundle) -> Prompter:
+        own = base_config(bundle.manifest, backbone.model, "cpu", dtype)
+        return Prompter(own, architecture, bundle.manifest.prompting.template)
+
+    @asynccontextmanager
+    async def inside(bundle: Bundle) -> AsyncIterator[Service]:
+        check(bundle, bundle_obstacle(bundle, architecture))
+        own = prompter if bundle is first else await asyncio.to_thread(prompter_of, bundle)
+        async with plugin.engine(bundle, own.stops) as engine:
+            yield Service(bundle, own, engine, engine.context, longest)
+
+    def outside(bundle: Bundle) -> AbstractAsyncContextManager[Service]:
+        check(bundle, None if bundle is first else stock_obstacle(first, bundle, config))
+        return _outside(bundle, load, stock, options)
+
+    if routes_inside(way, first, architecture, config):
+        prompter = Prompter(backbone, architecture, first.manifest.prompting.template)
         step = min(architecture.context, prompter.max_tokens + longest)
-        async with plugin_engine(
-            bundle, prompter, step, vllm, options.min_confidence, options.cache_mb
+        async with plugin_vllm(
+            first, prompter, step, config, options.min_confidence, options.cache_mb
         ) as plugin:
-            yield Service(bundle, prompter, plugin, plugin.context, longest)
+            yield inside
     else:
-        core = _load(bundle, options, generates=False)
-        async with stock_engine(core, backbone, vllm, options.cache_mb) as stock:
-            yield Service(bundle, core.backbone.prompter, stock, stock.context, longest)
+        load = _Loader(first, options, generates=False)  # before vLLM, so that the free memory is known
+        async with stock_vllm(first, backbone, leaving_room(config, load.device, options.cache_mb)) as stock:
+            yield outside
 
 
-def _load(bundle: Bundle, options: EngineOptions, generates: bool) -> LoadedBundle:
-    return LoadedBundle(
-        bundle,
-        options.model,
-        options.device,
-        options.dtype,
-        options.min_confidence,
-        options.cache_mb,
-        generates,
-        options.quantization,
-    )
+def _check_base(first: Bundle, later: Bundle) -> None:
+    old, new = first.manifest.base, later.manifest.base
+    if new.fingerprint != old.fingerprint:
+        raise _needs_restart(f"it has another base model ({new.model})")
+    if new.quantization != old.quantization:
+        raise _needs_restart(f"its base model has another quantization ({new.quantization})")
+
+
+def _needs_restart(reason: str) -> InputError:
+    return InputError(f"The new bundle needs a restart, because {reason}.")

@@ -22,7 +22,8 @@ class Scripted:
 
     def __init__(self, prompter, folder, key=None, **options):
         (folder / "bundle.json").touch()
-        manifest = SimpleNamespace(routing=SimpleNamespace(turns=8))
+        resolve = {"c0": "c0", "weather": "c0"}.get
+        manifest = SimpleNamespace(routing=SimpleNamespace(turns=8, dropped=[]), resolve=resolve)
         bundle = SimpleNamespace(
             folder=folder, names={"c0": "weather"}, fingerprint="fp_0", manifest=manifest
         )

@@ -101,7 +101,7 @@ def served(bundle, *arguments, key="test-key"):
             reader = threading.Thread(target=log.extend, args=[process.stderr])
             reader.start()
             with openai.OpenAI(base_url=address[1], api_key=key, max_retries=0, timeout=120) as client:
-                client.log = log
+                client.log, client.process = log, process
                 yield client
         finally:
             process.terminate()

@@ -25,11 +25,12 @@ from router_core.inference.request import Delta, GenerationRequest
 from router_core.serving.config import ServerOptions
 from router_core.serving.server import create_app
 from router_core.serving.text_stream import TextStream
-from router_core.vllm.client import VllmClient
+from router_core.vllm.adapters import adapter_copies
+from router_core.vllm.client import VllmClient, adapter_name
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.process import _while_running
 from router_core.vllm.stock import memory_share
-from router_core.vllm.upstream import UpstreamEngine
+from router_core.vllm.upstream import StockVllm, UpstreamEngine
 
 GOOD = {"model": "auto", "messages": chat("hello"), "max_tokens": 2}
 
@@ -279,20 +280,35 @@ def test_the_death_of_vllm_ends_the_server_with_its_log(tmp_path):
 
 
 def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_the_engines(
-    trained, bundle, tmp_path
+    trained, bundle, tmp_path, caplog
 ):
-    core = LoadedBundle(Bundle.open(shutil.copytree(bundle(), tmp_path / "bundle")))
+    core, loaded = LoadedBundle(Bundle.open(shutil.copytree(bundle(), tmp_path / "bundle"))), {}
 
     class Restarted(VllmClient):
+        readable = Path("/")
+
         async def models(self):
             return [{"id": core.backbone.config.model}]
 
-    with ThreadPoolExecutor(1) as thread:
-        engine = UpstreamEngine(core, Restarted("http://127.0.0.1:8001"), thread)
+        async def load_adapter(self, name, folder):
+            if not folder.is_relative_to(self.readable):
+                raise EngineError("no such adapter")
+            loaded[name] = adapter_name(name.partition("-")[0], folder)
+
+    with ThreadPoolExecutor(1) as thread, adapter_copies() as adapters:
+        vllm = StockVllm(Restarted("http://127.0.0.1:8001"), adapters, thread)
+        engine = UpstreamEngine(core, vllm, adapters.write(core.bundle))
         assert "--host 127.0.0.1 --port 8001" in engine.launch_command()
-        export(tmp_path / "bundle", str(trained), representation="average", regime="plugin")
+        vllm.client.readable = tmp_path
+        asyncio.run(engine.connect())
+        assert "vLLM cannot read" in caplog.text and len(loaded) == 3
+
+        export(tmp_path / "bundle", str(trained), representation="funnel", regime="all_layers")
         with pytest.raises(EngineError, match="replaced while in use"):
             asyncio.run(engine.connect())
+        del vllm.client.readable
+        asyncio.run(engine.connect())
+        assert list(loaded) == list(loaded.values())
         with core.backbone.blocks[0].register_forward_hook(lambda *_: 1 / 0), pytest.raises(EngineError):
             asyncio.run(
                 anext(engine.stream(GenerationRequest(core.backbone.prompter.chat([], "hello", []), 1)))

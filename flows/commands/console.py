@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 
 from tqdm import tqdm
@@ -16,7 +16,8 @@ from router_core.loggers import PACKAGES
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        with suppress(OSError):  # a server outlives its terminal, and its log's disk may be full
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 def set_up_logging() -> None:

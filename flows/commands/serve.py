@@ -1,5 +1,6 @@
 """`funnel-router serve`."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
@@ -65,6 +66,18 @@ def serve(
         Option(help="Where `--engine vllm` routes: inside vLLM's prefill, or outside it, in this process."),
     ] = "auto",
     quantization: opt.Quantization = None,
+    log_requests: Annotated[
+        str | None,
+        Option(
+            metavar="FILE", help="Append each chat and its reply to this .jsonl file, which `train` reads."
+        ),
+    ] = None,
+    on_sighup: Annotated[
+        Literal["reload", "stop"],
+        Option(
+            help="What SIGHUP does: load the bundle again without dropping a request, or stop the server."
+        ),
+    ] = "reload",
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
@@ -74,7 +87,11 @@ def serve(
     if quantization and (upstream is not None or engine == "vllm"):
         raise InputError("--quantization is for --engine transformers. Give vLLM its own --quantization.")
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
-    opened = Bundle.open(bundle).with_turns(route_turns)
+
+    def open_bundle() -> Bundle:
+        return Bundle.open(bundle).with_turns(route_turns)
+
+    opened = open_bundle()
 
     with loading_libraries():
         from router_core.engines import EngineOptions
@@ -95,7 +112,8 @@ def serve(
         vllm_routing,
         quantization,
     )
+    request_log = None if log_requests is None else Path(log_requests).expanduser()
     options = ServerOptions(
-        max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), raw_replies
+        max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), raw_replies, request_log
     )
-    run_server(opened, engine_options, options, host, port)
+    run_server(opened, engine_options, options, host, port, open_bundle if on_sighup == "reload" else None)

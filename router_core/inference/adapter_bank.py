@@ -67,6 +67,22 @@ class AdapterBank:
         """The dotted names of the linear layers that any expert adapts."""
         return list(self._stacks)
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, int, int]]:
+        """By linear layer: the adapters' ranks together, and the numbers of its inputs and outputs."""
+        return {name: (len(s.down), s.down.shape[1], s.up.shape[1]) for name, s in self._stacks.items()}
+
+    def fits_into(self, other: "AdapterBank") -> bool:
+        return (self.shapes, len(self._numbers)) == (other.shapes, len(other._numbers))
+
+    def move_into(self, other: "AdapterBank") -> None:
+        """Overwrite the other bank's tensors and use them from now on, as a CUDA graph recorded those."""
+        for name, own in self._stacks.items():
+            old = other._stacks[name]
+            self._stacks[name] = _Stack(
+                old.down.copy_(own.down), old.up.copy_(own.up), old.users.copy_(own.users), own.rows
+            )
+
     def attach(self, model: torch.nn.Module) -> list[RemovableHandle]:
         """Hook into a transformers model."""
 

@@ -23,11 +23,16 @@ from router_core.inference.step_layout import StepLayout, Stretch
 
 class Decoder:
     def __init__(
-        self, bundle: Bundle, backbone: Backbone, router: PrefillRouter | None, cache: PrefixCache
+        self,
+        bundle: Bundle,
+        backbone: Backbone,
+        bank: AdapterBank,
+        router: PrefillRouter | None,
+        cache: PrefixCache,
     ) -> None:
+        """The `bank` must be attached to the model."""
         self._backbone, self._router, self._cache, self._slabs = backbone, router, cache, Slabs()
-        self._bundle, self._bank = bundle, AdapterBank(bundle, backbone.model.device)
-        self._bank.attach(backbone.model)
+        self._bundle, self._bank = bundle, bank
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:

@@ -89,12 +89,13 @@ class EmbeddedEngine:
 
 
 @asynccontextmanager
-async def embedded_engine(core: LoadedBundle) -> AsyncIterator[EmbeddedEngine]:
-    with ThreadPoolExecutor(1) as thread:
-        engine = EmbeddedEngine(core, thread)
-        await asyncio.get_running_loop().run_in_executor(thread, lambda: core.decoder)
-        running = asyncio.create_task(engine.run())
-        try:
-            yield engine
-        finally:
-            running.cancel()
+async def embedded_engine(core: LoadedBundle, thread: ThreadPoolExecutor) -> AsyncIterator[EmbeddedEngine]:
+    """Engines that share the `thread` take turns."""
+    await asyncio.to_thread(lambda: core.decoder)
+    engine = EmbeddedEngine(core, thread)
+    running = asyncio.create_task(engine.run())
+    try:
+        yield engine
+    finally:
+        running.cancel()
+        await asyncio.to_thread(core.close)

@@ -1,6 +1,5 @@
 """A bundle loaded together with its base model. Both the Python API and the server run on this."""
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -9,7 +8,6 @@ from itertools import accumulate, pairwise
 import torch
 
 from router_core.backbone.config import Quantization
-from router_core.backbone.model import load_backbone
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.states import read_states
 from router_core.bundle.folder import Bundle
@@ -17,12 +15,13 @@ from router_core.bundle.identity import base_config, encoder_config
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.decoder import Decoder
 from router_core.inference.generation import Generation
+from router_core.inference.models import Models
 from router_core.inference.plain_decoder import PlainDecoder
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import SHORT_PROMPT, PrefixCache
 from router_core.inference.request import Delta, Route
 from router_core.inference.selector import Selector
-from router_core.pooling.encoder import encode, load_encoder
+from router_core.pooling.encoder import encode
 
 
 class LoadedBundle:
@@ -36,26 +35,29 @@ class LoadedBundle:
         cache_mb: float = 0,
         generates: bool = True,
         quantization: Quantization | None = None,
+        models: Models | None = None,
     ) -> None:
         """Unless it `generates`, the blocks above the routing layer are not loaded.
 
         Quantising shifts the states, so the router always runs as it was trained. If `quantization` differs
         from that, the router gets its own copy of the lower blocks.
+
+        Bundles with the same base model can share their `models`.
         """
         manifest, layer = bundle.manifest, bundle.manifest.routing.layer
-        self.bundle = bundle
+        self.bundle, models = bundle, models or Models()
         trained, template = base_config(manifest, model, device, dtype), manifest.prompting.template
         served = trained.parse(trained.model_dump() | {"quantization": quantization or trained.quantization})
         lower = 0 if layer is None else layer + 1
-        self.backbone = load_backbone(
+        self.backbone = models.backbone(
             served if generates else trained, template, None if generates else lower
         )
         apart = generates and served != trained and layer is not None
-        self._reader = load_backbone(trained, template, lower) if apart else self.backbone
+        self._reader = models.backbone(trained, template, lower) if apart else self.backbone
         self._in_prefill = bundle.single_prefill and self.backbone.packs and not apart
         self.selector = Selector(bundle, self.backbone.model.device, min_confidence)
         pinned = manifest.routing.encoder
-        self._encoder = load_encoder(encoder_config(pinned, device, dtype)) if pinned else None
+        self._encoder = models.encoder(encoder_config(pinned, device, dtype)) if pinned else None
         self._trunk: AdapterBank | None = None
         if bundle.trunk_id and not pinned:
             self._trunk = AdapterBank(bundle, self.backbone.model.device, bundle.trunk_id, lower)
@@ -64,14 +66,23 @@ class LoadedBundle:
         self._router: PrefillRouter | None = None
         if layer is not None and self._reader.packs:
             self._router = PrefillRouter(self._reader, self.selector, layer, self._cache)
-        self._lock = threading.RLock()  # a forward pass registers hooks on the shared model
+        self._lock, self._hooks = models.lock, ExitStack()
 
     @cached_property
     def decoder(self) -> Decoder | PlainDecoder:
         """Created on first use, because it loads the adapters and routing alone does not need them."""
+        bank = AdapterBank(self.bundle, self.backbone.model.device)
+        with self._lock:
+            for hook in bank.attach(self.backbone.model):
+                self._hooks.enter_context(hook)
         if not self.backbone.packs:
-            return PlainDecoder(self.bundle, self.backbone)
-        return Decoder(self.bundle, self.backbone, self._router, self._cache)
+            return PlainDecoder(self.backbone, bank)
+        return Decoder(self.bundle, self.backbone, bank, self._router, self._cache)
+
+    def close(self) -> None:
+        """Take the adapters off the model, which would otherwise keep them in memory."""
+        with self._lock:
+            self._hooks.close()
 
     def route(self, prompts: Sequence[Prompt]) -> list[Route]:
         """Route in a separate forward pass, with no adapter but the trunk."""

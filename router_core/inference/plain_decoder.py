@@ -8,16 +8,15 @@ from collections.abc import Sequence
 import torch
 
 from router_core.backbone.model import Backbone
-from router_core.bundle.folder import Bundle
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.generation import Generation
 from router_core.inference.request import Delta
 
 
 class PlainDecoder:
-    def __init__(self, bundle: Bundle, backbone: Backbone) -> None:
-        self._backbone, self._bank = backbone, AdapterBank(bundle, backbone.model.device)
-        self._bank.attach(backbone.model)
+    def __init__(self, backbone: Backbone, bank: AdapterBank) -> None:
+        """The `bank` must be attached to the model."""
+        self._backbone, self._bank = backbone, bank
         self._caches = True
 
     @torch.no_grad()

@@ -17,6 +17,7 @@ from router_core.engines import Service
 from router_core.inference.grammar import Grammar
 from router_core.inference.request import Delta, GenerationRequest, Logprobs, Route
 from router_core.serving.jobs import Job
+from router_core.serving.question import Json
 from router_core.serving.text_stream import TextStream
 from router_core.serving.thought import Thought
 from router_core.serving.toolbox import is_sendable
@@ -29,6 +30,11 @@ class ToolCall:
     name: str
     arguments: str
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+
+    def as_json(self) -> Json:
+        """As a chat's message has it."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from router_core.serving.replies import Choice, Reply, event
 
 
 class ChatReply(Reply):
+    id_prefix = "chatcmpl-"
+
     def whole(self) -> Json:
         choices = []
         for number, choice in enumerate(self.choices):
@@ -48,7 +50,7 @@ class ChatReply(Reply):
         return {"index": number, **fields, "logprobs": logprobs, "finish_reason": part.finish}
 
     def _body(self, kind: str, **fields: Any) -> Json:
-        return {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created, **self.origin, **fields}
+        return {"id": self.public_id, "object": kind, "created": self.created, **self.origin, **fields}
 
     def _usage(self) -> Json:
         prompt_tokens = len(self.job.prompt.ids)
@@ -67,7 +69,4 @@ def _reasoning(part: Piece | Choice) -> Json:
 
 
 def _calls(calls: Sequence[ToolCall]) -> list[Json]:
-    return [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in calls
-    ]
+    return [call.as_json() for call in calls]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from router_core.errors import InputError, suggest
 from router_core.serving.unsupported import UNSUPPORTED
@@ -17,8 +18,14 @@ class ServerOptions:
     ignored: Sequence[str] = ()
     """Unsupported options of a request that are ignored instead of refused."""
     raw_replies: bool = False
+    request_log: Path | None = None
 
     def __post_init__(self) -> None:
+        if self.request_log and self.request_log.suffix.lower() not in (".jsonl", ".ndjson"):
+            raise InputError(
+                "--log-requests takes a name that ends in .jsonl, so that `train` can read the file, "
+                f"not {self.request_log.name!r}."
+            )
         for origin in self.origins:  # a browser sends exactly this form, so no other could ever match
             if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^/\s*A-Z]+", origin):
                 raise InputError(

@@ -36,13 +36,19 @@ class Choice:
 class Reply(ABC):
     """A reply in one of OpenAI's formats. `opening`, `news`, `closing` and `failure` give its stream."""
 
+    id_prefix: str
+
     def __init__(self, body: Any, job: Job, fingerprint: str, token_bytes: Callable[[int], bytes]) -> None:
         self.job, self._token_bytes = job, token_bytes
         self.request: RequestBody = body
         self.choices = [Choice() for _ in range(job.question.choices)]
         self.id, self.created = secrets.token_hex(12), int(time.time())
-        self.origin: Json = {"system_fingerprint": fingerprint, "dropped_messages": job.prompt.dropped}
+        self.origin = origin_of(job, fingerprint)
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
+
+    @property
+    def public_id(self) -> str:
+        return self.id_prefix + self.id
 
     def routed(self, route: Route) -> None:
         self.origin |= {"model": route.expert, "route": asdict(route)}
@@ -72,6 +78,10 @@ class Reply(ABC):
 
     @abstractmethod
     def failure(self, error: ApiError) -> str: ...
+
+
+def origin_of(job: Job, fingerprint: str) -> Json:
+    return {"system_fingerprint": fingerprint, "dropped_messages": job.prompt.dropped}
 
 
 def event(data: Json, name: str | None = None) -> str:

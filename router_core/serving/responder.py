@@ -63,5 +63,7 @@ class Responder:
             self._reply.routed(route)
             reason = "forced" if job.forced else "fallback" if route.fallback else "routed"
             metrics.routes.labels(route.expert, reason).inc()
+            if not job.forced:
+                metrics.confidence.labels(route.expert).observe(route.confidence)
             metrics.tokens.labels("prompt").inc(len(job.prompt.ids))
             metrics.first_token.observe(time.perf_counter() - self._started)

@@ -14,6 +14,8 @@ _PART = {"reasoning": "reasoning_text", "message": "output_text"}
 
 
 class ResponsesReply(Reply):
+    id_prefix = "resp_"
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._numbers = count()
@@ -108,7 +110,7 @@ class ResponsesReply(Reply):
     def _body(self, status: str) -> Json:
         question = self.job.question
         return {
-            "id": f"resp_{self.id}",
+            "id": self.public_id,
             "object": "response",
             "created_at": self.created,
             "status": status,

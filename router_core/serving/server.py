@@ -6,7 +6,8 @@ import os
 import secrets
 import signal
 import socket
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import aclosing, closing, suppress
 from ipaddress import ip_address
 from typing import Any
 
@@ -19,13 +20,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import AUTO, MANIFEST
-from router_core.engines import EngineOptions, Service, start_service
+from router_core.engines import EngineOptions, Service, start_engine
 from router_core.errors import InputError
 from router_core.serving.api_errors import ApiError, error_response
 from router_core.serving.config import ServerOptions
 from router_core.serving.endpoints import Endpoints
 from router_core.serving.metrics import Metrics
+from router_core.serving.reloading import Reloader
+from router_core.serving.served import ServedBundle
 
 logger = logging.getLogger(__name__)
 
@@ -33,28 +35,31 @@ KEY_VARIABLE = "FUNNEL_ROUTER_API_KEY"
 
 
 def create_app(service: Service, options: ServerOptions, key: str | None) -> ASGIApp:
-    app, metrics = FastAPI(openapi_url=None), Metrics()
-    created = int((service.bundle.folder / MANIFEST).stat().st_mtime)
-    cards = {
-        name: {"id": name, "object": "model", "created": created, "owned_by": "funnel-router"}
-        for name in (AUTO, *service.bundle.names.values())
-    }
-    app.router.routes += Endpoints(service, metrics, options).routes()
+    """The server of one bundle, which is never reloaded."""
+    served, metrics = ServedBundle(service, options), Metrics()
+    metrics.serving(service.bundle)
+    return _app(Endpoints(lambda: served, metrics, options), options, key)
+
+
+def _app(endpoints: Endpoints, options: ServerOptions, key: str | None) -> ASGIApp:
+    app, metrics, current = FastAPI(openapi_url=None), endpoints.metrics, endpoints.current
+    app.router.routes += endpoints.routes()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": list(cards.values())}
+        return {"object": "list", "data": list(current().cards.values())}
 
     @app.get("/v1/models/{name}")
     async def model(name: str) -> Response:
-        name = service.bundle.names.get(service.bundle.manifest.resolve(name) or name, name)
+        bundle, cards = current().service.bundle, current().cards
+        name = bundle.names.get(bundle.manifest.resolve(name) or name, name)
         if name not in cards:
             return error_response(ApiError(404, "model_not_found", f"There is no expert {name!r}.", "model"))
         return JSONResponse(cards[name])
 
     @app.get("/health")
     async def health() -> Response:
-        if not await service.engine.healthy():
+        if not await current().service.engine.healthy():
             return error_response(ApiError(503, "engine_unavailable", "The engine is not responding."))
         return JSONResponse({"status": "ok"})
 
@@ -82,8 +87,18 @@ def create_app(service: Service, options: ServerOptions, key: str | None) -> ASG
     )
 
 
-def serve(bundle: Bundle, engine: EngineOptions, options: ServerOptions, host: str, port: int) -> None:
-    """Serve until SIGINT or SIGTERM. The port is bound first, so a port in use fails right away."""
+def serve(
+    bundle: Bundle,
+    engine: EngineOptions,
+    options: ServerOptions,
+    host: str,
+    port: int,
+    reopen: Callable[[], Bundle] | None = None,
+) -> None:
+    """Serve until SIGINT or SIGTERM. The port is bound first, so a port in use fails right away.
+
+    SIGHUP switches to the bundle that `reopen` gives. Without `reopen`, it stops the server too.
+    """
     key = os.environ.get(KEY_VARIABLE)
     try:
         listener = socket.create_server(
@@ -99,13 +114,23 @@ def serve(bundle: Bundle, engine: EngineOptions, options: ServerOptions, host: s
         logger.warning("Anyone who can reach %s can use this server. Set %s.", address, KEY_VARIABLE)
 
     async def run() -> None:
-        async with start_service(bundle, engine) as service:
-            app = create_app(service, options, key)
-            config = uvicorn.Config(
-                app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=30
-            )
-            logger.info("Serving at http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
-            await uvicorn.Server(config).serve([listener])
+        metrics, hung_up = Metrics(), asyncio.Event()
+        if reopen:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
+        with closing(Endpoints(lambda: bundles.current, metrics, options)) as endpoints:
+            async with (
+                start_engine(bundle, engine) as make_service,
+                aclosing(Reloader(make_service, options, metrics)) as bundles,
+            ):
+                await bundles.start(bundle)
+                if reopen:
+                    bundles.reload_when(hung_up, reopen)
+                app = _app(endpoints, options, key)
+                config = uvicorn.Config(
+                    app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=30
+                )
+                logger.info("Serving at http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
+                await uvicorn.Server(config).serve([listener])
 
     # uvicorn re-raises a signal after it has stopped. The default handler would then exit without cleaning
     # up, and leave vLLM running.

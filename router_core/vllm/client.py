@@ -38,10 +38,14 @@ def adapter_name(expert_id: str, folder: Path) -> str:
     return f"{expert_id}-{adapter_digest(folder)[:16]}"
 
 
+def allowed_rank(rank: int) -> int:
+    """Round it up to one that vLLM accepts as its maximum."""
+    return next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)
+
+
 def lora_flags(rank: int, adapters: int) -> list[str]:
-    """The flags that let vLLM batch this many adapters. The rank is rounded up to one that vLLM accepts."""
-    allowed = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)
-    return ["--enable-lora", "--max-lora-rank", str(allowed), "--max-loras", str(adapters)]
+    """The flags that let vLLM batch this many adapters."""
+    return ["--enable-lora", "--max-lora-rank", str(allowed_rank(rank)), "--max-loras", str(adapters)]
 
 
 class VllmClient(httpx.AsyncClient):
@@ -71,6 +75,14 @@ class VllmClient(httpx.AsyncClient):
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self._call("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call("POST", "/v1/unload_lora_adapter", json={"lora_name": name}, timeout=5)
+
+    async def call_worker(self, method: str, argument: str) -> Any:
+        """The method runs between two steps. vLLM must have been started with VLLM_SERVER_DEV_MODE."""
+        response = await self._call("POST", "/collective_rpc", json={"method": method, "args": [argument]})
+        return response.json()["results"][0]
 
     async def complete(
         self, model: str | None, job: GenerationRequest, stops: list[int], **fields: Any

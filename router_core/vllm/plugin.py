@@ -8,7 +8,7 @@ import secrets
 import shutil
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from router_core.backbone.prompts import Prompt, Prompter
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import MANIFEST
-from router_core.errors import EngineError
+from router_core.errors import EngineError, InputError
 from router_core.inference.request import Delta, GenerationRequest, Route
 from router_core.pooling.ngrams import text_ends
 from router_core.vllm.client import SERVING_FLAGS, News, VllmClient
@@ -29,17 +29,15 @@ class PluginEngine(asyncio.DatagramProtocol):
     """vLLM's reply has no field for a route, so the worker sends it here, with the request's ticket (id).
 
     vLLM's prefix cache is split by a `cache_salt`. A request that runs with one expert throughout has that
-    expert's id as its salt. One that changes its adapter on the way has a salt of its own.
+    expert's id and its bundle's key as its salt. One that changes its adapter on the way has its own salt.
     """
 
-    def __init__(
-        self, bundle: Bundle, client: VllmClient, stops: list[int], context: int, max_long: int, caches: bool
-    ) -> None:
-        """vLLM reads `max_long` long prompts at once. More would fill its steps, and admit no other."""
-        self._long_prefills = asyncio.Semaphore(max_long)
-        self._bundle, self._client, self._stops, self.context = bundle, client, stops, context
+    def __init__(self, bundle: Bundle, key: str, stops: list[int], vllm: "PluginVllm") -> None:
+        """The worker knows the bundle by its `key`."""
+        self._bundle, self._key, self._stops = bundle, key, stops
+        self._client, self._long_prefills, self.context = vllm.client, vllm.long_prefills, vllm.context
         self._waiting: dict[str, asyncio.Future[tuple[Route | None, bool]]] = {}
-        self._guesses, self._caches = Guesses(), caches
+        self._guesses, self._caches = Guesses(), vllm.caches
 
     def datagram_received(self, data: bytes, address: Any) -> None:
         report = json.loads(data)
@@ -104,21 +102,68 @@ class PluginEngine(asyncio.DatagramProtocol):
     def _complete(
         self, job: GenerationRequest, salt: str, extra: dict[str, str]
     ) -> AsyncGenerator[News, None]:
+        salt, extra = f"{self._key}-{salt}", extra | {"bundle": self._key}
         return self._client.complete(None, job, self._stops, cache_salt=salt, vllm_xargs=extra)
 
     async def healthy(self) -> bool:
         return await self._client.healthy()
 
 
+class PluginVllm:
+    """A vLLM with the plugin, in which bundles with the same base model can run at the same time."""
+
+    def __init__(
+        self, client: VllmClient, first: dict[str, Any], context: int, max_long: int, caches: bool
+    ) -> None:
+        """vLLM reads `max_long` long prompts at once. More would fill its steps, and admit no other."""
+        self.client, self.context, self.caches = client, context, caches
+        self.long_prefills = asyncio.Semaphore(max_long)
+        self._first, self._started = first, False
+
+    @asynccontextmanager
+    async def engine(self, bundle: Bundle, stops: list[int]) -> AsyncIterator[PluginEngine]:
+        """The first call must be for the bundle that vLLM was started with."""
+        later, self._started, given = self._started, True, self._first
+        if later:
+            given = given | _hand_over(bundle, Path(given["folder"]).parent)
+        async with AsyncExitStack() as cleanup:
+            cleanup.callback(shutil.rmtree, given["folder"])
+            transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
+                lambda: PluginEngine(bundle, given["key"], stops, self),
+                local_addr=given["reports"],
+                family=socket.AF_UNIX,
+            )
+            cleanup.enter_context(closing(transport))
+            if later and (fault := await self.client.call_worker("load_bundle", json.dumps(given))):
+                raise InputError(fault)
+            try:
+                yield engine
+            finally:
+                with suppress(EngineError):  # vLLM has stopped
+                    await self.client.call_worker("unload_bundle", given["key"])
+
+
+def _hand_over(bundle: Bundle, private: Path) -> dict[str, Any]:
+    """What the worker needs to load a bundle. It gets our manifest, as the folder's may have changed."""
+    (folder := private / secrets.token_hex(4)).mkdir()
+    (folder / MANIFEST).write_text(bundle.manifest.model_dump_json(), encoding="utf-8")
+    return {
+        "key": folder.name,
+        "bundle": str(bundle.folder),
+        "folder": str(folder),
+        "reports": str(folder / "r"),  # a socket's path must be short
+    }
+
+
 @asynccontextmanager
-async def plugin_engine(
+async def plugin_vllm(
     bundle: Bundle,
     prompter: Prompter,
     step_tokens: int,
     config: VllmConfig,
     min_confidence: float,
     cache_mb: float,
-) -> AsyncIterator[PluginEngine]:
+) -> AsyncIterator[PluginVllm]:
     """Start vLLM with the routing plugin. Check `routes_inside` first.
 
     vLLM reads at least `step_tokens` in one step.
@@ -128,15 +173,10 @@ async def plugin_engine(
     with TemporaryDirectory(prefix="funnel-router-") as folder:
         # Copy this package, so that vLLM's path gets none of the other packages in this environment.
         shutil.copytree(Path(__file__).parents[1], Path(folder) / "router_core")
-        (Path(folder) / MANIFEST).write_text(bundle.manifest.model_dump_json(), encoding="utf-8")
-        reports = str(Path(folder) / "routes")
-        given = {"bundle": str(bundle.folder), "manifest_in": folder, "reports": reports}
+        given = _hand_over(bundle, Path(folder)) | {"min_confidence": min_confidence, "cache_mb": cache_mb}
         flags = [
             *("--worker-cls", "router_core.vllm.worker.RoutedWorker"),
-            *(
-                "--additional-config",
-                json.dumps(given | {"min_confidence": min_confidence, "cache_mb": cache_mb}),
-            ),
+            *("--additional-config", json.dumps(given)),
             # Prefills must call the worker's hooks, which neither compiled code nor a CUDA graph would do.
             *("--compilation-config", '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}'),
             "--enable-chunked-prefill",
@@ -148,13 +188,7 @@ async def plugin_engine(
             flags += ["--long-prefill-token-threshold", str(prompter.max_tokens)]
         caches = cache_mb > 0 and not re.search("no.enable.prefix.caching", " ".join(config.arguments))
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        environment = {"PYTHONPATH": path, "VLLM_USE_V2_MODEL_RUNNER": "0"}
+        # The development mode has the route that calls the worker. Only this process can reach it.
+        environment = {"PYTHONPATH": path, "VLLM_USE_V2_MODEL_RUNNER": "0", "VLLM_SERVER_DEV_MODE": "1"}
         async with vllm_server(config, prompter.config, None, flags, environment) as client:
-            context = (await client.models())[0]["max_model_len"]
-            transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
-                lambda: PluginEngine(bundle, client, prompter.stops, context, max_long, caches),
-                local_addr=reports,
-                family=socket.AF_UNIX,
-            )
-            with closing(transport):
-                yield engine
+            yield PluginVllm(client, given, (await client.models())[0]["max_model_len"], max_long, caches)

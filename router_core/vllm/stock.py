@@ -8,27 +8,46 @@ from contextlib import asynccontextmanager
 import torch
 
 from router_core.backbone.config import ModelConfig
-from router_core.errors import InputError
-from router_core.inference.loaded import LoadedBundle
+from router_core.bundle.folder import Bundle
+from router_core.errors import EngineError, InputError
+from router_core.vllm.adapters import adapter_copies
+from router_core.vllm.client import allowed_rank
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.process import vllm_server
-from router_core.vllm.upstream import UpstreamEngine, bundle_flags
+from router_core.vllm.upstream import StockVllm, UpstreamEngine, bundle_flags, highest_rank
 
 _WORKING_BYTES = 2 * 2**30  # for the router's activations, and the CUDA context of vLLM's own process
 _VLLM_SHARE = 0.9
+# With several API servers, vLLM refuses to start if adapters may be loaded later.
+_SEVERAL_SERVERS = re.compile(r"-(dp|dpl|asc)\b|--(data.parallel|api.server.count)")
+
+
+class _OwnVllm(StockVllm):
+    def _refusal(self, engine: UpstreamEngine, error: EngineError) -> Exception:
+        return error
 
 
 @asynccontextmanager
-async def stock_engine(
-    core: LoadedBundle, model: ModelConfig, config: VllmConfig, cache_mb: float
-) -> AsyncIterator[UpstreamEngine]:
-    """The router is loaded first, so that the free memory is known."""
-    flags, config = bundle_flags(core.bundle), leaving_room(config, core.backbone.model.device, cache_mb)
-    with ThreadPoolExecutor(1) as thread:
-        async with vllm_server(config, model, None, flags, {}) as client:
-            engine = UpstreamEngine(core, client, thread)
-            await engine.connect()
-            yield engine
+async def stock_vllm(first: Bundle, model: ModelConfig, config: VllmConfig) -> AsyncIterator[StockVllm]:
+    """It has room for adapters like those of the `first` bundle."""
+    environment = {} if _fixing_argument(config) else {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with ThreadPoolExecutor(1) as thread, adapter_copies() as adapters:
+        flags = bundle_flags(first, adapters.write(first))
+        async with vllm_server(config, model, None, flags, environment) as client:
+            yield _OwnVllm(client, adapters, thread)
+
+
+def stock_obstacle(first: Bundle, later: Bundle, config: VllmConfig) -> str | None:
+    """Why the vLLM that was started for the first bundle cannot run the later one."""
+    if argument := _fixing_argument(config):
+        return f"vLLM loads no new adapters with {argument}"
+    if (rank := highest_rank(later)) > (most := allowed_rank(highest_rank(first))):
+        return f"it has an adapter of rank {rank}, and vLLM was started for ranks up to {most}"
+    return None
+
+
+def _fixing_argument(config: VllmConfig) -> str | None:
+    return next(filter(_SEVERAL_SERVERS.match, config.arguments), None)
 
 
 def leaving_room(config: VllmConfig, device: torch.device, cache_mb: float) -> VllmConfig:

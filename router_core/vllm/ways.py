@@ -33,7 +33,7 @@ def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, confi
     elif wanted == "auto" and torch.cuda.is_available():
         reason = "the plugin would turn off torch.compile on the GPU"
     else:
-        reason = _obstacle(bundle, architecture, config)
+        reason = bundle_obstacle(bundle, architecture) or _setup_obstacle(config)
     if reason is None:
         logger.info("Routing inside vLLM's prefill.")
     elif wanted == "inside":
@@ -43,8 +43,8 @@ def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, confi
     return reason is None
 
 
-def _obstacle(bundle: Bundle, architecture: Architecture, config: VllmConfig) -> str | None:
-    """The plugin depends on vLLM's internals, so it runs only in the setups where it was tested."""
+def bundle_obstacle(bundle: Bundle, architecture: Architecture) -> str | None:
+    """Why the plugin cannot run this bundle."""
     if bundle.manifest.routing.layer is None:
         return "the bundle routes by an external encoder"
     if not bundle.single_prefill:
@@ -53,6 +53,11 @@ def _obstacle(bundle: Bundle, architecture: Architecture, config: VllmConfig) ->
         return "the router was trained on the states of a quantised model"
     if architecture.model_type not in FAMILIES:
         return f"the plugin does not support {architecture.model_type} models"
+    return None
+
+
+def _setup_obstacle(config: VllmConfig) -> str | None:
+    """The plugin depends on vLLM's internals, so it runs only in the setups where it was tested."""
     if argument := next(filter(_NOT_INSIDE.match, config.arguments), None):
         return f"the plugin does not support {argument}"
     logger.info("Asking vLLM for its version.")

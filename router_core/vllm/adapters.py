@@ -1,0 +1,102 @@
+"""Give a stock vLLM the adapters of one bundle after another.
+
+vLLM keeps only some adapters in memory, and reads the others from their folder again when a request needs
+them. A bundle's own folder may hold other weights by then, or be gone. So vLLM gets copies.
+"""
+
+import asyncio
+import fcntl
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from router_core.bundle.folder import Bundle
+from router_core.errors import EngineError
+from router_core.experts.files import ADAPTER_FILES
+from router_core.vllm.client import VllmClient, adapter_name
+
+logger = logging.getLogger(__name__)
+
+
+class AdapterCopies:
+    """Each copy is a folder with the adapter's name in vLLM. Bundles share the adapters that are equal."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, asyncio.Lock()
+        self._users: Counter[str] = Counter()
+        self._ours: set[str] = set()  # the names under which vLLM knows a copy
+
+    def write(self, bundle: Bundle) -> dict[str, Path]:
+        """The copy of each expert's adapter, by id."""
+        copies = {}
+        for expert in bundle.manifest.experts:
+            (draft := self._folder / "draft").mkdir(exist_ok=True)
+            for name in ADAPTER_FILES:
+                (draft / name).write_bytes(bundle.read(f"experts/{expert.id}/{name}"))
+            copies[expert.id] = copy = self._folder / adapter_name(expert.id, draft)
+            if not copy.exists():
+                draft.rename(copy)
+        return copies
+
+    @asynccontextmanager
+    async def of(self, bundle: Bundle, client: VllmClient) -> AsyncIterator[dict[str, Path]]:
+        """Afterwards, vLLM forgets those that no other bundle uses.
+
+        Their files stay until the next bundle comes, because vLLM may still be aborting a request.
+        """
+        async with self._lock:
+            for unused in [copy for copy in self._folder.iterdir() if not self._users[copy.name]]:
+                await asyncio.to_thread(shutil.rmtree, unused)
+            copies = await asyncio.to_thread(self.write, bundle)
+            names = Counter(copy.name for copy in copies.values())
+            self._users += names
+        try:
+            yield copies
+        finally:
+            async with self._lock:
+                self._users -= names
+                for name in self._ours - self._users.keys():
+                    self._ours.remove(name)
+                    with suppress(EngineError):  # vLLM has stopped or restarted
+                        await client.unload_adapter(name)
+
+    async def load(self, bundle: Bundle, copies: Mapping[str, Path], client: VllmClient) -> None:
+        """Load those that vLLM lacks. If it cannot read the copies, it gets the bundle's own folders."""
+        async with self._lock:
+            known = {model["id"]: model.get("root") for model in await client.models()}
+            self._ours |= {copy.name for copy in copies.values() if known.get(copy.name) == str(copy)}
+            uncopied = False
+            for expert, copy in copies.items():
+                if copy.name in known:
+                    continue
+                try:
+                    await client.load_adapter(copy.name, copy)
+                    self._ours.add(copy.name)
+                except EngineError:
+                    await asyncio.to_thread(bundle.check)
+                    await client.load_adapter(copy.name, bundle.adapter_folders()[expert].resolve())
+                    uncopied = True
+        if uncopied:
+            logger.warning(
+                "vLLM cannot read %s, so it reads the adapters from %s. Do not replace that folder while it "
+                "is served, or set TMPDIR to a folder that vLLM can read.",
+                *(self._folder, bundle.folder.resolve()),
+            )
+
+
+@contextmanager
+def adapter_copies() -> Iterator[AdapterCopies]:
+    with TemporaryDirectory(prefix="funnel-router-") as folder:
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(
+                handle, fcntl.LOCK_SH
+            )  # or systemd-tmpfiles would delete the copies once they are old
+            yield AdapterCopies(Path(folder))
+        finally:
+            os.close(handle)
