@@ -20,7 +20,7 @@ app = typer.Typer(
 # Each is the function of that name in `flows/commands/<name>.py`.
 _COMMANDS = {
     "Make a bundle": "demo inspect train add_expert adopt",
-    "Use a bundle": "route evaluate serve",
+    "Use a bundle": "route evaluate compare serve",
     "Run a study": "plan study report sql export latency agreement",
     "Other": "synthesize gc",
 }

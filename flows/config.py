@@ -17,6 +17,7 @@ from router_core.extensions import short_name
 from router_core.latency.config import LatencyConfig
 from router_core.partition.config import PartitionConfig, Reducer, RoutingConfig
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS, EncoderConfig, FunnelConfig, Representation
+from router_core.retraining.config import RetrainConfig
 from router_core.settings import NameOrReference, Seed, Settings, Several, SeveralOrAuto
 from router_core.vllm.config import VllmConfig
 from tasks.engine.config import ComputeConfig
@@ -51,6 +52,7 @@ class StudyConfig(Settings):
     """One scorer for all rows: a built-in name, module:function or FILE.py:function. Default: by format."""
     judge: EndpointConfig = EndpointConfig()
     tagger: TaggerConfig = TaggerConfig()
+    retrain: RetrainConfig = RetrainConfig()
     latency: LatencyConfig = LatencyConfig()
     compute: ComputeConfig = ComputeConfig()
     vllm: VllmConfig = VllmConfig()

@@ -11,11 +11,13 @@ from router_core.bundle.manifest import BASE, Trunk
 from router_core.bundle.naming import cluster_title
 from router_core.errors import InputError
 from storage.artifacts import Artifact
+from storage.ledgers import first_ledger
 from storage.runs import RecordedRun, find_study
 from storage.tables import read_samples, read_table
 from storage.workspace import Workspace
 from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, check_built_from, intact
 from tasks.stages.experts.budget import Placement
+from tasks.stages.experts.given_bundle import BundleRoutes
 from tasks.stages.trunk import TRUNK
 
 logger = logging.getLogger(__name__)
@@ -67,7 +69,8 @@ def export(
     )
     check_built_from(head, partition)
     expert_of = {row["sample_id"]: clusters[row["cluster"]] for row in read_table(partition, "assignments")}
-    train = [sample for sample in read_samples(artifacts("samples")[0]) if sample.split == "train"]
+    samples = read_samples(artifacts("samples")[0])
+    train = [sample for sample in samples if sample.split == "train"]
     tags = {
         row["sample_id"]: row["topic"] for tagged in artifacts("tags") for row in read_table(tagged, "tags")
     }
@@ -91,7 +94,9 @@ def export(
     router = BundleRouter(
         config.backbone, config.encoder, head, name, routing_layer, clusters, fallback, trunk, config.turns
     )
-    names = ", ".join(expert.name for expert in assemble_bundle(Path(out), router, experts).experts)
+    ledger = first_ledger(recorded, samples, expert_of).to_file()
+    manifest = assemble_bundle(Path(out), router, experts, extra_files=ledger)
+    names = ", ".join(expert.name for expert in manifest.experts)
     logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
 
 
@@ -101,6 +106,11 @@ def _select_adapters(study: RecordedRun, wanted: tuple[Any, ...]) -> dict[str, E
     for entry in study.artifacts:
         if entry["stage"] == "adapter" and entry["system"] == "routed":
             systems.setdefault(tuple(entry[key] for key in _SELECTORS), {})[entry["expert"]] = entry
+    if any(entry["stage"] == BundleRoutes.stage for entry in study.artifacts):
+        raise InputError(
+            f"The run {name!r} retrained a bundle, and the workspace has only the adapters that changed. "
+            "Use the bundle that it wrote."
+        )
     if not systems:
         raise InputError(
             f"The run {name!r} has no routed experts (its state is {study.run['state']}). "

@@ -7,19 +7,16 @@ from pathlib import Path
 from flows.config import StudyConfig
 from flows.pipeline import pipeline
 from flows.planning.checks import check_out, warn_of_cluster_settings
+from flows.planning.from_bundle import with_bundle_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from flows.planning.steps import Steps
 from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
-from router_core.backbone.architecture import read_architecture
-from router_core.backbone.prompts import Prompter
 from router_core.bundle.editing import Addition, extend_bundle, free_id, read_reference
 from router_core.bundle.folder import Bundle
-from router_core.bundle.identity import base_config, encoder_config
 from router_core.bundle.naming import cluster_title
 from router_core.bundle.writing import ExpertFolder
-from router_core.errors import InputError
 from storage.adapters import adapter_folder
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
@@ -95,26 +92,7 @@ def _new_expert(config: StudyConfig, bundle: Bundle, steps: Steps) -> TrainedAda
 def plan_addition(
     config: StudyConfig, bundle: Bundle, out: str, workspace: str, adapter: str | None
 ) -> tuple[Plan, ImportedAdapter | None]:
-    """The bundle decides which model reads the prompts, how they are rendered, and at which layer."""
     check_out(out, workspace)
     read_reference(bundle)
-    manifest, routing, wanted = bundle.manifest, bundle.manifest.routing, config.backbone
-    pinned = base_config(manifest, wanted.model, wanted.device, wanted.dtype)
-    backbone = pinned.model_copy(update=wanted.model_dump(include=set(wanted.operational)))
-    given = wanted.model_fields_set - {"dtype", "revision"}
-    if fixed := sorted(key for key in given if getattr(wanted, key) != getattr(backbone, key)):
-        logger.warning("The bundle decides backbone.%s, so your value is ignored.", ", backbone.".join(fixed))
-    if Prompter(backbone, read_architecture(backbone)).template != manifest.prompting.template:
-        raise InputError(f"{wanted.model!r} has another chat template than the bundle. Name an exact copy.")
-    turns = config.routing.turns or (routing.turns if backbone.span == "user" else 1)
-    sections = {
-        "backbone": backbone,
-        "layers": [routing.layer or 0],
-        "routing": config.routing.model_copy(update={"turns": turns}),
-        "representations": ["encoder" if routing.encoder else "average"],
-        "experts": config.experts.model_copy(update={"regimes": ["all_layers"], "representations": None}),
-    }
-    if routing.encoder:
-        sections["encoder"] = encoder_config(routing.encoder, config.encoder.device, config.encoder.dtype)
-    plan = plan_without_clusters(config.model_copy(update=sections), BundleTrunk.of(bundle))
+    plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle))
     return plan, ImportedAdapter.of(adapter, "added", plan.config.backbone) if adapter else None

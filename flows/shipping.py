@@ -10,6 +10,7 @@ from router_core.bundle.manifest import Trunk
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.partition.config import PartitionConfig
 from router_core.pooling.poolers import find_pooler
+from storage.ledgers import first_ledger
 from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
 from tasks.stages.evaluation.single_adapter import choose_to_ship
 from tasks.stages.partition.choices import Decide
@@ -51,5 +52,8 @@ def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: 
     router = BundleRouter(config.backbone, config.encoder, head.artifact(run.workspace), *routing)
     questions = [row.question for row in plan.samples.of_split(run.workspace, "train")[:examples]]
     expert = BundleExpert(SINGLE_ADAPTER, "general", adapter.artifact(run.workspace), questions)
-    assemble_bundle(Path(out), router, [expert])
+    samples = plan.samples.load(run.workspace)
+    expert_of = {sample.sample_id: SINGLE_ADAPTER for sample in samples}
+    ledger = first_ledger(plan.recorded_config(steps.training), samples, expert_of)
+    assemble_bundle(Path(out), router, [expert], extra_files=ledger.to_file())
     logger.info("Wrote the bundle %s with one adapter.", out)

@@ -25,7 +25,8 @@ class _Changed(Exception):
 
 def written_bundle(out: str, examples: int) -> dict[str, Any]:
     """What a run records about its bundle."""
-    return {"fingerprint": Bundle.open(out).fingerprint, "examples": examples}
+    bundle = Bundle.open(out)
+    return {"fingerprint": bundle.fingerprint, "examples": examples, "experts": bundle.names}
 
 
 def unchanged_run(plan: Plan, out: str, location: str, examples: int) -> str | None:

@@ -43,6 +43,8 @@ _SCHEMAS = {
     ),
     "compute": _schema("part", "steps", "seconds"),
     "generated": _schema("sample_id answer"),
+    "bundle_routes": _schema("sample_id expert", flag="fallback"),
+    "routed_answers": _schema("sample_id expert answer"),
     "answers": _schema("sample_id expert answer scorer failure reason", "", "score"),
     "scores": _schema("source scorer", "n failed", "score ci_low ci_high"),
 }

@@ -78,6 +78,10 @@ class Workspace:
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
 
+    def location(self, name: str) -> str:
+        """The path or URL to show to a user."""
+        return self.path(name) if self.is_local else self.fs.unstrip_protocol(self.path(name))
+
     def exists(self, name: str) -> bool:
         return self.fs.exists(self.path(name))
 

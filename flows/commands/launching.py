@@ -8,10 +8,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
+from typer import Exit
+
 from flows.commands.console import holding_logs, loading_libraries, quiet_prefect
 from flows.config import TrainConfig
 
 T = TypeVar("T")
+WORSE = 3  # the exit status for a bundle that is clearly worse. An error gives 1, and a bad flag 2.
 
 
 def import_flows() -> None:
@@ -46,16 +49,23 @@ def _quiet_server() -> Iterator[None]:
 
 
 def train_bundle(
-    config: TrainConfig, out: str, workspace: str, examples: int = 0, rerun: bool = False
+    config: TrainConfig,
+    out: str,
+    workspace: str,
+    examples: int = 0,
+    rerun: bool = False,
+    from_bundle: str | None = None,
+    force: bool = False,
 ) -> str:
     """Returns the id of the new run, or of the earlier one if nothing has changed since."""
     import_flows()
+    from flows.planning.plan import Plan
     from flows.train import plan_training, train
     from flows.unchanged import unchanged_run
 
     def check() -> str | None:
-        plan = plan_training(config, out, workspace)
-        return None if rerun else unchanged_run(plan, out, workspace, examples)
+        plan = plan_training(config, out, workspace, from_bundle, force)
+        return unchanged_run(plan, out, workspace, examples) if isinstance(plan, Plan) and not rerun else None
 
     earlier, held = _check(workspace, check)
     if earlier:
@@ -63,7 +73,17 @@ def train_bundle(
             logging.getLogger(record.name).handle(record)
         return earlier
     with _quiet_server():
-        return train(config, out, workspace, examples)
+        return train(config, out, workspace, examples, from_bundle, force)
+
+
+def exit_if_refused(workspace: str, run_id: str) -> None:
+    from flows.gate import REFUSED
+    from storage.runs import RunRecord
+    from storage.workspace import Workspace
+
+    recorded = RunRecord(Workspace.open(workspace), run_id).read()
+    if recorded and any(note["kind"] == REFUSED for note in recorded.notes):
+        raise Exit(WORSE)
 
 
 def run_name(command: str, out: str) -> str:

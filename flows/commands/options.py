@@ -29,6 +29,9 @@ StopAt = Annotated[Until | None, Option(help="Stop after clustering, before any 
 Run = Annotated[str | None, Option(metavar="NAME|ID", help="The run. Default: the one that started last.")]
 Out = Annotated[str, Option(metavar="BUNDLE", help="The folder to write the bundle to.")]
 Rerun = Annotated[bool, Option("--rerun", help="Record a new run even if nothing has changed.")]
+Force = Annotated[
+    bool, Option("--force", help="Replace the bundle at --out without checking that the new one is no worse.")
+]
 Examples = Annotated[
     int,
     Option(

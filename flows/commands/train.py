@@ -1,19 +1,36 @@
 """`funnel-router train`."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from flows.commands import options as opt
 from flows.commands.data_options import reads_data
-from flows.commands.launching import run_name, train_bundle, with_scorer
+from flows.commands.launching import exit_if_refused, run_name, train_bundle, with_scorer
 from flows.commands.summary import print_summary
 from flows.config_file import train_config
+from router_core.bundle.folder import Bundle
+from router_core.errors import InputError
 
 
 @reads_data
 def train(
     files: opt.DataFiles,
-    model: opt.BaseModel,
     out: opt.Out,
+    model: Annotated[
+        str | None,
+        Option(metavar="ID", help="The base model: a Hub id or a local folder. With --from: the bundle's."),
+    ] = None,
+    from_bundle: Annotated[
+        str | None,
+        Option(
+            "--from",
+            metavar="BUNDLE",
+            help="Keep this bundle's router, ids and names, and retrain the experts whose rows changed. "
+            "Give all the data, old and new.",
+        ),
+    ] = None,
+    force: opt.Force = False,
     workspace: opt.WorkspacePath = "workspace",
     overrides: opt.Overrides = None,
     examples: opt.Examples = 0,
@@ -22,8 +39,13 @@ def train(
     **reading: Any,
 ) -> None:
     """Train a bundle of experts on your data, and compare it with one adapter."""
+    if not model and from_bundle:
+        model = Bundle.open(from_bundle).manifest.base.model
+    if not model:
+        raise InputError("Name the base model with --model, or a bundle to retrain with --from.")
     config = train_config(
         files, model, with_scorer(overrides, scorer), name=run_name("train", out), **reading
     )
-    run_id = train_bundle(config, out, workspace, examples, rerun)
+    run_id = train_bundle(config, out, workspace, examples, rerun, from_bundle, force)
     print_summary(workspace, run_id, "choices", "compute", "scorers", "scores", "languages", verdict=True)
+    exit_if_refused(workspace, run_id)

@@ -21,6 +21,7 @@ from router_core.backbone.prompts import Prompter
 from router_core.backbone.quantization import check_quantization
 from router_core.backbone.resolve import choose_device, resolve_model
 from router_core.data.follow_ups import earlier_turns
+from router_core.data.known_rows import KnownSplits
 from router_core.data.sample import SPLITS
 from router_core.endpoint.config import EndpointConfig
 from router_core.errors import InputError
@@ -142,9 +143,9 @@ def plan_study(config: StudyConfig, until: Until | None, workspace: str | None =
     return plan
 
 
-def _runnable(config: StudyConfig, until: Until | None) -> Plan:
+def _runnable(config: StudyConfig, until: Until | None, known: KnownSplits | None = None) -> Plan:
     check_compute(config.compute)
-    plan = resolve(config, until)
+    plan = resolve(config, until, known)
     if not config.compute.ray_address:
         check_quantization(plan.config.backbone, read_architecture(plan.config.backbone))
     if uses_vllm(config, until) and not config.compute.ray_address:
@@ -152,8 +153,10 @@ def _runnable(config: StudyConfig, until: Until | None) -> Plan:
     return plan
 
 
-def plan_without_clusters(config: StudyConfig, trunk: BundleTrunk | None = None) -> Plan:
-    """For `adopt` and `add-expert`, which need no clusters, tags or baselines, and train no trunk."""
+def plan_without_clusters(
+    config: StudyConfig, trunk: BundleTrunk | None = None, known: KnownSplits | None = None
+) -> Plan:
+    """For `adopt`, `add-expert` and `train --from`, which need no clusters, tags, baselines or new trunk."""
     if isinstance(config.layers, list) and len(config.layers) > 1:
         raise InputError(f"One bundle needs one value in layers, not {config.layers}.")
     experts = config.experts if trunk else config.experts.without_trunk()
@@ -163,12 +166,12 @@ def plan_without_clusters(config: StudyConfig, trunk: BundleTrunk | None = None)
         "experts": experts.model_copy(update={"baselines": [], "single_adapter_rates": None}),
         "routing": config.routing.model_copy(update={"fallback": None}),
     }
-    return replace(_runnable(config.model_copy(update=unused), None), given_trunk=trunk)
+    return replace(_runnable(config.model_copy(update=unused), None, known), given_trunk=trunk)
 
 
-def resolve(config: StudyConfig, until: Until | None) -> Plan:
+def resolve(config: StudyConfig, until: Until | None, known: KnownSplits | None = None) -> Plan:
     """The plan, whether or not this machine has the software to run it."""
-    samples = Samples.of(config.sources, config.seed, config.split_rule)
+    samples = Samples.of(config.sources, config.seed, config.split_rule, known)
     rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
     ks = config.partition.ks(sizes["train"], config.fine_clusters)
     checks.check_data(config, rows, max(ks), until)

@@ -92,6 +92,10 @@ def recommendation(results: RunResults) -> list[str]:
     choice = ship_choice(results)
     system = "single_adapter" if choice and choice["value"] != "experts" else "routed"
     found = _Evidence.of(results, system, run["seed"])
+    if "worse" in kinds:
+        return ["Recommendation: keep the previous bundle.", "The new one is worse, as shown above.", afresh]
+    if "unchanged" in kinds:
+        return ["Recommendation: keep serving the bundle.", found.summary(), f"If no server runs: {serve}"]
     if "retrained" in kinds:
         return _after_retraining(found, serve, afresh)
     (training,) = results.rows("training_length")

@@ -3,13 +3,14 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import Backbone, shared_backbone
 from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import Expert
 from router_core.errors import InputError
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.config import LoraSettings
@@ -77,24 +78,29 @@ class FullAdapter(KeyedBySinks, Step):
 
 @dataclass(frozen=True)
 class BundleTrunk(Step):
-    """An exact copy of a bundle's trunk, for `add-expert` to branch from."""
+    """An exact copy of one of a bundle's adapters, for `add-expert` or `train --from` to continue."""
 
     stage = "given"
     version = 1
-    label = "copy trunk"
-    name = TRUNK
 
     trunk_digest: str
     folder: Path = field(compare=False)
     rank: int = field(compare=False)
+    name: str = field(default=TRUNK, compare=False)
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self | None:
         trunk = next((expert for expert in bundle.manifest.experts if expert.id == bundle.trunk_id), None)
-        if trunk is None:
-            return None
-        folder = bundle.adapter_folders()[trunk.id]
-        return cls(adapter_digest(folder), folder, trunk.rank)
+        return replace(cls.of_expert(bundle, trunk), name=TRUNK) if trunk else None
+
+    @classmethod
+    def of_expert(cls, bundle: Bundle, expert: Expert) -> Self:
+        folder = bundle.adapter_folders()[expert.id]
+        return cls(adapter_digest(folder), folder, expert.rank, expert.id)
+
+    @property
+    def label(self) -> str:
+        return f"copy {self.name}"
 
     def build(self, workspace: Workspace, out: Path) -> None:
         for name in ADAPTER_FILES:

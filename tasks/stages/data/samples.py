@@ -1,17 +1,18 @@
 """Read the data files, and give each row an id and a split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
 
+from router_core.data.known_rows import KnownSplits, keep_splits
 from router_core.data.languages import with_languages
 from router_core.data.loading import Loaded, load_source
 from router_core.data.sample import Split, StudySample
 from router_core.data.source import SourceConfig
 from router_core.data.splits import draw_samples, sample_ids
-from router_core.data.units import SplitRule
+from router_core.data.units import SplitRule, short_hash
 from router_core.settings import AddedLater
 from storage.tables import read_samples, write_samples
 from storage.workspace import Workspace
@@ -28,10 +29,16 @@ class Samples(Step):
     digests: dict[str, str]
     seed: int
     rule: Annotated[SplitRule, AddedLater("questions")]
+    known_digest: Annotated[str | None, AddedLater(None)] = None
+    known: KnownSplits | None = field(default=None, compare=False)
+    """For `train --from`: the rows that must keep their split."""
 
     @classmethod
-    def of(cls, sources: Sequence[SourceConfig], seed: int, rule: SplitRule) -> Self:
-        return cls({s.name: s for s in sources}, {s.name: s.digest() for s in sources}, seed, rule)
+    def of(
+        cls, sources: Sequence[SourceConfig], seed: int, rule: SplitRule, known: KnownSplits | None = None
+    ) -> Self:
+        digests, known_digest = {s.name: s.digest() for s in sources}, short_hash(known) if known else None
+        return cls({s.name: s for s in sources}, digests, seed, rule, known_digest, known)
 
     @cached_property
     def loaded(self) -> dict[str, Loaded]:
@@ -42,7 +49,8 @@ class Samples(Step):
         """Read from the data files, so that a study can be checked before anything is built."""
         limits = {name: source.limit for name, source in self.sources.items()}
         sources = {name: loaded.samples for name, loaded in self.loaded.items()}
-        return draw_samples(sources, limits, self.seed, self.rule)
+        rows = draw_samples(sources, limits, self.seed, self.rule)
+        return keep_splits(rows, self.known) if self.known else rows
 
     def origins(self) -> dict[str, tuple[str, str]]:
         """Each sample's file, and its place in that file."""
@@ -54,7 +62,7 @@ class Samples(Step):
 
     def __getstate__(self) -> dict[str, object]:
         """Send a worker only the recipe. It reads the rows from the workspace."""
-        return {name: value for name, value in vars(self).items() if name not in ("loaded", "rows")}
+        return {name: value for name, value in vars(self).items() if name not in ("loaded", "rows", "known")}
 
     def build(self, workspace: Workspace, out: Path) -> None:
         write_samples(out, with_languages(self.rows))

@@ -27,6 +27,7 @@ from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.chosen import ChosenAdapter
+from tasks.stages.experts.given_bundle import BundleAnswers, BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.experts.systems import Expert, System, TrainedAdapter
 from tasks.stages.trunk import with_adapter
@@ -38,8 +39,9 @@ class Answers(Step):
     version = 1
     ignores = frozenset({"span"})
     weight = "gpu"
+    table = "generated"
 
-    subset: Annotated[Subset | RoutedSubset, RenamedFrom("domain")]
+    subset: Annotated[Subset | RoutedSubset | BundleSubset, RenamedFrom("domain")]
     backbone: BackboneConfig
     adapter: TrainedAdapter | ImportedAdapter | ChosenAdapter | None
     batch_size: int = field(compare=False)
@@ -99,6 +101,7 @@ class MajorityAnswers(Step):
     stage = "answers"
     version = 1
     label = "answers majority"
+    table = "generated"
     adapter = None
 
     samples: Samples
@@ -116,7 +119,7 @@ class MajorityAnswers(Step):
         _write(out, test, [guesses[sample.source, sample.format] for sample in test])
 
 
-ByExpert = dict[str, Answers | MajorityAnswers]
+ByExpert = dict[str, Answers | MajorityAnswers | BundleAnswers]
 
 
 class SystemAnswers(NamedTuple):
@@ -149,11 +152,11 @@ def generate_answers(
 
 
 def load_answers(answers: ByExpert, workspace: Workspace) -> dict[str, dict[str, Any]]:
-    """A system's expert and answer for each question."""
+    """A system's expert and answer for each question. Where two steps answer one, the later counts."""
     return {
         row["sample_id"]: {"expert": expert, **row}
         for expert, step in answers.items()
-        for row in read_table(step.artifact(workspace), "generated")
+        for row in read_table(step.artifact(workspace), step.table)
     }
 
 

@@ -9,7 +9,7 @@ from router_core.experts.config import ExpertsConfig
 from router_core.extensions import Extension
 from router_core.vllm.config import VllmConfig
 from tasks.engine.step import Columns
-from tasks.stages.evaluation.answers import generate_answers
+from tasks.stages.evaluation.answers import SystemAnswers, generate_answers
 from tasks.stages.evaluation.scores import Scores, score_answers
 from tasks.stages.experts.systems import System
 
@@ -27,5 +27,10 @@ class Evaluator:
     seed: int
 
     def __call__(self, systems: Sequence[System]) -> list[tuple[Scores, Columns]]:
-        answers = generate_answers(systems, self.backbone, self.experts, self.vllm, self.scorer is None)
+        return self.score(self.answer(systems))
+
+    def answer(self, systems: Sequence[System]) -> list[SystemAnswers]:
+        return generate_answers(systems, self.backbone, self.experts, self.vllm, self.scorer is None)
+
+    def score(self, answers: Sequence[SystemAnswers]) -> list[tuple[Scores, Columns]]:
         return score_answers(answers, self.scorer, self.judge, self.vllm, self.seed)

@@ -13,6 +13,7 @@ from tasks.stages.experts.adapters import Adapter, ImportedAdapter
 from tasks.stages.experts.branches import Branch
 from tasks.stages.experts.budget import LoraTraining, Placement
 from tasks.stages.experts.chosen import ChosenAdapter
+from tasks.stages.experts.given_bundle import BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.partition.head import FitHeadToClusters
 from tasks.stages.trunk import TRUNK, FullAdapter
@@ -21,7 +22,7 @@ TrainedAdapter = Adapter | Branch | FullAdapter
 
 
 class Expert(NamedTuple):
-    questions: Subset | RoutedSubset
+    questions: Subset | RoutedSubset | BundleSubset
     adapter: TrainedAdapter | ImportedAdapter | ChosenAdapter | None
     """None means the base model."""
 

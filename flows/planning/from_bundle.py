@@ -1,0 +1,35 @@
+"""The settings that a bundle decides for a run that builds on it."""
+
+import logging
+
+from flows.config import StudyConfig
+from router_core.backbone.architecture import read_architecture
+from router_core.backbone.prompts import Prompter
+from router_core.bundle.folder import Bundle
+from router_core.bundle.identity import base_config, encoder_config
+from router_core.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def with_bundle_settings(config: StudyConfig, bundle: Bundle) -> StudyConfig:
+    """The bundle decides which model reads the prompts, how they are rendered, and at which layer."""
+    manifest, routing, wanted = bundle.manifest, bundle.manifest.routing, config.backbone
+    pinned = base_config(manifest, wanted.model, wanted.device, wanted.dtype)
+    backbone = pinned.model_copy(update=wanted.model_dump(include=set(wanted.operational)))
+    given = wanted.model_fields_set - {"dtype", "revision"}
+    if fixed := sorted(key for key in given if getattr(wanted, key) != getattr(backbone, key)):
+        logger.warning("The bundle decides backbone.%s, so your value is ignored.", ", backbone.".join(fixed))
+    if Prompter(backbone, read_architecture(backbone)).template != manifest.prompting.template:
+        raise InputError(f"{wanted.model!r} has another chat template than the bundle. Name an exact copy.")
+    turns = config.routing.turns or (routing.turns if backbone.span == "user" else 1)
+    sections = {
+        "backbone": backbone,
+        "layers": [routing.layer or 0],
+        "routing": config.routing.model_copy(update={"turns": turns}),
+        "representations": ["encoder" if routing.encoder else "average"],
+        "experts": config.experts.model_copy(update={"regimes": ["all_layers"], "representations": None}),
+    }
+    if routing.encoder:
+        sections["encoder"] = encoder_config(routing.encoder, config.encoder.device, config.encoder.dtype)
+    return config.model_copy(update=sections)

@@ -1,0 +1,111 @@
+"""Plan a `train --from`: the bundle's settings, the rows' old splits, and the checks."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from flows.config import TrainConfig
+from flows.planning.from_bundle import with_bundle_settings
+from flows.planning.plan import Plan, plan_without_clusters
+from router_core.bundle.folder import Bundle
+from router_core.bundle.ledger import Ledger, Recipe
+from router_core.data.known_rows import prompts_of, row_hash
+from router_core.errors import InputError
+from router_core.settings import Settings
+from storage.ledgers import find_ledger
+from storage.workspace import Workspace
+from tasks.stages.trunk import BundleTrunk
+
+logger = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Settings)
+# What a retraining uses of the sections that otherwise shape the router, the trunk or the baselines.
+_USED = {
+    "funnel": set[str](),
+    "encoder": {"device", "dtype"},
+    "partition": set[str](),
+    "tagger": set[str](),
+    "routing": set[str](),
+    "experts": {
+        *("batch_size", "learning_rate", "branch_rate", "engine", "generation_batch_size"),
+        *("gradient_checkpointing", "checkpoint_seconds"),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Retraining:
+    plan: Plan
+    bundle: Bundle
+    ledger: Ledger
+
+    @property
+    def routed_experts(self) -> list[str]:
+        """The ids of the experts that have rows of their own. A mere fallback has none."""
+        routing, known = self.bundle.manifest.routing, self.bundle.adapter_folders()
+        return [name for name in dict.fromkeys([*routing.clusters, *routing.added]) if name in known]
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """For each expert in the ledger that `edit` has not dropped: the one that has its rows now."""
+        manifest = self.bundle.manifest
+        found = {i: manifest.resolve(i) for i in self.ledger.learned if i not in manifest.routing.dropped}
+        return {earlier: now for earlier, now in found.items() if now and now in self.routed_experts}
+
+
+def plan_retraining(config: TrainConfig, source: str, workspace: str) -> Retraining:
+    bundle = Bundle.open(source)
+    ledger = find_ledger(bundle, Workspace.at(workspace)) or _guessed_ledger(bundle)
+    if unused := list(_unused_settings(config)):
+        logger.warning("--from keeps the bundle's router and trunk, so it ignores %s.", ", ".join(unused))
+    if ledger.recipe.own_scoring and not (config.scorer or config.judge.available):
+        logger.warning("The bundle was scored by a judge or your own scorer. To use that, give it again.")
+    config = _with_recipe(config.model_copy(update={"routing": type(config.routing)()}), ledger.recipe)
+    plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle), ledger.splits)
+
+    learned = prompts_of(row for rows in ledger.learned.values() for row in rows)
+    missing = len(learned - prompts_of(map(row_hash, plan.samples.rows)))
+    if missing > config.retrain.max_missing * len(learned):
+        raise InputError(
+            f"The files lack {missing} of the {len(learned)} questions that the bundle was trained on. "
+            "--from takes all the data, so give the old files too. If those rows are meant to go, add "
+            "--set retrain.max_missing=1."
+        )
+    return Retraining(plan, bundle, ledger)
+
+
+def _guessed_ledger(bundle: Bundle) -> Ledger:
+    logger.warning(
+        "Neither the bundle nor the workspace says which rows it was trained on, so all its experts are "
+        "retrained this once. If it was trained with another `seed` than 0, give that one, or its test rows "
+        "will change."
+    )
+    first_release = bundle.manifest.prompting.chat_format == "plain"
+    return Ledger(recipe=Recipe(split_rule="questions", max_cut_rows=1) if first_release else Recipe())
+
+
+def _with_recipe(config: TrainConfig, recipe: Recipe) -> TrainConfig:
+    def filled(section: S, *names: str, **others: Any) -> S:
+        """A form in the Prefect UI sends the defaults too, so only another value counts as given."""
+        unset = [name for name in names if not _is_given(section, name)]
+        return section.model_copy(update={name: getattr(recipe, name) for name in unset} | others)
+
+    backbone = filled(config.backbone, "max_cut_rows")
+    experts = filled(config.experts, "batch_size", "learning_rate")
+    scorer = [] if config.judge.available else ["scorer"]
+    return filled(config, "seed", "split_rule", *scorer, backbone=backbone, experts=experts)
+
+
+def _unused_settings(config: TrainConfig) -> Iterator[str]:
+    yield from (name for name in ("seeds", "representations", "layers") if _is_given(config, name))
+    for name, used in _USED.items():
+        section = getattr(config, name)
+        yield from (
+            f"{name}.{key}" for key in sorted(section.model_fields_set - used) if _is_given(section, key)
+        )
+
+
+def _is_given(section: Settings, name: str) -> bool:
+    default = type(section).model_fields[name].get_default(call_default_factory=True, validated_data={})
+    return name in section.model_fields_set and getattr(section, name) != default

@@ -1,0 +1,146 @@
+"""`train --from`: keep a bundle's router, ids and names, and retrain the experts whose rows have changed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from flows.gate import PREVIOUS, bundle_scores, compare_scores, destination, given_bundle
+from flows.planning.retraining import Retraining
+from flows.runtime.building import build_adapters, build_samples
+from flows.runtime.run import Run
+from router_core.bundle.deriving import derive_bundle
+from router_core.data.known_rows import prompt_part, row_hash
+from router_core.data.sample import StudySample
+from router_core.experts.examples import training_items
+from router_core.retraining.changes import Change, find_changes, outdated, reasons_to_start_afresh
+from storage.ledgers import recipe_of
+from tasks.stages.bundle import BundleExpert
+from tasks.stages.evaluation.answers import SystemAnswers
+from tasks.stages.evaluation.verdicts import check_judge
+from tasks.stages.experts.given_bundle import BundleRoutes, BundleSubset
+from tasks.stages.experts.retrained import RetrainedBranch, steps_and_replay
+from tasks.stages.experts.systems import Expert, System
+from tasks.stages.trunk import BundleTrunk
+
+Rows = Mapping[str, Sequence[StudySample]]  # each expert's training rows
+
+
+def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
+    """Returns the folder that the new bundle went to."""
+    plan, bundle, ledger = job.plan, job.bundle, job.ledger
+
+    # The old router gives each new row its expert.
+    known = {prompt_part(row): now for earlier, now in job.owners.items() for row in ledger.learned[earlier]}
+    routes = BundleRoutes(
+        given_bundle(plan, bundle), plan.samples, plan.config.backbone, ledger.digest, known
+    )
+    previous, previous_columns = bundle_scores(plan, bundle, plan.config.backbone)
+    run.record_plan([routes, previous])
+    check_judge([previous.verdicts], run.workspace)
+    build_samples(run, plan, learns_answers=True)
+    run.build([routes])
+    samples, route_of = plan.samples.load(run.workspace), routes.load(run.workspace)
+    train = [sample for sample in samples if sample.split == "train"]
+    rows = {i: [s for s in train if route_of[s.sample_id][0] == i] for i in job.routed_experts}
+
+    # Experts whose rows have changed go on training. The others keep their answers, too.
+    changes = find_changes(ledger, job.owners, {i: [*map(row_hash, own)] for i, own in rows.items()})
+    branches = {
+        i: _branch(job, BundleSubset(routes, i), rows[i], changes[i])
+        for i in outdated(changes, ledger, plan.config.retrain.min_growth)
+    }
+    experts = {i: Expert(branch.subset, branch) for i, branch in branches.items()}
+    system = System("routed", {"system": "routed"}, plan.samples, experts)
+    own_answers = plan.evaluator.answer([system])[0].by_expert if experts else {}
+    ((scores, columns),) = plan.evaluator.score([SystemAnswers(system, {**previous.answers, **own_answers})])
+    run.record_plan([scores])
+    run.build([(previous, previous_columns)])
+    build_adapters(run, [(branch, {"system": "retrained", "expert": i}) for i, branch in branches.items()])
+    run.build([(scores, columns)])
+
+    learned: dict[str, frozenset[str]] = {
+        i: c.rows if i in branches else c.learned for i, c in changes.items()
+    }
+    recipe = recipe_of(plan.recorded_config())
+    updated = ledger.model_copy(update={"recipe": recipe}).with_rows(samples, learned)
+    _note_changes(run, job, changes, list(branches))
+    _note_fit(run, job, train, [s for s in train if route_of[s.sample_id][1]], set(updated.later))
+    place = out if force else destination(run, plan, scores, out, previous)
+    comparison = compare_scores(run, bundle, previous, scores)
+    if place == out and comparison and comparison.is_worse:
+        run.note("worse", comparison.sentence(f"The bundle at {out}", f"the {PREVIOUS} one"))
+    adapters = [BundleExpert(i, b.name, b.artifact(run.workspace)).folder() for i, b in branches.items()]
+    derive_bundle(bundle, Path(place), adapters, updated.to_file())
+    return place
+
+
+def _branch(
+    job: Retraining, subset: BundleSubset, rows: Sequence[StudySample], change: Change
+) -> RetrainedBranch:
+    """It trains only the blocks in which the expert may differ from the others, so routing is unaffected."""
+    config, bundle, expert_id = job.plan.config, job.bundle, subset.expert_id
+    expert, trunk = next(e for e in bundle.manifest.experts if e.id == expert_id), bundle.manifest.trunk
+    first_block = trunk.first_branch_block if trunk and expert_id in trunk.shared_by else min(expert.layers)
+
+    new_ids = frozenset(row.sample_id for row in rows if row_hash(row) in change.added)
+    new, old = (
+        len(training_items(config.backbone, [row for row in rows if (row.sample_id in new_ids) == is_new]))
+        for is_new in (True, False)
+    )
+    passes = config.retrain.passes if job.ledger.first_rows else 1
+    steps, replay = steps_and_replay(new, old, passes, config.experts.batch_size)
+    # The rate at which a fresh run's branches start.
+    settings = config.experts.lora(config.experts.default_steps(len(rows), 1))
+    rate = settings.learning_rate * config.experts.branch_rate / 3
+    return RetrainedBranch(
+        BundleTrunk.of_expert(bundle, expert),
+        subset,
+        config.backbone,
+        settings.model_copy(update={"learning_rate": rate}),
+        first_block,
+        steps,
+        replay,
+        config.seed,
+        expert.name,
+        new_ids,
+    )
+
+
+def _note_changes(run: Run, job: Retraining, changes: Mapping[str, Change], retrained: Sequence[str]) -> None:
+    names, total = job.bundle.names, len(job.bundle.manifest.experts)
+    if retrained:
+        listed = "; ".join(f"{names[i]} ({changes[i].summary})" for i in retrained)
+        run.note("retrained", f"Retrained {len(retrained)} of {total} experts, for these rows: {listed}.")
+    else:
+        run.note("unchanged", "No expert's rows have changed enough, so every adapter is as it was.")
+    if waiting := {names[i]: len(c.added) for i, c in changes.items() if c.added and i not in retrained}:
+        run.note(
+            "waiting",
+            f"{sum(waiting.values())} new rows are not learned yet, because their experts have so few: "
+            f"{', '.join(f'{count} in {name}' for name, count in waiting.items())}. "
+            "To learn them now, add --set retrain.min_growth=0.",
+        )
+    if emptied := [names[i] for i, change in changes.items() if change.learned and not change.rows]:
+        run.note(
+            "emptied", f"No training row is left for {', '.join(emptied)}. `edit --drop` removes an expert."
+        )
+
+
+def _note_fit(
+    run: Run, job: Retraining, train: Sequence[StudySample], unfit: Sequence[StudySample], later: set[str]
+) -> None:
+    """`unfit` are the training rows that go to the fallback. They are saved for `add-expert` to read."""
+    if unfit:
+        chats = ({"messages": row.turns} | ({"tools": row.tools} if row.tools else {}) for row in unfit)
+        lines = "".join(json.dumps(chat, ensure_ascii=False) + "\n" for chat in chats)
+        run.workspace.write_bytes(name := f"unfit/{run.id}.jsonl", lines.encode())
+        learns = job.bundle.manifest.routing.fallback in job.routed_experts
+        run.note(
+            "unfit",
+            f"{len(unfit)} training rows fit no expert, so "
+            f"{'the fallback gets them' if learns else 'they are not learned'}. One is "
+            f"{unfit[0].question[:60]!r}. They are in {run.workspace.location(name)}, for `add-expert`.",
+        )
+    present = [name for name in map(row_hash, train) if name in later]
+    if reasons := list(reasons_to_start_afresh(job.ledger.first_rows, present, {*map(row_hash, unfit)})):
+        run.note("fresh_start", f"A fresh start would be better: {', and '.join(reasons)}.")

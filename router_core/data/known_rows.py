@@ -1,0 +1,49 @@
+"""Recognise the rows of an earlier run by their hashes, whichever file or position they now have."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from router_core.data.sample import SPLITS, Sample, Split, StudySample
+from router_core.data.units import short_hash
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_DIGITS, _ANSWER_DIGITS = 14, 6
+KnownSplits = Mapping[Split, Sequence[str]]  # each split's row hashes
+
+
+def row_hash(sample: Sample) -> str:
+    """A hash of the prompt, then one of the answer. So a corrected row differs only in its end."""
+    prompt = short_hash(sample.history, sample.question, sample.choices, sample.tools, sample.tool_turns)
+    return prompt[:_PROMPT_DIGITS] + short_hash(sample.answer, sample.message)[:_ANSWER_DIGITS]
+
+
+def prompt_part(row: str) -> str:
+    return row[:_PROMPT_DIGITS]
+
+
+def prompts_of(rows: Iterable[str]) -> set[str]:
+    return set(map(prompt_part, rows))
+
+
+def keep_splits(rows: Sequence[StudySample], known: KnownSplits) -> list[StudySample]:
+    """A known prompt keeps its split. A new row joins the known rows of its unit, held-out ones first."""
+    earlier = {name: split for split in SPLITS for row in known[split] for name in (row, prompt_part(row))}
+    own = [earlier.get(name) or earlier.get(prompt_part(name)) for name in map(row_hash, rows)]
+    of_unit: dict[str, Split] = {}
+    for row, split in zip(rows, own, strict=True):
+        if split:
+            of_unit[row.unit] = max(split, of_unit.get(row.unit, split), key=SPLITS.index)
+    kept = [
+        replace(row, split=split or of_unit.get(row.unit, row.split))
+        for row, split in zip(rows, own, strict=True)
+    ]
+    if moved := [new for old, new in zip(rows, kept, strict=True) if old.split != new.split]:
+        logger.info(
+            "%d rows get the split that they, or a repeat of them, had before. One is %r, in %s.",
+            len(moved),
+            moved[0].question[:60],
+            moved[0].split,
+        )
+    return kept

@@ -1,0 +1,62 @@
+"""Compare two bundles by their scores on the same questions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple, Self
+
+from router_core.evaluation.bootstrap import MIN_UNITS, bootstrap_mean
+
+_TELLING_LOSSES = 5  # so many losses, and no win, have a chance of 3% between equal bundles
+
+
+class Pair(NamedTuple):
+    old: float
+    new: float
+    unit: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The interval is that of the paired difference."""
+
+    n: int
+    old: float
+    new: float
+    difference: float
+    ci_low: float
+    ci_high: float
+    verdict: str
+    """`better`, `worse`, `no clear difference` or `too few questions`."""
+
+    @classmethod
+    def of(cls, pairs: Sequence[Pair], seed: int = 0) -> Self:
+        gain = bootstrap_mean([p.new - p.old for p in pairs], [p.unit for p in pairs], seed)
+        by_unit: dict[str, float] = defaultdict(float)
+        for pair in pairs:
+            by_unit[pair.unit] += pair.new - pair.old
+        verdict = "better" if gain.ci_low > 0 else "worse" if gain.ci_high < 0 else "no clear difference"
+        signs = [total > 0 for total in by_unit.values() if total]
+        if len(by_unit) < MIN_UNITS and not (len(signs) >= _TELLING_LOSSES and len(set(signs)) == 1):
+            verdict = "too few questions"
+        old, new = fmean(p.old for p in pairs), fmean(p.new for p in pairs)
+        return cls(gain.n, old, new, gain.score, gain.ci_low, gain.ci_high, verdict)
+
+    @property
+    def is_worse(self) -> bool:
+        return self.verdict == "worse"
+
+    def sentence(self, new: str, old: str) -> str:
+        """`new` and `old` name the two bundles."""
+        relation = {
+            "better": "is better than",
+            "worse": "is clearly worse than",
+            "no clear difference": "shows no clear difference from",
+            "too few questions": "has too few questions to be compared with",
+        }[self.verdict]
+        return (
+            f"{new} {relation} {old}: {self.new:.3f} against {self.old:.3f}, a difference of "
+            f"{self.difference:+.3f} (95% paired interval {self.ci_low:+.3f} to {self.ci_high:+.3f}, "
+            f"{self.n} questions)."
+        )

@@ -1,0 +1,1 @@
+"""Bring the experts of a bundle up to date with changed data, and keep its router."""

@@ -1,0 +1,77 @@
+"""What has changed in each expert's training rows, and which experts that makes out of date."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from router_core.bundle.ledger import Ledger
+from router_core.data.known_rows import prompts_of
+
+_MIN_GROWTH = 0.05
+# A fresh start is advised once this share of the later rows fits no expert, or the data has grown this much.
+_MANY_UNFIT, _MIN_UNFIT_ROWS, _MUCH_GROWTH = 0.15, 20, 0.5
+
+
+@dataclass(frozen=True)
+class Change:
+    """One expert's training rows, as hashes."""
+
+    learned: frozenset[str]
+    rows: frozenset[str]
+    merged: bool
+    """Whether `edit` made it from several experts, so that it was never trained as one."""
+
+    @property
+    def added(self) -> frozenset[str]:
+        """New and corrected rows."""
+        return self.rows - self.learned
+
+    @property
+    def growth(self) -> float:
+        return len(self.added) / max(1, len(self.learned))
+
+    @property
+    def summary(self) -> str:
+        gone = prompts_of(self.learned - self.rows)
+        corrected = len(gone & prompts_of(self.added))
+        counts = {
+            "new": len(self.added) - corrected,
+            "corrected": corrected,
+            "removed": len(gone) - corrected,
+        }
+        return ", ".join([f"{n} {kind}" for kind, n in counts.items() if n] + ["merged"] * self.merged)
+
+
+def find_changes(
+    ledger: Ledger, owners: Mapping[str, str], rows: Mapping[str, Collection[str]]
+) -> dict[str, Change]:
+    """`rows` has each expert's training rows. `owners` maps the ledger's ids to those experts."""
+    learned, parts = defaultdict[str, set[str]](set), Counter(owners.values())
+    for earlier, expert_id in owners.items():
+        learned[expert_id].update(ledger.learned[earlier])
+    return {i: Change(frozenset(learned[i]), frozenset(own), parts[i] > 1) for i, own in rows.items()}
+
+
+def outdated(changes: Mapping[str, Change], ledger: Ledger, min_growth: float | None) -> list[str]:
+    """The experts to retrain. A corrected or a removed row is always enough.
+
+    New rows of one topic leave a few strays in other experts. Those wait until more have come.
+    """
+    if min_growth is None:
+        seen = {*ledger.splits["train"]}  # rows that already waited must not lower the limit on their own
+        growths = [change.growth for change in changes.values() if change.added - seen]
+        min_growth = min(_MIN_GROWTH, max(growths) / 4) if growths else _MIN_GROWTH
+    return [
+        expert_id
+        for expert_id, c in changes.items()
+        if c.rows and (c.merged or c.learned - c.rows or (c.added and c.growth >= min_growth))
+    ]
+
+
+def reasons_to_start_afresh(first_rows: int, later: Sequence[str], unfit: Collection[str]) -> Iterator[str]:
+    """`later` has the present training rows that the router and the trunk have not seen."""
+    outside = sum(row in unfit for row in later)
+    if outside >= max(_MIN_UNFIT_ROWS, _MANY_UNFIT * len(later)):
+        yield f"{outside} of the {len(later)} rows that came after the router fit no expert"
+    if len(later) > _MUCH_GROWTH * first_rows:
+        yield f"the router learned from {first_rows} rows, and {len(later)} others have come since"

@@ -1,0 +1,61 @@
+"""A bundle's ledger, from the run that trains it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from router_core.bundle.folder import Bundle
+from router_core.bundle.ledger import Ledger, Recipe
+from router_core.bundle.manifest import HEAD
+from router_core.data.known_rows import row_hash
+from router_core.data.sample import StudySample
+from router_core.evaluation.scorers import BY_FORMAT, SCORERS
+from storage.artifacts import Artifact
+from storage.runs import all_runs
+from storage.tables import read_samples, read_table
+from storage.workspace import Workspace
+
+
+def recipe_of(config: Mapping[str, Any]) -> Recipe:
+    """From a run's recorded config. What 0.1.0 did not record gets the value that it worked with."""
+    scorer = config.get("scorer") or (None if "split_rule" in config else BY_FORMAT)
+    judged = config["judge"].get("url") or config["judge"].get("launch")
+    return Recipe(
+        seed=config["seed"],
+        split_rule=config.get("split_rule", "questions"),
+        max_cut_rows=config["backbone"].get("max_cut_rows", 1),
+        scorer=scorer if scorer in SCORERS else None,
+        own_scoring=bool(judged) or scorer not in (None, *SCORERS),
+        batch_size=config["experts"]["batch_size"],
+        learning_rate=config["experts"]["learning_rate"],
+    )
+
+
+def first_ledger(
+    config: Mapping[str, Any], rows: Sequence[StudySample], expert_of: Mapping[str, str]
+) -> Ledger:
+    """For a new bundle. `expert_of` has the id of each training row's expert, by sample id."""
+    learned = defaultdict(set)
+    for row in rows:
+        if row.split == "train":
+            learned[expert_of[row.sample_id]].add(row_hash(row))
+    return Ledger(recipe=recipe_of(config)).with_rows(rows, learned)
+
+
+def find_ledger(bundle: Bundle, workspace: Workspace) -> Ledger | None:
+    """An earlier release wrote none into the bundle. Its run may be in the workspace, with the same head."""
+    if ledger := Ledger.read(bundle):
+        return ledger
+    for found in reversed(all_runs(workspace)):
+        finished = [(e, Artifact(workspace, e["stage"], e["key"])) for e in found.artifacts]
+        of = {(e["stage"], e.get("partition_id")): artifact for e, artifact in finished}
+        for (stage, partition_id), head in of.items():
+            if stage != "head" or not head.is_intact():
+                continue
+            samples, partition = of.get(("samples", None)), of.get(("partition", partition_id))
+            same = head.manifest()["files"][HEAD] == bundle.manifest.files[HEAD]
+            if same and samples and partition and samples.is_intact() and partition.is_intact():
+                assigned = read_table(partition, "assignments")
+                expert_of = {row["sample_id"]: f"c{row['cluster']}" for row in assigned}
+                return first_ledger(found.run["config"], read_samples(samples), expert_of)
+    return None

@@ -1,0 +1,153 @@
+"""Run a finished bundle on a run's samples, as it would be served."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote, unquote
+
+from router_core.backbone.batching import in_batches
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.model import release_backbone
+from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import MANIFEST
+from router_core.data.known_rows import prompt_part, row_hash
+from router_core.data.sample import StudySample
+from router_core.errors import InputError
+from router_core.inference.loaded import LoadedBundle
+from router_core.inference.router import Router
+from router_core.progress import progress
+from storage.tables import read_table, write_table
+from storage.workspace import Workspace
+from tasks.engine.step import Step
+from tasks.stages.data.samples import Samples
+
+
+@dataclass(frozen=True)
+class GivenBundle(Step):
+    """A bundle that workers can open. It is copied into the workspace only for those on other machines."""
+
+    stage = "given"
+    version = 1
+    label = "open bundle"
+
+    fingerprint: str
+    copied: bool
+    folder: Path = field(compare=False)
+
+    @classmethod
+    def of(cls, bundle: Bundle, copied: bool) -> Self:
+        return cls(bundle.fingerprint, copied, bundle.folder)
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        bundle = self._checked(self.folder)
+        (out / MANIFEST).write_bytes((self.folder / MANIFEST).read_bytes())
+        for name in bundle.manifest.file_names() if self.copied else ():
+            (out / quote(name, safe="")).write_bytes(bundle.read(name))  # an artifact has no subfolders
+
+    @contextmanager
+    def router(self, workspace: Workspace, backbone: BackboneConfig, generates: bool) -> Iterator[Router]:
+        """The model that the run's other steps share is freed first, so that the device holds only one."""
+        release_backbone()
+        with workspace.scratch() as folder:
+            if self.copied:
+                for name in (artifact := self.artifact(workspace)).manifest()["files"]:
+                    (folder / unquote(name)).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / unquote(name)).write_bytes(artifact.verified(name))
+            bundle = self._checked(folder if self.copied else self.folder)
+            place = backbone.model, backbone.device, backbone.dtype
+            yield Router(LoadedBundle(bundle, *place, generates=generates))
+
+    def _checked(self, folder: Path) -> Bundle:
+        if (bundle := Bundle.open(folder)).fingerprint != self.fingerprint:
+            raise InputError("The bundle changed during the run. Run it again.")
+        return bundle
+
+
+@dataclass(frozen=True)
+class BundleRoutes(Step):
+    """Each sample's expert. A training prompt that an expert has already learned stays with it."""
+
+    stage = "bundle_routes"
+    version = 1
+    weight = "gpu"
+    label = "route the new rows"
+
+    bundle: GivenBundle
+    samples: Samples
+    backbone: BackboneConfig
+    ledger_digest: str
+    known: Mapping[str, str] = field(compare=False)
+    """From that ledger: the expert of each such prompt."""
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        rows, waiting = [], []
+        for sample in self.samples.load(workspace):
+            if sample.split == "train" and (expert := self.known.get(prompt_part(row_hash(sample)))):
+                rows.append({"sample_id": sample.sample_id, "expert": expert, "fallback": False})
+            else:
+                waiting.append(sample)
+        with (
+            self.bundle.router(workspace, self.backbone, generates=False) as router,
+            progress(self.label, len(waiting), "prompt") as bar,
+        ):
+            for batch in in_batches(waiting, 256):
+                for sample, route in zip(batch, router.route(batch), strict=True):
+                    rows.append(
+                        {"sample_id": sample.sample_id, "expert": route.expert_id, "fallback": route.fallback}
+                    )
+                bar.update(len(batch))
+        write_table(out, "bundle_routes", rows)
+
+    def load(self, workspace: Workspace) -> dict[str, tuple[str, bool]]:
+        """By sample id: the expert's id, and whether it got the prompt as the fallback."""
+        rows = read_table(self.artifact(workspace), "bundle_routes")
+        return {row["sample_id"]: (row["expert"], row["fallback"]) for row in rows}
+
+
+@dataclass(frozen=True)
+class BundleSubset:
+    """The samples of one of a bundle's experts."""
+
+    routes: BundleRoutes
+    expert_id: str
+    partition = cluster = None
+
+    @property
+    def samples(self) -> Samples:
+        return self.routes.samples
+
+    def load(self, workspace: Workspace) -> list[StudySample]:
+        routes = self.routes.load(workspace)
+        return [row for row in self.samples.load(workspace) if routes[row.sample_id][0] == self.expert_id]
+
+
+@dataclass(frozen=True)
+class BundleAnswers(Step):
+    """The bundle's answers to the test questions, each from the expert that it routes to."""
+
+    stage = "answers"
+    version = 1
+    weight = "gpu"
+    label = "answers previous bundle"
+    table = "routed_answers"
+    adapter = None
+
+    bundle: GivenBundle
+    samples: Samples
+    backbone: BackboneConfig
+    limit: int | None = None
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        samples, rows = self.samples.of_split(workspace, "test")[: self.limit], []
+        with (
+            self.bundle.router(workspace, self.backbone, generates=True) as router,
+            progress(self.label, len(samples), "answer") as bar,
+        ):
+            for batch in in_batches(samples, 256):
+                for sample, reply in zip(batch, router.generate(batch), strict=True):
+                    answer = {"expert": reply.route.expert_id, "answer": reply.text.strip()}
+                    rows.append({"sample_id": sample.sample_id, **answer})
+                bar.update(len(batch))
+        write_table(out, self.table, rows)

@@ -1,0 +1,87 @@
+"""Which rows count as changed, which experts that retrains, and when two bundles differ."""
+
+from dataclasses import replace
+
+import pytest
+
+from router_core import Sample
+from router_core.bundle.ledger import Ledger, Recipe
+from router_core.data.known_rows import keep_splits, row_hash
+from router_core.data.splits import draw_samples
+from router_core.evaluation.comparison import Comparison, Pair
+from router_core.retraining.changes import find_changes, outdated, reasons_to_start_afresh
+
+
+def hashes(topic, count, answer="a"):
+    return [row_hash(Sample(f"{topic} {number}", answer)) for number in range(count)]
+
+
+def ledger_of(learned, waiting=()):
+    train = [*(row for rows in learned.values() for row in rows), *waiting]
+    return Ledger(recipe=Recipe(), splits={"train": train, "validation": [], "test": []}, learned=learned)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "waiting", "min_growth", "retrained"),
+    [
+        ((220, 202, 200), 0, None, ["a"]),  # strays wait
+        ((220, 206, 200), 0, None, ["a", "b"]),
+        ((201, 200, 200), 0, None, ["a"]),  # a single new row is learned
+        ((400, 210, 209), 0, None, ["a", "b"]),  # 5% is always enough
+        ((200, 202, 200), 2, None, []),  # the same data again
+        ((200, 202, 200), 2, 0, ["b"]),
+        ((220, 200, 199), 0, 0.5, ["c"]),  # a removed row does not wait
+        ((200, 200, 0), 0, None, []),  # nothing is left to train on
+    ],
+)
+def test_the_experts_to_retrain(sizes, waiting, min_growth, retrained):
+    ledger = ledger_of({name: hashes(name, 200) for name in "abc"}, hashes("b", 200 + waiting))
+    rows = {name: hashes(name, size) for name, size in zip("abc", sizes, strict=True)}
+    assert (
+        outdated(find_changes(ledger, {name: name for name in "abc"}, rows), ledger, min_growth) == retrained
+    )
+
+
+def test_new_corrected_and_removed_rows_are_told_apart():
+    ledger = ledger_of({"a": hashes("a", 10)})
+    rows = [*hashes("a", 2, "better"), *hashes("a", 7)[2:], *hashes("new", 4)]
+    assert find_changes(ledger, {"a": "a"}, {"a": rows})["a"].summary == "4 new, 2 corrected, 3 removed"
+
+
+def test_a_row_keeps_its_split_through_a_correction_an_absence_and_another_seed():
+    def drawn(samples, seed):
+        return draw_samples({"s": samples}, {}, seed)
+
+    samples = [Sample(f"What about the number {number}?", "a") for number in range(200)]
+    first = drawn(samples, 0)
+    ledger = Ledger(recipe=Recipe()).with_rows(first, {})
+    ledger = ledger.with_rows(keep_splits(drawn(samples[:50], 1), ledger.splits), {})
+    repeats = [replace(sample, question=sample.question.upper()) for sample in samples]
+    later = drawn([*(replace(sample, answer="b") for sample in samples), *repeats], 1)
+    split_of = {row.question.upper(): row.split for row in first}
+    assert any(row.split != split_of[row.question.upper()] for row in later)
+    assert all(row.split == split_of[row.question.upper()] for row in keep_splits(later, ledger.splits))
+
+
+@pytest.mark.parametrize(
+    ("later", "unfit", "reasons"),
+    [(100, 3, 0), (100, 30, 1), (10, 10, 0), (501, 0, 1), (600, 200, 2)],
+)
+def test_when_a_fresh_start_is_better(later, unfit, reasons):
+    assert len(list(reasons_to_start_afresh(1000, hashes("x", later), set(hashes("x", unfit))))) == reasons
+
+
+@pytest.mark.parametrize(
+    ("lost", "won", "tied", "verdict"),
+    [
+        (0, 0, 100, "no clear difference"),
+        (10, 8, 100, "no clear difference"),
+        (8, 0, 1000, "worse"),  # one broken expert among many
+        (0, 8, 100, "better"),
+        (6, 0, 0, "worse"),
+        (3, 0, 0, "too few questions"),
+    ],
+)
+def test_the_verdict_on_two_bundles(lost, won, tied, verdict):
+    scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * tied
+    assert Comparison.of([Pair(*pair, str(n)) for n, pair in enumerate(scores)]).verdict == verdict

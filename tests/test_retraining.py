@@ -1,0 +1,177 @@
+"""`train --from`, the gate and `compare`, on copies of the bundle of the `shared` fixture."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from studies import shared_config, values
+from tiny import DEMO_ROWS, backbone_of, write_jsonl
+
+from flows.cli import app
+from flows.config import TrainConfig
+from flows.train import plan_training, train
+from router_core import Router, Sample
+from router_core.bundle.folder import Bundle
+from router_core.bundle.ledger import Ledger
+from router_core.errors import InputError
+from router_core.experts.adapters import saved_adapter
+from router_core.experts.examples import to_examples
+from router_core.experts.loss import measure_fit
+from storage.runs import all_runs
+from storage.workspace import Workspace
+
+ROUTER = ("head.safetensors", "funnel.safetensors", "ngrams.safetensors", "reference.safetensors")
+
+
+@pytest.fixture
+def seen(shared, tmp_path, monkeypatch):
+    """Makes a copy of the bundle and its workspace the working folder. Gives the rows that it has seen."""
+    monkeypatch.chdir(shutil.copytree(shared, tmp_path / "copy"))
+    questions = {question for (question,) in values("workspace", "SELECT question FROM samples")}
+    return [row for row in DEMO_ROWS if row["question"] in questions]
+
+
+def retraining(tiny, rows, **changes):
+    sources = [{"path": str(write_jsonl(Path("data.jsonl").absolute(), rows))}]
+    return TrainConfig.parse(
+        {"name": "again", "backbone": {"model": tiny("llama")}, "sources": sources} | changes
+    )
+
+
+def notes():
+    return {note["kind"]: note["text"] for note in all_runs(Workspace.open("workspace"))[-1].notes}
+
+
+def splits(run):
+    return dict(values("workspace", f"SELECT question, split FROM samples WHERE run = '{run}'"))
+
+
+def adapters(bundle):
+    folders = Bundle.open(bundle).adapter_folders()
+    return {
+        name: [file.read_bytes() for file in sorted(folder.iterdir())] for name, folder in folders.items()
+    }
+
+
+def changed(old, new):
+    before, after = adapters(old), adapters(new)
+    assert before.keys() == after.keys()
+    return {name for name in before if before[name] != after[name]}
+
+
+def loss(bundle, expert_id, sample, tiny):
+    backbone = backbone_of(tiny("llama"), max_tokens=128)
+    with saved_adapter(backbone, Bundle.open(bundle).adapter_folders()[expert_id]):
+        return measure_fit(backbone, to_examples(backbone.prompter, [sample]), 1).loss
+
+
+def exit_status(*arguments):
+    return app([str(argument) for argument in arguments], standalone_mode=False)
+
+
+def test_only_the_experts_whose_rows_changed_are_retrained(seen, tiny, cli):
+    router, before = Router.load("bundle"), splits("served")
+    unseen = [row for row in DEMO_ROWS if row not in seen]
+    routes = router.route([row["question"] for row in unseen])
+    added = [row for row, route in zip(unseen, routes, strict=True) if route.expert_id == "c1"]
+    far = [row for row, route in zip(unseen, routes, strict=True) if route.fallback]
+    # Another order, file name and seed, and a new row that links an old test row to a training row.
+    held, learned = (next(row for row in seen if before[row["question"]] == s) for s in ("test", "train"))
+    link = held | {"group": learned["group"]}
+    write_jsonl(Path("week2.jsonl"), [*added, *far, link, *reversed(seen)])
+
+    printed = cli("train", "week2.jsonl", "--from", "bundle", "--out", "next", "--set", "seed=5")
+
+    old, new = Bundle.open("bundle"), Bundle.open("next")
+    assert changed("bundle", "next") == {"c1"}
+    assert all(old.read(name) == new.read(name) for name in ROUTER)
+    assert (new.names, new.manifest.routing, new.manifest.trunk) == (
+        old.names,
+        old.manifest.routing,
+        old.manifest.trunk,
+    )
+    prompts = [row["question"] for row in seen[:100]]
+    assert Router.load("next").route(prompts) == router.route(prompts)
+    after = splits("train-next")
+    assert before.items() <= after.items()
+    learns = sum(after[row["question"]] == "train" for row in added)
+    assert f"Retrained 1 of 4 experts, for these rows: {old.names['c1']} ({learns} new)." in printed
+
+    unfit = {row["question"] for row in far if after[row["question"]] == "train"}
+    (saved,) = Path("workspace/unfit").iterdir()
+    assert unfit and f"{len(unfit)} training rows fit no expert" in notes()["unfit"]
+    assert {
+        json.loads(line)["question"] for line in cli("inspect", saved, "--format=jsonl").splitlines()
+    } == unfit
+
+    answers = "SELECT question, expert, answers.answer FROM answers JOIN samples USING (run, sample_id)"
+    scored = values("workspace", f"{answers} WHERE run = 'train-next' AND system = 'routed'")
+    served = Router.load("next").generate([question for question, *_ in scored])
+    assert [(r.route.expert_id, r.text.strip()) for r in served] == [tuple(row[1:]) for row in scored]
+
+    cli("train", "week2.jsonl", "--from", "next", "--out", "next")  # as a schedule does, with no new rows
+    assert Bundle.open("next").fingerprint == new.fingerprint and "unchanged" in notes()
+    with pytest.raises(InputError, match="retrained a bundle"):
+        cli("export", "--run", "train-next", "--out", "exported")
+
+
+def test_a_corrected_answer_is_learned(seen, tiny):
+    row = next(row for row in seen if splits("served")[row["question"]] == "train")
+    (route,) = Router.load("bundle").route(row["question"])
+    rows = [row | {"answer": "weather"} if other is row else other for other in seen]
+    train(retraining(tiny, rows), "next", from_bundle="bundle")
+    assert changed("bundle", "next") == {route.expert_id} and "(1 corrected)" in notes()["retrained"]
+    before, after = (
+        loss(bundle, route.expert_id, Sample(row["question"], "weather"), tiny)
+        for bundle in ("bundle", "next")
+    )
+    assert after < before
+
+
+def test_the_new_rows_alone_are_refused_and_unused_settings_are_named(seen, tiny, caplog):
+    with pytest.raises(InputError, match=r"lack \d+ of the \d+ questions .* give the old files too"):
+        plan_training(
+            retraining(tiny, [r for r in DEMO_ROWS if r not in seen]), "next", "workspace", "bundle"
+        )
+    config = retraining(tiny, seen, partition={"k": 9}, experts={"rank": 4, "batch_size": 2}, layers=2)
+    job = plan_training(config, "next", "workspace", "bundle")
+    assert "so it ignores layers, partition.k, experts.rank." in caplog.text
+    assert (job.plan.config.experts.batch_size, job.plan.config.experts.learning_rate) == (2, 0.01)
+
+
+def test_the_gate_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, capsys):
+    first, config = Bundle.open("bundle").fingerprint, shared_config(tiny) | {"scorer": "chrf"}
+    config["experts"]["baselines"] = []
+    shutil.copytree("bundle", "first")
+    untrained = config | {"experts": config["experts"] | {"total_steps": 3, "learning_rate": 1e-6}}
+    train(TrainConfig.parse(untrained), "bundle")
+    assert Bundle.open("bundle").fingerprint == first
+    assert changed("bundle", "bundle-refused") == {"c0", "c1", "c2", "trunk"}
+    assert "is clearly worse than the one at bundle" in notes()["refused"] and "--force" in notes()["refused"]
+
+    data = write_jsonl(Path("data.jsonl"), seen)
+    capsys.readouterr()
+    assert exit_status("compare", "bundle", "bundle-refused", data, "--scorer=chrf", "--format=json") == 3
+    found = json.loads(capsys.readouterr().out)
+    assert found["overall"]["ci_high"] < 0 and found["prompts"] == len(seen)
+    assert found["overall"]["n"] == sum(split != "train" for split in splits("served").values())
+    assert sum(row["n"] for row in found["scores"] if row["expert"] != "overall") == found["overall"]["n"]
+
+    equal = config | {"routing": config["routing"] | {"false_alarms": 0.14}}  # the same adapters
+    train(TrainConfig.parse(equal), "bundle")
+    assert "shows no clear difference" in notes()["gate"] and "refused" not in notes()
+    assert Bundle.open("bundle").fingerprint != first
+
+    train(TrainConfig.parse(untrained), "bundle", force=True)
+    assert not notes() and not changed("bundle", "bundle-refused")
+
+
+def test_a_retraining_that_does_harm_leaves_the_bundle_and_exits_with_3(seen, tiny, capsys):
+    before, first = splits("served"), Bundle.open("bundle").fingerprint
+    wrong = [row | {"answer": "???"} if before[row["question"]] == "train" else row for row in seen]
+    data = write_jsonl(Path("data.jsonl"), wrong)
+    assert exit_status("train", data, "--from=bundle", "--out=bundle", "--scorer=chrf") == 3
+    printed = capsys.readouterr().out
+    assert Bundle.open("bundle").fingerprint == first and Ledger.read(Bundle.open("bundle-refused")).later
+    assert "A fresh start would be better" in printed and "keep the previous bundle" in printed
