@@ -1,8 +1,9 @@
 """Make a bundle from existing adapters. The router learns how well each answers the training questions."""
 
-import re
 from pathlib import Path
 from typing import get_args
+
+import regex
 
 from flows.config import StudyConfig
 from flows.pipeline import pipeline
@@ -11,9 +12,12 @@ from flows.planning.plan import Plan, plan_without_clusters
 from flows.runtime.building import build_poolers, build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import Run, start_run
+from router_core.bundle.profile import Profiles
 from router_core.data.sample import Split
 from router_core.errors import InputError
-from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
+from router_core.evaluation.profiles import profile_experts, score_experts
+from storage.tables import read_table
+from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, with_typical_first
 from tasks.stages.evaluation.feedback import (
     Feedback,
     FitHeadToScores,
@@ -72,7 +76,7 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
         experts = [
             BundleExpert(i, adapter.name, adapter.artifact(run.workspace)) for i, adapter in imported.items()
         ]
-        assemble_bundle(Path(out), router, experts)
+        assemble_bundle(Path(out), router, experts, profiles=_profiles(run, head, test, config.seed))
     return run.id
 
 
@@ -94,7 +98,7 @@ def plan_adoption(
         )
     imported: Adapters = {}
     for number, text in enumerate(adapters):
-        named = None if Path(text).is_dir() else re.fullmatch(r"([\w -]+)=(.+)", text)
+        named = None if Path(text).is_dir() else regex.fullmatch(r"([\w\p{N} -]+)=(.+)", text)
         name, place = named.groups() if named else (Path(text).resolve().name, text)
         adapter = ImportedAdapter.of(place, name, plan.config.backbone)
         for other in imported.values():
@@ -115,6 +119,20 @@ def _score_adapters(plan: Plan, imported: Adapters, split: Split) -> Feedback:
     ]
     scores = plan.evaluator(systems)
     return {expert_id: step for expert_id, (step, _) in zip(imported, scores, strict=True)}
+
+
+def _profiles(run: Run, head: FitHeadToScores, test: Feedback, seed: int) -> Profiles:
+    """An adapter's rows are the training rows that are routed to it. One adapter is the best single one."""
+    workspace, train = run.workspace, head.samples.of_split(run.workspace, "train")
+    picks = list(zip(train, head.picks(workspace, [row.sample_id for row in train]), strict=True))
+    members = {i: [row for row, pick in picks if pick == number] for number, i in enumerate(test)}
+    policies = PickedScores("routed", head, test, seed), PickedScores("best_single", head, test, seed)
+    routed, single = (
+        {row["sample_id"]: row for row in read_table(policy.artifact(workspace), "answers")}
+        for policy in policies
+    )
+    scores = score_experts(head.samples.of_split(workspace, "test"), routed, single)
+    return profile_experts(with_typical_first(members, head.artifact(workspace)), scores)
 
 
 def _compare_policies(run: Run, head: FitHeadToScores, imported: Adapters, test: Feedback, seed: int) -> None:

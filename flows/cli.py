@@ -20,6 +20,7 @@ app = typer.Typer(
 # Each is the function of that name in `flows/commands/<name>.py`.
 _COMMANDS = {
     "Make a bundle": "demo inspect train add_expert adopt",
+    "Work with its experts": "describe edit",
     "Use a bundle": "route evaluate compare serve",
     "Run a study": "plan study report sql export latency agreement",
     "Other": "synthesize gc",

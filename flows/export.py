@@ -8,14 +8,24 @@ from typing import Any
 from flows.config import StudyConfig
 from flows.planning.checks import check_servable
 from router_core.bundle.manifest import BASE, Trunk
-from router_core.bundle.naming import cluster_title
+from router_core.bundle.naming import cluster_titles
 from router_core.errors import InputError
+from router_core.evaluation.profiles import ScoredAnswers, profile_experts, score_experts
+from router_core.evaluation.selection import SINGLE_ADAPTER
+from router_core.experts.config import Naming
 from storage.artifacts import Artifact
 from storage.ledgers import first_ledger
 from storage.runs import RecordedRun, find_study
 from storage.tables import read_samples, read_table
 from storage.workspace import Workspace
-from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, check_built_from, intact
+from tasks.stages.bundle import (
+    BundleExpert,
+    BundleRouter,
+    assemble_bundle,
+    check_built_from,
+    intact,
+    with_typical_first,
+)
 from tasks.stages.experts.budget import Placement
 from tasks.stages.experts.given_bundle import BundleRoutes
 from tasks.stages.trunk import TRUNK
@@ -36,10 +46,12 @@ def export(
     k: int | None = None,
     regime: str | None = None,
     examples: int = 0,
+    names: Naming | None = None,
 ) -> None:
     """`run` is a run's id, or a name for the latest run with that name.
 
-    The other options select the experts. Give only those that the study has several values of.
+    `names` replaces the run's `experts.names`. The other options select the experts. Give only those that the
+    study has several values of.
     """
     space = Workspace.open(workspace)
     study = find_study(space, run)
@@ -75,16 +87,21 @@ def export(
         row["sample_id"]: row["topic"] for tagged in artifacts("tags") for row in read_table(tagged, "tags")
     }
 
+    members = {i: [sample for sample in train if expert_of[sample.sample_id] == i] for i in clusters}
+    members = with_typical_first(members, head, examples)
+    titles = cluster_titles(members, tags, names or recorded["experts"].get("names", "labels"))
+    routed = _scored_answers(space, study, system="routed", **{key: selected[key] for key in _SELECTORS})
+    single = _scored_answers(space, study, system=SINGLE_ADAPTER, k=selected["k"])
+    single = single or _scored_answers(space, study, system=SINGLE_ADAPTER, k=None)
+    profiles = profile_experts(members, score_experts(samples, routed, single), tags, [*general])
+
     experts = []
     for expert_id in expert_ids:
         adapter = intact(Artifact(space, "adapter", adapters[expert_id]["key"]))
         for source in (partition, *artifacts("adapter", expert=TRUNK)[:1]):
             check_built_from(adapter, source)
-        own = [sample for sample in train if expert_of[sample.sample_id] == expert_id]
-        title = cluster_title(own, tags) if own else "general"
-        experts.append(
-            BundleExpert(expert_id, title, adapter, [sample.question for sample in own[:examples]])
-        )
+        questions = [sample.question for sample in members.get(expert_id, [])[:examples]]
+        experts.append(BundleExpert(expert_id, titles.get(expert_id, "general"), adapter, questions))
 
     # The encoder's plugin experts are above a layer too, but its router reads none.
     name = selected["representation"]
@@ -95,9 +112,18 @@ def export(
         config.backbone, config.encoder, head, name, routing_layer, clusters, fallback, trunk, config.turns
     )
     ledger = first_ledger(recorded, samples, expert_of).to_file()
-    manifest = assemble_bundle(Path(out), router, experts, extra_files=ledger)
-    names = ", ".join(expert.name for expert in manifest.experts)
-    logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
+    manifest = assemble_bundle(Path(out), router, experts, ledger, profiles)
+    written = ", ".join(expert.name for expert in manifest.experts)
+    logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), written)
+
+
+def _scored_answers(space: Workspace, study: RecordedRun, **columns: Any) -> ScoredAnswers:
+    """A system's test answers. Empty if the run has none, because a bundle does not need them."""
+    for entry in study.artifacts:
+        matches = entry["stage"] == "scores" and all(entry.get(key) == columns[key] for key in columns)
+        if matches and (scores := Artifact(space, "scores", entry["key"])).is_intact():
+            return {row["sample_id"]: row for row in read_table(scores, "answers")}
+    return {}
 
 
 def _select_adapters(study: RecordedRun, wanted: tuple[Any, ...]) -> dict[str, Entry]:

@@ -13,10 +13,11 @@ from flows.planning.steps import Steps
 from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
-from router_core.bundle.editing import Addition, extend_bundle, free_id, read_reference
+from router_core.bundle.adding import Addition, extend_bundle, free_id, read_reference
 from router_core.bundle.folder import Bundle
-from router_core.bundle.naming import cluster_title
+from router_core.bundle.naming import cluster_titles
 from router_core.bundle.writing import ExpertFolder
+from router_core.evaluation.profiles import profile_experts, score_experts, typical_first
 from storage.adapters import adapter_folder
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
@@ -70,11 +71,13 @@ def add_expert(
 
         rows = samples.load(run.workspace)
         vectors = read_novelty(novelty, run.workspace, [row.sample_id for row in rows])
+        splits, train = [row.split for row in rows], [row for row in rows if row.split == "train"]
+        typical = typical_first(train, vectors[[split == "train" for split in splits]].vectors.numpy())
+        profiles = profile_experts({expert_id: typical}, score_experts(rows, scores.load(run.workspace)))
+        title = name or cluster_titles({expert_id: rows}, {}, config.experts.names)[expert_id]
         with adapter_folder(lora.artifact(run.workspace)) as folder:
-            expert = ExpertFolder(expert_id, name or cluster_title(rows, {}), folder)
-            added = extend_bundle(
-                opened, Path(out), expert, vectors, [row.split for row in rows], config.routing
-            )
+            expert = ExpertFolder(expert_id, title, folder)
+            added = extend_bundle(opened, Path(out), expert, vectors, splits, config.routing, profiles)
     return AddedExpert(**vars(added), run_id=run.id)
 
 

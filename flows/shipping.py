@@ -7,11 +7,13 @@ from flows.planning.plan import Plan
 from flows.planning.steps import Steps
 from flows.runtime.run import Run
 from router_core.bundle.manifest import Trunk
+from router_core.evaluation.profiles import profile_experts, score_experts
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.partition.config import PartitionConfig
 from router_core.pooling.poolers import find_pooler
 from storage.ledgers import first_ledger
-from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
+from storage.tables import read_table
+from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, with_typical_first
 from tasks.stages.evaluation.single_adapter import choose_to_ship
 from tasks.stages.partition.choices import Decide
 from tasks.stages.partition.clusters import Reduced, cluster
@@ -50,10 +52,16 @@ def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: 
     trunk = Trunk(expert=SINGLE_ADAPTER, first_branch_block=layer + 1)
     routing = "average", layer, [SINGLE_ADAPTER], SINGLE_ADAPTER, trunk, config.turns
     router = BundleRouter(config.backbone, config.encoder, head.artifact(run.workspace), *routing)
-    questions = [row.question for row in plan.samples.of_split(run.workspace, "train")[:examples]]
+    train, test = plan.samples.of_split(run.workspace, "train"), plan.samples.of_split(run.workspace, "test")
+    members = with_typical_first({SINGLE_ADAPTER: train}, router.head, examples)
+    answers = next(step for step, columns in steps.scores if columns["system"] == SINGLE_ADAPTER)
+    tagged = (row for step in steps.tags for row in read_table(step.artifact(run.workspace), "tags"))
+    tags = {row["sample_id"]: row["topic"] for row in tagged}
+    profiles = profile_experts(members, score_experts(test, answers.load(run.workspace)), tags)
+    questions = [row.question for row in members[SINGLE_ADAPTER][:examples]]
     expert = BundleExpert(SINGLE_ADAPTER, "general", adapter.artifact(run.workspace), questions)
     samples = plan.samples.load(run.workspace)
     expert_of = {sample.sample_id: SINGLE_ADAPTER for sample in samples}
     ledger = first_ledger(plan.recorded_config(steps.training), samples, expert_of)
-    assemble_bundle(Path(out), router, [expert], extra_files=ledger.to_file())
+    assemble_bundle(Path(out), router, [expert], ledger.to_file(), profiles)
     logger.info("Wrote the bundle %s with one adapter.", out)

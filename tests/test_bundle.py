@@ -31,7 +31,7 @@ def manifest(folder):
 
 def test_a_bundle_is_relocatable_json_and_safetensors_without_training_text(trained, bundle, copy):
     files = [path for path in copy.rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".json", ".safetensors"}
+    assert {path.suffix for path in files} == {".json", ".safetensors", ".md"}
     content = b"".join(path.read_bytes() for path in files)
     assert str(trained).encode() not in content
     assert not any(row["question"].encode() in content for row in DEMO_ROWS)
@@ -52,6 +52,7 @@ def test_experts_are_named_after_their_topic_and_show_examples_on_request(cli, t
         "--representation=funnel",
         "--regime=plugin",
         "--examples=2",
+        "--names=labels",
     )
     where = "WHERE representation = 'funnel' AND split = 'train'"
     topics = dict(values(trained, f"SELECT 'c' || cluster, topic FROM purity {where}"))
@@ -230,7 +231,9 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
         )
         assert low <= gain <= high
     assert {row["source"] for row in rows(workspace, "FROM samples")} == {"a-1", "a-2"}
-    assert all(name.startswith(("one", "two")) for name in Router.load(out).experts[:2])
+    assert not any(name.startswith(("one", "two")) for name in Router.load(out).experts)
+    export(tmp_path / "tagged", str(workspace), names="labels")
+    assert all(e["name"].startswith(("one", "two")) for e in manifest(tmp_path / "tagged")["experts"][:2])
     (route,) = Router.load(out).route("\x07" * 40)
     assert (route.fallback, route.expert, route.expert_id) == (True, "general", "multi_task_equal_compute")
 

@@ -37,7 +37,7 @@ Examples = Annotated[
     Option(
         min=0,
         metavar="N",
-        help="Copy this many training questions per expert into bundle.json, to show what it is for.",
+        help="Copy this many typical training questions per expert into bundle.json, for `describe`.",
     ),
 ]
 RowFormat = Annotated[Literal["table", "csv", "json"], Option(help="The output format.")]

@@ -169,7 +169,7 @@ def warn_of_cluster_settings(config: StudyConfig, command: str) -> None:
     own = ("baselines", "single_adapter_rates", "ship", "trunk_share", "other_rows")
     unused += [f"experts.{key}" for key in own if key in given]
     unused += ["routing.fallback"] if config.routing.fallback else []
-    unused += ["experts.recipe"] if command == "adopt" and "recipe" in given else []
+    unused += [f"experts.{key}" for key in ("recipe", "names") if command == "adopt" and key in given]
     if unused:
         logger.warning(
             "`%s` makes no clusters, tags or baselines, so it ignores %s.", command, ", ".join(unused)

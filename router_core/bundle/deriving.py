@@ -40,4 +40,5 @@ def derive_bundle(
         wanted.experts,
         wanted.trunk,
         {**earlier, **(profiles or {})},
+        source.folder,
     )

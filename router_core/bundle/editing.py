@@ -1,89 +1,49 @@
-"""Add an expert to a bundle, and count the prompts that it takes."""
+"""Write a bundle with renamed, merged or dropped experts. The router's files stay as they are."""
 
 from collections import Counter
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain, zip_longest
 from pathlib import Path
 
-import torch
-from safetensors.torch import load, save
-
 from router_core.bundle.deriving import derive_bundle
+from router_core.bundle.edits import Edits
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import GATES, HEAD, REFERENCE
+from router_core.bundle.manifest import Manifest
+from router_core.bundle.merging import merge_adapters
+from router_core.bundle.profile import ExpertProfile, read_profiles
 from router_core.bundle.writing import ExpertFolder
-from router_core.data.sample import Split
-from router_core.errors import InputError
-from router_core.partition.config import RoutingConfig
-from router_core.partition.gates import FALLBACK, Gates, Reference
-from router_core.partition.head import NoveltyVectors, RoutingHead
 
 
-@dataclass(frozen=True)
-class Addition:
-    """What adding an expert changed. The counts are of test prompts, which the gate was not fitted on."""
-
-    expert: str
-    new_prompts: int
-    reached: int
-    """How many of the new prompts go to the new expert."""
-    old_prompts: int
-    moved: dict[str, int]
-    """Old prompts that now go to the new expert, by the name of the one that they leave."""
-
-
-def read_reference(bundle: Bundle) -> Reference:
-    if REFERENCE not in bundle.manifest.files:
-        raise InputError(
-            f"The bundle {str(bundle.folder)!r} has no {REFERENCE}, which is needed to tell its prompts from "
-            "a new expert's. Run its study again, and export it."
-        )
-    return Reference(**load(bundle.read(REFERENCE)))
+def edit_bundle(bundle: Bundle, out: Path, edits: Edits) -> Manifest:
+    folders, known = bundle.adapter_folders(), read_profiles(bundle)
+    experts, profiles = [], {}
+    for group in edits.merges:
+        sizes, parts = [1] * len(group), [known[expert_id] for expert_id in group if expert_id in known]
+        if len(parts) == len(group):
+            sizes = [max(part.rows, 1) for part in parts]
+        if parts:
+            profiles[group[0]] = _joined(parts)
+        write = partial(merge_adapters, [folders[expert_id] for expert_id in group], sizes)
+        experts.append(ExpertFolder(group[0], "", write))
+    return derive_bundle(bundle, out, experts, profiles=profiles, manifest=edits.after)
 
 
-def free_id(bundle: Bundle) -> str:
-    taken = bundle.manifest.labels
-    return next(f"c{number}" for number in count(len(bundle.manifest.experts)) if f"c{number}" not in taken)
+def _joined(parts: Sequence[ExpertProfile]) -> ExpertProfile:
+    """It has no scores, because nobody has tested the merged adapter."""
 
+    def summed(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+        return dict(sum(map(Counter, counts), Counter[str]()).most_common())
 
-def extend_bundle(
-    bundle: Bundle,
-    out: Path,
-    expert: ExpertFolder,
-    novelty: NoveltyVectors,
-    splits: list[Split],
-    config: RoutingConfig,
-) -> Addition:
-    """`novelty` and `splits` describe the new expert's rows."""
-    routing, old = bundle.manifest.routing, read_reference(bundle)
-    experts = dict(enumerate([*routing.clusters, *routing.added]))
-    whitened = RoutingHead(**load(bundle.read(HEAD))).whiten(novelty)
-    new = Reference.of(whitened, splits, torch.full([len(splits)], len(experts)))
-    gate = Gates.fit(old, new, config.max_moved, config.false_alarms)
-    moved, reached = (gate.claims(rows.whitened.float())[0][:, 0] for rows in (old, new))
+    def in_turn(lists: list[list[str]]) -> list[str]:
+        return [*dict.fromkeys(filter(None, chain(*zip_longest(*lists))))][: max(map(len, lists))]
 
-    parts = {
-        GATES: [*([load(bundle.read(GATES))] if routing.added else []), vars(gate)],
-        REFERENCE: [
-            vars(old) | {"route": old.route.masked_fill(moved, len(experts))},
-            {name: tensor[reached] for name, tensor in vars(new).items()},
-        ],
-    }
-    files = {
-        name: save({key: torch.cat([part[key] for part in own]) for key in own[0]})
-        for name, own in parts.items()
-    }
-    extended = routing.model_copy(update={"added": [*routing.added, expert.id]})
-    wanted = bundle.manifest.model_copy(update={"routing": extended})
-    manifest = derive_bundle(bundle, out, [expert], files, manifest=wanted)
-
-    experts[FALLBACK] = routing.fallback
-    routes, names = old.route[moved & old.rows("test")].tolist(), bundle.names
-    left = Counter(names.get(experts[route], names[routing.fallback]) for route in routes)
-    return Addition(
-        manifest.experts[-1].name,
-        int(new.rows("test").sum()),
-        int(reached[new.rows("test")].sum()),
-        int(old.rows("test").sum()),
-        dict(left.most_common()),
+    return ExpertProfile(
+        rows=sum(part.rows for part in parts),
+        languages=summed(part.languages for part in parts),
+        topics=summed(part.topics for part in parts),
+        endpoints=summed(part.endpoints for part in parts),
+        tags=summed(part.tags for part in parts),
+        words=in_turn([part.words for part in parts]),
+        typical=in_turn([part.typical for part in parts]),
     )

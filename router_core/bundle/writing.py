@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 
 from safetensors.torch import load_file
 
+from router_core.bundle.card import card_body, front_matter
+from router_core.bundle.card_file import UNCHECKED_FILES, write_card
 from router_core.bundle.manifest import (
     AUTO,
     BASE,
@@ -28,6 +29,7 @@ from router_core.bundle.manifest import (
     Trunk,
     read_manifest,
 )
+from router_core.bundle.naming import unique_names
 from router_core.bundle.profile import Profiles, profile_file
 from router_core.bundle.replacing import replacing
 from router_core.bundle.trunk import with_sharers
@@ -60,7 +62,7 @@ _LATER_KEYS: dict[int, dict[str, Any]] = {
 class ExpertFolder:
     id: str
     title: str
-    """Any text; it becomes a name that is safe in a URL, a header or a metric."""
+    """Any text; it becomes a name that is safe in a URL, a shell or a metric's label."""
     adapter: Path | Callable[[Path], None]
     """A PEFT folder, or a function that writes one into the folder that it is given."""
     examples: Sequence[str] = ()
@@ -89,7 +91,7 @@ def check_destination(out: Path) -> None:
         return
     own = set()
     with suppress(InputError):
-        own = {MANIFEST, *read_manifest(out).file_names()}
+        own = {MANIFEST, *UNCHECKED_FILES, *read_manifest(out).file_names()}
     foreign = {path.relative_to(out).as_posix() for path in out.rglob("*") if not path.is_dir()} - own
     if foreign or not out.is_dir():
         raise InputError(
@@ -108,18 +110,19 @@ def write_bundle(
     kept: Sequence[Expert] = (),
     trunk: Trunk | None = None,
     profiles: Profiles | None = None,
+    source: Path | None = None,
 ) -> Manifest:
     """Write the bundle beside `out`, and then move it into place.
 
     `files` has the router's files by their name in the bundle. It also has the files of the `kept`
-    experts, which come from an earlier bundle and keep their names. `derive_bundle` fills both in.
+    experts, which come from the bundle in `source` and keep their names. `derive_bundle` fills these in.
     """
     check_destination(out)
     adapters = [f"experts/{expert.id}/{name}" for expert in experts for name in ADAPTER_FILES]
     described = {expert.id: expert for expert in kept}
     taken = {AUTO, BASE, *routing.dropped, *(e.id for e in experts), *(x for e in kept for x in e.labels)}
     new = [expert for expert in experts if expert.id not in described]
-    names = dict(zip((e.id for e in new), _names((e.title for e in new), taken), strict=True))
+    names = dict(zip((e.id for e in new), unique_names((e.title for e in new), taken), strict=True))
     if known := {i: profiles[i] for i in (*described, *names) if profiles and i in profiles}:
         files = {**files, PROFILE: profile_file(known)}
     with writing_to(out), replacing(out) as draft:
@@ -150,6 +153,8 @@ def write_bundle(
         )
         text = manifest.model_dump_json(indent=2, exclude=_LATER_KEYS.get(version))
         (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        earlier = [out, source] if source else [out]
+        write_card(draft, front_matter(manifest, known), card_body(manifest, known), earlier)
     return manifest
 
 
@@ -159,18 +164,6 @@ def _describe(expert: ExpertFolder, known_as: Expert | str, bundle: Path) -> Exp
     values = {"name": known_as} if isinstance(known_as, str) else known_as.model_dump()
     values |= {"id": expert.id, "rank": config["r"], "layers": config["layers_to_transform"]}
     return Expert.parse(values | ({"examples": [*expert.examples]} if expert.examples else {}))
-
-
-def _names(titles: Iterable[str], taken: set[str]) -> list[str]:
-    names: list[str] = []
-    for title in titles:
-        stem = "-".join(re.findall(r"\w+", title.casefold()))[:40].strip("-") or "expert"
-        name, number = stem, 1
-        while name in taken or name in names:
-            number += 1
-            name = f"{stem}-{number}"
-        names.append(name)
-    return names
 
 
 def _has_newer_router(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from router_core.pooling.config import Representation
 from router_core.settings import Settings, Several
 
 Regime = Literal["plugin", "all_layers"]
+Naming = Literal["words", "labels"]
 Baseline = Literal[
     "base", "single_adapter", "by_source", "multi_task", "multi_task_equal_compute", "majority"
 ]
@@ -55,6 +56,8 @@ def _default_baselines(values: dict[str, Any]) -> list[Baseline]:
 class ExpertsConfig(_SharedSettings):
     """The `experts` section."""
 
+    operational = _SharedSettings.operational | {"names"}
+
     recipe: Literal["shared", "independent"] = "shared"
     """`shared` trains a trunk on all rows, then a branch per cluster. `independent` is the paper's recipe."""
     representations: Several[Representation] | None = None
@@ -81,6 +84,8 @@ class ExpertsConfig(_SharedSettings):
     """The learning rates that `single_adapter` tries. Default: `learning_rate`, half of it, and double."""
     ship: Literal["best", "experts"] = "best"
     """With `best`, `train` ships `single_adapter` unless the experts beat it on the validation split."""
+    names: Naming = "words"
+    """`words` names an expert by what sets its rows apart; `labels` by a topic, endpoint, tag or source."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate of AdamW. Default: from 2e-4 to 3e-3, and higher for fewer steps."""
     engine: Literal["transformers", "vllm"] = "transformers"

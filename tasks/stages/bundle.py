@@ -21,13 +21,17 @@ from router_core.bundle.manifest import (
     Trunk,
     pooler_file,
 )
+from router_core.bundle.naming import Clusters
 from router_core.bundle.profile import Profiles
 from router_core.bundle.writing import ExpertFolder, write_bundle
 from router_core.data.follow_ups import DEFAULT_TURNS
+from router_core.data.sample import StudySample
 from router_core.errors import InputError
+from router_core.evaluation.profiles import typical_first
 from router_core.pooling.config import EncoderConfig
 from storage.adapters import write_whole
 from storage.artifacts import Artifact
+from storage.tables import read_vectors
 from tasks.stages.pooling.training import WEIGHTS
 from tasks.stages.pooling.turns import has_turns
 
@@ -66,8 +70,8 @@ def assemble_bundle(
     out: Path,
     router: BundleRouter,
     experts: Sequence[BundleExpert],
-    profiles: Profiles | None = None,
     extra_files: Mapping[str, bytes] | None = None,
+    profiles: Profiles | None = None,
 ) -> Manifest:
     backbone = router.backbone
     prompting = Prompting(
@@ -105,6 +109,19 @@ def assemble_bundle(
         return write_bundle(
             out, pin(backbone), prompting, routing, files, folders, trunk=router.trunk, profiles=profiles
         )
+
+
+def with_typical_first(clusters: Clusters, head: Artifact, count: int = 0) -> dict[str, list[StudySample]]:
+    """Order each cluster's rows by `typical_first`, with the vectors that the head routes by."""
+    source = input_of(head, "vectors")
+    if source is None:
+        raise InputError(f"{head.name} does not name its vectors. Run the study again.")
+    vectors = read_vectors(source, [row.sample_id for rows in clusters.values() for row in rows])
+    ordered = {}
+    for expert_id, rows in clusters.items():
+        own, vectors = vectors[: len(rows)], vectors[len(rows) :]
+        ordered[expert_id] = typical_first(rows, own, count) if rows else []
+    return ordered
 
 
 def intact(artifact: Artifact) -> Artifact:
