@@ -9,8 +9,10 @@ from flows.planning.retraining import Retraining
 from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.run import Run
 from router_core.bundle.deriving import derive_bundle
+from router_core.bundle.profile import read_profiles
 from router_core.data.known_rows import prompt_part, row_hash
 from router_core.data.sample import StudySample
+from router_core.evaluation.profiles import renewed_profiles, score_experts
 from router_core.experts.examples import training_items
 from router_core.retraining.changes import Change, find_changes, outdated, reasons_to_start_afresh
 from storage.ledgers import recipe_of
@@ -70,7 +72,9 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
     if place == out and comparison and comparison.is_worse:
         run.note("worse", comparison.sentence(f"The bundle at {out}", f"the {PREVIOUS} one"))
     adapters = [BundleExpert(i, b.name, b.artifact(run.workspace)).folder() for i, b in branches.items()]
-    derive_bundle(bundle, Path(place), adapters, updated.to_file())
+    tested = score_experts(samples, scores.load(run.workspace))
+    profiles = renewed_profiles(read_profiles(bundle), rows, tested, branches)
+    derive_bundle(bundle, Path(place), adapters, updated.to_file(), profiles)
     return place
 
 

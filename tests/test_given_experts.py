@@ -60,7 +60,7 @@ def test_feedback_routing_closes_the_gap_to_the_oracle_and_is_served_as_scored(
     workspace, out = tmp_path / "workspace", tmp_path / "bundle"
     said = cli(
         *("adopt", write_jsonl(tmp_path / "data.jsonl", rows), "--model", tiny("llama"), "--out", out),
-        *("--adapter", skilled / "x", "--adapter", f"Numbers={skilled / 'q'}", "--adapter", skilled / "z"),
+        *("--adapter", skilled / "x", "--adapter", f"अंक={skilled / 'q'}", "--adapter", skilled / "z"),
         *settings(
             "backbone.max_answer_tokens=1",
             "backbone.max_cut_rows=1",
@@ -78,7 +78,11 @@ def test_feedback_routing_closes_the_gap_to_the_oracle_and_is_served_as_scored(
     assert "Routing beats the best single adapter" in said and "nearest-centroid" in said
 
     router = Router.load(out)
-    assert router.experts == ["x", "numbers", "z"]
+    assert router.experts == ["x", "अंक", "z"]
+    described = [score for e in json.loads(cli("describe", out, "--format=json")) for score in e["scores"]]
+    for field, system in (("score", "routed"), ("one_adapter", "best_single")):
+        total = sum(score[field] * score["n"] for score in described)
+        assert total / sum(score["n"] for score in described) == pytest.approx(scores[system])
     asked = values(
         workspace,
         "SELECT question, expert, a.answer FROM answers a JOIN samples USING (sample_id) "
@@ -179,8 +183,12 @@ def test_experts_are_added_one_after_another_and_the_old_ones_stay(bundle, train
         assert sum((reply.route.expert, reply.text) == (skill, skill) for reply in replies) >= 17
     files = [json.loads((folder / "bundle.json").read_text())["files"] for folder in (bundle(), current)]
     assert {name for name, digest in files[0].items() if files[1][name] != digest} == {
-        "reference.safetensors"
+        "reference.safetensors",
+        "profile.json",
     }
+    *_, last = json.loads(cli("describe", current, "--workspace", tmp_path / "workspace", "--format=json"))
+    assert last["added"] and last["scores"][0]["score"] > 0.8
+    assert last["typical"] and set(last["typical"]) <= set(questions("x", 150))
 
 
 def test_a_gate_takes_only_what_is_on_its_side_and_within_its_radius():

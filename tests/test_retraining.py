@@ -97,6 +97,9 @@ def test_only_the_experts_whose_rows_changed_are_retrained(seen, tiny, cli):
     assert before.items() <= after.items()
     learns = sum(after[row["question"]] == "train" for row in added)
     assert f"Retrained 1 of 4 experts, for these rows: {old.names['c1']} ({learns} new)." in printed
+    was, now = (json.loads(cli("describe", name, "--format=json")) for name in ("bundle", "next"))
+    assert (now[0], now[1]["rows"], now[1]["typical"]) == (was[0], was[1]["rows"] + learns, was[1]["typical"])
+    assert now[1]["scores"][0]["one_adapter"] is None
 
     unfit = {row["question"] for row in far if after[row["question"]] == "train"}
     (saved,) = Path("workspace/unfit").iterdir()

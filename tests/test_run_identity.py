@@ -52,6 +52,7 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
 
     def command(topic):
         place = ["--out", tmp_path / topic / "bundle", "--workspace", workspace]
+        place.append("--set=experts.names=labels")
         return ["train", data_file(tmp_path, topic), "--model", tiny("llama"), *place, *FLAGS, ALWAYS_EXPERTS]
 
     def save_after_other_run(*arguments, **options):

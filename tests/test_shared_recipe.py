@@ -63,7 +63,7 @@ def test_each_expert_is_a_peft_adapter_and_one_prefill_serves_them_all(shared):
 
     manifest = Bundle.open(folder).manifest
     assert (manifest.format_version, manifest.trunk.shared_by) == (2, ["c0", "c1", "c2", "trunk"])
-    assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors"}
+    assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors", ".md"}
     assert not list(folder.rglob("optimizer*"))
 
 
@@ -115,6 +115,8 @@ def test_train_ships_whichever_is_better_on_the_validation_split(
     assert_served_as_scored(out, scored(copy, "routed" if favoured == "experts" else "single_adapter"))
     if favoured == "single":
         assert Router.load(out).experts == ["general"]
+        (only,) = json.loads(cli("describe", out, "--workspace", copy, "--format=json"))
+        assert (len(only["typical"]), only["scores"][0]["n"]) == (5, len(scored(copy, "single_adapter")))
         check_add_expert(cli, out, tmp_path)
 
 

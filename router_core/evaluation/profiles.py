@@ -1,14 +1,14 @@
 """Work out the profiles of a bundle's experts, from their rows and their scored answers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from router_core.bundle.naming import Clusters, Contrast, endpoints_of, shared_counts
-from router_core.bundle.profile import ExpertProfile, ExpertScore, question_digest
+from router_core.bundle.profile import ExpertProfile, ExpertScore, Profiles, question_digest
 from router_core.data.languages import UNKNOWN
 from router_core.data.sample import StudySample
 from router_core.evaluation.bootstrap import MIN_UNITS, bootstrap_mean
@@ -56,6 +56,17 @@ def profile_experts(
             generalists, _counted([r for rows in clusters.values() for r in rows], tags or {})
         )
     return {i: profile.model_copy(update={"scores": scores.get(i, [])}) for i, profile in profiles.items()}
+
+
+def renewed_profiles(
+    earlier: Profiles, clusters: Clusters, scores: Mapping[str, list[ExpertScore]], retrained: Collection[str]
+) -> dict[str, ExpertProfile]:
+    """For the `retrained` experts. Retraining makes no vectors or tags, so `typical` and `tags` stay."""
+    now = profile_experts(clusters, scores) if retrained else {}
+    kept = {
+        i: earlier.get(i, ExpertProfile(rows=0)).model_dump(include={"typical", "tags"}) for i in retrained
+    }
+    return {expert_id: now[expert_id].model_copy(update=kept[expert_id]) for expert_id in retrained}
 
 
 def _counted(rows: Sequence[StudySample], tags: Mapping[str, str | None]) -> ExpertProfile:
