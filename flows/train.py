@@ -1,5 +1,7 @@
 """The engineer's flow: run the pipeline for one set of experts, and write them as a bundle."""
 
+import logging
+
 from flows.config import StudyConfig, TrainConfig
 from flows.export import export
 from flows.gate import destination
@@ -12,7 +14,8 @@ from flows.runtime.flow import managed_flow
 from flows.runtime.run import Run, start_run
 from flows.shipping import ship_single_adapter, ships_experts
 from flows.unchanged import written_bundle
-from router_core.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 @managed_flow("train", run_name="{config.name}")
@@ -26,7 +29,7 @@ def train(
 ) -> str:
     """Write a bundle to `out`, and return the run's id. `train_config` makes a config from data files."""
     if from_bundle and examples:
-        raise InputError("--from keeps the bundle's own examples. Leave out --examples.")
+        logger.warning("--from keeps the bundle's own examples, so it ignores --examples.")
     job = plan_training(config, out, workspace, from_bundle, force)
     plan = job.plan if isinstance(job, Retraining) else job
     # SQL shows its results as those of a study.

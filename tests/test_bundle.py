@@ -15,9 +15,7 @@ from tiny import DEMO_ROWS, reference_model, save_model, write_jsonl
 from flows.export import export
 from router_core import InputError, Router
 from router_core.bundle.folder import Bundle
-from router_core.evaluation.bootstrap import Estimate
 from router_core.vllm.client import adapter_name
-from storage.report.verdict import outcome
 
 
 @pytest.fixture
@@ -236,19 +234,6 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
     assert all(e["name"].startswith(("one", "two")) for e in manifest(tmp_path / "tagged")["experts"][:2])
     (route,) = Router.load(out).route("\x07" * 40)
     assert (route.fallback, route.expert, route.expert_id) == (True, "general", "multi_task_equal_compute")
-
-
-@pytest.mark.parametrize(
-    ("low", "high", "units", "words"),
-    [
-        (0.01, 0.2, 50, "beats"),
-        (-0.2, -0.01, 50, "loses to"),
-        (-0.1, 0.2, 50, "no clear"),
-        (1, 1, 3, "too few"),
-    ],
-)
-def test_the_verdict_follows_the_interval_either_way(low, high, units, words):
-    assert words in outcome(Estimate(100, (low + high) / 2, low, high), units)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_the_experts_to_retrain(sizes, waiting, min_growth, retrained):
 
 def test_new_corrected_and_removed_rows_are_told_apart():
     ledger = ledger_of({"a": hashes("a", 10)})
-    rows = [*hashes("a", 2, "better"), *hashes("a", 7)[2:], *hashes("new", 4)]
+    rows = [*hashes("a", 2, "beats"), *hashes("a", 7)[2:], *hashes("new", 4)]
     assert find_changes(ledger, {"a": "a"}, {"a": rows})["a"].summary == "4 new, 2 corrected, 3 removed"
 
 
@@ -76,12 +76,13 @@ def test_when_a_fresh_start_is_better(later, unfit, reasons):
     [
         (0, 0, 100, "no clear difference"),
         (10, 8, 100, "no clear difference"),
-        (8, 0, 1000, "worse"),  # one broken expert among many
-        (0, 8, 100, "better"),
-        (6, 0, 0, "worse"),
-        (3, 0, 0, "too few questions"),
+        (8, 0, 1000, "loses to"),  # one broken expert among many
+        (0, 8, 100, "beats"),
+        (6, 0, 0, "loses to"),
+        (3, 0, 0, "too few"),
     ],
 )
 def test_the_verdict_on_two_bundles(lost, won, tied, verdict):
     scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * tied
-    assert Comparison.of([Pair(*pair, str(n)) for n, pair in enumerate(scores)]).verdict == verdict
+    found = Comparison.of([Pair(*pair, str(n)) for n, pair in enumerate(scores)])
+    assert verdict in found.sentence("A", "B") and found.is_worse == (verdict == "loses to")

@@ -126,6 +126,8 @@ def test_a_run_without_a_bundle_gets_none(tmp_path, about):
         (["refused"], 90, "keep the previous bundle", SERVE),
         (["fresh_start"], 90, "train a new bundle", "without --from"),
         (["fresh_start", "refused"], 90, "keep the previous bundle", "without --from"),
+        (["worse"], 40, "keep the previous bundle", "without --from"),
+        (["unchanged"], 70, "keep serving the bundle", SERVE),
         ([], 0, "train a new bundle", "without --from"),
     ],
 )

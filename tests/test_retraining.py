@@ -6,18 +6,15 @@ from pathlib import Path
 
 import pytest
 from studies import shared_config, values
-from tiny import DEMO_ROWS, backbone_of, write_jsonl
+from tiny import DEMO_ROWS, write_jsonl
 
 from flows.cli import app
 from flows.config import TrainConfig
 from flows.train import plan_training, train
-from router_core import Router, Sample
+from router_core import Router
 from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger
 from router_core.errors import InputError
-from router_core.experts.adapters import saved_adapter
-from router_core.experts.examples import to_examples
-from router_core.experts.loss import measure_fit
 from storage.runs import all_runs
 from storage.workspace import Workspace
 
@@ -58,12 +55,6 @@ def changed(old, new):
     before, after = adapters(old), adapters(new)
     assert before.keys() == after.keys()
     return {name for name in before if before[name] != after[name]}
-
-
-def loss(bundle, expert_id, sample, tiny):
-    backbone = backbone_of(tiny("llama"), max_tokens=128)
-    with saved_adapter(backbone, Bundle.open(bundle).adapter_folders()[expert_id]):
-        return measure_fit(backbone, to_examples(backbone.prompter, [sample]), 1).loss
 
 
 def exit_status(*arguments):
@@ -123,13 +114,11 @@ def test_a_corrected_answer_is_learned(seen, tiny):
     row = next(row for row in seen if splits("served")[row["question"]] == "train")
     (route,) = Router.load("bundle").route(row["question"])
     rows = [row | {"answer": "weather"} if other is row else other for other in seen]
-    train(retraining(tiny, rows), "next", from_bundle="bundle")
+    long = {"retrain": {"passes": 300}, "experts": {"branch_rate": 10}}  # a tiny model learns slowly
+    train(retraining(tiny, rows, **long), "next", from_bundle="bundle")
     assert changed("bundle", "next") == {route.expert_id} and "(1 corrected)" in notes()["retrained"]
-    before, after = (
-        loss(bundle, route.expert_id, Sample(row["question"], "weather"), tiny)
-        for bundle in ("bundle", "next")
-    )
-    assert after < before
+    replies = [Router.load(bundle).generate(row["question"])[0].text for bundle in ("bundle", "next")]
+    assert [reply.startswith("weather") for reply in replies] == [False, True]
 
 
 def test_the_new_rows_alone_are_refused_and_unused_settings_are_named(seen, tiny, caplog):
@@ -151,7 +140,7 @@ def test_the_gate_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, ca
     train(TrainConfig.parse(untrained), "bundle")
     assert Bundle.open("bundle").fingerprint == first
     assert changed("bundle", "bundle-refused") == {"c0", "c1", "c2", "trunk"}
-    assert "is clearly worse than the one at bundle" in notes()["refused"] and "--force" in notes()["refused"]
+    assert "loses to the one at bundle" in notes()["refused"] and "--force" in notes()["refused"]
 
     data = write_jsonl(Path("data.jsonl"), seen)
     capsys.readouterr()

@@ -1,4 +1,4 @@
-"""Compare two bundles by their scores on the same questions."""
+"""Compare two bundles or systems by their scores on the same questions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +9,12 @@ from typing import NamedTuple, Self
 from router_core.evaluation.bootstrap import MIN_UNITS, bootstrap_mean
 
 _TELLING_LOSSES = 5  # so many losses, and no win, have a chance of 3% between equal bundles
+_RELATIONS = {
+    "better": "beats",
+    "worse": "loses to",
+    "no clear difference": "shows no clear difference from",
+    "too few questions": "has too few test questions to be compared with",
+}
 
 
 class Pair(NamedTuple):
@@ -28,7 +34,7 @@ class Comparison:
     ci_low: float
     ci_high: float
     verdict: str
-    """`better`, `worse`, `no clear difference` or `too few questions`."""
+    """Of the new side: a key of `_RELATIONS`."""
 
     @classmethod
     def of(cls, pairs: Sequence[Pair], seed: int = 0) -> Self:
@@ -47,16 +53,10 @@ class Comparison:
     def is_worse(self) -> bool:
         return self.verdict == "worse"
 
-    def sentence(self, new: str, old: str) -> str:
-        """`new` and `old` name the two bundles."""
-        relation = {
-            "better": "is better than",
-            "worse": "is clearly worse than",
-            "no clear difference": "shows no clear difference from",
-            "too few questions": "has too few questions to be compared with",
-        }[self.verdict]
+    def sentence(self, new: str, old: str, measure: str = "mean score") -> str:
+        """`new` and `old` name the two sides."""
         return (
-            f"{new} {relation} {old}: {self.new:.3f} against {self.old:.3f}, a difference of "
-            f"{self.difference:+.3f} (95% paired interval {self.ci_low:+.3f} to {self.ci_high:+.3f}, "
-            f"{self.n} questions)."
+            f"{new} {_RELATIONS[self.verdict]} {old}: {measure} {self.new:.3f} against {self.old:.3f}, "
+            f"a difference of {self.difference:+.3f} (95% paired interval {self.ci_low:+.3f} to "
+            f"{self.ci_high:+.3f}, {self.n} test questions)."
         )

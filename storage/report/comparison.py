@@ -1,30 +1,13 @@
 """Two systems' scores on the same test questions."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from statistics import fmean
 
-from router_core.evaluation.bootstrap import Estimate, bootstrap_mean
+from router_core.evaluation.comparison import Comparison, Pair
 from router_core.evaluation.scorers import graded_scorers
 from storage.report.names import Row
 from storage.warehouse import RunResults
 
 Answers = dict[str, Row]  # by sample id
-
-
-@dataclass(frozen=True)
-class Comparison:
-    ours: float
-    theirs: float
-    gain: Estimate
-    units: int
-
-    def figures(self, measure: str) -> str:
-        gain = self.gain
-        return (
-            f"{measure} {self.ours:.3f} against {self.theirs:.3f}, a difference of {gain.score:+.3f} "
-            f"(95% paired interval {gain.ci_low:+.3f} to {gain.ci_high:+.3f}, {gain.n} test questions)"
-        )
 
 
 def best_routed(results: RunResults) -> list[Row]:
@@ -49,7 +32,5 @@ def compare(ours: Answers, theirs: Answers, seed: int) -> Comparison | None:
     """None if no question has a score on both sides."""
     if not (both := sorted(scored(ours).keys() & scored(theirs).keys())):
         return None
-    a, b = ([side[name]["score"] for name in both] for side in (ours, theirs))
-    units = [ours[name]["unit"] for name in both]
-    gain = bootstrap_mean([x - y for x, y in zip(a, b, strict=True)], units, seed)
-    return Comparison(fmean(a), fmean(b), gain, len(set(units)))
+    pairs = [Pair(theirs[name]["score"], ours[name]["score"], ours[name]["unit"]) for name in both]
+    return Comparison.of(pairs, seed)

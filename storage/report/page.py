@@ -62,18 +62,14 @@ def _shown(value: object) -> object:
 def save_report(page: bytes, workspace: Workspace) -> str:
     """Save it as the workspace's `report.html`. Returns its path or URL."""
     workspace.write_bytes("report.html", page)
-    return _location(workspace, "report.html")
+    return workspace.location("report.html")
 
 
 def save_own_report(page: bytes, workspace: Workspace, run_id: str) -> str:
     """Returns its path or URL. It is never replaced, because after `gc` a new one could lack rows."""
     if not workspace.exists(name := f"reports/{run_id}.html"):
         workspace.write_bytes(name, page)
-    return _location(workspace, name)
-
-
-def _location(workspace: Workspace, name: str) -> str:
-    return workspace.path(name) if workspace.is_local else workspace.fs.unstrip_protocol(workspace.path(name))
+    return workspace.location(name)
 
 
 def write_figures(results: RunResults, folder: Path, with_rows: bool = True) -> list[Path]:

@@ -7,11 +7,12 @@ from statistics import fmean
 from typing import Self
 
 from router_core.evaluation.bootstrap import MIN_UNITS
+from router_core.evaluation.comparison import Comparison
 from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scorers import SCORERS, graded_scorers
-from storage.report.comparison import Comparison, answers_by_system, best_routed, compare, scored
+from storage.report.comparison import answers_by_system, best_routed, compare, scored
 from storage.report.names import ONE_ADAPTER, RIVALS, Row, measure_title
-from storage.report.verdict import outcome, ship_choice
+from storage.report.verdict import ship_choice
 from storage.warehouse import RunResults
 
 _NEAR_ZERO = 0.05
@@ -61,7 +62,7 @@ class _Evidence:
     def versus(self, *rivals: str) -> list[str]:
         names = RIVALS | {"routed": "the experts"}
         return [
-            f"The bundle {outcome(pair.gain, pair.units)} {names[rival]}: {pair.figures(self.measure)}."
+            pair.sentence("The bundle", names[rival], self.measure)
             for rival in rivals
             if (pair := self.against.get(rival))
         ]
@@ -123,7 +124,7 @@ def _ship(found: _Evidence, system: str, choice: Row | None, serve: str) -> list
     sentences += found.versus(*rivals)
     if not choice and not rivals:
         sentences += ["One adapter was not trained, so this run does not show that routing pays."]
-    elif not choice and found.against[rivals[0]].gain.ci_high < 0:
+    elif not choice and found.against[rivals[0]].ci_high < 0:
         sentences += [
             "To let train choose between the two, keep experts.ship at best and single_adapter among "
             "experts.baselines."
@@ -142,7 +143,7 @@ def _improve(found: _Evidence, training: Row, files: list[str]) -> list[str]:
             *([found.summary()] if found.questions else []),
             more_data,
         ]
-    unbeaten = [name for name in _FLOORS if name in found.against and found.against[name].gain.ci_low <= 0]
+    unbeaten = [name for name in _FLOORS if name in found.against and found.against[name].ci_low <= 0]
     needs_steps, why = _what_limits(training)
     if found.is_near_zero or unbeaten:
         reasons = [found.summary()] if found.is_near_zero else found.versus(*unbeaten)

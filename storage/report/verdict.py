@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from router_core.evaluation.bootstrap import MIN_UNITS, Estimate
-from storage.report.comparison import Answers, Comparison, answers_by_system, best_routed, compare
+from router_core.evaluation.comparison import Comparison
+from storage.report.comparison import Answers, answers_by_system, best_routed, compare
 from storage.report.names import RIVALS, Row, measure_title, partition_name
 from storage.warehouse import RunResults
 
@@ -28,7 +28,7 @@ def verdict(results: RunResults) -> Iterator[str]:
             for rival, pair in found.items():
                 if pair:
                     name, measure = _rival_name(rival, answers[rival], best), measure_title(scorer)
-                    yield f"{subject} {outcome(pair.gain, pair.units)} {name}: {pair.figures(measure)}."
+                    yield pair.sentence(subject, name, measure)
                 if pair and rival == "oracle" and (single := found.get("best_single")):
                     yield from _gap_closed(single, pair)
     if choice := ship_choice(results):
@@ -50,14 +50,6 @@ def _rival_name(rival: str, answers: Answers, routed: Row) -> str:
 
 
 def _gap_closed(single: Comparison, oracle: Comparison) -> Iterator[str]:
-    if oracle.theirs > single.theirs:
-        share = (single.ours - single.theirs) / (oracle.theirs - single.theirs)
+    if oracle.old > single.old:
+        share = (single.new - single.old) / (oracle.old - single.old)
         yield f"It closes {share:.0%} of the gap between the best single adapter and the oracle."
-
-
-def outcome(gain: Estimate, units: int) -> str:
-    if units < MIN_UNITS:
-        return "has too few test questions to be compared with"
-    return (
-        "beats" if gain.ci_low > 0 else "loses to" if gain.ci_high < 0 else "shows no clear difference from"
-    )
