@@ -38,15 +38,13 @@ def test_the_walkthrough_works_as_written(tiny, prefect_api, tmp_path):
     small += ["backbone.max_answer_tokens=4", "backbone.max_cut_rows=1", "experts.baselines=[]"]
     settings = shlex.join(word for setting in small for word in ("--set", setting))
     metrics = f"curl -sf http://127.0.0.1:{port}/metrics"
+    reloaded = f"until {metrics} | grep 'reloads_total.* 1'; do sleep 1; done; {metrics}"
     script = (
         "\n".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL))
-        .replace(f"{SMOLLM} --out week-1", f"{tiny('llama')} --out week-1 {settings}")
         .replace("8000", port)
+        .replace(f"{SMOLLM} --out week-1", f"{tiny('llama')} --out week-1 {settings}")
         .replace("funnel-router inspect", f"python -c {shlex.quote(REVIEW)}\nfunnel-router inspect")
-        .replace(
-            "kill $server",
-            f"until {metrics} | grep 'reloads_total.* 1'; do sleep 1; done; {metrics}; kill $server",
-        )
+        .replace("kill $server", f"{reloaded}; kill $server")
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "PREFECT_API_URL": prefect_api, "no_proxy": "127.0.0.1"}
