@@ -167,3 +167,18 @@ def test_a_retraining_that_does_harm_leaves_the_bundle_and_exits_with_3(seen, ti
     printed = capsys.readouterr().out
     assert Bundle.open("bundle").fingerprint == first and Ledger.read(Bundle.open("bundle-refused")).later
     assert "A fresh start would be better" in printed and "keep the previous bundle" in printed
+
+
+def test_after_an_edit_a_merged_expert_is_retrained_and_compare_counts_the_dropped(seen, tiny, cli):
+    names = Bundle.open("bundle").names
+    cli("edit", "bundle", "--out=edited", "--merge=c0,c1", "--drop=c2", "--rename=c0=both")
+    train(retraining(tiny, seen), "next", from_bundle="edited")
+    assert changed("edited", "next") == {"c0"} and "both (merged)" in notes()["retrained"]
+    assert Bundle.open("next").manifest.resolve(names["c1"]) == "c0"
+
+    few = write_jsonl(Path("few.jsonl"), seen[::10])
+    found = json.loads(cli("compare", "bundle", "next", few, "--format=json", "--all-rows"))
+    routes = Router.load("bundle").route([row["question"] for row in seen[::10]])
+    dropped = sum(route.expert_id == "c2" for route in routes)
+    assert found["moved"] == [{"from": names["c2"], "to": names["trunk"], "prompts": dropped}]
+    assert found["overall"]["n"] == len(routes)
