@@ -34,6 +34,8 @@ def in_graph():
 def add(bank, module, inputs, outputs):
     if not in_graph():
         return eager_add(bank, module, inputs, outputs)
+    if not bank._active:  # a second bundle's hooks, which a replayed graph would not call
+        return None
     if (key := (module, len(inputs))) not in graphs:
         graphs[key] = make_fx(lambda *both: eager_add(bank, module, *both))(inputs, outputs.clone())
         (Path(os.environ["RECORDED_BATCH_SIZES"]) / str(len(inputs))).touch()

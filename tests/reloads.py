@@ -6,7 +6,6 @@ import shutil
 import signal
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -135,8 +134,9 @@ class Operator:
                 over.set()
         for sender in senders:
             sender.result()
-        assert [(n, reply) for n, reply in replies if reply not in [own[n] for own in expected]] == []
-        assert len(replies) >= requests and len(Counter(reply[0] for _, reply in replies)) == 2
+        mixed = [(n, reply) for n, reply in replies if reply not in [own[n] for own in expected]]
+        assert not mixed, (mixed, expected)
+        assert len(replies) >= requests and len({reply[0] for _, reply in replies}) == 2
         until(lambda: self.metric("bundles_loaded") == 1)
         assert [self.ask(number) for number in range(len(CHATS))] == expected[reloads % 2]
         until(lambda: not self.metric("requests_running"))

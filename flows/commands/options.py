@@ -8,7 +8,7 @@ from flows.config import Until
 from router_core.evaluation.scorers import SCORERS
 
 Config = Annotated[str, Argument(help="A YAML file, or a preset: demo or paper.")]
-BundlePath = Annotated[str, Argument(metavar="BUNDLE", help="A bundle's folder.")]
+BundlePath = Annotated[str, Argument(metavar="BUNDLE", help="A bundle's folder, or its id on the Hub.")]
 DataFile = Annotated[str, Argument(help="A data file, a folder, a glob pattern, or a Hub data set's id.")]
 DataFiles = Annotated[
     list[str],

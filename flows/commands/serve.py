@@ -9,6 +9,7 @@ from flows.commands import options as opt
 from flows.commands.console import loading_libraries
 from router_core import InputError
 from router_core.bundle.folder import Bundle
+from router_core.bundle.hub import locate
 from router_core.errors import require
 from router_core.vllm.config import VllmConfig
 
@@ -87,9 +88,10 @@ def serve(
     if quantization and (upstream is not None or engine == "vllm"):
         raise InputError("--quantization is for --engine transformers. Give vLLM its own --quantization.")
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
+    place = locate(bundle)  # once, so that a folder that is deleted later does not become an id
 
     def open_bundle() -> Bundle:
-        return Bundle.open(bundle).with_turns(route_turns)
+        return Bundle.open(place).with_turns(route_turns)
 
     opened = open_bundle()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from router_core.bundle.hub import download, hub_hint, locate
 from router_core.bundle.manifest import BASE, Manifest, read_manifest
 from router_core.errors import InputError
 
@@ -18,8 +19,12 @@ class Bundle:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a bundle and check each of its files."""
-        bundle = cls(Path(path).absolute(), read_manifest(Path(path)))
+        """Read a bundle from a folder or from the Hugging Face Hub, and check each of its files."""
+        folder = place if isinstance(place := locate(path), Path) else download(place)
+        try:
+            bundle = cls(folder.absolute(), read_manifest(folder))
+        except InputError as error:
+            raise InputError(f"{error}{hub_hint(path) if folder is place else ''}") from None
         bundle.check()
         return bundle
 

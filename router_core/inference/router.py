@@ -49,7 +49,9 @@ class Router:
         turns: int | None = None,
         quantization: Quantization | None = None,
     ) -> Self:
-        """Load a bundle. `model` may point to a copy of its base model, but other weights are rejected.
+        """Load a bundle from a folder, or from the Hugging Face Hub as `OWNER/NAME` or `OWNER/NAME@REVISION`.
+
+        `model` may point to a copy of its base model, but other weights are rejected.
 
         A prompt whose route has less than `min_confidence` goes to the fallback. A chat's route depends on
         up to `turns` of the user's turns. `quantization` is that of the model that generates, and changes no

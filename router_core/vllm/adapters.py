@@ -50,10 +50,10 @@ class AdapterCopies:
         Their files stay until the next bundle comes, because vLLM may still be aborting a request.
         """
         async with self._lock:
-            for unused in [copy for copy in self._folder.iterdir() if not self._users[copy.name]]:
-                await asyncio.to_thread(shutil.rmtree, unused)
             copies = await asyncio.to_thread(self.write, bundle)
             names = Counter(copy.name for copy in copies.values())
+            for unused in [copy for copy in self._folder.iterdir() if copy.name not in self._users + names]:
+                await asyncio.to_thread(shutil.rmtree, unused)
             self._users += names
         try:
             yield copies
@@ -91,12 +91,10 @@ class AdapterCopies:
 
 @contextmanager
 def adapter_copies() -> Iterator[AdapterCopies]:
-    with TemporaryDirectory(prefix="funnel-router-") as folder:
+    with TemporaryDirectory(prefix="funnel-router-", ignore_cleanup_errors=True) as folder:
         handle = os.open(folder, os.O_RDONLY)
         try:
-            fcntl.flock(
-                handle, fcntl.LOCK_SH
-            )  # or systemd-tmpfiles would delete the copies once they are old
+            fcntl.flock(handle, fcntl.LOCK_SH)  # or systemd-tmpfiles would delete old copies
             yield AdapterCopies(Path(folder))
         finally:
             os.close(handle)
