@@ -25,7 +25,7 @@ class _Changed(Exception):
 
 def written_bundle(out: str, examples: int) -> dict[str, Any]:
     """What a run records about its bundle."""
-    bundle = Bundle.open(out)
+    bundle = Bundle.open(Path(out))
     return {"fingerprint": bundle.fingerprint, "examples": examples, "experts": bundle.names}
 
 

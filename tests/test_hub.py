@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from reloads import QUESTIONS, Operator, alone, put, two_bundles
 from serving import served
 
+from flows.unchanged import written_bundle
 from router_core import InputError, Router
 from router_core.bundle.folder import Bundle
 from router_core.vllm.adapters import adapter_copies
@@ -125,6 +126,8 @@ def test_a_snapshot_of_links_can_be_edited_and_given_to_vllm(hub, bundles, cli):
 def test_a_local_path_wins_and_never_reaches_the_hub(hub, bundles):
     with pytest.raises(InputError, match="not a bundle"):
         Bundle.open(Path("acme/support"))
+    with pytest.raises(InputError, match="not a bundle"):
+        written_bundle("acme/support", 0)  # as for `train --out`
     put(bundles[1], Path("acme/support"))
     assert fingerprint("acme/support") == fingerprint(bundles[1])
     with pytest.raises(InputError, match=r"not a bundle.* local path.* Hub, write hf://acme/suport"):

@@ -1,6 +1,7 @@
 """Reloads on a real vLLM: `make test-vllm`."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,11 @@ def test_an_upstream_that_holds_few_adapters_never_reads_a_replaced_folder(bundl
     def adapters():
         return [model["id"] for model in vllm.get("/v1/models").json()["data"] if model["parent"]]
 
+    def completion(folder):
+        vllm.post("/v1/load_lora_adapter", json={"lora_name": str(folder), "lora_path": str(folder)})
+        request = {"model": str(folder), "prompt": [300, 301], "max_tokens": 6, "temperature": 0}
+        return vllm.post("/v1/completions", json=request).raise_for_status().json()["choices"][0]["text"]
+
     place, expected = put(bundles[0], tmp_path / "bundle"), alone(bundles[1])
     with stock_vllm(tiny("llama"), tmp_path / "log") as vllm:  # it keeps 4 of a bundle's 9
         with served(place, f"--upstream={vllm.base_url}") as client:
@@ -66,3 +72,9 @@ def test_an_upstream_that_holds_few_adapters_never_reads_a_replaced_folder(bundl
             assert [server.ask(number) for number in range(len(expected))] == expected
             assert len(adapters()) == 9
         assert adapters() == []
+
+        # In the Hub's cache, which --lora-modules may name, each file is a link to a blob without a suffix.
+        (linked := tmp_path / "snapshot").mkdir()
+        for number, file in enumerate((place := bundles[0] / "experts/c0").iterdir()):
+            (linked / file.name).symlink_to(shutil.copy(file, tmp_path / f"blob{number}"))
+        assert completion(linked) == completion(place) != completion(bundles[1] / "experts/c0")
