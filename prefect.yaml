@@ -3,8 +3,8 @@ name: funnel-router
 
 definitions:
   data: &data
-    backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_answer_tokens: 48}
-    sources:
+    backbone: {model: &model HuggingFaceTB/SmolLM2-135M-Instruct, max_answer_tokens: 48}
+    sources: &sources
       - {path: flows/presets/demo.jsonl}
   study: &study
     <<: *data
@@ -24,22 +24,37 @@ deployments:
       - {cron: "0 2 * * *", timezone: UTC}
     parameters: {config: *study, workspace: workspace}
 
-  - name: on-demand
+  - &train
+    name: new-bundle
     entrypoint: flows.train:train
     description: Train a bundle of experts and compare it with one adapter, as `funnel-router train` does.
     work_pool: *pool
     parameters:
       config: {<<: *data, name: train-bundle}
-      out: workspace/bundle
+      out: &bundle workspace/bundle
       workspace: workspace
 
-  - name: on-demand
+  - name: weekly-retraining
+    entrypoint: flows.train:train
+    description: Retrain the experts whose rows have changed. A clearly worse bundle is refused. Run new-bundle first.
+    work_pool: *pool
+    schedules:
+      - {cron: "0 4 * * 1", timezone: UTC}
+    parameters:
+      config: {name: retrain-bundle, backbone: {model: *model}, sources: *sources}  # the bundle decides the rest
+      from_bundle: *bundle
+      out: *bundle
+      workspace: workspace
+
+  - &latency
+    name: routing-latency
     entrypoint: flows.latency:latency
     description: Time the prefill with and without routing.
     work_pool: *pool
     parameters: {config: *study, workspace: workspace}
 
-  - name: on-demand
+  - &synthesize
+    name: synthetic-data
     entrypoint: flows.synthesize:synthesize
     description: Have a model write function calls, or questions on manuals.
     work_pool: *pool
@@ -47,3 +62,8 @@ deployments:
       config: {kind: calls, endpoint: {launch: true}}
       out: function_calls.jsonl
       workspace: workspace
+
+  # The same under their earlier name, for scripts that use it. `make pool` skips them on a new server.
+  - {<<: *train, name: on-demand, tags: [old-name]}
+  - {<<: *latency, name: on-demand, tags: [old-name]}
+  - {<<: *synthesize, name: on-demand, tags: [old-name]}

@@ -37,7 +37,14 @@ Adapters = dict[str, ImportedAdapter]  # by their id in the bundle
 
 @managed_flow("adopt", run_name="{config.name}")
 def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "workspace") -> str:
-    """Each adapter is a PEFT folder or a Hub id, optionally with `NAME=` in front. Returns the run's id."""
+    """Each adapter is a PEFT folder or a Hub id, optionally with `NAME=` in front. Returns the run's id.
+
+    Args:
+        config: The base model, and the data that the router learns from.
+        adapters: At least two adapters of that base model.
+        out: The folder to write the bundle to.
+        workspace: The folder or s3:// URL for results and cached work.
+    """
     plan, imported = plan_adoption(config, adapters, out, workspace)
     warn_of_cluster_settings(config, "adopt")
     config = plan.config

@@ -37,6 +37,7 @@ class StudyConfig(Settings):
     """Seeds for the Funnel, UMAP and clustering, on the same splits. The first gets experts."""
     backbone: BackboneConfig
     sources: list[SourceConfig] = Field(min_length=1)
+    """The data: one entry per file, folder or Hub data set."""
     split_rule: SplitRule = "conversations"
     """What shares a split: `conversations` and near-duplicates, or only rows with equal `questions`."""
     representations: Several[Representation] = Field(default=_STUDIED, min_length=1)

@@ -43,7 +43,16 @@ def add_expert(
     name: str | None = None,
     adapter: str | None = None,
 ) -> AddedExpert:
-    """Train the expert on the config's sources, unless `adapter` names a finished one."""
+    """Train the expert on the config's sources, unless `adapter` names a finished one.
+
+    Args:
+        config: The base model, and the new expert's data.
+        bundle: The folder of the bundle to extend.
+        out: The folder to write the extended bundle to.
+        workspace: The folder or s3:// URL for results and cached work.
+        name: The new expert's name. Default: one that describes its data.
+        adapter: A PEFT folder or a Hub id, to use in place of training.
+    """
     opened = Bundle.open(bundle).with_turns(config.routing.turns)
     plan, imported = plan_addition(config, opened, out, workspace, adapter)
     warn_of_cluster_settings(config, "add-expert")

@@ -16,7 +16,12 @@ from tasks.stages.latency import Latency
 
 @managed_flow("latency", run_name="{config.name}")
 def latency(config: StudyConfig, workspace: str = "workspace") -> str:
-    """Time the first layer and the first K of a study. Only a trunk is trained. Returns the run's id."""
+    """Time the first layer and the first K of a study. Only a trunk is trained. Returns the run's id.
+
+    Args:
+        config: A study's settings. Its `latency` section says what is timed.
+        workspace: The folder or s3:// URL for results and cached work.
+    """
     plan = plan_latency(config)
     config = plan.config
 

@@ -19,7 +19,13 @@ __all__ = ["SynthesisConfig", "synthesize"]
 
 @managed_flow("synthesize")
 def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") -> dict[str, int]:
-    """Write `out`. Returns the number of rows `kept`, and of rejects by reason."""
+    """Write `out`. Returns the number of rows `kept`, and of rejects by reason.
+
+    Args:
+        config: What to write, and the model that writes it.
+        out: The .jsonl file to write.
+        workspace: The folder or s3:// URL for results and cached work.
+    """
     step = plan_synthesis(config, out, workspace)
     with start_run(
         "synthesize", Path(out).stem, step.config.model_dump(mode="json"), workspace, ComputeConfig()
@@ -37,7 +43,10 @@ def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") 
                 draft.replace(out)
         finally:
             draft.unlink(missing_ok=True)
-        return {"kept": content.count(b"\n"), **step.failures(run.workspace)}
+        kept, failures = content.count(b"\n"), step.failures(run.workspace)
+        rejects = ", ".join(f"{count} {reason}" for reason, count in failures.items()) or "none"
+        run.note("written", f"Wrote {kept} rows to `{Path(out).resolve()}`. Rejected: {rejects}.")
+        return {"kept": kept, **failures}
 
 
 def plan_synthesis(config: SynthesisConfig, out: str, workspace: str) -> Synthetic:

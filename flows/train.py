@@ -2,6 +2,8 @@
 
 import logging
 
+from pydantic import NonNegativeInt
+
 from flows.config import StudyConfig, TrainConfig
 from flows.export import export
 from flows.gate import destination
@@ -23,11 +25,20 @@ def train(
     config: TrainConfig,
     out: str,
     workspace: str = "workspace",
-    examples: int = 0,
+    examples: NonNegativeInt = 0,
     from_bundle: str | None = None,
     force: bool = False,
 ) -> str:
-    """Write a bundle to `out`, and return the run's id. `train_config` makes a config from data files."""
+    """Write a bundle to `out`, and return the run's id. `train_config` makes a config from data files.
+
+    Args:
+        config: The base model, the data and the settings.
+        out: The folder to write the bundle to.
+        workspace: The folder or s3:// URL for results and cached work.
+        examples: How many training questions per expert to copy into the bundle.
+        from_bundle: Retrain this bundle, and keep its router and names. It may be the same as `out`.
+        force: Replace the bundle at `out` even with a clearly worse one.
+    """
     if from_bundle and examples:
         logger.warning("--from keeps the bundle's own examples, so it ignores --examples.")
     job = plan_training(config, out, workspace, from_bundle, force)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -19,6 +20,7 @@ from pydantic import (
 
 from router_core.errors import InputError, suggest
 from router_core.extensions import REFERENCE_PATTERN
+from router_core.form_schema import shape_for_forms
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ class _OrOne:
 
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         several = handler(schema)
-        return {"anyOf": [several, several["items"]]}
+        return {"anyOf": [several, deepcopy(several["items"])]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +75,31 @@ SeveralOrAuto = Literal["auto"] | Annotated[Several[T], Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
+def list_faults(error: ValidationError, within: str | None = None) -> str:
+    """Each bad value with its dotted key. `within` is put in front of the keys."""
+    faults = []
+    for fault in error.errors():
+        if "literal['auto']" in fault["loc"]:
+            continue  # the error for the list form is the more useful one
+        parts = [str(part) for part in ([within] if within else []) + list(fault["loc"])]
+        key = ".".join(part for part in parts if not part.startswith("function-"))
+        message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] not in ("value_error", "missing"):
+            message += f", not {fault['input']!r}"
+        faults.append(f"{key}: {message}" if key else message)
+    return "; ".join(faults)
+
+
 class Settings(BaseModel):
     """Plain, frozen, serialisable data that is checked when built."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        json_schema_extra=shape_for_forms,
+    )
 
     operational: ClassVar[frozenset[str]] = frozenset()
     """Fields that decide where or how fast a result is computed, but not what it is."""
@@ -94,16 +117,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            faults = []
-            for fault in error.errors():
-                if "literal['auto']" in fault["loc"]:
-                    continue  # the error for the list form is the more useful one
-                key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("function-"))
-                message = fault["msg"].removeprefix("Value error, ")
-                if fault["type"] not in ("value_error", "missing"):
-                    message += f", not {fault['input']!r}"
-                faults.append(f"{key}: {message}" if key else message)
-            raise InputError("; ".join(faults)) from None
+            raise InputError(list_faults(error)) from None
 
     @model_validator(mode="before")
     @classmethod

@@ -1,12 +1,14 @@
 """Servers that a test starts on loopback, and stops again."""
 
 import os
+import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,12 +22,25 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def until(check, seconds=240):
+def until(check, seconds=240, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (found := check()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
+        time.sleep(pause)
     return found
+
+
+def prefect_home(folder):
+    """A home with a copy of the `prefect_api` server's database, which takes 10 seconds to create."""
+    shared = Path(os.environ["PREFECT_HOME"])
+    folder.mkdir()
+    shutil.copy(shared / "memo_store.toml", folder)
+    with (
+        closing(sqlite3.connect(shared / "prefect.db")) as old,
+        closing(sqlite3.connect(folder / "prefect.db")) as new,
+    ):
+        old.backup(new)
+    return str(folder)
 
 
 def family(process):

@@ -41,6 +41,16 @@ class Seen:
         return json.loads(fenced)
 
 
+def a_call(request):
+    def value(name, schema):
+        return schema.get("enum", [{"day": "2026-05-01"}.get(name, "09:30")])[0]
+
+    arguments = {
+        name: value(name, schema) for name, schema in request.fields["arguments"]["properties"].items()
+    }
+    return {"request": f"Please {request.body['seed']}", "arguments": arguments}
+
+
 @contextmanager
 def endpoint(reply, ready=None):
     """`reply(seen)` gives a value to send as the model's JSON, or a `Raw`. Yields the URL and what it saw."""

@@ -1,26 +1,34 @@
 """Real kills, workers, servers and clusters: `make test-operations`."""
 
+import json
 import multiprocessing
 import os
 import random
+import re
+import shutil
 import signal
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import s3fs
 import yaml
+from playwright.sync_api import sync_playwright
+from pools import started_pool
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from services import BIN, family, free_port, kill, ray_cluster, running, s3_server, until
+from services import BIN, family, kill, ray_cluster, running, s3_server, until
+from stub import a_call, endpoint
 from studies import small_config, tables, values, written
+from tiny import DEMO_ROWS, write_jsonl
 
 from flows.config import StudyConfig
 from flows.runtime import pool as pool_command
 from flows.study import study
+from router_core import read_samples
 
 pytestmark = pytest.mark.operations
 
@@ -121,49 +129,165 @@ def test_two_ray_nodes_on_s3_give_the_same_tables_though_one_is_killed(
     assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
 
 
-def test_a_scheduled_run_completes_on_a_worker_and_the_next_computes_nothing(config, undisturbed, tmp_path):
+@pytest.fixture(scope="class")
+def pool(config, tmp_path_factory, prefect_api):
+    """The shipped deployments, with a tiny model and small settings."""
+    folder = tmp_path_factory.mktemp("pool")
     project = yaml.safe_load((Path(__file__).parents[1] / "prefect.yaml").read_text())
-    nightly = project["deployments"][0]
-    nightly["parameters"]["config"], nightly["schedules"][0]["cron"] = config, "* * * * *"
-    (tmp_path / "prefect.yaml").write_text(yaml.safe_dump(project))
-    port, workspace = free_port(), tmp_path / "workspace"
-    environment = {
-        "PREFECT_HOME": str(tmp_path / "home"),
-        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
-        "PREFECT_WORKER_QUERY_SECONDS": "2",
-    }
-    command = [sys.executable, "-m", "flows.pool", f"--port={port}"]
-    with (
-        running(command, tmp_path / "log", environment, cwd=tmp_path) as pool,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60) as api,
-    ):
+    sources = [{"path": str(write_jsonl(folder / "week.jsonl", DEMO_ROWS[::5]))}]
+    with endpoint(a_call) as (url, _):
+        experts = {"total_steps": 6, "single_adapter_rates": 0.01, "ship": "experts"}
+        quick = {
+            "partition": {"k": 2},
+            "funnel": {"recipe": "paper", "width": 8, "epochs": 1},
+            "experts": experts,
+        }
+        changes = {
+            "nightly": config,
+            "new-bundle": {"backbone": config["backbone"], "sources": sources} | quick,
+            "weekly-retraining": {"backbone": {"model": config["backbone"]["model"]}, "sources": sources},
+            "routing-latency": config | {"latency": {"prompt_tokens": 17, "repeats": 1}},
+            "synthetic-data": {"endpoint": {"url": url}, "rows": 3},
+        }
+        for entry in project["deployments"]:
+            if "tags" not in entry:
+                entry["parameters"]["config"] = entry["parameters"]["config"] | changes[entry["name"]]
+        (folder / "prefect.yaml").write_text(yaml.safe_dump(project))
+        with started_pool(folder) as pool:
+            yield pool
 
-        def completed(count):
-            assert pool.poll() is None, (tmp_path / "log").read_text()
-            with suppress(httpx.TransportError):
-                runs = api.post("/flow_runs/filter").json()
-                assert not {run["state_type"] for run in runs} & {"FAILED", "CRASHED"}, (
-                    tmp_path / "log"
-                ).read_text()
-                done = [run for run in runs if run["state_type"] == "COMPLETED"]
-                return len(done) >= count and done
-            return None
 
-        def slowly(count):
-            return until(lambda: time.sleep(1) or completed(count), 400)
+@pytest.fixture(scope="class")
+def train_run(pool):
+    return pool.ended(pool.start("train/new-bundle", name="my first try"))
 
-        assert slowly(1)[0]["auto_scheduled"]
+
+def result(run):
+    assert run["state_type"] == "COMPLETED", run["log"]
+    return run["artifacts"]["funnel-router-result"]["data"]
+
+
+class TestThePool:
+    """One server and one worker. The last test stops them."""
+
+    def test_a_scheduled_run_completes_and_the_next_computes_nothing(self, pool, undisturbed):
+        workspace = pool.folder / "workspace"
+        first = pool.ended(pool.start_next_scheduled("study/nightly"))
         before = written(workspace)
-        slowly(2)
-        assert len(api.post("/deployments/filter").json()) == 4
-        members = family(pool)
-        pool.terminate()
-        assert pool.wait(60) == 0
+        second = pool.ended(pool.start_next_scheduled("study/nightly"))
+        assert (first["auto_scheduled"], first["name"]) == (True, "small")
+        assert (tables(workspace), written(workspace)) == (undisturbed[0], before)
+        assert values(workspace, "SELECT DISTINCT state FROM tasks") == [("cached",)]
+        ids = [run_id for (run_id,) in values(workspace, "SELECT run_id FROM history.runs ORDER BY started")]
+        for run, run_id in zip((first, second), ids, strict=True):
+            assert f"/{run_id}.html?run={run['id']})" in result(run) and "the base model" in result(run)
+
+    def test_train_shows_its_stages_and_results(self, pool, train_run):
+        page = result(train_run)
+        assert train_run["name"] == "my first try"
+        assert train_run["state"]["message"].startswith("Recommendation: ")
+        assert train_run["state"]["message"] in page and "one adapter on all blocks" in page
+        assert f"Bundle: `{pool.folder}/workspace/bundle`" in page
+        scores = json.loads(train_run["artifacts"]["funnel-router-scores"]["data"])
+        assert {row["system"].split()[0] for row in scores} == {"routed", "base", "single_adapter"}
+        assert {"samples", "estimate", "lora", "answers", "scores"} <= {
+            n.split()[0] for n in train_run["tasks"]
+        }
+        assert re.search(r"train-bundle: \d+ train, \d+ validation, \d+ test samples", train_run["log"])
+
+    @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+    def test_in_a_browser_a_runs_page_leads_to_its_report(self, pool, train_run):
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(
+                executable_path=shutil.which("chromium"), args=["--disable-quic"]
+            )
+            page = browser.new_page()
+            page.set_default_timeout(120_000)
+            page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+            page.add_locator_handler(page.get_by_role("button", name="Skip"), lambda button: button.click())
+            page.goto(f"{pool.url}/v2/runs/flow-run/{train_run['id']}?tab=Artifacts")
+            page.get_by_text("funnel-router-result").click()
+            page.get_by_role("link", name="Open this run's report").click()
+            page.wait_for_selector("body.drawn")
+            assert train_run["state"]["message"].removeprefix("Recommendation: ") in page.inner_text("body")
+
+    def test_the_weekly_retraining_shows_what_it_did_and_the_gates_decision(self, pool, train_run):
+        manifest = pool.folder / "workspace/bundle/bundle.json"
+        before = manifest.read_text()
+        write_jsonl(pool.folder / "week.jsonl", [*DEMO_ROWS[::5], *DEMO_ROWS[1::30]])
+        run = pool.ended(pool.start_next_scheduled("train/weekly-retraining"))
+        assert re.search(r"Retrained \d of 3 experts", result(run)) and "So it replaces that one." in result(
+            run
+        )
+        assert (run["name"], run["state_name"]) == ("retrain-bundle", "Completed")
+        assert manifest.read_text() != before and "ignore" not in run["log"]
+
+    def test_latency_shows_its_timings(self, pool):
+        run = pool.ended(pool.start("latency/routing-latency"))
+        timings = json.loads(run["artifacts"]["funnel-router-latency"]["data"])
+        assert {"none", "funnel"} <= {row["method"] for row in timings}
+        assert "### Latency" in result(run) and "### Scores" not in result(run)
+
+    def test_synthesize_says_what_it_wrote(self, pool):
+        run, out = pool.ended(pool.start("synthesize/synthetic-data")), pool.folder / "function_calls.jsonl"
+        assert f"Wrote 3 rows to `{out}`" in result(run) and len(read_samples(out)) == 3
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (
+                {"sources": [{"path": "absent.jsonl"}]},
+                r"absent\.jsonl: cannot be read \(No such file or directory\)\.",
+            ),
+            ({"partition": {"k": [0]}}, r"partition\.k\.0: Input should be greater than 0, not 0"),
+        ],
+        ids=["missing file", "K of 0"],
+    )
+    def test_bad_input_fails_in_one_sentence(self, pool, change, message):
+        parameters = {"config": pool.deployment("train/new-bundle")["parameters"]["config"] | change}
+        run = pool.ended(
+            pool.start("train/new-bundle", parameters=parameters, enforce_parameter_schema=False)
+        )
+        assert run["state_name"] == "Failed" and re.fullmatch(message, run["state"]["message"])
+        assert run["state"]["message"] in run["log"]
+        assert "Traceback" not in run["log"] and "Traceback" not in pool.log
+
+    def test_the_form_refuses_a_k_of_0(self, pool):
+        deployment = pool.deployment("train/new-bundle")
+        parameters = {"config": deployment["parameters"]["config"] | {"partition": {"k": [0]}}}
+        refusal = pool.api.post(
+            f"/deployments/{deployment['id']}/create_flow_run", json={"parameters": parameters}
+        )
+        assert re.search(r"partition\.k.* 0 is less than the minimum of 1$", refusal.json()["detail"])
+
+    def test_deploying_again_names_the_edits_that_it_replaces(self, pool, monkeypatch, capsys):
+        listed = yaml.safe_load((pool.folder / "prefect.yaml").read_text())["deployments"]
+        assert {d["name"] for d in pool.post("/deployments/filter")} == {d["name"] for d in listed} - {
+            "on-demand"
+        }
+        edited = pool.deployment("train/new-bundle")
+        parameters = edited["parameters"] | {"out": "mine", "examples": 2}
+        parameters["config"]["sources"][0]["encoding"] = "utf-8-sig"  # the form saves the defaults too
+        pool.api.patch(f"/deployments/{edited['id']}", json={"parameters": parameters}).raise_for_status()
+
+        monkeypatch.chdir(pool.folder)
+        monkeypatch.setenv("PREFECT_API_URL", f"{pool.url}/api")
+        with SyncPrefectClient(f"{pool.url}/api") as client:
+            pool_command._deploy(client, old_names=True)
+        assert sorted(capsys.readouterr().out.splitlines()[1:]) == [
+            "  train/new-bundle: parameters.examples was 2, and is now not set.",
+            "  train/new-bundle: parameters.out was 'mine', and is now 'workspace/bundle'.",
+        ]
+        for flow in ("train", "latency", "synthesize"):
+            assert pool.deployment(f"{flow}/on-demand")["entrypoint"] == f"flows.{flow}:{flow}"
+
+    def test_stopping_it_leaves_no_process(self, pool):
+        members = family(pool.process)
+        pool.process.terminate()
+        assert pool.process.wait(60) == 0
         assert not psutil.wait_procs(members, 30)[1] or all(
             m.status() == "zombie" for m in members if m.is_running()
         )
-    assert (tables(workspace), written(workspace)) == (undisturbed[0], before)
-    assert values(workspace, "SELECT DISTINCT state FROM tasks") == [("cached",)]
 
 
 @pytest.mark.parametrize(("on_signal", "code"), [("sleep 1; exit 7", 7), ("", -signal.SIGKILL)])

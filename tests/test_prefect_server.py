@@ -10,13 +10,19 @@ import threading
 import time
 import uuid
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import psutil
 import pytest
-from services import BIN, free_port, running, until
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from services import BIN, free_port, prefect_home, running, until
 from studies import small_config, values
+
+from flows.config import StudyConfig
+from flows.train import train
+from router_core import InputError
 
 pytestmark = pytest.mark.operations
 
@@ -27,7 +33,6 @@ IMPORTS = """
 import json, pathlib
 from flows.config import StudyConfig
 from flows.study import study
-from flows.train import train
 config = StudyConfig.parse(json.loads(pathlib.Path("study.json").read_text()))
 """
 STUDY_COMMAND = [BIN / "funnel-router", "study", "study.json"]
@@ -42,6 +47,7 @@ class Run:
 
     def __init__(self, process, folder, mark):
         self.process, self.folder, self.mark = process, folder, mark
+        self.started = datetime.now(UTC).isoformat()
 
     @property
     def log(self):
@@ -56,6 +62,17 @@ class Run:
     def servers(self):
         listening = {c.pid for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN}
         return [p for p in self.processes() if p.pid in listening]
+
+    def has_heard_from_training(self):
+        """Whether the events and the log of the task that never ends have reached a server of this run."""
+        task = {"name": {"like_": "funnel"}, "start_time": {"after_": self.started}}
+        for server in self.servers():
+            port = next(c.laddr.port for c in server.net_connections() if c.status == psutil.CONN_LISTEN)
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60) as api:
+                ids = [run["id"] for run in api.post("/task_runs/filter", json={"task_runs": task}).json()]
+                if ids and api.post("/logs/filter", json={"logs": {"task_run_id": {"any_": ids}}}).json():
+                    return True
+        return False
 
     def wait_for(self, pattern):
         def found():
@@ -77,11 +94,11 @@ class Run:
 
 
 @pytest.fixture
-def start(tmp_path, tiny):
+def start(tmp_path, tiny, prefect_api):
     @contextmanager
     def started(command, api=None, **changes):
         (tmp_path / "study.json").write_text(json.dumps(small_config(tmp_path, tiny("llama"), **changes)))
-        environment = {MARK: uuid.uuid4().hex, "PREFECT_HOME": str(tmp_path / "home")}
+        environment = {MARK: uuid.uuid4().hex, "PREFECT_HOME": prefect_home(tmp_path / "home")}
         environment |= {"PREFECT_API_URL": api} if api else {}
         # If the tests run as a shell's background job, their children would ignore Ctrl-C.
         options = {
@@ -101,11 +118,13 @@ def start(tmp_path, tiny):
 
 
 @pytest.fixture
-def own_server(tmp_path):
+def own_server(tmp_path, prefect_api):
     """A server as a user starts one: its process and its URL."""
     port = free_port()
     command = [BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port), "--no-ui"]
-    with running(command, tmp_path / "server.log", {"PREFECT_HOME": str(tmp_path / "server")}) as server:
+    with running(
+        command, tmp_path / "server.log", {"PREFECT_HOME": prefect_home(tmp_path / "server")}
+    ) as server:
 
         def answers():
             assert server.poll() is None, (tmp_path / "server.log").read_text()
@@ -176,40 +195,41 @@ print("Result:", state.name, state.result())
     assert "Traceback" not in run.log and "ERROR" not in run.log
 
 
-def test_training_does_not_wait_for_a_frozen_server(start, tmp_path):
+def assert_stops_cleanly(run, stop):
+    assert run.servers()
+    # A terminal sends Ctrl-C to the whole process group.
+    (os.killpg if stop == signal.SIGINT else os.kill)(run.process.pid, stop)
+    assert run.exit_code(90) != 0
+    assert run.survivors() == []
+    assert "Traceback" not in run.log
+
+
+def test_training_does_not_wait_for_a_frozen_server_and_a_killed_call_leaves_no_process(start, tmp_path):
     def last_checkpoint():
         with suppress(FileNotFoundError):  # a draft was renamed meanwhile
             return max((path.stat().st_mtime for path in tmp_path.glob("workspace/checkpoints/*")), default=0)
         return 0
 
-    with start(STUDY_COMMAND, funnel=ENDLESS) as run:
+    with start(python("study(config)"), funnel=ENDLESS) as run:
         run.wait_for("workspace/checkpoints/*")
         (server,) = run.servers()
         server.suspend()
         reported = time.time() + 15  # a task reports its progress every 10 seconds
         assert until(lambda: last_checkpoint() > reported, 60)
+        server.resume()
+        assert_stops_cleanly(run, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
-    ("command", "workers", "stop"),
-    [
-        pytest.param(python("study(config)"), 1, signal.SIGKILL, id="python-kill"),
-        pytest.param(STUDY_COMMAND, 2, signal.SIGKILL, id="workers-kill"),
-        pytest.param(STUDY_COMMAND, 2, signal.SIGTERM, id="workers-terminate"),
-        pytest.param(STUDY_COMMAND, 2, signal.SIGINT, id="workers-ctrl-c"),
-    ],
+    "stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=["kill", "terminate", "ctrl-c"]
 )
-def test_a_stopped_run_leaves_no_process(start, command, workers, stop):
-    with start(command, funnel=ENDLESS, compute={"workers": workers}) as run:
+def test_a_stopped_run_with_workers_leaves_no_process(start, stop):
+    with start(STUDY_COMMAND, funnel=ENDLESS, compute={"workers": 2}) as run:
         run.wait_for("workspace/checkpoints/*")
-        if workers > 1 and stop == signal.SIGKILL:
-            time.sleep(20)  # time for Prefect to start a second server, if the workers' events make it do so
-        assert run.servers()
-        # A terminal sends Ctrl-C to the whole process group.
-        (os.killpg if stop == signal.SIGINT else os.kill)(run.process.pid, stop)
-        assert run.exit_code(90) != 0
-        assert run.survivors() == []
-    assert "Traceback" not in run.log
+        if stop == signal.SIGKILL:  # a worker's events must not make Prefect start a second server
+            until(run.has_heard_from_training, pause=1)
+            assert len(run.servers()) == 1
+        assert_stops_cleanly(run, stop)
 
 
 def test_a_command_names_an_unreachable_server_in_one_line(start, closed_port, tmp_path):
@@ -221,29 +241,27 @@ def test_a_command_names_an_unreachable_server_in_one_line(start, closed_port, t
     assert not (tmp_path / "workspace").exists()
 
 
-def test_a_python_call_says_what_is_wrong_with_the_server(start, closed_port, web_server, tmp_path):
-    causes = {
-        f"127.0.0.1:{closed_port}/api": "cannot be reached",
-        f"{web_server}/200": "is not a Prefect API",
-        f"{web_server}/404": "is not a Prefect API",
-        f"{web_server}/401": "PREFECT_API_KEY",
-    }
-    code = f"""
-from prefect.settings import PREFECT_API_URL, temporary_settings
-from router_core import InputError
-for address in {list(causes)}:
-    with temporary_settings({{PREFECT_API_URL: "http://me:secret@" + address}}):
-        try:
-            train(config, "bundle")
-        except InputError as error:
-            print("Refused:", error)
-"""
-    with start(python(code)) as run:
-        assert run.exit_code() == 0, run.log
-    errors = [line for line in run.log.splitlines() if line.startswith("Refused:")]
-    for error, (address, cause) in zip(errors, causes.items(), strict=True):
-        assert f"http://{address}" in error and cause in error
-    assert "secret" not in run.log
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [
+        (None, "cannot be reached"),
+        (200, "is not a Prefect API"),
+        (404, "is not a Prefect API"),
+        (401, "PREFECT_API_KEY"),
+    ],
+)
+def test_a_python_call_says_what_is_wrong_with_the_server(
+    tiny, closed_port, web_server, tmp_path, capfd, caplog, status, cause
+):
+    address = f"{web_server}/{status}" if status else f"127.0.0.1:{closed_port}/api"
+    config = StudyConfig.parse(small_config(tmp_path, tiny("llama")))
+    with (
+        temporary_settings({PREFECT_API_URL: f"http://me:secret@{address}"}),
+        pytest.raises(InputError, match=cause) as raised,
+    ):
+        train(config, str(tmp_path / "bundle"), str(tmp_path / "workspace"))
+    assert f"http://{address}" in str(raised.value)
+    assert "secret" not in f"{raised.value} {capfd.readouterr()} {caplog.text}"
     assert not (tmp_path / "workspace").exists()
 
 

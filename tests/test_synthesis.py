@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import vl_convert
 from PIL import Image
-from stub import Raw, endpoint
+from stub import Raw, a_call, endpoint
 
 from router_core import InputError, read_samples
 from router_core.synthesis.calls import _task
@@ -37,16 +37,6 @@ def synthesize(cli, tmp_path, prefect_api):
         }
 
     return run
-
-
-def a_call(request):
-    def value(name, schema):
-        return schema.get("enum", [{"day": "2026-05-01"}.get(name, "09:30")])[0]
-
-    arguments = {
-        name: value(name, schema) for name, schema in request.fields["arguments"]["properties"].items()
-    }
-    return {"request": f"Please {request.body['seed']}", "arguments": arguments}
 
 
 def test_every_intent_meets_every_language():

@@ -1,39 +1,46 @@
-"""What a run leaves to read: its report, and its main tables in the Prefect UI."""
+"""What a run leaves to read: its report, and its page in the Prefect UI."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from prefect.artifacts import create_table_artifact
-
 from flows.runtime.outage import ServerLost
-from storage.warehouse import SUMMARIES, run_results
+from flows.runtime.run_page import refusals, show_run
+from flows.runtime.states import complete_as
+from storage.runs import RunRecord
+from storage.warehouse import run_results
 from storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_UI_TABLES = ("partitions", "scores", "latency")  # none has text from the data, which the UI might render
+
+def present_run(record: RunRecord) -> None:
+    """For a run that has ended."""
+    workspace, recorded, report = record.workspace, record.read(), None
+    if recorded is None:
+        return
+    if recorded.run["flow"] != "synthesize":
+        report = _write_report(workspace, record.run_id, recorded.run["state"] == "completed")
+    with _only_warning("The results could not be sent to Prefect (%s)."):
+        show_run(recorded, workspace, report)
+    if refused := refusals(recorded):  # even if nothing else could be shown
+        complete_as(" ".join(refused), "Refused")
 
 
-def write_run_report(workspace: Workspace, run_id: str, completed: bool) -> None:
-    """Every run gets its own report. Only a completed run also replaces `report.html`."""
+def _write_report(workspace: Workspace, run_id: str, completed: bool) -> str | None:
+    """Returns the path or URL of the run's own report. Only a completed run also replaces `report.html`."""
+    location = None
     with _only_warning(f"The report could not be written (%s). Try `funnel-router report --run {run_id}`."):
         # Even importing the drawing libraries can fail.
         from storage.report.page import render_report, save_own_report, save_report
 
         with run_results(workspace, run_id) as results:
             page = render_report(results, workspace)
-        logger.info("The report is %s", save_own_report(page, workspace, run_id))
+        location = save_own_report(page, workspace, run_id)
+        logger.info("The report is %s", location)
         if completed:
             save_report(page, workspace)
-
-    with (
-        _only_warning("The tables could not be sent to Prefect (%s)."),
-        run_results(workspace, run_id) as results,
-    ):
-        for name in _UI_TABLES:
-            if rows := results.rows(f"summary_{name}"):
-                create_table_artifact(rows, key=f"funnel-router-{name}", description=SUMMARIES[name])
+    return location
 
 
 @contextmanager

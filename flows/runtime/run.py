@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flows.runtime.report import write_run_report
+from flows.runtime.report import present_run
 from storage.disk import explain_full_disk
 from storage.locks import lock
 from storage.runs import RunRecord, all_runs
@@ -15,7 +15,6 @@ from storage.warehouse import publish
 from storage.workspace import Workspace
 from tasks.engine.builder import Builder
 from tasks.engine.config import ComputeConfig
-from tasks.engine.monitoring import forward_logs
 from tasks.engine.step import Columns, Step, with_inputs
 from tasks.engine.workers import Workers
 from tasks.stages.partition.choices import Choice
@@ -99,15 +98,13 @@ def start_run(
 
     `out` is the folder of the bundle that the run writes, if it writes one.
     """
-    forward_logs()
     workspace, bundle = Workspace.create(location), out and str(Path(out).resolve())
     record = RunRecord.new(workspace)
 
     def end(state: str, error: str | None = None) -> None:
         record.end(state, error)
         publish(workspace)
-        if flow != "synthesize":
-            write_run_report(workspace, record.run_id, completed=state == "completed")
+        present_run(record)
 
     with explain_full_disk(workspace), lock(workspace, record.run_id):
         with lock(workspace, "start"):

@@ -31,6 +31,7 @@ class EndpointConfig(Settings):
     launch: bool = False
     """If there is no `url`, start a vLLM server when requests need one, and stop it afterwards."""
     model: str = Field(default="google/gemma-3-27b-it", min_length=1)
+    """The model's name at the `url`, or the Hub id or folder of the model to launch."""
     revision: str | None = None
     """The Hub revision of a launched model. With a `url`, any label that tells model versions apart."""
     arguments: Annotated[list[str], AfterValidator(check_flags)] = Field(default_factory=list)

@@ -12,10 +12,13 @@ Kind = Literal["calls", "manual"]
 
 
 class SynthesisConfig(Settings):
+    """What to write, and the model that writes it."""
+
     # Cache keys use the files' content and the endpoint's model instead.
     operational = frozenset({"files", "endpoint", "vllm"})
 
     kind: Kind
+    """`calls` writes function calls, and `manual` writes questions and answers on your `files`."""
     files: list[str] = Field(default_factory=list)
     """The manuals to generate questions from: PDF or Markdown files, or folders of them."""
     rows: PositiveInt = 10_000
@@ -25,6 +28,7 @@ class SynthesisConfig(Settings):
     pdf: Literal["text", "vision"] = "text"
     """How to read a PDF: extract its `text`, or send page images to the model (`vision`, as in the paper)."""
     seed: Seed = 0
+    """The seed of the requests to the model."""
     endpoint: EndpointConfig
     vllm: VllmConfig = VllmConfig()
 

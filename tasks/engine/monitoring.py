@@ -20,6 +20,7 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.logging.handlers import APILogHandler
 from tqdm import tqdm
 
+from router_core.errors import EngineError, InputError, TasksFailed
 from router_core.loggers import PACKAGES
 from router_core.progress import WATCHER
 
@@ -56,12 +57,27 @@ def _log_sender() -> APILogHandler:
     return handler
 
 
+def is_explained(error: BaseException | None) -> bool:
+    """Whether the error's message says it all. Any other error may be a bug, and keeps its traceback."""
+    cause = error.__cause__ if isinstance(error, TasksFailed) else error
+    return isinstance(cause, InputError | EngineError)
+
+
+def _drop_needless_traceback(record: logging.LogRecord) -> bool:
+    if not (record.exc_info and is_explained(record.exc_info[1])):
+        return True
+    record.exc_info = None
+    return record.name == "prefect.task_runs"  # the flow has logged the error itself
+
+
 def forward_logs() -> None:
     """From now on, also send this process's log messages to the Prefect flow or task that wrote them."""
     for package in PACKAGES:
         logger = logging.getLogger(package)
         logger.addHandler(_log_sender())
         logger.setLevel(logger.level or logging.INFO)
+    for name in ("prefect.task_runs", "prefect.flow_runs", "prefect.engine"):
+        logging.getLogger(name).addFilter(_drop_needless_traceback)
 
 
 @contextmanager

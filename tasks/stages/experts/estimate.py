@@ -20,7 +20,7 @@ def announce_training(adapters: Sequence[TrainedAdapter], workspace: Workspace, 
     if not adapters:
         return
 
-    @task(persist_result=False, retries=workers.config.retries)
+    @task(task_run_name="estimate the training time", persist_result=False, retries=workers.config.retries)
     def estimate() -> float:
         use_own_device()
         backbone, samples = shared_backbone(adapters[0].backbone), adapters[0].samples.load(workspace)

@@ -1,0 +1,73 @@
+"""The deployments of prefect.yaml, and the forms that Prefect draws for them."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+from prefect.flows import load_flow_from_entrypoint
+from prefect.utilities.callables import parameter_schema
+from prefect.utilities.schema_tools import ValidationError, validate
+
+from flows.runtime.deployments import selection
+from flows.runtime.parameters import checked
+
+ROOT = Path(__file__).parents[1]
+LISTED = yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]
+CURRENT = [entry for entry in LISTED if "old-name" not in entry.get("tags", ())]
+FLOWS = [
+    *dict.fromkeys(entry["entrypoint"] for entry in LISTED),
+    "flows.adopt:adopt",
+    "flows.extend:add_expert",
+]
+
+
+def schema_of(entrypoint):
+    return parameter_schema(load_flow_from_entrypoint(entrypoint)).model_dump_for_openapi()
+
+
+@pytest.mark.parametrize("entry", CURRENT, ids=lambda entry: entry["name"])
+def test_shipped_values_pass_the_form_also_with_every_default_filled_in(entry):
+    flow, schema = load_flow_from_entrypoint(entry["entrypoint"]), schema_of(entry["entrypoint"])
+    config = checked(flow.fn, entry["parameters"])["config"]
+    filled = entry["parameters"] | {"config": config.model_dump(mode="json")}
+    assert validate(entry["parameters"], schema) == validate(filled, schema) == []
+    assert checked(flow.fn, filled)["config"].model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"partition": {"k": [0]}}, r"partition.k\[0\]'.* 0 is less than the minimum of 1$"),
+        ({"partition": {"k": 0}}, "partition.k'.* 0 is less than the minimum of 1$"),
+        ({"seeds": [1, -1]}, r"seeds\[1\]'.* -1 is less than the minimum of 0$"),
+        ({"experts": {"steps": 0}}, "experts.steps'.* 0 is less than the minimum of 1$"),
+        ({"experts": {"learning_rate": 0}}, "learning_rate'.* 0 is less than or equal to the minimum of 0$"),
+        ({"funnel": {"restyle": 2}}, "restyle'.* 2 is greater than the maximum of 1$"),
+    ],
+)
+def test_the_form_names_a_bad_value_and_its_limit(change, message):
+    parameters = {"config": CURRENT[0]["parameters"]["config"] | change}
+    with pytest.raises(ValidationError, match=message):
+        validate(parameters, schema_of("flows.study:study"), raise_on_error=True)
+
+
+@pytest.mark.parametrize("entrypoint", FLOWS)
+def test_each_field_has_help_and_choices_that_the_form_can_draw(entrypoint):
+    schema = schema_of(entrypoint)
+    for name, field in schema["properties"].items():
+        assert field.get("description") or "$ref" in field, name  # a config shows its class's docstring
+    for section in schema["definitions"].values():
+        for name, field in section["properties"].items():
+            assert field.get("description") or "$ref" in field, name
+            choices = [*field.get("anyOf", ()), *field.get("oneOf", ())]
+            assert len({choice["title"] for choice in choices if "type" in choice}) == len(choices), name
+            # The V1 UI would refuse 0.002 in these.
+            assert "number" not in [choice.get("type") for choice in (field, *field.get("anyOf", ()))], name
+
+
+def test_names_are_distinct_and_an_old_one_is_deployed_if_wanted_or_in_use(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert len({entry["name"] for entry in CURRENT}) == len(CURRENT)
+    names = [argument.partition("/")[2] for argument in selection({}, old_names=False)]
+    assert names == [entry["name"] for entry in CURRENT]
+    assert selection({}, old_names=True) == selection({"train/on-demand": {}}, old_names=False) == ["--all"]
