@@ -19,6 +19,7 @@ from router_core.bundle.naming import cluster_titles
 from router_core.bundle.writing import ExpertFolder
 from router_core.evaluation.profiles import profile_experts, score_experts, typical_first
 from storage.adapters import adapter_folder
+from storage.ledgers import find_ledger
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
@@ -84,9 +85,13 @@ def add_expert(
         typical = typical_first(train, vectors[[split == "train" for split in splits]].vectors.numpy())
         profiles = profile_experts({expert_id: typical}, score_experts(rows, scores.load(run.workspace)))
         title = name or cluster_titles({expert_id: rows}, {}, config.experts.names)[expert_id]
+        earlier = find_ledger(opened, run.workspace)
+        ledger = earlier.with_expert(expert_id, rows) if earlier else None
         with adapter_folder(lora.artifact(run.workspace)) as folder:
             expert = ExpertFolder(expert_id, title, folder)
-            added = extend_bundle(opened, Path(out), expert, vectors, splits, config.routing, profiles)
+            added = extend_bundle(
+                opened, Path(out), expert, vectors, splits, config.routing, profiles, ledger
+            )
     return AddedExpert(**vars(added), run_id=run.id)
 
 

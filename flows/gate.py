@@ -9,10 +9,11 @@ from flows.planning.plan import Plan
 from flows.runtime.run import Run
 from router_core.backbone.config import BackboneConfig
 from router_core.bundle.folder import Bundle
-from router_core.bundle.identity import base_config
+from router_core.bundle.identity import base_config, encoder_config
+from router_core.bundle.ledger import Ledger
 from router_core.bundle.manifest import HEAD, MANIFEST
 from router_core.data.known_rows import prompt_part, row_hash
-from router_core.errors import InputError
+from router_core.errors import InputError, TasksFailed
 from router_core.evaluation.comparison import Comparison, Pair
 from router_core.experts.files import ADAPTER_WEIGHTS, file_digest
 from storage.adapters import adapter_folder
@@ -39,6 +40,8 @@ def destination(run: Run, plan: Plan, new: Scores, out: str, known: Scores | Non
     try:
         old = Bundle.open(out)
         backbone = _backbone_of(old, plan.config.backbone)
+        if old.manifest.routing.encoder:
+            encoder_config(old.manifest.routing.encoder, backbone.device, backbone.dtype)
     except InputError as error:
         run.note("gate", f"The bundle at {out} was replaced without a check, because it cannot run. {error}")
         return out
@@ -49,13 +52,22 @@ def destination(run: Run, plan: Plan, new: Scores, out: str, known: Scores | Non
         known, _ = bundle_scores(plan, old, backbone, _MAX_QUESTIONS)
         run.record_plan([known])
         run.builder.build([known])  # SQL does not show it: that bundle may have trained on some of the rows
-        run.builder.raise_failures()
-    comparison = compare_scores(run, old, known, new)
+        try:
+            run.builder.raise_failures()
+        except (InputError, TasksFailed) as error:
+            raise InputError(
+                f"The bundle at {out} could not be compared with the new one, so it is kept. To replace it, "
+                f"run again with --force, which reuses the training. The cause: {error}"
+            ) from error
+    ledger = find_ledger(old, run.workspace)
+    comparison = compare_scores(run, ledger, known, new)
     if comparison is None:
         run.note("gate", f"The bundle at {out} was replaced without a check: it trained on every test row.")
         return out
     sentence = comparison.sentence("The new bundle", f"the one at {out}")
-    if not comparison.is_worse:
+    if ledger is None:
+        sentence += " That bundle may have trained on some of them, so only a loss of half its score counts."
+    if not comparison.is_worse or (ledger is None and comparison.difference > -abs(comparison.old) / 2):
         run.note("gate", f"{sentence} So it replaces that one.")
         return out
     beside = str(refused_folder(out))
@@ -81,9 +93,8 @@ def given_bundle(plan: Plan, bundle: Bundle) -> GivenBundle:
     return GivenBundle.of(bundle, copied=plan.config.compute.ray_address is not None)
 
 
-def compare_scores(run: Run, bundle: Bundle, old: Scores, new: Scores) -> Comparison | None:
-    """On the test questions that `bundle`, whose scores are `old`, has not been trained on."""
-    ledger = find_ledger(bundle, run.workspace)
+def compare_scores(run: Run, ledger: Ledger | None, old: Scores, new: Scores) -> Comparison | None:
+    """On the test questions that, by the old bundle's ledger, it has not been trained on."""
     trained = ledger.trained_prompts if ledger else set()
     before, after = old.load(run.workspace), new.load(run.workspace)
     pairs = [

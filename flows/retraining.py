@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from flows.gate import PREVIOUS, bundle_scores, compare_scores, destination, given_bundle
@@ -11,7 +12,7 @@ from flows.runtime.run import Run
 from router_core.bundle.deriving import derive_bundle
 from router_core.bundle.profile import read_profiles
 from router_core.data.known_rows import prompt_part, row_hash
-from router_core.data.sample import StudySample
+from router_core.data.sample import Sample, StudySample
 from router_core.evaluation.profiles import renewed_profiles, score_experts
 from router_core.experts.examples import training_items
 from router_core.retraining.changes import Change, find_changes, outdated, reasons_to_start_afresh
@@ -32,7 +33,8 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
     plan, bundle, ledger = job.plan, job.bundle, job.ledger
 
     # The old router gives each new row its expert.
-    known = {prompt_part(row): now for earlier, now in job.owners.items() for row in ledger.learned[earlier]}
+    known = {row: now for earlier, now in job.owners.items() for row in ledger.learned[earlier]}
+    known |= {prompt_part(row): expert_id for row, expert_id in known.items()}
     routes = BundleRoutes(
         given_bundle(plan, bundle), plan.samples, plan.config.backbone, ledger.digest, known
     )
@@ -68,9 +70,10 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
     _note_changes(run, job, changes, list(branches))
     _note_fit(run, job, train, [s for s in train if route_of[s.sample_id][1]], set(updated.later))
     place = out if force else destination(run, plan, scores, out, previous)
-    comparison = compare_scores(run, bundle, previous, scores)
+    comparison = compare_scores(run, ledger, previous, scores)
     if place == out and comparison and comparison.is_worse:
-        run.note("worse", comparison.sentence(f"The bundle at {out}", f"the {PREVIOUS} one"))
+        sentence = comparison.sentence(f"The bundle at {out}", f"the {PREVIOUS} one")
+        run.note("fresh_start" if Path(out).resolve() == bundle.folder.resolve() else "worse", sentence)
     adapters = [BundleExpert(i, b.name, b.artifact(run.workspace)).folder() for i, b in branches.items()]
     tested = score_experts(samples, scores.load(run.workspace))
     profiles = renewed_profiles(read_profiles(bundle), rows, tested, branches)
@@ -92,7 +95,7 @@ def _branch(
         for is_new in (True, False)
     )
     passes = config.retrain.passes if job.ledger.first_rows else 1
-    steps, replay = steps_and_replay(new, old, passes, config.experts.batch_size)
+    steps, replay = steps_and_replay(new, old, passes, config.experts.batch_size, change.merged)
     # The rate at which a fresh run's branches start.
     settings = config.experts.lora(config.experts.default_steps(len(rows), 1))
     rate = settings.learning_rate * config.experts.branch_rate / 3
@@ -135,8 +138,9 @@ def _note_fit(
 ) -> None:
     """`unfit` are the training rows that go to the fallback. They are saved for `add-expert` to read."""
     if unfit:
-        chats = ({"messages": row.turns} | ({"tools": row.tools} if row.tools else {}) for row in unfit)
-        lines = "".join(json.dumps(chat, ensure_ascii=False) + "\n" for chat in chats)
+        names = [field.name for field in fields(Sample) if field.name != "split"]
+        records = ({name: value for name in names if (value := getattr(row, name))} for row in unfit)
+        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         run.workspace.write_bytes(name := f"unfit/{run.id}.jsonl", lines.encode())
         learns = job.bundle.manifest.routing.fallback in job.routed_experts
         run.note(

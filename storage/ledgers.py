@@ -10,6 +10,7 @@ from router_core.bundle.manifest import HEAD
 from router_core.data.known_rows import row_hash
 from router_core.data.sample import StudySample
 from router_core.evaluation.scorers import BY_FORMAT, SCORERS
+from router_core.evaluation.selection import SINGLE_ADAPTER
 from storage.artifacts import Artifact
 from storage.runs import all_runs
 from storage.tables import read_samples, read_table
@@ -53,9 +54,15 @@ def find_ledger(bundle: Bundle, workspace: Workspace) -> Ledger | None:
             if stage != "head" or not head.is_intact():
                 continue
             samples, partition = of.get(("samples", None)), of.get(("partition", partition_id))
-            same = head.manifest()["files"][HEAD] == bundle.manifest.files[HEAD]
-            if same and samples and partition and samples.is_intact() and partition.is_intact():
+            if head.manifest()["files"][HEAD] != bundle.manifest.files[HEAD] or not (
+                samples and samples.is_intact()
+            ):
+                continue
+            rows = read_samples(samples)
+            if bundle.manifest.routing.clusters == [SINGLE_ADAPTER]:
+                return first_ledger(found.run["config"], rows, {r.sample_id: SINGLE_ADAPTER for r in rows})
+            if partition and partition.is_intact():
                 assigned = read_table(partition, "assignments")
                 expert_of = {row["sample_id"]: f"c{row['cluster']}" for row in assigned}
-                return first_ledger(found.run["config"], read_samples(samples), expert_of)
+                return first_ledger(found.run["config"], rows, expert_of)
     return None

@@ -10,6 +10,7 @@ from router_core.data.known_rows import keep_splits, row_hash
 from router_core.data.splits import draw_samples
 from router_core.evaluation.comparison import Comparison, Pair
 from router_core.retraining.changes import find_changes, outdated, reasons_to_start_afresh
+from tasks.stages.experts.retrained import steps_and_replay
 
 
 def hashes(topic, count, answer="a"):
@@ -86,3 +87,46 @@ def test_the_verdict_on_two_bundles(lost, won, tied, verdict):
     scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * tied
     found = Comparison.of([Pair(*pair, str(n)) for n, pair in enumerate(scores)])
     assert verdict in found.sentence("A", "B") and found.is_worse == (verdict == "loses to")
+
+
+@pytest.mark.parametrize("greeting", ["Hello!", "Hello, customer {}!"])
+def test_a_stock_opening_does_not_pull_chats_into_one_split(greeting):
+    def chats(count):
+        samples = []
+        for n in range(count):
+            opening = Sample("Hi", greeting.format(n), group=f"g{n}")
+            samples += [
+                opening,
+                Sample(f"Where is order number {n}?", "Here.", history=opening.turns, group=f"g{n}"),
+            ]
+        return draw_samples({"s": samples}, {}, 0)
+
+    ledger = Ledger(recipe=Recipe()).with_rows(chats(200), {})
+    assert keep_splits(chats(300), ledger.splits) == chats(300)
+
+
+def test_an_added_expert_takes_over_the_rows_that_fitted_none():
+    rows = draw_samples({"s": [Sample(f"Question number {n}?", "a") for n in range(100)]}, {}, 0)
+    train = [row for row in rows if row.split == "train"]
+    ledger = Ledger(recipe=Recipe()).with_rows(train[:50], {"c0": map(row_hash, train[:50])})
+    ledger = ledger.with_rows(train, ledger.learned)
+    unfit = [replace(train[49], split="test"), replace(train[50], split="test"), *train[51:]]
+    added = ledger.with_expert("c1", unfit)
+    assert ledger.later and not added.later and added.splits["test"] == [row_hash(train[50])]
+    assert (
+        added.learned["c1"] == sorted(map(row_hash, train[51:]))
+        and row_hash(train[49]) in added.splits["train"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "merged", "steps", "replay"),
+    [
+        (40, 800, False, 30, 0.5),
+        (1, 800, False, 8, 61 / 64),
+        (0, 800, False, 100, 1),
+        (8, 776, True, 100, 0.97),
+    ],
+)
+def test_the_length_of_a_retraining(new, old, merged, steps, replay):
+    assert steps_and_replay(new, old, 3, 8, merged) == (steps, pytest.approx(replay))

@@ -114,6 +114,7 @@ def test_an_id_gives_its_newest_or_its_named_revision_and_works_offline(hub, bun
 def test_a_snapshot_of_links_can_be_edited_and_given_to_vllm(hub, bundles, cli):
     bundle = Bundle.open("acme/support")
     assert (bundle.folder / "experts/c0/adapter_model.safetensors").is_symlink()
+    assert (bundle.folder / "README.md").read_bytes() == (bundles[0] / "README.md").read_bytes()
     with adapter_copies() as adapters:
         copies = adapters.write(bundle)
         assert copies == adapters.write(Bundle.open(bundles[0]))

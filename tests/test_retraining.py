@@ -121,6 +121,33 @@ def test_a_corrected_answer_is_learned(seen, tiny):
     assert [reply.startswith("weather") for reply in replies] == [False, True]
 
 
+def test_a_bundle_with_one_adapter_and_no_ledger_is_retrained_and_extended(seen, tiny, cli):
+    config = shared_config(tiny)
+    config["experts"]["ship"] = "best"  # both score 0
+    train(TrainConfig.parse(config), "one")
+    manifest = json.loads(Path("one/bundle.json").read_text())
+    del manifest["files"]["ledger.json"]
+    Path("one/bundle.json").write_text(json.dumps(manifest))
+    Path("one/ledger.json").unlink()
+
+    sums = [
+        {"question": f"What is {n} + 1?", "answer": "A", "choices": [str(n + 1), "no"]} for n in range(40)
+    ]
+    cli(
+        "add-expert",
+        "one",
+        write_jsonl(Path("sums.jsonl"), sums),
+        "--out=two",
+        "--name=sums",
+        "--set=experts.steps=1",
+    )
+    more = [row for row in DEMO_ROWS if row not in seen][:30]
+    train(retraining(tiny, [*seen, *sums, *more]), "next", from_bundle="two")
+    assert changed("two", "next") == {"single_adapter"}
+    prompts = [row["question"] for row in seen[:30]]
+    assert Router.load("next").route(prompts) == Router.load("two").route(prompts)
+
+
 def test_the_new_rows_alone_are_refused_and_unused_settings_are_named(seen, tiny, caplog):
     with pytest.raises(InputError, match=r"lack \d+ of the \d+ questions .* give the old files too"):
         plan_training(

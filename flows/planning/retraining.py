@@ -64,7 +64,8 @@ def plan_retraining(config: TrainConfig, source: str, workspace: str) -> Retrain
     config = _with_recipe(config.model_copy(update={"routing": type(config.routing)()}), ledger.recipe)
     plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle), ledger.splits)
 
-    learned = prompts_of(row for rows in ledger.learned.values() for row in rows)
+    job = Retraining(plan, bundle, ledger)
+    learned = prompts_of(row for earlier in job.owners for row in ledger.learned[earlier])
     missing = len(learned - prompts_of(map(row_hash, plan.samples.rows)))
     if missing > config.retrain.max_missing * len(learned):
         raise InputError(
@@ -72,7 +73,7 @@ def plan_retraining(config: TrainConfig, source: str, workspace: str) -> Retrain
             "--from takes all the data, so give the old files too. If those rows are meant to go, add "
             "--set retrain.max_missing=1."
         )
-    return Retraining(plan, bundle, ledger)
+    return job
 
 
 def _guessed_ledger(bundle: Bundle) -> Ledger:

@@ -10,6 +10,7 @@ from safetensors.torch import load, save
 
 from router_core.bundle.deriving import derive_bundle
 from router_core.bundle.folder import Bundle
+from router_core.bundle.ledger import Ledger
 from router_core.bundle.manifest import GATES, HEAD, REFERENCE
 from router_core.bundle.profile import Profiles
 from router_core.bundle.writing import ExpertFolder
@@ -55,6 +56,7 @@ def extend_bundle(
     splits: list[Split],
     config: RoutingConfig,
     profiles: Profiles | None = None,
+    ledger: Ledger | None = None,
 ) -> Addition:
     """`novelty` and `splits` describe the new expert's rows."""
     routing, old = bundle.manifest.routing, read_reference(bundle)
@@ -77,7 +79,9 @@ def extend_bundle(
     }
     extended = routing.model_copy(update={"added": [*routing.added, expert.id]})
     wanted = bundle.manifest.model_copy(update={"routing": extended})
-    manifest = derive_bundle(bundle, out, [expert], files, profiles, wanted)
+    manifest = derive_bundle(
+        bundle, out, [expert], files | (ledger.to_file() if ledger else {}), profiles, wanted
+    )
 
     experts[FALLBACK] = routing.fallback
     routes, names = old.route[moved & old.rows("test")].tolist(), bundle.names

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from router_core.bundle.card_file import UNCHECKED_FILES
 from router_core.bundle.manifest import MANIFEST
 from router_core.errors import Unavailable
 
@@ -44,7 +45,7 @@ def download(location: str) -> Path:
         folder = snapshot_download(
             repository,
             revision=revision or None,
-            allow_patterns=["*.json", "*.safetensors"],
+            allow_patterns=["*.json", "*.safetensors", *UNCHECKED_FILES],
             ignore_patterns=["model*", "consolidated*"],  # for a base model's id, given by mistake
         )
     except Exception as error:  # the library also passes on those of its HTTP client

@@ -75,3 +75,19 @@ class Ledger(Settings):
             learned={expert_id: sorted(own) for expert_id, own in learned.items()},
             later=sorted({*self.later, *new}),
         )
+
+    def with_expert(self, expert_id: str, rows: Sequence[StudySample]) -> Self:
+        """The ledger after `add-expert` on `rows`. They take its splits, unless they were already learned."""
+        learned = {name for own in self.learned.values() for name in own}
+        moved = {name: row.split for row in rows if (name := row_hash(row)) not in learned}
+        own = {row_hash(row) for row in rows if row.split == "train"}
+        return type(self)(
+            recipe=self.recipe,
+            first_rows=self.first_rows + len(own - learned),
+            splits={
+                split: sorted(({*names} - moved.keys()) | {n for n in moved if moved[n] == split})
+                for split, names in self.splits.items()
+            },
+            learned=self.learned | {expert_id: sorted(own)},
+            later=sorted({*self.later} - moved.keys()),
+        )

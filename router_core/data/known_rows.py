@@ -1,6 +1,7 @@
 """Recognise the rows of an earlier run by their hashes, whichever file or position they now have."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -28,9 +29,23 @@ def prompts_of(rows: Iterable[str]) -> set[str]:
 
 
 def keep_splits(rows: Sequence[StudySample], known: KnownSplits) -> list[StudySample]:
-    """A known prompt keeps its split. A new row joins the known rows of its unit, held-out ones first."""
-    earlier = {name: split for split in SPLITS for row in known[split] for name in (row, prompt_part(row))}
-    own = [earlier.get(name) or earlier.get(prompt_part(name)) for name in map(row_hash, rows)]
+    """A known prompt keeps its split. A new row joins the known rows of its unit, held-out ones first.
+
+    A stock opening such as "Hi" occurs in many units and splits. It decides nothing, and follows its chat.
+    """
+    hashes, splits, units = [*map(row_hash, rows)], defaultdict(set), defaultdict(set)
+    for known_split in SPLITS:
+        for name in known[known_split]:
+            for key in (name, prompt_part(name)):
+                splits[key].add(known_split)
+    for row, name in zip(rows, hashes, strict=True):
+        for key in (name, prompt_part(name)):
+            units[key].add(row.unit)
+
+    def old_split(key: str) -> Split | None:
+        return next(iter(splits[key])) if len(splits[key]) == len(units[key]) == 1 else None
+
+    own = [old_split(name) or old_split(prompt_part(name)) for name in hashes]
     of_unit: dict[str, Split] = {}
     for row, split in zip(rows, own, strict=True):
         if split:

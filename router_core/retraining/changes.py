@@ -18,6 +18,8 @@ class Change:
 
     learned: frozenset[str]
     rows: frozenset[str]
+    removed: frozenset[str]
+    """The learned rows that no expert has any more."""
     merged: bool
     """Whether `edit` made it from several experts, so that it was never trained as one."""
 
@@ -32,7 +34,7 @@ class Change:
 
     @property
     def summary(self) -> str:
-        gone = prompts_of(self.learned - self.rows)
+        gone = prompts_of(self.removed)
         corrected = len(gone & prompts_of(self.added))
         counts = {
             "new": len(self.added) - corrected,
@@ -49,7 +51,11 @@ def find_changes(
     learned, parts = defaultdict[str, set[str]](set), Counter(owners.values())
     for earlier, expert_id in owners.items():
         learned[expert_id].update(ledger.learned[earlier])
-    return {i: Change(frozenset(learned[i]), frozenset(own), parts[i] > 1) for i, own in rows.items()}
+    present = {row for own in rows.values() for row in own}
+    return {
+        i: Change(frozenset(learned[i]), frozenset(own), frozenset(learned[i] - present), parts[i] > 1)
+        for i, own in rows.items()
+    }
 
 
 def outdated(changes: Mapping[str, Change], ledger: Ledger, min_growth: float | None) -> list[str]:
@@ -64,7 +70,7 @@ def outdated(changes: Mapping[str, Change], ledger: Ledger, min_growth: float | 
     return [
         expert_id
         for expert_id, c in changes.items()
-        if c.rows and (c.merged or c.learned - c.rows or (c.added and c.growth >= min_growth))
+        if c.rows and (c.merged or c.removed or (c.added and c.growth >= min_growth))
     ]
 
 

@@ -79,12 +79,15 @@ class BundleRoutes(Step):
     backbone: BackboneConfig
     ledger_digest: str
     known: Mapping[str, str] = field(compare=False)
-    """From that ledger: the expert of each such prompt."""
+    """From that ledger: the expert of each learned row, by its hash and by that of its prompt."""
 
     def build(self, workspace: Workspace, out: Path) -> None:
         rows, waiting = [], []
         for sample in self.samples.load(workspace):
-            if sample.split == "train" and (expert := self.known.get(prompt_part(row_hash(sample)))):
+            name = row_hash(sample)
+            if sample.split == "train" and (
+                expert := self.known.get(name) or self.known.get(prompt_part(name))
+            ):
                 rows.append({"sample_id": sample.sample_id, "expert": expert, "fallback": False})
             else:
                 waiting.append(sample)

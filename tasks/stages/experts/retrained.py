@@ -28,8 +28,14 @@ class RetrainedBranch(Branch):
         return (new, [row for row in train if row.sample_id not in self.new_ids]) if new else (train, [])
 
 
-def steps_and_replay(new: int, old: int, passes: float, batch_size: int) -> tuple[int, float]:
-    """From the numbers of new and old examples: the steps, and the share of old examples in them."""
+def steps_and_replay(
+    new: int, old: int, passes: float, batch_size: int, merged: bool = False
+) -> tuple[int, float]:
+    """From the numbers of new and old examples: the steps, and the share of old examples in them.
+
+    All old examples are replayed after a merge, or if rows were only removed.
+    """
     taught = passes * new
-    replayed = max(min(taught, old), _MIN_STEPS * batch_size - taught) if old else 0
+    wanted = old if merged or not new else min(taught, old)
+    replayed = max(wanted, _MIN_STEPS * batch_size - taught) if old else 0
     return max(1, math.ceil((taught + replayed) / batch_size)), replayed / (taught + replayed)
