@@ -87,32 +87,32 @@ class Contrast:
         self._main = max(languages, key=lambda code: languages[code] * (1.25 if _is_english(code) else 1))
 
     def titles(self) -> dict[str, str]:
-        """A leading topic or endpoint, or else words. Clusters that share a label get words after it."""
-        labels = {cluster: self._label(cluster) for cluster in self._rows}
+        """A leading topic or endpoint, or else words. Equal titles get what tells their clusters apart."""
+        plain = {}
+        for cluster in self._rows:
+            label = self._label(cluster)
+            words = [label] if label else _fitting(self._name_words(cluster, []), _WORDS_IN_NAME)
+            plain[cluster] = words or [self._origin(cluster)]
         titles = {}
-        for cluster, label in labels.items():
-            siblings = [other for other in labels if label and labels[other] == label and other != cluster]
-            if label and not siblings:
-                titles[cluster] = label
-                continue
-            found = self._endpoint_words(cluster, siblings) or self.words(cluster, _CANDIDATES, siblings)
-            if label:
-                words = _fitting([name_from(label, _SHARED_LABEL), *found], _WORDS_IN_NAME - 1)
-            else:
-                words = _fitting(found, _WORDS_IN_NAME) or [self._origin(cluster)]
-            if not found and len({self._language(other) for other in self._rows}) > 1:
-                words.append(self._language(cluster))
+        for cluster, words in plain.items():
+            if siblings := [other for other in plain if other != cluster and plain[other] == words]:
+                found, language = self._name_words(cluster, siblings), self._language(cluster)
+                if found:
+                    words = _fitting([name_from(words[0], _SHARED_LABEL), *found], _WORDS_IN_NAME - 1)
+                elif any(self._language(other) != language for other in siblings):
+                    words = [name_from(words[0], _SHARED_LABEL), language]
             titles[cluster] = " ".join(words)
         return titles
 
-    def words(self, cluster: str, count: int, siblings: Sequence[str] = ()) -> list[str]:
+    def words(self, cluster: str, count: int) -> list[str]:
         """From the questions in one language. Without other rows in it, stop words cannot be told apart."""
-        return self._distinctive(cluster, siblings, count, from_calls=False)
+        return self._distinctive(cluster, [], count, from_calls=False)
 
-    def _endpoint_words(self, cluster: str, siblings: Sequence[str]) -> list[str]:
+    def _name_words(self, cluster: str, siblings: Sequence[str]) -> list[str]:
         rows = self._rows[cluster]
         calling = 2 * sum(bool(endpoints_of(row)) for row in rows) >= len(rows)
-        return self._distinctive(cluster, siblings, _CANDIDATES, from_calls=True) if calling else []
+        found = self._distinctive(cluster, siblings, _CANDIDATES, from_calls=True) if calling else []
+        return found or self._distinctive(cluster, siblings, _CANDIDATES, from_calls=False)
 
     def _distinctive(self, cluster: str, siblings: Sequence[str], count: int, from_calls: bool) -> list[str]:
         language, read = self._language(cluster), _call_text if from_calls else _opening
