@@ -80,7 +80,7 @@ def extend_bundle(
     extended = routing.model_copy(update={"added": [*routing.added, expert.id]})
     wanted = bundle.manifest.model_copy(update={"routing": extended})
     manifest = derive_bundle(
-        bundle, out, [expert], files | (ledger.to_file() if ledger else {}), profiles, wanted
+        bundle, out, [expert], {**files, **(ledger.to_file() if ledger else {})}, profiles, wanted
     )
 
     experts[FALLBACK] = routing.fallback
