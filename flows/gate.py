@@ -38,7 +38,7 @@ def destination(run: Run, plan: Plan, new: Scores, out: str, known: Scores | Non
     if not (Path(out) / MANIFEST).exists():
         return out
     try:
-        old = Bundle.open(out)
+        old = Bundle.open(Path(out))
         backbone = _backbone_of(old, plan.config.backbone)
         if old.manifest.routing.encoder:
             encoder_config(old.manifest.routing.encoder, backbone.device, backbone.dtype)

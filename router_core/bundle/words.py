@@ -9,7 +9,6 @@ from statistics import median_low
 from typing import Self
 
 import regex
-from scipy.special import bdtrc
 
 MIN_UNITS = 3  # a rarer word could be one person's
 _MIN_SHARE = 0.02
@@ -103,6 +102,8 @@ def distinctive_words(
 
 def _chance(term: str, own: Corpus, others: Sequence[Corpus]) -> float:
     """A one-sided binomial test."""
+    from scipy.special import bdtrc  # serving imports this module, and does not need SciPy
+
     found, texts = sum(c.counts[term] for c in (own, *others)), sum(len(c.texts) for c in (own, *others))
     return float(bdtrc(own.counts[term] - 1, found, len(own.texts) / texts))
 
