@@ -18,6 +18,7 @@ class Pool:
     process: Popen
     folder: Path
     url: str
+    reports_url: str
     api: httpx.Client
 
     @property
@@ -88,12 +89,13 @@ class Pool:
 def started_pool(folder):
     """`folder` has the prefect.yaml."""
     url = f"http://127.0.0.1:{(port := free_port())}"
+    reports_url = f"http://127.0.0.1:{(report_port := free_port())}"
     environment = {"PREFECT_HOME": prefect_home(folder / "home"), "PREFECT_WORKER_QUERY_SECONDS": "1"}
-    command = [sys.executable, "-m", "flows.pool", f"--port={port}", f"--report-port={free_port()}"]
+    command = [sys.executable, "-m", "flows.pool", f"--port={port}", f"--report-port={report_port}"]
     with (
         running(command, folder / "log", environment, cwd=folder) as process,
         httpx.Client(base_url=f"{url}/api", timeout=60) as api,
     ):
-        pool = Pool(process, folder, url, api)
+        pool = Pool(process, folder, url, reports_url, api)
         pool.wait(lambda: "The Prefect UI is at" in pool.log)
         yield pool
