@@ -185,6 +185,7 @@ def test_experts_are_added_one_after_another_and_the_old_ones_stay(bundle, train
     assert {name for name, digest in files[0].items() if files[1][name] != digest} == {
         "reference.safetensors",
         "profile.json",
+        "ledger.json",
     }
     *_, last = json.loads(cli("describe", current, "--workspace", tmp_path / "workspace", "--format=json"))
     assert last["added"] and last["scores"][0]["score"] > 0.8

@@ -166,7 +166,9 @@ def test_a_running_request_keeps_its_bundle_which_shares_the_model_and_is_then_f
     asyncio.run(run())
 
 
-def test_sighup_can_still_stop_the_server(bundles):
+def test_sighup_can_still_stop_the_server(bundles, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the server would ignore it too
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with served(bundles[0], "--on-sighup=stop") as client:
         client.process.send_signal(signal.SIGHUP)
         assert client.process.wait(90) == 0
