@@ -125,7 +125,7 @@ def _note_changes(run: Run, job: Retraining, changes: Mapping[str, Change], retr
             "waiting",
             f"{sum(waiting.values())} new rows are not learned yet, because their experts have so few: "
             f"{', '.join(f'{count} in {name}' for name, count in waiting.items())}. "
-            "To learn them now, add --set retrain.min_growth=0.",
+            "To learn them now, add `--set retrain.min_growth=0`.",
         )
     if emptied := [names[i] for i, change in changes.items() if change.learned and not change.rows]:
         run.note(

@@ -90,6 +90,7 @@ def test_addresses_do_not_become_links_and_prose_stays_as_it_is():
         assert markdown.text(f"See {address}") == f"See `{address}`"
     prose = "मौसम beats single_adapter: +0.120 (95% interval -0.01 to 0.25), K = 3. Run `serve x y`."
     assert markdown.text(prose) == prose
+    assert markdown.text("Next, run: funnel-router serve 'a b'") == "Next, run: `funnel-router serve 'a b'`"
 
 
 def test_a_train_runs_page_has_its_results(shared, client):

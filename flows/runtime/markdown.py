@@ -13,7 +13,8 @@ _PLAIN_WORD = re.compile(
     rf"""(?!.*[wW]{{3}}\.)[("']*[+-]?{_LETTERS}(?:{_JOINER}{_LETTERS})*[%)"'.,;:?!]*|[=/%]"""
 )
 _STARTS_LIST = re.compile(r"\d+[.)]|=")
-_CODE_OR_WORD = re.compile(r"(?<!\S)`([^`]+)`([.,;:]?)(?!\S)|\S+")
+_COMMAND = r"(?<=: )(?:funnel-router|kill|--set) .+"  # ends a line, so that it can be copied from a terminal
+_CODE_OR_WORD = re.compile(rf"(?<!\S)`([^`]+)`([.,;:]?)(?!\S)|{_COMMAND}|\S+")
 
 
 def code(value: str) -> str:
@@ -24,7 +25,7 @@ def code(value: str) -> str:
 
 
 def text(value: str) -> str:
-    """One line without markup. What is in backticks, such as a command, is shown as code."""
+    """One line without markup. A command, and what is in backticks, is shown as code."""
 
     def word(match: re.Match[str]) -> str:
         if match[1]:
