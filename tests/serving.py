@@ -22,6 +22,7 @@ from transformers import AutoTokenizer
 
 COMMAND = Path(sys.executable).with_name("funnel-router")
 VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
+TIE = 5e-5  # the tiny models' float32 logits differ by up to 3e-5 between instruction sets
 
 
 def routed_questions(workspace, representation="funnel", each=2, fallback="base"):
@@ -58,11 +59,28 @@ def reference_text(bundle, expert, question, max_tokens=8):
 
 
 def reference_reply(bundle, expert, messages, max_tokens):
+    return next(greedy_replies(bundle, expert, messages, max_tokens))
+
+
+def greedy_replies(bundle, expert, messages, max_tokens, start=()):
+    """The greedy reply, and then the others that ties allow: rounding decides those, and differs by CPU."""
     model, tokenizer = reference(bundle, expert)
-    ids = torch.tensor([tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]])
-    stops = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"])
-    output = model.generate(input_ids=ids, max_new_tokens=max_tokens, do_sample=False, eos_token_id=stops)
-    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    stops, tokens, logits = tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"]), [*start], ()
+    if len(tokens) < max_tokens and not {*tokens} & {*stops}:
+        output = model.generate(
+            input_ids=torch.tensor([prompt + tokens]),
+            max_new_tokens=max_tokens - len(tokens),
+            do_sample=False,
+            eos_token_id=stops,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        tokens, logits = output.sequences[0, len(prompt) :].tolist(), output.logits
+    yield tokenizer.decode(tokens, skip_special_tokens=True)
+    for place, (row,) in enumerate(logits, len(start)):
+        for tied in {*torch.where(row > row.max() - TIE)[0].tolist()} - {tokens[place]}:
+            yield from greedy_replies(bundle, expert, messages, max_tokens, [*tokens[:place], tied])
 
 
 def chat(question):

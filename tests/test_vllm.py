@@ -15,6 +15,7 @@ from serving import (
     ask,
     base_of,
     chat,
+    greedy_replies,
     metric,
     reference,
     reference_text,
@@ -58,7 +59,9 @@ def check_replies(client, folder, questions, max_tokens=8):
 
     with ThreadPoolExecutor(len(questions)) as pool:
         replies = list(pool.map(one, enumerate(questions)))
-    assert replies == [(reference_text(folder, e, q, max_tokens), e) for q, e in questions.items()]
+    assert [expert for _, expert in replies] == [*questions.values()]
+    for (text, expert), question in zip(replies, questions, strict=True):
+        assert text in [*greedy_replies(folder, expert, chat(question), max_tokens)]
 
 
 def check_through_preemption(client, folder, questions, vllm):
