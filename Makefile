@@ -22,7 +22,7 @@ test: $(READY)
 
 # Real servers and real kills: make test-operations FUNNEL_ROUTER_KILLS=20 for the long form
 test-operations: $(READY)
-	$(BIN)/pytest -m operations
+	$(BIN)/pytest -m operations -n 2
 
 # Against a real vLLM 0.33.0: make test-vllm FUNNEL_ROUTER_VLLM=path/to/bin/vllm
 test-vllm: $(READY)
