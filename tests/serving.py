@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 COMMAND = Path(sys.executable).with_name("funnel-router")
 VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
-TIE = 5e-5  # the tiny models' float32 logits differ by up to 3e-5 between instruction sets
+TIE = 5e-5  # gaps between a tiny model's logits were seen to move by 2.5e-5 from AVX2 to AVX-512
 
 
 def routed_questions(workspace, representation="funnel", each=2, fallback="base"):
@@ -56,6 +56,11 @@ def reference(bundle, expert):
 @cache
 def reference_text(bundle, expert, question, max_tokens=8):
     return reference_reply(bundle, expert, chat(question), max_tokens)
+
+
+@cache
+def reference_texts(bundle, expert, question, max_tokens):
+    return [*greedy_replies(bundle, expert, chat(question), max_tokens)]
 
 
 def reference_reply(bundle, expert, messages, max_tokens):

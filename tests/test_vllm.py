@@ -15,10 +15,10 @@ from serving import (
     ask,
     base_of,
     chat,
-    greedy_replies,
     metric,
     reference,
     reference_text,
+    reference_texts,
     routed_questions,
     served,
     stock_vllm,
@@ -61,7 +61,7 @@ def check_replies(client, folder, questions, max_tokens=8):
         replies = list(pool.map(one, enumerate(questions)))
     assert [expert for _, expert in replies] == [*questions.values()]
     for (text, expert), question in zip(replies, questions, strict=True):
-        assert text in [*greedy_replies(folder, expert, chat(question), max_tokens)]
+        assert text in reference_texts(folder, expert, question, max_tokens)
 
 
 def check_through_preemption(client, folder, questions, vllm):
