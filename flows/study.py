@@ -16,7 +16,7 @@ def study(config: StudyConfig, workspace: str = "workspace", until: Until | None
         workspace: The folder or s3:// URL for results and cached work.
         until: With `partition`, stop after clustering, and train no experts.
     """
-    plan = plan_study(config, until, workspace)
+    plan = plan_study(config, until)
     with start_run("study", config.name, plan.recorded_config(), workspace, plan.config.compute) as run:
         build_study(run, plan)
     return run.id

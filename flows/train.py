@@ -78,8 +78,4 @@ def plan_training(
     check_out(out, workspace)
     if not force:
         check_refused_folder(out, workspace)
-    return (
-        plan_retraining(config, from_bundle, workspace)
-        if from_bundle
-        else plan_study(config, None, workspace)
-    )
+    return plan_retraining(config, from_bundle, workspace) if from_bundle else plan_study(config, None)

@@ -18,7 +18,7 @@ def study(
     import_flows()
     from flows.planning.plan import plan_study
 
-    with launching(workspace, lambda: plan_study(settings, until, workspace)):
+    with launching(workspace, lambda: plan_study(settings, until)):
         from flows.study import study as flow
 
         run_id = flow(settings, workspace, until)

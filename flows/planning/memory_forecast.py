@@ -5,9 +5,9 @@ from typing import Any
 
 from flows.config import StudyConfig
 from flows.planning.fitting import NOTHING_FITS, USABLE, changed, gpu_memory, propose
-from flows.planning.memory import SERVING
-from flows.planning.plan import Plan
-from router_core.backbone.resolve import resolve_model
+from flows.planning.memory import SERVING, MemoryEstimate
+from flows.planning.plan import Plan, needs_encoder
+from router_core.backbone.resolve import choose_device, resolve_model
 from router_core.errors import Unavailable
 from router_core.serving.config import ServerOptions
 
@@ -33,7 +33,7 @@ def memory_forecast(plan: Plan, given: StudyConfig, resolved: bool, gpu_gb: floa
         config = plan.config.model_copy(update={"backbone": resolve_model(plan.config.backbone)})
     except Unavailable:
         return MemoryForecast([], ["Memory cannot be estimated without the model's config."], gpu_gb)
-    estimate = plan.memory(with_rows=resolved)
+    estimate = estimate_of(plan, with_rows=resolved)
     if estimate.encodes and not resolved:
         try:
             config = config.model_copy(update={"encoder": resolve_model(config.encoder)})
@@ -71,6 +71,13 @@ def memory_forecast(plan: Plan, given: StudyConfig, resolved: bool, gpu_gb: floa
         row["as proposed"] = _gb(estimate.peak(str(row["stage"]), proposal.config, proposal.requests or 1))
     requests = proposal.requests if serves else None
     return MemoryForecast(stages, notes, _gb(memory), not proposal.changes, proposal.flags, requests)
+
+
+def estimate_of(plan: Plan, with_rows: bool = True) -> MemoryEstimate:
+    config, rows = plan.config, plan.samples.rows if with_rows else None
+    encodes = needs_encoder(config) or (plan.categories is not None and not config.tagger.available)
+    on_cpu = choose_device(config.backbone.device).type == "cpu"
+    return MemoryEstimate(plan.until, rows, min(plan.layers) + 1, max(plan.ks), encodes, on_cpu)
 
 
 def _gb(size: float) -> float:

@@ -13,13 +13,11 @@ import torch
 from flows.config import StudyConfig, Until
 from flows.planning import checks
 from flows.planning.chats import check_chats, with_thinking
-from flows.planning.fitting import check_memory, gpu_memory
-from flows.planning.memory import MemoryEstimate
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.quantization import check_quantization
-from router_core.backbone.resolve import choose_device, resolve_model
+from router_core.backbone.resolve import resolve_model
 from router_core.data.follow_ups import earlier_turns
 from router_core.data.known_rows import KnownSplits
 from router_core.data.sample import SPLITS
@@ -34,7 +32,6 @@ from router_core.partition.clusterers import find_clusterer
 from router_core.partition.config import DEFAULT_K, PartitionConfig
 from router_core.pooling.poolers import find_pooler, has_weights
 from router_core.vllm.process import find_vllm
-from storage.workspace import Workspace
 from tasks.engine.workers import check_compute
 from tasks.stages.data.omissions import Omissions
 from tasks.stages.data.samples import Samples
@@ -112,12 +109,6 @@ class Plan:
     def scorer(self) -> Extension | None:
         return find_scorer(self.config.scorer) if self.config.scorer else None
 
-    def memory(self, with_rows: bool = True) -> MemoryEstimate:
-        config, rows = self.config, self.samples.rows if with_rows else None
-        encodes = needs_encoder(config) or (self.categories is not None and not config.tagger.available)
-        on_cpu = choose_device(config.backbone.device).type == "cpu"
-        return MemoryEstimate(self.until, rows, min(self.layers) + 1, max(self.ks), encodes, on_cpu)
-
     def omissions(self, learns_answers: bool) -> Omissions:
         return Omissions.of(self.samples, self.config.backbone, learns_answers)
 
@@ -133,17 +124,8 @@ class Plan:
         return values
 
 
-def plan_study(config: StudyConfig, until: Until | None, workspace: str | None = None) -> Plan:
+def plan_study(config: StudyConfig, until: Until | None, known: KnownSplits | None = None) -> Plan:
     """Raises `InputError` for anything that would stop the study later and can be known now."""
-    plan = _runnable(config, until)
-    if memory := gpu_memory(plan.config):
-        # Results from a larger GPU may spare this run the stages that do not fit.
-        stored = Workspace.at(workspace).names_in("artifacts") if workspace else ()
-        check_memory(plan.memory(), plan.config, memory, may_stop=not {"adapter", "shards"} & {*stored})
-    return plan
-
-
-def _runnable(config: StudyConfig, until: Until | None, known: KnownSplits | None = None) -> Plan:
     check_compute(config.compute)
     plan = resolve(config, until, known)
     if not config.compute.ray_address:
@@ -166,7 +148,7 @@ def plan_without_clusters(
         "experts": experts.model_copy(update={"baselines": [], "single_adapter_rates": None}),
         "routing": config.routing.model_copy(update={"fallback": None}),
     }
-    return replace(_runnable(config.model_copy(update=unused), None, known), given_trunk=trunk)
+    return replace(plan_study(config.model_copy(update=unused), None, known), given_trunk=trunk)
 
 
 def resolve(config: StudyConfig, until: Until | None, known: KnownSplits | None = None) -> Plan:
