@@ -6,9 +6,10 @@ of a forward pass.
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from safetensors.torch import load
@@ -33,18 +34,24 @@ class _Stack:
 class AdapterBank:
     def __init__(
         self,
-        bundle: Bundle,
+        adapters: Bundle | Mapping[str, Path],
         device: torch.device,
         only: str | None = None,
         blocks: int | None = None,
     ) -> None:
-        """With `blocks`, only that many of the lowest blocks are adapted."""
-        ids = [only] if only else [expert.id for expert in bundle.manifest.experts]
+        """`adapters` are a bundle's, or PEFT folders by id. Only the lowest `blocks` are adapted."""
+        folders = adapters.adapter_folders() if isinstance(adapters, Bundle) else adapters
+
+        def read(expert: str, name: str) -> bytes:
+            if isinstance(adapters, Bundle):  # which checks the file's hash
+                return adapters.read(f"experts/{expert}/{name}")
+            return (folders[expert] / name).read_bytes()
+
+        ids = [only] if only else list(folders)
         self._numbers = {expert_id: number for number, expert_id in enumerate(ids)}
         parts: dict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
         for expert, number in self._numbers.items():
-            config = json.loads(bundle.read(f"experts/{expert}/{ADAPTER_CONFIG}"))
-            weights = load(bundle.read(f"experts/{expert}/{ADAPTER_WEIGHTS}"))
+            config, weights = json.loads(read(expert, ADAPTER_CONFIG)), load(read(expert, ADAPTER_WEIGHTS))
             for key, down in weights.items():
                 if key.endswith(".lora_A.weight"):
                     up = (
@@ -92,9 +99,7 @@ class AdapterBank:
         try:
             linears = {name: model.get_submodule(name) for name in self.modules}
         except AttributeError as error:
-            raise InputError(
-                f"An adapter of the bundle has a module that the model lacks: {error}."
-            ) from None
+            raise InputError(f"An adapter has a module that the model lacks: {error}.") from None
         return [linear.register_forward_hook(partial(adapt, name)) for name, linear in linears.items()]
 
     def select(self, experts: Sequence[str | None], lengths: Sequence[int]) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from router_core.backbone.model import Backbone
-from router_core.bundle.folder import Bundle
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.generation import Generation
 from router_core.inference.past import Past
@@ -23,43 +22,42 @@ from router_core.inference.step_layout import StepLayout, Stretch
 
 class Decoder:
     def __init__(
-        self,
-        bundle: Bundle,
-        backbone: Backbone,
-        bank: AdapterBank,
-        router: PrefillRouter | None,
-        cache: PrefixCache,
+        self, backbone: Backbone, bank: AdapterBank, cache: PrefixCache, router: PrefillRouter | None = None
     ) -> None:
         """The `bank` must be attached to the model."""
-        self._backbone, self._router, self._cache, self._slabs = backbone, router, cache, Slabs()
-        self._bundle, self._bank = bundle, bank
+        self._backbone, self._bank, self._cache, self._router = backbone, bank, cache, router
+        self._slabs = Slabs()
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
         """Generate one token for each, or read one chunk of its prompt.
 
-        Those without a route need a bundle that routes inside the prefill.
+        Those without a route need the `router`.
         """
-        model = self._backbone.model
+        model, router = self._backbone.model, self._router
         layout = StepLayout([*map(self._stretch, generations)], model.device)
         unrouted = [generation for generation in generations if generation.route is None]
 
         def select(routes: dict[Past, Route]) -> None:
             for generation in unrouted:
                 generation.route = routes.get(generation.past)
-            trunk = self._bundle.trunk_id
+            trunk = router.bundle.trunk_id if router else None
             self._bank.select([g.route.expert_id if g.route else trunk for g in generations], layout.lengths)
 
         with ExitStack() as cleanup, self._backbone.packed():
             cleanup.callback(self._bank.select, [], [])
             select({})
-            if self._router and unrouted:
+            if router and unrouted:
                 prompts = {generation.past: generation.job.prompt for generation in unrouted}
-                cleanup.enter_context(self._router.watching(layout, prompts, select))
+                cleanup.enter_context(router.watching(layout, prompts, select))
             last_tokens = torch.tensor(layout.ends, device=model.device) - 1
             logits = model(**layout.model_inputs(), logits_to_keep=last_tokens).logits[0]
 
-        again = [g for g in unrouted if g.route and not self._bundle.continues_prefill(g.route.expert_id)]
+        again = [
+            g
+            for g in unrouted
+            if router and g.route and not router.bundle.continues_prefill(g.route.expert_id)
+        ]
         for generation in again:
             generation.past = Past()
         redone = dict(zip(again, self.step(again), strict=True)) if again else {}

@@ -1,6 +1,7 @@
-"""The state of a request that is being generated."""
+"""The state of a request that is being generated, and the loop that runs many to their end."""
 
-from collections.abc import Container
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,3 +53,27 @@ class Generation:
         elif len(self.tokens) >= self.job.max_tokens:
             finish = "length"
         return Delta(self.route, [token], finish, self.sampler.logprobs(logits, token), self.cached_tokens)
+
+
+def has_room(batch: Iterable[Generation], batch_tokens: int) -> bool:
+    """Whether the batch is still under its token budget, so that one more prompt may join."""
+    return sum(len(generation.next_input_ids) for generation in batch) < batch_tokens
+
+
+def run_in_batches(
+    step: Callable[[Sequence[Generation]], list[Delta]],
+    requests: Iterable[GenerationRequest],
+    batch_size: int,
+    batch_tokens: int,
+) -> Iterator[tuple[int, list[int], Delta]]:
+    """Yield each request's index, tokens and last delta as it ends. The next one then takes its place."""
+    waiting = deque(enumerate(map(Generation, requests)))
+    running: dict[int, Generation] = {}
+    while waiting or running:
+        while waiting and len(running) < batch_size and has_room(running.values(), batch_tokens):
+            running.update([waiting.popleft()])
+        for index, delta in zip(list(running), step(list(running.values())), strict=True):
+            if failure := running[index].failure:
+                raise failure
+            if delta.finish:
+                yield index, running.pop(index).tokens, delta

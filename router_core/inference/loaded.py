@@ -1,6 +1,6 @@
 """A bundle loaded together with its base model. Both the Python API and the server run on this."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,7 +14,7 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config, encoder_config
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.decoder import Decoder
-from router_core.inference.generation import Generation
+from router_core.inference.generation import Generation, has_room
 from router_core.inference.models import Models
 from router_core.inference.plain_decoder import PlainDecoder
 from router_core.inference.prefill_routing import PrefillRouter
@@ -65,7 +65,7 @@ class LoadedBundle:
         self._cache = PrefixCache(cache_mb)
         self._router: PrefillRouter | None = None
         if layer is not None and self._reader.packs:
-            self._router = PrefillRouter(self._reader, self.selector, layer, self._cache)
+            self._router = PrefillRouter(bundle, self._reader, self.selector, layer, self._cache)
         self._lock, self._hooks = models.lock, ExitStack()
 
     @cached_property
@@ -77,7 +77,7 @@ class LoadedBundle:
                 self._hooks.enter_context(hook)
         if not self.backbone.packs:
             return PlainDecoder(self.backbone, bank)
-        return Decoder(self.bundle, self.backbone, bank, self._router, self._cache)
+        return Decoder(self.backbone, bank, self._cache, self._router)
 
     def close(self) -> None:
         """Take the adapters off the model, which would otherwise keep them in memory."""
@@ -125,9 +125,8 @@ class LoadedBundle:
                     generation.route = route
             return self.decoder.step(generations)
 
-    def has_room(self, batch: Iterable[Generation]) -> bool:
-        """Whether the batch is still under its token budget, so that one more prompt may join."""
-        return sum(len(generation.next_input_ids) for generation in batch) < self.backbone.config.batch_tokens
+    def has_room(self, batch: Sequence[Generation]) -> bool:
+        return has_room(batch, self.backbone.config.batch_tokens)
 
     def _routes_first(self, router: PrefillRouter, prompt: Prompt) -> bool:
         if self._in_prefill:

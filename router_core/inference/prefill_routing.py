@@ -9,6 +9,7 @@ import torch
 from router_core.backbone.blocks import StopForward, block_states
 from router_core.backbone.model import Backbone
 from router_core.backbone.prompts import Prompt
+from router_core.bundle.folder import Bundle
 from router_core.inference.past import Past
 from router_core.inference.prefix_cache import PrefixCache, is_mostly_known
 from router_core.inference.request import Route
@@ -21,8 +22,10 @@ _ROUTER = None  # the owner of the router's pages; an expert's are owned by its 
 class PrefillRouter:
     """The caller must select the trunk's adapter for the prompts, if the bundle has one."""
 
-    def __init__(self, backbone: Backbone, selector: Selector, layer: int, cache: PrefixCache) -> None:
-        self._backbone, self._selector, self._cache = backbone, selector, cache
+    def __init__(
+        self, bundle: Bundle, backbone: Backbone, selector: Selector, layer: int, cache: PrefixCache
+    ) -> None:
+        self.bundle, self._backbone, self._selector, self._cache = bundle, backbone, selector, cache
         self._block = backbone.blocks[layer]
 
     def knows_most_of(self, prompt: Prompt) -> bool:

@@ -37,8 +37,9 @@ def is_mostly_known(known: int, ids: Sequence[int]) -> bool:
 class PrefixCache:
     """Drops the least recently used pages first, and among those a prompt's last. It is not thread-safe."""
 
-    def __init__(self, megabytes: float) -> None:
-        self.budget, self.bytes = megabytes * 2**20, 0
+    def __init__(self, megabytes: float, shortest: int = SHORT_PROMPT // 2 + 1) -> None:
+        """It keeps prompts from the `shortest` on. By default, those that could be most of a long one."""
+        self.budget, self.bytes, self._shortest = megabytes * 2**20, 0, shortest
         self._pages: OrderedDict[tuple[Hashable, bytes], Tensor] = OrderedDict()  # each [PAGE, all features]
         self._shapes: dict[Hashable, dict[Hashable, tuple[torch.Size, torch.dtype]]] = {}
 
@@ -59,7 +60,7 @@ class PrefixCache:
 
     def store(self, owner: Hashable, ids: Sequence[int], parts: dict[Hashable, Tensor]) -> None:
         """The `parts` of a `Past` that covers `ids`. An owner must always give the same names."""
-        if not self.budget or 2 * len(ids) <= SHORT_PROMPT:  # it could never be most of a long prompt
+        if not self.budget or len(ids) < self._shortest:
             return
         by_token = {name: part.movedim(-2, 0) for name, part in parts.items()}
         shapes = self._shapes.setdefault(owner, {n: (p.shape[1:], p.dtype) for n, p in by_token.items()})

@@ -1,7 +1,6 @@
 """The Python API of a bundle."""
 
 import os
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -14,7 +13,7 @@ from router_core.bundle.manifest import AUTO
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 from router_core.inference.chat import Chat, as_sample, split_chat
-from router_core.inference.generation import Generation
+from router_core.inference.generation import run_in_batches
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Finish, GenerationRequest, Route, Sampling, forced_route
 
@@ -91,26 +90,18 @@ class Router:
         forced, context = forced_route(core.bundle, expert), core.backbone.architecture.context
         sampling = Sampling(temperature, top_p, seed)
 
-        def generation(sample: Sample) -> Generation:
+        def request(sample: Sample) -> GenerationRequest:
             prompt, route = self._routed(sample), forced
             if prompt.cut and prompt.earlier:  # the router's copy keeps turns that the expert's drops
                 prompt, route = prompter.question(sample), forced or core.route([prompt])[0]
-            return Generation(
-                GenerationRequest(prompt, min(limit, context - len(prompt.ids)), route, sampling)
-            )
+            return GenerationRequest(prompt, min(limit, context - len(prompt.ids)), route, sampling)
 
-        waiting = deque(enumerate(map(generation, _samples(prompts))))
-
-        replies: dict[int, Reply] = {}
-        running: dict[int, Generation] = {}
-        while waiting or running:
-            while waiting and len(running) < _BATCH_SIZE and core.has_room(running.values()):
-                running.update([waiting.popleft()])
-            for index, delta in zip(list(running), core.step(list(running.values())), strict=True):
-                if delta.finish:
-                    replies[index] = Reply(
-                        prompter.text(running.pop(index).tokens), delta.route, delta.finish
-                    )
+        requests = map(request, _samples(prompts))
+        ended = run_in_batches(core.step, requests, _BATCH_SIZE, core.backbone.config.batch_tokens)
+        replies = {
+            index: Reply(prompter.text(tokens), last.route, last.finish or "stop")
+            for index, tokens, last in ended
+        }
         return [replies[index] for index in sorted(replies)]
 
     def _routed(self, sample: Sample) -> Prompt:

@@ -1,0 +1,55 @@
+"""Answer samples with one adapter, through the decoder that serves. So what is scored is what is served."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import takewhile
+from pathlib import Path
+
+from router_core.backbone.model import Backbone
+from router_core.backbone.prompts import Prompt
+from router_core.data.sample import Sample
+from router_core.inference.adapter_bank import AdapterBank
+from router_core.inference.decoder import Decoder
+from router_core.inference.generation import Generation, run_in_batches
+from router_core.inference.plain_decoder import PlainDecoder
+from router_core.inference.prefix_cache import PAGE, PrefixCache
+from router_core.inference.request import GenerationRequest, Route
+from router_core.progress import progress
+
+_CACHE_MB = 256  # about 2,000 tokens of an 8B model
+_ROUTE = Route("adapter", "adapter", confidence=1.0, fallback=False)
+
+
+def answer_samples(
+    backbone: Backbone,
+    adapter: Path | None,
+    samples: Sequence[Sample],
+    batch_size: int,
+    label: str = "answers",
+) -> list[str]:
+    """The greedy answer to each sample, in order. `adapter` is a PEFT folder, or None for the bare model."""
+    prompter = backbone.prompter
+    prompts = [prompter.question(sample) for sample in samples]
+    bank = AdapterBank({_ROUTE.expert_id: adapter} if adapter else {}, backbone.model.device)
+    cache = PrefixCache(_CACHE_MB, shortest=PAGE)
+    decoder = Decoder(backbone, bank, cache) if backbone.packs else PlainDecoder(backbone, bank)
+    answers = [""] * len(prompts)
+
+    with ExitStack() as hooks, progress(label, len(prompts), "answer") as bar:
+        for hook in bank.attach(backbone.model):
+            hooks.enter_context(hook)
+        # Prompts in one step cannot use each other's work, so what all of them start with is cached first.
+        if backbone.packs and len(prompts) > 1 and len(start := _common_start(prompts)) >= PAGE:
+            decoder.step([Generation(GenerationRequest(Prompt(start, slice(0), ""), 1, _ROUTE))])
+        requests = [GenerationRequest(prompt, prompter.max_answer_tokens, _ROUTE) for prompt in prompts]
+        for index, tokens, _ in run_in_batches(
+            decoder.step, requests, batch_size, backbone.config.batch_tokens
+        ):
+            answers[index] = prompter.text(tokens).strip()
+            bar.update()
+    return answers
+
+
+def _common_start(prompts: Sequence[Prompt]) -> list[int]:
+    places = zip(*(prompt.ids for prompt in prompts), strict=False)
+    return [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, places)]

@@ -1,0 +1,68 @@
+"""Test answers come from the decoder that serves."""
+
+from dataclasses import replace
+
+import pytest
+from handmade import SYSTEM, handmade_bundle
+from serving import chat, reference_reply
+from tiny import backbone_of
+
+from router_core import Router
+from router_core.inference.answering import answer_samples
+from router_core.inference.prefix_cache import PAGE
+
+
+@pytest.fixture(scope="module")
+def made(tiny, tmp_path_factory):
+    found = {}
+
+    def make(family):
+        if family not in found:
+            folder = tmp_path_factory.mktemp(family)
+            found[family] = handmade_bundle(tiny(family), folder, pooler="average")[0], folder / "out"
+        return backbone_of(tiny(family), max_answer_tokens=8), *found[family]
+
+    return make
+
+
+def hooks(backbone):
+    return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in backbone.model.modules())
+
+
+@pytest.mark.parametrize(("family", "packs"), [("gemma3", True), ("lfm2", False)])
+def test_answers_equal_transformers_with_peft_and_the_router(made, family, packs):
+    backbone, samples, bundle = made(family)
+    samples = [replace(sample, history=SYSTEM) for sample in samples[:4]]
+    router, before, found = Router.load(bundle), hooks(backbone), {}
+    assert backbone.packs == packs
+    for expert, adapter in (("c1", bundle / "experts" / "c1"), ("base", None)):
+        found[expert] = answer_samples(backbone, adapter, samples, batch_size=3)
+        chats = [[*SYSTEM, *chat(sample.question)] for sample in samples]
+        assert found[expert] == [reference_reply(bundle, expert, own, 8).strip() for own in chats]
+        served = router.generate(samples, expert=expert, max_new_tokens=8)
+        assert found[expert] == [reply.text.strip() for reply in served]
+    assert found["c1"] != found["base"] and hooks(backbone) == before
+    assert answer_samples(backbone, None, [], batch_size=3) == []
+
+
+def test_a_shared_system_prompt_is_computed_once(made):
+    backbone, samples, _ = made("gemma3")
+    samples = [replace(sample, history=SYSTEM) for sample in samples]
+    system, read = len(backbone.prompter.plain(SYSTEM[0]["content"])), []
+    embedding = backbone.model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel())):
+        answer_samples(backbone, None, samples, batch_size=6)
+    own = [len(backbone.prompter.question(sample).ids) - system + PAGE + 8 for sample in samples]
+    assert system > 5 * PAGE and sum(read) < system + PAGE + sum(own)
+
+
+def test_a_failure_leaves_no_hook_on_the_model(made):
+    backbone, samples, bundle = made("gemma3")
+    before = hooks(backbone)
+
+    def fail(*_):
+        raise MemoryError
+
+    with backbone.blocks[3].register_forward_hook(fail), pytest.raises(MemoryError):
+        answer_samples(backbone, bundle / "experts" / "c1", samples, batch_size=6)
+    assert hooks(backbone) == before
