@@ -1,13 +1,16 @@
+import gc
 import logging
 import os
 import secrets
 import shutil
 import sys
 import tempfile
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 _HOME = tempfile.TemporaryDirectory()
 for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
@@ -28,12 +31,42 @@ os.environ.update(
 )
 
 
+_SHARED = Path(__file__).parents[2] / "shared"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a costly fixture run in one process."""
     for item in items:
-        costly = [name for name in ("trained", "shared") if name in item.fixturenames]
-        item.add_marker(pytest.mark.xdist_group(costly[0] if costly else item.path.stem))
+        if item.get_closest_marker("real_run") and "prefect_api" not in item.fixturenames:
+            item.fixturenames.insert(0, "prefect_api")
+        if _shares_a_local_fixture(item):  # so that only one process builds it
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def _shares_a_local_fixture(item):
+    used = (definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values())
+    return any(fixture.scope in ("class", "module") for fixture in used)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each model that is loaded starts a collection, which would scan all the libraries
+
+
+def _is_real(item):
+    return any(map(item.get_closest_marker, ("real_run", "operations")))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """This covers the fixtures too, so tests that share a module's study must agree on the marker."""
+    # Importing the flows takes 10 seconds, which a few tests of a reader should not pay.
+    may_run_flows = "flows.runtime.flow" in sys.modules or {"tiny", "cli"} & set(item.fixturenames)
+    if _is_real(item) or not may_run_flows:
+        return (yield)
+    from direct import direct_runs
+
+    with direct_runs():
+        return (yield)
 
 
 def pytest_unconfigure():
@@ -53,29 +86,75 @@ def own_log_level():
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """The folder of a tiny random model, by family."""
-    from tiny import save_model
+def once(tmp_path_factory):
+    """`once(name, build)` gives a folder that `build(folder)` has filled, for all test processes to read."""
+    own = tmp_path_factory.getbasetemp()
+    common = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "once"
+    common.mkdir(exist_ok=True)
 
-    return cache(lambda family: save_model(family, tmp_path_factory.mktemp(family)))
+    def built(name, build):
+        folder, done = common / name, common / f"{name}.done"
+        with FileLock(common / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                build(folder)
+                done.touch()
+        return folder
+
+    return built
 
 
 @pytest.fixture(scope="session")
-def prefect_api():
-    """The URL of one loopback Prefect server for all tests."""
+def run_once(once, tmp_path_factory):
+    """Like `once`, for a `build` that runs flows. Each process gets a copy, because readers write too."""
+    from direct import direct_runs
+
+    from storage.warehouse import publish
+    from storage.workspace import Workspace
+
+    def copied(name, build):
+        def build_and_publish(folder):
+            with direct_runs():
+                build(folder)
+            for marker in folder.glob("**/workspace.json"):
+                if not marker.with_name("results.duckdb").exists():
+                    publish(Workspace.open(str(marker.parent)))
+
+        original = once(name, build_and_publish)
+        copy = shutil.copytree(original, tmp_path_factory.mktemp(name), dirs_exist_ok=True)
+        for record in copy.glob("**/runs/*/*.json"):  # a run records where its bundle is
+            record.write_bytes(record.read_bytes().replace(bytes(original), bytes(copy)))
+        return copy
+
+    return copied
+
+
+@pytest.fixture(scope="session")
+def tiny(once):
+    """The folder of a tiny random model, by family."""
+    from tiny import save_model
+
+    return cache(lambda family: str(once(family, lambda folder: save_model(family, folder))))
+
+
+@pytest.fixture(scope="session")
+def prefect_api(request):
+    """The URL of one loopback Prefect server. None if no selected test is a `real_run` or `operations`."""
+    from direct import real_server
     from prefect.settings import PREFECT_API_URL
 
-    from flows.runtime.server import prefect_server
-
-    with prefect_server():
+    with real_server() if any(map(_is_real, request.session.items)) else nullcontext():
         yield PREFECT_API_URL.value()
 
 
 @pytest.fixture(scope="session")
 def real_data():
-    folder = Path(os.environ.get("FUNNEL_ROUTER_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    named = os.environ.get("FUNNEL_ROUTER_DATA")
+    folder = Path(named or _SHARED / "data")
     if not folder.is_dir():
-        pytest.skip("the public data sets are not here; FUNNEL_ROUTER_DATA names their folder")
+        expected = named or (os.environ.get("CI") == "true" and _SHARED.exists())
+        (pytest.fail if expected else pytest.skip)(f"no public data sets in {folder}; set FUNNEL_ROUTER_DATA")
     return folder
 
 
@@ -93,16 +172,14 @@ def cli(capsys):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, tiny, prefect_api):
+def trained(run_once, tiny):
     """The workspace of a study with every representation and both regimes, scored as it is served."""
     from studies import served_config
 
     from flows.config import StudyConfig
     from flows.study import study
 
-    workspace = tmp_path_factory.mktemp("trained")
-    study(StudyConfig.parse(served_config(tiny)), str(workspace))
-    return workspace
+    return run_once("trained", lambda folder: study(StudyConfig.parse(served_config(tiny)), str(folder)))
 
 
 @pytest.fixture(scope="session")
@@ -119,28 +196,33 @@ def bundle(trained, tmp_path_factory):
     return exported
 
 
+def _train(config, folder):
+    from studies import write_report
+
+    from flows.config import TrainConfig
+    from flows.train import train
+
+    train(TrainConfig.parse(config), str(folder / "bundle"), str(folder / "workspace"))
+    write_report(folder / "workspace")
+
+
 @pytest.fixture(scope="session")
-def shared(tmp_path_factory, tiny, prefect_api):
+def shared(run_once, tiny):
     """A folder with the `workspace` and the `bundle` of a `train` run with the default recipe."""
     from studies import shared_config
 
-    from flows.config import TrainConfig
-    from flows.train import train
-
-    folder = tmp_path_factory.mktemp("shared")
-    train(TrainConfig.parse(shared_config(tiny)), str(folder / "bundle"), str(folder / "workspace"))
-    return folder
+    return run_once("shared", lambda folder: _train(shared_config(tiny), folder))
 
 
 @pytest.fixture(scope="session")
-def base_fallback(shared, tmp_path_factory, tiny):
+def base_fallback(run_once, shared, tiny):
     """The same, but its fallback is the base model, which does not have the trunk."""
     from studies import shared_config
 
-    from flows.config import TrainConfig
-    from flows.train import train
+    def build(folder):
+        shutil.copytree(shared, folder, dirs_exist_ok=True)
+        config = shared_config(tiny)
+        config["routing"]["fallback"] = "base"
+        _train(config, folder)
 
-    folder, config = shutil.copytree(shared, tmp_path_factory.mktemp("base") / "copy"), shared_config(tiny)
-    config["routing"]["fallback"] = "base"
-    train(TrainConfig.parse(config), str(folder / "bundle"), str(folder / "workspace"))
-    return folder
+    return run_once("base_fallback", build)

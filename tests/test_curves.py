@@ -80,8 +80,8 @@ def small_study(tiny, **compute):
     return StudyConfig.parse(config)
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.operations)])
-def test_each_adapter_of_a_study_gets_curves_and_no_key_changes(tiny, tmp_path, prefect_api, workers):
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=[pytest.mark.real_run, pytest.mark.long])])
+def test_each_adapter_of_a_study_gets_curves_and_no_key_changes(tiny, tmp_path, workers):
     study(small_study(tiny, tensorboard=True, workers=workers), str(tmp_path))
     runs = {folder.name: curves(folder) for folder in (tmp_path / "tensorboard").iterdir()}
     trained = {name.split("/")[1][:8] for name, _ in written(tmp_path) if name.startswith("adapter/")}
@@ -95,7 +95,7 @@ def test_each_adapter_of_a_study_gets_curves_and_no_key_changes(tiny, tmp_path, 
     assert stages_built(tmp_path, before) == {}
 
 
-def test_a_missing_extra_is_named_before_anything_is_built(tiny, tmp_path, prefect_api, monkeypatch):
+def test_a_missing_extra_is_named_before_anything_is_built(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("router_core.errors.find_spec", lambda module: module != "tensorboard")
     with pytest.raises(InputError, match=r"compute.tensorboard needs tensorboard.*\[tensorboard\]"):
         study(small_study(tiny, tensorboard=True), str(tmp_path))

@@ -88,6 +88,7 @@ def vectors_of(workspace, name):
     raise AssertionError(name)
 
 
+@pytest.mark.real_run
 def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(
     cli, mine, tiny, tmp_path, prefect_api
 ):

@@ -23,6 +23,7 @@ from router_core.errors import EngineError
 from router_core.evaluation.judge import CRITERIA, judge_request
 from router_core.evaluation.taxonomy import IAB_TIER_1, TaggerConfig
 
+pytestmark = pytest.mark.real_run
 QUIZ = [
     {
         "question": f"What is the sum of {i} and one?",

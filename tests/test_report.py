@@ -22,6 +22,7 @@ from flows.study import study
 from router_core import InputError
 from storage.report.flow import lay_out
 
+pytestmark = pytest.mark.real_run
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1> 天气 날씨"
 FIGURES = {
     "ari",

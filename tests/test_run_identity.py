@@ -42,6 +42,7 @@ def files_of(bundle):
     return json.loads((bundle / "bundle.json").read_text())["files"]
 
 
+@pytest.mark.real_run
 def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
     cli, tiny, tmp_path, prefect_api, monkeypatch
 ):
@@ -170,6 +171,7 @@ def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, ValueError])
+@pytest.mark.real_run
 def test_each_run_keeps_its_report_and_a_stopped_one_replaces_none(
     cli, tiny, tmp_path, prefect_api, monkeypatch, stop
 ):

@@ -1,6 +1,7 @@
 """What the Prefect UI is told about a run: its state, its log and its artifacts."""
 
 import json
+import shutil
 import uuid
 from dataclasses import dataclass
 
@@ -12,9 +13,9 @@ from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, LogFil
 from prefect.exceptions import ParameterTypeError
 from prefect.logging.handlers import APILogHandler
 from prefect.variables import Variable
-from studies import small_config, values
+from studies import shared_config, small_config
 
-from flows.config import StudyConfig
+from flows.config import StudyConfig, TrainConfig
 from flows.runtime import markdown
 from flows.runtime.flow import managed_flow
 from flows.runtime.report_links import VARIABLE, serving_reports
@@ -30,6 +31,7 @@ from storage.workspace import Workspace
 from tasks.engine.config import ComputeConfig
 from tasks.engine.step import Step
 
+pytestmark = pytest.mark.real_run
 MARKUP = [
     "<img src=x onerror=alert(1)> <b>bold</b> &amp; &#60;",
     "![x](//example.invalid/x.png) [link](/x) [ref]: /x",
@@ -93,12 +95,13 @@ def test_addresses_do_not_become_links_and_prose_stays_as_it_is():
     assert markdown.text("Next, run: funnel-router serve 'a b'") == "Next, run: `funnel-router serve 'a b'`"
 
 
-def test_a_train_runs_page_has_its_results(shared, client):
+def test_a_train_runs_page_has_its_results(shared, client, tiny, tmp_path):
+    shared = shutil.copytree(shared, tmp_path / "copy")
+    run_id = train(TrainConfig.parse(shared_config(tiny)), str(shared / "bundle"), str(shared / "workspace"))
     pages = client.read_artifacts(
         artifact_filter=ArtifactFilter(key={"any_": ["funnel-router-result"]}),
         flow_run_filter=FlowRunFilter(name={"any_": ["served"]}),
     )
-    ((run_id,),) = values(shared / "workspace", "SELECT run_id FROM history.runs ORDER BY started LIMIT 1")
     (page,) = (page for page in pages if run_id in page.data)
     with run_results(Workspace.open(str(shared / "workspace")), run_id) as results:
         advice, comparisons = recommendation(results), list(verdict(results))

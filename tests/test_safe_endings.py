@@ -72,9 +72,7 @@ def test_a_full_disk_at_out_is_named_and_keeps_the_old_bundle(trained, old, monk
     assert (old / "bundle.json").read_text() == before and list(old.parent.iterdir()) == [old]
 
 
-def test_train_blames_a_full_disk_at_out_on_out_and_a_rerun_trains_nothing(
-    tiny, tmp_path, prefect_api, monkeypatch
-):
+def test_train_blames_a_full_disk_at_out_on_out_and_a_rerun_trains_nothing(tiny, tmp_path, monkeypatch):
     arguments = (
         StudyConfig.parse(small_config(tmp_path, tiny("llama"))),
         str(tmp_path / "out"),
@@ -91,9 +89,8 @@ def test_train_blames_a_full_disk_at_out_on_out_and_a_rerun_trains_nothing(
     assert written(tmp_path / "w") == before and len(Router.load(tmp_path / "out").experts) == 3
 
 
-def test_a_report_that_cannot_be_drawn_does_not_fail_the_run(
-    tiny, tmp_path, prefect_api, monkeypatch, caplog
-):
+@pytest.mark.real_run
+def test_a_report_that_cannot_be_drawn_does_not_fail_the_run(tiny, tmp_path, monkeypatch, caplog):
     def broken(*_, **__):
         raise RuntimeError("no canvas")
 
@@ -106,7 +103,7 @@ def test_a_report_that_cannot_be_drawn_does_not_fail_the_run(
 
 
 @pytest.mark.parametrize(("failing", "missing"), [(2, "c1"), (4, "multi_task")])
-def test_export_after_a_failed_adapter_names_it(tiny, tmp_path, prefect_api, monkeypatch, failing, missing):
+def test_export_after_a_failed_adapter_names_it(tiny, tmp_path, monkeypatch, failing, missing):
     from peft import PeftModel
 
     save, calls = PeftModel.save_pretrained, []
@@ -126,9 +123,7 @@ def test_export_after_a_failed_adapter_names_it(tiny, tmp_path, prefect_api, mon
     assert not (tmp_path / "bundle").exists()
 
 
-def test_export_refuses_experts_whose_clusters_were_rebuilt_differently(
-    tiny, tmp_path, prefect_api, monkeypatch
-):
+def test_export_refuses_experts_whose_clusters_were_rebuilt_differently(tiny, tmp_path, monkeypatch):
     from sklearn.cluster import KMeans
 
     config, workspace, predict = small_config(tmp_path, tiny("llama")), tmp_path / "w", KMeans.predict

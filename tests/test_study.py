@@ -17,6 +17,7 @@ from flows.config import StudyConfig
 from flows.study import study
 from router_core import Sample
 
+pytestmark = pytest.mark.real_run
 PARTITION = "run partition_id representation layer k seed reducer"
 COLUMNS = {
     "runs": "run run_id started state config",

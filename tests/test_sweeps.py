@@ -59,6 +59,7 @@ def test_shuffling_the_topics_changes_no_assignment_and_no_choice(config, tmp_pa
     assert not same("SELECT sample_id, topic FROM samples")
 
 
+@pytest.mark.real_run
 def test_auto_settles_one_cell_whose_experts_have_enough_rows(config, tmp_path, cli):
     config, workspace = config | AUTO, tmp_path / "workspace"
     assert len(forecast(StudyConfig.parse(config), str(workspace), None).unknown) == 2

@@ -20,14 +20,14 @@ def present_run(record: RunRecord) -> None:
     if recorded is None:
         return
     if recorded.run["flow"] != "synthesize":
-        report = _write_report(workspace, record.run_id, recorded.run["state"] == "completed")
+        report = write_report(workspace, record.run_id, recorded.run["state"] == "completed")
     with _only_warning("The results could not be sent to Prefect (%s)."):
         show_run(recorded, workspace, report)
     if refused := refusals(recorded):  # even if nothing else could be shown
         complete_as(" ".join(refused), "Refused")
 
 
-def _write_report(workspace: Workspace, run_id: str, completed: bool) -> str | None:
+def write_report(workspace: Workspace, run_id: str, completed: bool) -> str | None:
     """Returns the path or URL of the run's own report. Only a completed run also replaces `report.html`."""
     location = None
     with _only_warning(f"The report could not be written (%s). Try `funnel-router report --run {run_id}`."):

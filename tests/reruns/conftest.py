@@ -10,10 +10,11 @@ from flows.study import study
 
 
 @pytest.fixture(scope="session")
-def first(tmp_path_factory, tiny, prefect_api):
-    folder = tmp_path_factory.mktemp("first")
-    study(StudyConfig.parse(small_config(folder, tiny("llama"))), str(folder / "workspace"))
-    return folder / "workspace"
+def first(run_once, tiny):
+    def build(folder):
+        study(StudyConfig.parse(small_config(folder, tiny("llama"))), str(folder / "workspace"))
+
+    return run_once("first", build) / "workspace"
 
 
 @pytest.fixture

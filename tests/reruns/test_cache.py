@@ -78,7 +78,7 @@ def test_adapters_do_not_outlive_a_partition_that_came_out_differently(workspace
     assert rebuilt(workspace, config) == {"partition": 1, "head": 1, **EXPERTS}
 
 
-def test_an_encoder_backbone_runs_until_the_partition(tmp_path, tiny, prefect_api):
+def test_an_encoder_backbone_runs_until_the_partition(tmp_path, tiny):
     config = small_config(tmp_path, tiny("xlm_roberta"), representations=["attention", "funnel"])
     assert rebuilt(tmp_path / "workspace", config, "partition")["partition"] == 2
     assert len(rows(tmp_path / "workspace", "FROM assignments")) == 2 * 208

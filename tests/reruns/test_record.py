@@ -4,6 +4,7 @@ import re
 import time
 from importlib.metadata import version
 
+import pytest
 from prefect import get_client
 from prefect.client.schemas.filters import (
     ArtifactFilter,
@@ -17,6 +18,7 @@ from rerun import rebuilt
 from studies import values
 
 
+@pytest.mark.real_run
 def test_prefect_shows_a_reused_task_as_cached(workspace, config):
     config["partition"]["k"] = [17]
     for _ in range(2):
@@ -44,6 +46,7 @@ def test_a_run_records_where_its_results_come_from(first, config):
     assert sorted(costs) == [(f"lora funnel L1 plugin c{cluster}", True, True) for cluster in range(3)]
 
 
+@pytest.mark.real_run
 def test_the_ui_gets_a_tasks_progress_loss_and_pace(workspace, config, monkeypatch):
     monkeypatch.setattr("tasks.engine.monitoring.REPORT_SECONDS", 0)
     config["experts"]["steps"] = 3

@@ -31,12 +31,15 @@ def test_a_damaged_adapter_alone_is_rebuilt(first, workspace, config, damage):
     assert values(workspace, RESULTS) == values(first, RESULTS)
 
 
+@pytest.mark.real_run
 def test_a_torn_prefect_result_costs_nothing(workspace, config):
+    rebuilt(workspace, config)
     for result in (workspace / "prefect").iterdir():
         result.write_text('{"meta')
     assert rebuilt(workspace, config) == {}
 
 
+@pytest.mark.real_run
 def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(workspace, config, monkeypatch):
     train, tries = tasks.stages.experts.adapters.train_adapter, []
 
@@ -63,6 +66,7 @@ def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(wo
     assert rebuilt(workspace, config) == {"adapter": 1, "answers": 1, "scores": 1}
 
 
+@pytest.mark.real_run
 @pytest.mark.parametrize(("error", "tries"), [(ConnectionError("reset"), 2), (InputError("bad"), 1)])
 def test_a_passing_fault_is_retried_and_bad_input_is_not(workspace, config, monkeypatch, error, tries):
     cluster, calls = tasks.stages.partition.clusters.cluster_points, []

@@ -9,6 +9,7 @@ from storage.runs import all_runs
 from storage.workspace import Workspace
 
 
+@pytest.mark.real_run
 def test_train_records_a_run_only_if_something_has_changed(shared, tiny, tmp_path, caplog):
     workspace, out = shutil.copytree(shared / "workspace", tmp_path / "workspace"), tmp_path / "bundle"
     config = shared_config(tiny)

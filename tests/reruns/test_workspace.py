@@ -14,6 +14,7 @@ from router_core import InputError
 from storage.workspace import FORMAT_VERSION
 
 
+@pytest.mark.real_run
 def test_an_open_sql_shell_blocks_neither_a_query_nor_a_run(workspace, config):
     shell = "import duckdb, sys; db = duckdb.connect(sys.argv[1]); print(flush=True); sys.stdin.read()"
     command = [sys.executable, "-c", shell, workspace / "results.duckdb"]
@@ -38,6 +39,7 @@ def test_a_newer_workspace_is_refused_and_left_alone(workspace, config):
     assert len(list((workspace / "runs").iterdir())) == 1
 
 
+@pytest.mark.real_run
 def test_a_workspace_behind_a_url_gives_the_same_results(first, config):
     study(StudyConfig.parse(config), "memory://bucket/workspace")
     assert values("memory://bucket/workspace", RESULTS) == values(first, RESULTS)
