@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ import pyarrow.parquet as pq
 
 from router_core.errors import InputError
 from storage.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 
@@ -94,6 +97,36 @@ class Artifact:
             for name in files:
                 self.workspace.install(folder / name, f"{self.name}/{name}")
         self.workspace.write_json(f"{self.name}/{MANIFEST}", {**about, "files": files, "sizes": sizes})
+
+
+@dataclass(frozen=True)
+class CheckpointFile:
+    """The training checkpoint of an unfinished artifact: a SHA-256, followed by safetensors."""
+
+    artifact: Artifact
+    inputs: str
+    """A hash of the inputs' content, so that a checkpoint is not resumed if, say, its cluster has changed."""
+
+    @property
+    def _name(self) -> str:
+        return f"checkpoints/{self.artifact.key}-{self.inputs}"
+
+    def read(self) -> bytes | None:
+        workspace = self.artifact.workspace
+        if not workspace.exists(self._name):
+            return None
+        stored = workspace.fs.cat_file(workspace.path(self._name))
+        if hashlib.sha256(content := stored[32:]).digest() == stored[:32]:
+            return content
+        logger.warning("%s is damaged, so its training starts over.", self._name)
+        return None
+
+    def write(self, content: bytes) -> None:
+        self.artifact.workspace.write_bytes(self._name, hashlib.sha256(content).digest() + content)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.artifact.workspace.fs.rm_file(self.artifact.workspace.path(self._name))
 
 
 def _sha256(file: Any) -> str:

@@ -1,5 +1,6 @@
 """`results.duckdb`, which is derived from the run records and the artifacts."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,17 +23,7 @@ from storage.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 DATABASE = "results.duckdb"
-# The titles of the `summary_` queries.
-SUMMARIES = {
-    "clusters": "What each cluster holds (shares of 10% or more)",
-    "partitions": "Do the clusters follow topic or language? (test split)",
-    "choices": "What the run chose (validation split)",
-    "sensitivity": "Over K, reducers and seeds (test split)",
-    "compute": "Training compute",
-    "scorers": "Scorers",
-    "scores": "Scores (test split)",
-    "latency": "Latency",
-}
+_SCHEMA = ("stored", "history", "latest", "ari", "purity", "sensitivity")
 
 
 def read_sql(name: str) -> str:
@@ -43,31 +34,34 @@ def publish(workspace: Workspace) -> None:
     """Build a new database and swap it in. A reader that has the old file open can keep using it."""
     # Of two runs that publish at once, the one that read the records last must also install last.
     with lock(workspace, "publish"), workspace.scratch() as folder:
-        with duckdb.connect(folder / DATABASE) as database:
-            for script in ("stored", "history", "latest", "ari", "purity", "sensitivity", "languages"):
-                database.execute(read_sql(script))
-            database.begin()
-            _load_runs(database, workspace)
-            _load_artifacts(database, workspace)
-            database.commit()
+        _build(workspace, folder / DATABASE)
         workspace.install(folder / DATABASE, DATABASE)
 
 
 @contextmanager
 def connect(workspace: Workspace, read_only: bool = True) -> Iterator[duckdb.DuckDBPyConnection]:
-    """Connect to a private copy, so that another program's lock on the real file does not matter."""
+    """Connect to a private copy, so that another program's lock on the real file does not matter.
+
+    If the file has another version's schema, the copy is rebuilt from the runs. The next run replaces the
+    file itself, so reading needs no right to write, and overwrites nothing.
+    """
     if not workspace.exists(DATABASE):
         publish(workspace)
     with TemporaryDirectory() as folder:
-        copy = str(Path(folder) / DATABASE)
-        workspace.fs.get_file(workspace.path(DATABASE), copy)
+        copy = Path(folder) / DATABASE
+        workspace.fs.get_file(workspace.path(DATABASE), str(copy))
         try:
-            _add_later_views(copy)
             database = duckdb.connect(copy, read_only=read_only)
         except duckdb.Error:
             raise InputError(
                 f"{workspace.path(DATABASE)} cannot be read. Delete it, and it is rebuilt."
             ) from None
+        is_current = database.sql(read_sql("schema_version")).fetchall() == [(_schema_version(),)]
+        if not is_current and workspace.names_in("runs"):
+            database.close()
+            copy.unlink()
+            _build(workspace, copy)
+            database = duckdb.connect(copy, read_only=read_only)
         with database:
             yield database
 
@@ -116,11 +110,19 @@ def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.
             raise InputError(str(error)) from None
 
 
-def _add_later_views(path: str) -> None:
-    """A database that an earlier release wrote lacks them, until the next run replaces it."""
-    with duckdb.connect(path) as database:
-        if ("language_scores",) not in database.sql("SHOW TABLES").fetchall():
-            database.execute(read_sql("languages"))
+def _schema_version() -> str:
+    return hashlib.sha256("".join(map(read_sql, _SCHEMA)).encode()).hexdigest()
+
+
+def _build(workspace: Workspace, file: Path) -> None:
+    with duckdb.connect(file) as database:
+        database.begin()
+        for script in _SCHEMA:
+            database.execute(read_sql(script))
+        database.execute(f"COMMENT ON TABLE stored.runs IS '{_schema_version()}'")
+        _load_runs(database, workspace)
+        _load_artifacts(database, workspace)
+        database.commit()
 
 
 def _load_runs(database: duckdb.DuckDBPyConnection, workspace: Workspace) -> None:

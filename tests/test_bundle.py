@@ -220,9 +220,9 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
     means = dict(values(workspace, "SELECT system, score FROM scores WHERE source = 'overall'"))
     for system, words in [
         ("base", "the base model"),
-        ("multi_task_equal_compute", "one adapter at equal compute"),
+        ("multi_task_equal_compute", "the multi-task adapter at equal compute"),
     ]:
-        line = next(line for line in printed.splitlines() if line.startswith("Routing") and words in line)
+        line = next(line for line in printed.splitlines() if line.startswith("Experts (") and words in line)
         routed, rival, gain, low, high = map(float, re.findall(r"[+-]?\d\.\d{3}", line))
         assert (routed, rival, gain) == pytest.approx(
             (means["routed"], means[system], means["routed"] - means[system]), abs=6e-4

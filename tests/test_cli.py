@@ -40,7 +40,7 @@ def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
     assert done.returncode == 0, done.stderr
     assert not any(word in done.stderr.lower() for word in ("warning", "traceback", "error")), done.stderr
     assert "Estimated time" in done.stderr
-    for expected in ("What each cluster holds", "average", "topic purity", "routed funnel", "base"):
+    for expected in ("What each cluster holds", "average", "topic purity", "Experts (8)", "Base model"):
         assert expected in done.stdout
     assert len(Router.load(tmp_path / "workspace/bundle").experts) == 8 + 1  # and the trunk
 

@@ -64,7 +64,7 @@ def test_the_table_needs_no_torch_and_says_how_to_see_prompts(shared, tmp_path):
     command = [sys.executable, "-c", code, "describe", shared / "bundle"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "training rows, the fallback" in done.stdout
-    assert "one adapter" in done.stdout
+    assert "One adapter" in done.stdout
     assert "--examples" in done.stderr
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 from tiny import write_jsonl
 
-from flows.commands.rows_file import write_rows
+from flows.commands.evaluate import write_rows
 from router_core import InputError, Router, read_samples
 
 ROWS = [

@@ -102,7 +102,7 @@ def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
     workspace = tmp_path / "w"
     printed = cli("study", tmp_path / "c.yaml", "--workspace", workspace)
-    assert "routed max_pool L1 k3" in printed and "Ridge" in printed
+    assert "Experts (3)" in printed and "max_pool" in printed and "Ridge" in printed
     assert "the base model: length" in (workspace / "report.html").read_text()
 
     members = rows(
@@ -170,7 +170,7 @@ def test_train_and_evaluate_take_a_scorer_from_a_module_in_the_current_folder(
         for setting in (*settings, "backbone.max_answer_tokens=4", "backbone.max_cut_rows=1")
     ]
     said = cli("train", data, "--model", tiny("llama"), "--out", "bundle", "--scorer", "mine:length", *flags)
-    assert "one adapter on all blocks: length" in said
+    assert "one adapter: length" in said
     assert re.search(r"data .* call .* length", said) and "Scores by language" in said
 
     test = rows(tmp_path / "workspace", "SELECT question, answer FROM samples WHERE split = 'test'")

@@ -75,7 +75,7 @@ def test_feedback_routing_closes_the_gap_to_the_oracle_and_is_served_as_scored(
     assert scores["nearest_centroid"] > scores["best_single"]
     closed = (scores["routed"] - scores["best_single"]) / (scores["oracle"] - scores["best_single"])
     assert closed >= 0.5 and f"closes {closed:.0%} of the gap" in said
-    assert "Routing beats the best single adapter" in said and "nearest-centroid" in said
+    assert "Experts (3) beats the best single adapter" in said and "nearest-centroid" in said
 
     router = Router.load(out)
     assert router.experts == ["x", "अंक", "z"]

@@ -91,7 +91,7 @@ def test_the_readme_works_as_written(installed, tiny, prefect_api, tmp_path):
             assert done.returncode == 0, done.stderr
             said[command[1]] = done.stdout
     assert said.keys() == {"demo", "inspect", "train", "study", "sql"}
-    assert "one adapter on all blocks" in said["train"] and "funnel" in said["sql"]
+    assert "One adapter" in said["train"] and "funnel" in said["sql"]
 
     with subprocess.Popen([*serve, "--port", port], **place) as server:
         try:

@@ -186,7 +186,7 @@ class TestThePool:
         page = result(train_run)
         assert train_run["name"] == "my first try"
         assert train_run["state"]["message"].startswith("Recommendation: ")
-        assert train_run["state"]["message"] in page and "one adapter on all blocks" in page
+        assert train_run["state"]["message"] in page and "One adapter" in page
         assert f"Bundle: `{pool.folder}/workspace/bundle`" in page
         scores = json.loads(train_run["artifacts"]["funnel-router-scores"]["data"])
         assert {row["system"].split()[0] for row in scores} == {"routed", "base", "single_adapter"}

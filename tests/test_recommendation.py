@@ -65,7 +65,7 @@ CASES = {
     "total_steps": (
         ZERO | {"config": CONFIG | {"experts": CONFIG["experts"] | {"steps": None, "total_steps": 100}}},
         "train for more steps",
-        "still improved",
+        "was still improving",
         "--set experts.total_steps=200",
     ),
     "overfitted": (ZERO | {"kept": 25}, "get more data", "stopped improving", MORE_DATA),

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from xml.etree import ElementTree
 
-import duckdb
 import pytest
 from playwright.sync_api import sync_playwright
 from prefect import get_client
@@ -91,8 +90,8 @@ def test_a_run_ends_with_a_report_that_has_every_part_and_opens_with_findings(wo
     assert f"Without any clustering it is {max(topics.values()) / topics.total():.2f}." in text
     findings = text[: text.index("<nav>")]
     for words in (
-        f"funnel L{layer} {purity:.2f}",
-        "The best of 2 routed systems",
+        f"{purity:.2f} with funnel, layer {layer}",
+        "The best of 2 sets of experts",
         "the base model",
         "first token",
     ):
@@ -107,7 +106,7 @@ def test_the_figures_show_what_sql_has(workspace):
         for row in figures[name]:
             bars[row["partition"], row["number"]] += row["part"]
         assert bars == pytest.approx(
-            {(f"{c['representation']} L{c['layer']}", c["cluster"]): c["purity"] for c in clusters}
+            {(f"{c['representation']}, layer {c['layer']}", c["cluster"]): c["purity"] for c in clusters}
         )
     nodes = {
         (row["x"], row["label"]): row["rows"]
@@ -139,22 +138,12 @@ def test_scores_by_language_are_the_means_of_that_languages_answers(workspace):
     assert "<td>&lt;b&gt;</td>" in table and "<td>de</td>" in table
 
 
-def test_a_database_of_an_earlier_release_gets_the_scores_by_language(cli, workspace, tmp_path):
-    for name in ("workspace.json", "results.duckdb"):
-        shutil.copy(workspace / name, tmp_path)
-    with duckdb.connect(tmp_path / "results.duckdb") as database:
-        database.execute("DROP VIEW main.language_scores; DROP VIEW history.language_scores")
-    query = "SELECT sum(n) AS n FROM language_scores"
-    found = json.loads(cli("sql", query, "--workspace", tmp_path, "--format=json"))
-    assert found == rows(workspace, "SELECT count(*) AS n FROM answers")
-
-
 def test_each_source_gets_the_scorers_that_its_answers_call_for(workspace):
     used = "SELECT DISTINCT source, scorer FROM {} WHERE source != 'overall'"
     chosen = {("calls", "call"), ("quiz", "choice"), ("quiz", "number"), (HOSTILE, "chrf")}
     assert set(values(workspace, used.format("answers JOIN samples USING (run, sample_id)"))) == chosen
     assert set(values(workspace, used.format("scores"))) == chosen | {("calls", "endpoint")}
-    assert "call for calls" in page_of(workspace)[0]
+    assert "In calls, an answer counts as right if it makes the same call" in page_of(workspace)[0]
 
 
 def test_ribbons_fill_their_nodes_without_overlap():
@@ -209,7 +198,7 @@ def test_the_main_tables_are_prefect_artifacts(workspace):
     with get_client(sync_client=True) as client:
         runs = FlowRunFilter(name={"any_": ["after"]})
         found = {artifact.key: artifact.data for artifact in client.read_artifacts(flow_run_filter=runs)}
-    assert "routed funnel" in found["funnel-router-scores"]
+    assert "Experts (3)" in found["funnel-router-scores"]
     assert {"funnel-router-partitions", "funnel-router-latency"} <= found.keys()
 
 

@@ -52,7 +52,13 @@ def test_a_system_has_one_colour_in_all_figures(parts):
         for scale in find(parts[name].spec(), lambda node: {"domain", "range"} <= node.keys())
         for pair in zip(scale["domain"], scale["range"], strict=True)
     }
-    assert sorted(name for name, _ in pairs) == ["average", "base", "funnel", "multi_task", "none"]
+    assert sorted(name for name, _ in pairs) == [
+        "Base model",
+        "Multi-task adapter",
+        "average",
+        "funnel",
+        "none",
+    ]
     assert len({colour for _, colour in pairs}) == 5
 
 

@@ -141,12 +141,12 @@ def test_ten_thousand_rows_can_be_searched_filtered_and_paged(opened):
             ]
 
         for label, wanted in {
-            "The expert is right": where(True),
-            "The expert is wrong": where(False),
-            "The expert is unscored": [N - 1],
-            "One adapter is wrong": [*range(0, N, 4)],
-            "The expert is right where one adapter is wrong": where(True, [False]),
-            "The expert is wrong where one adapter is right": where(False, [True]),
+            "Experts (2): right": where(True),
+            "Experts (2): wrong": where(False),
+            "Experts (2): unscored": [N - 1],
+            "One adapter: wrong": [*range(0, N, 4)],
+            "Experts (2): right, One adapter: wrong": where(True, [False]),
+            "Experts (2): wrong, One adapter: right": where(False, [True]),
         }.items():
             page.select_option("#row-result", label=label)
             assert_lists(page, wanted)
@@ -170,9 +170,9 @@ def test_text_stays_text_and_fits_a_phone(opened):
             *("base said 1", "single said 1", "expert said 1"),
         ]
         assert rows.nth(3).locator(".title").all_text_contents()[1:] == [
-            "the base model: wrong (exact: 0)",
-            "one adapter: right (exact: 1)",
-            "the expert: wrong (exact: 0)",
+            "Base model: wrong (exact: 0)",
+            "One adapter: right (exact: 1)",
+            "Experts (2): wrong (exact: 0)",
         ]
         assert page.locator("#row-list .expert bdi").all_text_contents()[:2] == [*NAMES.values()]
         questions = page.locator("#row-list .question .text")
@@ -213,10 +213,12 @@ def test_a_retraining_run_lists_the_previous_bundles_answers(tmp_path):
         notes, names = [{"kind": "retrained", "text": "note \ud83d"}], {"c1": "name \ud83d"}
         results = replace(results, notes=notes, written={"experts": names})
         data, page = row_list(results).data, render_report(results, workspace).decode()
-    assert data["systems"] == ["the previous bundle", "the expert"]
+    assert data["systems"] == ["Previous bundle", "New bundle"]
     rows = [(data["texts"][row["expert"]], row["scores"]) for row in data["rows"]]
     assert rows == [("c0", [0, 1]), ("name \\ud83d", [0, 0])]
-    assert page.index("note \\ud83d") < page.index("reload the server") < page.index("<td>previous</td>")
+    assert (
+        page.index("note \\ud83d") < page.index("reload the server") < page.index("<td>Previous bundle</td>")
+    )
 
 
 def test_a_study_lists_its_best_routed_system_and_says_so(tmp_path):
@@ -227,5 +229,5 @@ def test_a_study_lists_its_best_routed_system_and_says_so(tmp_path):
     ]
     with run_results(made_up_run(tmp_path, [sample(0), sample(1)], tables)) as results:
         found = row_list(results)
-    assert "Of the 3 routed systems" in found.caption and "funnel L2 k2 plugin" in found.caption
+    assert "Of the 3 sets of experts" in found.caption and "funnel, layer 2, in the plugin" in found.caption
     assert [row["scores"] for row in found.data["rows"]] == [[1], [1]]

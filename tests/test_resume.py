@@ -21,8 +21,7 @@ from router_core.experts.config import LoraSettings
 from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.funnel_training import train_funnel
-from storage.artifacts import Artifact
-from storage.checkpoints import CheckpointFile
+from storage.artifacts import Artifact, CheckpointFile
 from storage.locks import lock
 from storage.workspace import Workspace
 from tasks.engine.config import ComputeConfig

@@ -10,7 +10,7 @@ from typer import Option
 from flows.commands import options as opt
 from flows.commands.output import json_text, print_table
 from router_core.bundle.folder import Bundle
-from router_core.bundle.profile import ExpertProfile, read_profiles, shares
+from router_core.bundle.profile import ExpertProfile, question_digest, read_profiles, shares
 
 _PROMPTS_SHOWN, _CHARACTERS_SHOWN = 3, 160
 
@@ -54,13 +54,21 @@ def describe(
 
 
 def _questions(workspace: str | None, digests: list[str]) -> dict[str, str]:
-    """A workspace that the user names must exist. The default one need not."""
+    """The text of training questions, by digest. A bundle's experts can come from several runs.
+
+    A workspace that the user names must exist. The default one need not.
+    """
     if workspace is None and not Path("workspace/workspace.json").exists():
         return {}
-    from storage.questions import find_questions
+    from storage.artifacts import Artifact
     from storage.workspace import Workspace
 
-    return find_questions(Workspace.open(workspace or "workspace"), digests)
+    space, wanted, found = Workspace.open(workspace or "workspace"), set(digests), dict[str, str]()
+    for key in space.names_in("artifacts/samples"):
+        if len(found) < len(wanted) and (samples := Artifact(space, "samples", key)).is_intact():
+            questions = samples.table("samples.parquet", ["question"])["question"].to_pylist()
+            found |= {digest: text for text in questions if (digest := question_digest(text)) in wanted}
+    return found
 
 
 def _records(
@@ -99,7 +107,7 @@ def _print_tables(
 
     print_table(["expert", "what it holds"], contents)
     if scores:
-        columns = ["expert", "scorer", "n", "score", "one adapter", "difference"]
+        columns = ["expert", "scorer", "questions", "score", "One adapter", "difference"]
         shown = len(columns) if any(row[-1] for row in scores) else -2
         print_table(columns[:shown], [row[:shown] for row in scores], "Scores on the test split")
 

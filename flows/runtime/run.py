@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from flows.runtime.report import present_run
-from storage.disk import explain_full_disk
 from storage.locks import lock
 from storage.runs import RunRecord, all_runs
 from storage.warehouse import publish
-from storage.workspace import Workspace
+from storage.workspace import Workspace, explain_full_disk
 from tasks.engine.builder import Builder
 from tasks.engine.config import ComputeConfig
 from tasks.engine.step import Columns, Step, with_inputs

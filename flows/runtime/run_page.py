@@ -12,8 +12,11 @@ from flows.runtime import markdown
 from flows.runtime.report_links import link_report
 from flows.runtime.states import complete_as
 from router_core.bundle.manifest import read_manifest
+from storage.report.recommendation import recommendation
+from storage.report.summaries import SUMMARIES, summary
+from storage.report.verdict import verdict
 from storage.runs import RecordedRun
-from storage.warehouse import SUMMARIES, run_results
+from storage.warehouse import run_results
 from storage.workspace import Workspace
 
 _TABLES = {"study": ("scores", "partitions"), "latency": ("latency", "partitions")}
@@ -41,7 +44,7 @@ def show_run(recorded: RecordedRun, workspace: Workspace, report: str | None) ->
     for name, rows in found.tables.items():
         # The V1 UI renders a cell as Markdown.
         cells = [{k: markdown.text(v) if isinstance(v, str) else v for k, v in row.items()} for row in rows]
-        create_table_artifact(cells, key=f"funnel-router-{name}", description=SUMMARIES[name])
+        create_table_artifact(cells, key=f"funnel-router-{name}", description=SUMMARIES[name].title)
 
     link = link_report(workspace, run["run_id"]) if report else None
     if link:
@@ -54,7 +57,7 @@ def show_run(recorded: RecordedRun, workspace: Workspace, report: str | None) ->
     page = [
         *([f"**[Open this run's report]({link})**"] if link else []),
         *(block for title, lines in sections.items() for block in _section(title, lines)),
-        *(f"### {SUMMARIES[name]}\n\n{markdown.table(rows)}" for name, rows in found.tables.items()),
+        *(f"### {SUMMARIES[name].title}\n\n{markdown.table(rows)}" for name, rows in found.tables.items()),
         *_section("Against the baselines", found.comparisons),
         "### Files",
         *_files(recorded, report),
@@ -67,11 +70,8 @@ def _findings(recorded: RecordedRun, workspace: Workspace) -> _Findings:
     run = recorded.run
     if run["flow"] not in _TABLES:
         return _Findings()
-    from storage.report.recommendation import recommendation
-    from storage.report.verdict import verdict
-
     with run_results(workspace, run["run_id"]) as results:
-        tables = {name: rows for name in _TABLES[run["flow"]] if (rows := results.rows(f"summary_{name}"))}
+        tables = {name: rows for name in _TABLES[run["flow"]] if (rows := summary(results, name))}
         if run["flow"] == "latency":  # the scores under its name are those of an earlier study
             return _Findings(tables=tables)
         return _Findings(recommendation(results), list(verdict(results)), tables)

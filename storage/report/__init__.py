@@ -1,1 +1,1 @@
-"""The report: one HTML file, drawn from DuckDB alone."""
+"""A run's results for people to read: the HTML report, and the tables and sentences that commands print."""

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 import altair as alt
 
 from router_core.evaluation.scorers import graded_scorers
-from storage.report.languages import TITLE, language_rows
-from storage.report.names import Row, measure_title, partition_name, several
-from storage.report.parts import DATA, Figure, Table, by_method
+from storage.report.names import Row, measure_title, several, system_labels, with_system_names
+from storage.report.parts import DATA, Figure, Table, by_method, method_name
+from storage.report.summaries import SUMMARIES, summary
 from storage.warehouse import RunResults
 
+_SYSTEM_COLUMNS = ("system", "representation", "layer", "k")
 _REGIMES = {"all_layers": ": adapters on all layers", "plugin": ": plugin adapters", None: ""}
 
 
 def accuracy(results: RunResults) -> Iterator[Figure | Table]:
     scores = results.rows("report_scores")
-    with_k = several(scores, "k")
-    for row in scores:
-        row["method"] = row["representation"] or row["system"]
-        row["name"] = partition_name(row | {"representation": row["method"]}, with_k)
+    for row, label in zip(scores, system_labels(scores), strict=True):
+        row["method"] = method_name(row["representation"] or row["system"])
+        row["name"] = label
         row["measure"] = measure_title(row["scorer"])
     # `accuracy` pools all right-or-wrong scorers, and is shown in their place.
     pooled = any(row["scorer"] == "accuracy" for row in scores)
@@ -32,16 +32,15 @@ def accuracy(results: RunResults) -> Iterator[Figure | Table]:
         yield _intervals(results, overall)
     for regime in sorted({row["regime"] for row in scores} - {None}) or ([None] if scores else []):
         yield _table(regime, [row for row in scores if row["regime"] in (None, regime)])
-    if by_language := language_rows(results):
+    if by_language := summary(results, "languages"):
         caption = "Means over all sources. A mean of few questions is rough."
-        yield Table("languages", TITLE, caption, by_language)
+        yield Table("languages", SUMMARIES["languages"].title, caption, by_language)
     if several(plugins := [row for row in overall if row["regime"] == "plugin"], "layer"):
-        yield _by_layer(results, plugins, with_k)
+        yield _by_layer(results, plugins)
 
 
-def _intervals(results: RunResults, overall: list[Row]) -> Figure:
-    rows = [row | {"name": " ".join(filter(None, [row["name"], row["regime"]]))} for row in overall]
-    failed = max(row["failed"] for row in overall)
+def _intervals(results: RunResults, rows: list[Row]) -> Figure:
+    failed = max(row["failed"] for row in rows)
     base = alt.Chart().encode(
         y=alt.Y("name:N", title=None, sort=list(dict.fromkeys(row["name"] for row in rows))),
         color=by_method(results, "method", rows).legend(None),
@@ -66,20 +65,21 @@ def _table(regime: str | None, scores: list[Row]) -> Table:
     lone_source = len({row["source"] for row in scores}) == 2
     shown = [row for row in scores if not (lone_source and row["source"] == "overall")]
     rows: dict[str, Row] = {}
-    for row in shown:
+    systems = with_system_names([{column: row[column] for column in _SYSTEM_COLUMNS} for row in shown])
+    for row, system in zip(shown, systems, strict=True):
         cell = (
             f"{row['score']:.3f}\n{row['ci_low']:.2f} to {row['ci_high']:.2f}" if row["n"] else "no verdict"
         )
         cell += f"\n{row['failed']} failed" if row["failed"] else ""
         column = f"{row['source']}\n{row['measure']}\n{row['n'] + row['failed']} questions"
-        rows.setdefault(row["name"], {"system": row["name"]})[column] = cell
+        rows.setdefault(row["name"], system)[column] = cell
     caption = "Each mean with its 95% interval. A failed verdict counts neither as right nor as wrong."
     return Table(
         f"scores-{regime or 'base'}", f"Scores by source{_REGIMES[regime]}", caption, list(rows.values())
     )
 
 
-def _by_layer(results: RunResults, plugins: list[Row], with_k: bool) -> Figure:
+def _by_layer(results: RunResults, plugins: list[Row]) -> Figure:
     rows = [row | {"line": f"{row['method']} {row['k']}", "K": row["k"] or "any"} for row in plugins]
     base = alt.Chart().encode(
         x=alt.X("layer:O", axis={"labelAngle": 0}),
@@ -88,7 +88,7 @@ def _by_layer(results: RunResults, plugins: list[Row], with_k: bool) -> Figure:
         detail="line:N",
         tooltip=_tooltip(),
     )
-    style = {"strokeDash": "K:N"} if with_k else {}
+    style = {"strokeDash": "K:N"} if several(plugins, "k") else {}
     chart = alt.layer(
         base.mark_rule(opacity=0.5).encode(
             y=alt.Y("ci_low:Q", title=None, scale={"zero": False}), y2="ci_high:Q"

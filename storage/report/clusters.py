@@ -1,11 +1,12 @@
-"""Report figures on what the clusters contain (the paper's Figures 3, 4, 10 and 11, and Table 3)."""
+"""How good the clusters are (the paper's Figures 3, 4, 10 and 11, and Table 3), and what that depends on."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import altair as alt
 
-from storage.report.names import Row, partition_names, several
+from storage.report.names import Row, partition_name, partition_names, several, without_equal_settings
 from storage.report.parts import DATA, OTHER, Figure, Table, by_method, commonest, palette
 from storage.warehouse import RunResults
 
@@ -107,3 +108,70 @@ def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict
         ),
         rows,
     )
+
+
+def sensitivity(results: RunResults) -> Iterator[Figure | Table]:
+    if not (settings := results.rows("summary_sensitivity")):
+        return
+    stability = "Stability is the ARI between two seeds' clusters: 1 if the seed changes nothing."
+    rows = [
+        row
+        | {"line": partition_name(row), "measure": measure, "value": row[measure]}
+        | {"place": "no layer" if row["layer"] is None else f"layer {row['layer']}"}
+        for row in settings
+        for measure in ("topic purity", "stability")
+        if row[measure] is not None
+    ]
+    if several(rows, "k"):
+        lines = (
+            alt.Chart(DATA, width=360, height=200)
+            .mark_line(point=True)
+            .encode(
+                x=alt.X("k:O", title="K", axis={"labelAngle": 0}),
+                y=alt.Y("value:Q", title=None),
+                color=by_method(results, "representation", rows),
+                strokeDash=alt.StrokeDash("reducer:N", sort="descending"),
+                detail="line:N",
+                tooltip=["line:N", "k:O", "reducer:N", "value:Q"],
+            )
+        )
+        caption = (
+            "Means over the seeds, on the test split. Purity tends to rise with K even if the clusters are "
+            f"no better. {stability}"
+        )
+        panels = (
+            {"row": alt.Row("place:N", sort=alt.EncodingSortField("layer"))} if several(rows, "layer") else {}
+        )
+        chart = lines.facet(column="measure:N", **panels)
+        yield Figure("sensitivity", "Sensitivity to K", caption, chart, rows)
+    caption = (
+        f"Purity is the mean over the seeds, with the lowest and highest, on the test split. {stability}"
+    )
+    yield Table("sensitivity-table", "K, reducers and seeds", caption, without_equal_settings(settings))
+
+
+def funnel_curves(results: RunResults) -> Iterator[Figure]:
+    if rows := results.rows("report_curves"):
+        epochs = sorted({row["epoch"] for row in rows})
+        ticks = epochs[:: math.ceil(len(epochs) / 12)]
+        lines = (
+            alt.Chart(DATA, width=360, height=200)
+            .mark_line(point=True)
+            .encode(
+                x=alt.X(
+                    "epoch:Q", axis={"values": ticks, "format": "d"}, scale={"zero": False, "nice": False}
+                ),
+                y=alt.Y("value:Q", title=None, scale={"zero": False}),
+                color="layer:N",
+                strokeDash=alt.StrokeDash("split:N", legend=None),
+                tooltip=["layer:N", "split:N", "epoch:Q", alt.Tooltip("value:Q", format=".3f")],
+            )
+        )
+        yield Figure(
+            "funnel-training",
+            "Funnel training",
+            "The loss, and the cosine between a question's vector and its target. In the paper's recipe the "
+            "target is the answer's vector. Dashed lines show the validation split.",
+            lines.facet("measure:N").resolve_scale(y="independent"),
+            rows,
+        )

@@ -2,8 +2,20 @@
 
 from collections.abc import Iterator
 
+from router_core.evaluation.judge import JUDGE
 from storage.report.names import Row, partition_name, several
+from storage.report.summaries import setting_title
 from storage.warehouse import RunResults
+
+_RULES = {
+    "call": "counts as right if it makes the same call with the same arguments",
+    "endpoint": "counts as right if it calls the same function",
+    "choice": "counts as right if it picks the same option",
+    "exact": "counts as right if it is the gold answer, apart from case, quotes and a final mark",
+    "number": "counts as right if it gives the same final number",
+    "chrf": "scores from 0 to 1, by the character n-grams that it shares with the gold answer (chrF)",
+    JUDGE: "counts as right if the judge accepts it",
+}
 
 
 def general_findings(results: RunResults, runs: list[Row]) -> Iterator[str]:
@@ -13,14 +25,14 @@ def general_findings(results: RunResults, runs: list[Row]) -> Iterator[str]:
             yield from filter(None, [run["error"]])
     for row in results.rows("summary_choices"):
         if row["chosen"] and row["setting"] != "ship":  # the verdict says what was shipped
-            yield f"The run chose {row['setting']} {row['value']}: {row['reason']}."
+            yield f"The run set {setting_title(row['setting'])} to {row['value']}: {row['reason']}."
     yield from _clusters(results)
     yield from _scorers(results.rows("summary_scorers"))
     yield from _latency(results.rows("summary_latency"), runs[-1]["model"])
     for row in results.rows("report_failures"):
         what = "answers" if row["asked"] == "judge" else "samples"
         yield f"The {row['asked']} failed on {row['rows']:,} {what} ({row['failure']}), which are left out."
-    if any(row["scorer"] == "judge" and row["n"] for row in results.rows("report_scores")):
+    if any(row["scorer"] == JUDGE and row["n"] for row in results.rows("report_scores")):
         yield (
             f"Answers other than function calls were judged by {runs[0]['judge']}, and the scores are only "
             "as good as that judge."
@@ -31,9 +43,9 @@ def _scorers(rows: list[Row]) -> Iterator[str]:
     sources: dict[str, dict[str, None]] = {}
     for row in rows:
         sources.setdefault(row["scorer"], {})[row["source"]] = None
-    if sources:
-        used = (f"{scorer} for {', '.join(names)}" for scorer, names in sources.items())
-        yield f"The answers were scored by {'; '.join(used)}."
+    for scorer, names in sources.items():
+        subject = f"In {', '.join(names)}, an answer" if len(sources) > 1 else "An answer"
+        yield f"{subject} {_RULES.get(scorer, f'is scored by the function {scorer}')}."
 
 
 def _clusters(results: RunResults) -> Iterator[str]:
@@ -53,7 +65,7 @@ def _clusters(results: RunResults) -> Iterator[str]:
         for name in dict.fromkeys(c["representation"] for c in ranked)
     ]
     if bests:
-        purities = ", ".join(f"{partition_name(partition)} {partition['purity']:.2f}" for partition in bests)
+        purities = "; ".join(f"{best['purity']:.2f} with {partition_name(best)}" for best in bests)
         yield (
             f"Topic purity on {bests[0]['size']:,} {bests[0]['split']} rows in {bests[0]['k']} clusters"
             f"{', for each representation at its best layer' if several(rows, 'layer') else ''}: {purities}. "
@@ -68,7 +80,7 @@ def _clusters(results: RunResults) -> Iterator[str]:
             leader = max(aris, key=aris.__getitem__)
             verdict = f"follow {leader} most" if aris[leader] >= 0.1 else "follow none of the labels"
             yield (
-                f"The clusters of {partition_name(partition)} {verdict} (ARI: "
+                f"With {partition_name(partition)}, the clusters {verdict} (ARI: "
                 f"{', '.join(f'{k} {v:.2f}' for k, v in aris.items())})."
             )
     if any("encoder:" in (source["topics from"] or "") for source in results.rows("report_sources")):

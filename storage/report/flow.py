@@ -22,7 +22,7 @@ def source_flow(results: RunResults) -> Iterator[Figure]:
         groups[move["representation"], move["k"]].append(move)
     for (representation, k), own in groups.items():
         layers = sorted({move["layer"] for move in own})
-        columns = ["source", *(f"L{layer}" for layer in layers)]
+        columns = ["source", *(f"layer {layer}" for layer in layers)]
         rows = lay_out(own, sources, layers)
         x = alt.X(
             "x:Q",

@@ -1,6 +1,7 @@
 """The report's parts as one page that needs no network, and its figures as SVG files."""
 
 import re
+from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -10,25 +11,26 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from router_core.errors import InputError
 from storage.report.accuracy import accuracy
-from storage.report.clusters import ari_by_layer, purity
-from storage.report.curves import funnel_curves
+from storage.report.clusters import ari_by_layer, funnel_curves, purity, sensitivity
 from storage.report.findings import general_findings
 from storage.report.flow import source_flow
-from storage.report.parts import Figure, Table
+from storage.report.parts import Figure, Table, visible
 from storage.report.recommendation import recommendation
 from storage.report.row_list import row_list
 from storage.report.sample_map import sample_map
-from storage.report.sensitivity import choices, sensitivity
-from storage.report.sources import data_tables
-from storage.report.text import visible
+from storage.report.summaries import summary
 from storage.report.timing import latency
 from storage.report.verdict import verdict
 from storage.warehouse import RunResults
 from storage.workspace import Workspace
 
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-# Each yields nothing where the run has no data for it.
-_SECTIONS = (ari_by_layer, purity, source_flow, choices, sensitivity, accuracy, latency, funnel_curves)
+_SCORED_BY = {
+    "layer": "A layer is scored by how similar in content neighbouring samples are.",
+    "k": "A K is scored by its silhouette.",
+    "representation": "A representation is scored by its routed answers.",
+}
+_BY_ANSWERS = "An adapter or a set of experts is scored by its answers."
 
 
 def render_report(results: RunResults, workspace: Workspace, with_rows: bool = True) -> bytes:
@@ -85,8 +87,33 @@ def write_figures(results: RunResults, folder: Path, with_rows: bool = True) -> 
 
 
 def _parts(results: RunResults, with_rows: bool) -> list[Figure | Table]:
-    parts = [part for section in _SECTIONS for part in section(results)]
-    return [*parts, *sample_map(results, with_rows), *data_tables(results)]
+    """Each section yields nothing where the run has no data for it."""
+    sections = (ari_by_layer, purity, source_flow, _choices, sensitivity, accuracy, latency, funnel_curves)
+    parts = [part for section in sections for part in section(results)]
+    return [*parts, *sample_map(results, with_rows), *_data_tables(results)]
+
+
+def _choices(results: RunResults) -> Iterator[Table]:
+    if rows := results.rows("summary_choices"):
+        scores = dict.fromkeys(_SCORED_BY.get(row["setting"], _BY_ANSWERS) for row in rows)
+        caption = " ".join(["Chosen on the validation split, without topic labels.", *scores])
+        yield Table("choices", "What the run chose", caption, summary(results, "choices"))
+
+
+def _data_tables(results: RunResults) -> Iterator[Table]:
+    if rows := results.rows("report_sources"):
+        yield Table("sources", "Sources", "Each source's rows, and where their topics come from.", rows)
+    if rows := results.rows("report_omissions"):
+        yield Table(
+            "omissions", "Skipped and truncated rows", "The SQL view “omissions” lists each one.", rows
+        )
+    if rows := results.rows("report_failures"):
+        yield Table(
+            "failures",
+            "Failed requests",
+            "A rerun retries rejected and unanswered requests. To retry the others, set retry_failed.",
+            rows,
+        )
 
 
 def _vega(workspace: Workspace) -> str:

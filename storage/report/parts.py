@@ -1,5 +1,6 @@
 """What a report is made of, and the colours that its parts share."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from typing import Any
 
 import altair as alt
 
-from storage.report.names import Row
+from storage.report.names import SYSTEMS, Row
 from storage.warehouse import RunResults
 
 OTHER, NONE = "(other)", "(none)"
 DATA = alt.NamedData("rows")
 
+# Control characters, overrides of the writing direction, and halves of surrogate pairs
+_HIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
 _COLOURS = (
     "#4c78a8",
     "#f58518",
@@ -63,6 +66,11 @@ class Figure:
         return self.chart.to_dict(validate=False) | {"config": _STYLE, "datasets": datasets}
 
 
+def visible(text: str) -> str:
+    """With escapes such as \\u202e in place of the characters that would vanish or reorder the text."""
+    return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def commonest(counts: Counter[str]) -> list[str]:
     """The most common labels, as many as there are colours."""
     return [label for label, _ in counts.most_common() if label != NONE][: len(_COLOURS)]
@@ -75,10 +83,15 @@ def palette(labels: Sequence[str], present: Iterable[str] = ()) -> alt.Scale:
     return alt.Scale(domain=[*labels, *greys], range=[*colours, *greys.values()])
 
 
+def method_name(representation_or_system: str) -> str:
+    return SYSTEMS.get(representation_or_system, representation_or_system)
+
+
 def by_method(results: RunResults, field: str, rows: Iterable[Row]) -> alt.Color:
     """A representation or a baseline has the same colour in every figure of a run."""
     present = {row[field] for row in rows}
-    order = [*_METHODS, *sorted({row["method"] for row in results.rows("report_methods")} - set(_METHODS))]
+    methods = {method_name(row["method"]) for row in results.rows("report_methods")}
+    order = [*_METHODS, *sorted(methods - set(_METHODS))]
     colours = cycle((*_COLOURS, *_MORE_COLOURS))
     shown = {name: colour for name, colour in zip(order, colours, strict=False) if name in present}
     return alt.Color(f"{field}:N", title=None, scale=alt.Scale(domain=[*shown], range=[*shown.values()]))

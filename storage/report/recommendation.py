@@ -1,4 +1,4 @@
-"""What to do with the bundle that `train` wrote. docs/report.md lists the rules."""
+"""What to do with the bundle that `train` wrote."""
 
 import math
 import shlex
@@ -10,9 +10,15 @@ from router_core.evaluation.bootstrap import MIN_UNITS
 from router_core.evaluation.comparison import Comparison
 from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scorers import SCORERS, graded_scorers
-from storage.report.comparison import answers_by_system, best_routed, compare, scored
-from storage.report.names import ONE_ADAPTER, RIVALS, Row, measure_title
-from storage.report.verdict import ship_choice
+from storage.report.names import ONE_ADAPTER, Row, in_sentence, measure_title
+from storage.report.verdict import (
+    answers_by_system,
+    best_routed,
+    compare,
+    scored,
+    ship_choice,
+    shipped_system,
+)
 from storage.warehouse import RunResults
 
 _NEAR_ZERO = 0.05
@@ -60,9 +66,8 @@ class _Evidence:
         return f"The bundle's {self.measure} on {self.questions} test questions is {self.score:.3f}{remark}."
 
     def versus(self, *rivals: str) -> list[str]:
-        names = RIVALS | {"routed": "the experts"}
         return [
-            pair.sentence("The bundle", names[rival], self.measure)
+            pair.sentence("The bundle", in_sentence(rival), self.measure)
             for rival in rivals
             if (pair := self.against.get(rival))
         ]
@@ -91,7 +96,7 @@ def recommendation(results: RunResults) -> list[str]:
         ]
 
     choice = ship_choice(results)
-    system = "single_adapter" if choice and choice["value"] != "experts" else "routed"
+    system = shipped_system(choice)
     found = _Evidence.of(results, system, run["seed"])
     if "worse" in kinds:
         return ["Recommendation: keep the previous bundle.", "The new one is worse, as shown above.", afresh]
@@ -115,16 +120,15 @@ def _after_retraining(found: _Evidence, serve: str, afresh: str) -> list[str]:
 
 
 def _ship(found: _Evidence, system: str, choice: Row | None, serve: str) -> list[str]:
-    sentences = [f"Recommendation: ship {'the experts' if system == 'routed' else 'one adapter'}."]
+    sentences = [f"Recommendation: ship {in_sentence(system)}."]
     sentences += found.versus("base") or [found.summary(), "The base model was not scored."]
     if choice:
-        content = "the experts" if system == "routed" else "one adapter"
-        sentences += [f"It holds {content}, because {choice['reason']}."]
+        sentences += [f"It holds {in_sentence(system)}, because {choice['reason']}."]
     rivals = [name for name in (*ONE_ADAPTER, "routed") if name in found.against][:1]
     sentences += found.versus(*rivals)
     if not choice and not rivals:
         sentences += ["One adapter was not trained, so this run does not show that routing pays."]
-    elif not choice and found.against[rivals[0]].ci_high < 0:
+    elif not choice and found.against[rivals[0]].is_worse:
         sentences += [
             "To let train choose between the two, keep experts.ship at best and single_adapter among "
             "experts.baselines."
@@ -143,7 +147,7 @@ def _improve(found: _Evidence, training: Row, files: list[str]) -> list[str]:
             *([found.summary()] if found.questions else []),
             more_data,
         ]
-    unbeaten = [name for name in _FLOORS if name in found.against and found.against[name].ci_low <= 0]
+    unbeaten = [name for name in _FLOORS if name in found.against and found.against[name].verdict != "better"]
     needs_steps, why = _what_limits(training)
     if found.is_near_zero or unbeaten:
         reasons = [found.summary()] if found.is_near_zero else found.versus(*unbeaten)
@@ -176,12 +180,8 @@ def _what_limits(training: Row) -> tuple[bool, str]:
     if not checked:
         return passes < _FEW_PASSES, f"{length}."
     if 2 * at_end > checked:
-        return (
-            True,
-            f"{length}, and {at_end} of {checked} adapters still improved on validation rows at the end.",
-        )
-    stopped = checked - at_end
-    return False, f"{length}, and {stopped} of {checked} adapters had stopped improving on validation rows."
+        return True, f"{length}. It stopped at its step limit, while the model was still improving."
+    return False, f"{length}. The model had stopped improving on the validation rows before the end."
 
 
 def _more_steps(training: Row) -> str:

@@ -7,10 +7,9 @@ from typing import Any
 
 from router_core.data.sample import LETTERS
 from router_core.evaluation.scorers import graded_scorers
-from storage.report.comparison import answers_by_system, best_routed
-from storage.report.names import ONE_ADAPTER, RIVALS, Row, partition_name
-from storage.report.text import visible
-from storage.report.verdict import ship_choice
+from storage.report.names import ONE_ADAPTER, SYSTEMS, Row, partition_name, system_name
+from storage.report.parts import visible
+from storage.report.verdict import answers_by_system, best_routed, ship_choice, shipped_system
 from storage.warehouse import RunResults
 
 MAX_CHARACTERS = 20_000  # per text
@@ -28,9 +27,9 @@ def row_list(results: RunResults) -> RowList | None:
         return None
     routed = max(candidates, key=lambda system: (system["accuracy"] or 0.0, system["anything"] or 0.0))
     answers = answers_by_system(results, routed)
-    single = next((name for name in ONE_ADAPTER if name in answers), "")
-    titles = {name: RIVALS[name] for name in ("base", "previous")} | {single: "one adapter"}
-    titles = {name: title for name, title in titles.items() if name in answers} | {"routed": "the expert"}
+    single = next((name for name in ONE_ADAPTER if name in answers), None)
+    titles = {name: SYSTEMS[name] for name in ("base", "previous", single) if name and name in answers}
+    titles["routed"] = system_name(routed)
 
     # Chats repeat their system prompt and their earlier turns, so each text is stored once.
     texts: dict[str, int] = {}
@@ -65,19 +64,17 @@ def row_list(results: RunResults) -> RowList | None:
     partial = {row["scorer"] for row in rows if not {*row["scores"]} <= {0, 1, None}}
     graded = sorted({row["scorer"] for row in rows} & {*partial, *graded_scorers()})
     data = {"systems": [*titles.values()], "graded": graded, "texts": [*map(_cell, texts)], "rows": rows}
-    return RowList(" ".join(_caption(results, routed, candidates, single)), data)
+    return RowList(" ".join(_caption(results, routed, candidates)), data)
 
 
-def _caption(results: RunResults, routed: Row, candidates: list[Row], single: str) -> Iterator[str]:
+def _caption(results: RunResults, routed: Row, candidates: list[Row]) -> Iterator[str]:
     if (count := sum(system["among"] for system in candidates)) > 1:
         yield (
-            f"Of the {count} routed systems, this is the one with the best test score: "
-            f"{partition_name(routed, with_k=True)} {routed['regime']}."
+            f"Of the {count} sets of experts, this is the one with the best test score: "
+            f"{system_name(routed)} with {partition_name(routed)}, in the {routed['regime']} regime."
         )
-    if single:
-        yield f"“One adapter” is the baseline {single}."
-    if (choice := ship_choice(results)) and choice["value"] != "experts":
-        yield "The bundle holds that adapter and not the experts, so the experts go by their ids."
+    if shipped_system(ship_choice(results)) != "routed":
+        yield "The bundle holds one adapter and not the experts, so the experts go by their ids."
 
 
 def _turns(stored: str | None) -> Iterator[str]:

@@ -1,8 +1,9 @@
 -- Each regime's routed system with the highest accuracy, or else the highest score, and how many there were.
 -- $2 lists the scorers that give partial credit.
-SELECT regime, partition_id, representation, layer, k, accuracy, anything, count(*) OVER (PARTITION BY regime) AS among
+SELECT system, regime, partition_id, representation, layer, k, accuracy, anything,
+       count(*) OVER (PARTITION BY regime) AS among
 FROM (
-    SELECT regime, partition_id, representation, layer, k,
+    SELECT system, regime, partition_id, representation, layer, k,
            avg(score) FILTER (NOT list_contains($2, scorer)) AS accuracy, avg(score) AS anything
     FROM answers
     WHERE run = $1 AND system = 'routed'

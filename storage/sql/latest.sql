@@ -54,3 +54,6 @@ SELECT * EXCLUDE (run_id) FROM history.answers SEMI JOIN main.runs USING (run_id
 
 CREATE VIEW main.scores AS
 SELECT * EXCLUDE (run_id) FROM history.scores SEMI JOIN main.runs USING (run_id);
+
+CREATE VIEW main.language_scores AS
+SELECT * EXCLUDE (run_id) FROM history.language_scores SEMI JOIN main.runs USING (run_id);

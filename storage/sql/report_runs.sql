@@ -1,8 +1,7 @@
 -- The records of the study and of the latency flow, the study first.
 SELECT run, run_id, flow, state, error, strftime(started, '%Y-%m-%d %H:%M UTC') AS started,
-       config ->> '$.backbone.model' AS model, config ->> '$.judge.model' AS judge, seed,
-       to_json(r) ->> 'bundle' AS bundle,  -- the first release's database has no such column
+       config ->> '$.backbone.model' AS model, config ->> '$.judge.model' AS judge, seed, bundle,
        list_filter(config ->> '$.sources[*].path', lambda path: path NOT NULL) AS files
-FROM stored.latest r
+FROM stored.latest
 WHERE run = $1 AND flow IN ('study', 'latency')
 ORDER BY flow != 'study';

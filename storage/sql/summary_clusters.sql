@@ -10,7 +10,7 @@ shares AS (
     FROM (UNPIVOT members ON topic, language INTO NAME kind VALUE label)
     GROUP BY representation, layer, k, cluster, kind, label
 )
-SELECT representation, cluster, sum(n) FILTER (kind = 'topic')::BIGINT AS "rows",
+SELECT representation, layer, k, cluster, sum(n) FILTER (kind = 'topic')::BIGINT AS "rows",
        string_agg(format('{} {:.0f}%', label, 100 * share), ', ' ORDER BY n DESC, label)
            FILTER (kind = 'topic' AND share >= 0.1) AS topics,
        string_agg(format('{} {:.0f}%', label, 100 * share), ', ' ORDER BY n DESC, label)

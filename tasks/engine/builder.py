@@ -7,8 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from router_core.errors import EngineError, InputError, TasksFailed
-from storage.disk import require_space
-from storage.workspace import Workspace
+from storage.workspace import Workspace, require_space
 from tasks.engine.job import Job, result_storage
 from tasks.engine.step import Step
 from tasks.engine.workers import Workers

@@ -15,9 +15,8 @@ from prefect.filesystems import RemoteFileSystem
 
 from router_core.errors import InputError, Unavailable
 from router_core.progress import progress
-from storage.disk import explain_full_disk
 from storage.locks import lock
-from storage.workspace import Workspace
+from storage.workspace import Workspace, explain_full_disk
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import use_own_device
 from tasks.engine.event_files import recording_curves, require_tensorboard

@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from storage.artifacts import Artifact
-from storage.checkpoints import CheckpointFile
+from storage.artifacts import Artifact, CheckpointFile
 from storage.workspace import Workspace
 from tasks.engine.keys import Keyed, hash_key
 

@@ -1,0 +1,74 @@
+"""The small tables that commands print, and that the report and the Prefect UI show too."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from storage.report.names import (
+    Row,
+    measure_title,
+    system_labels,
+    system_name,
+    with_system_names,
+    without_equal_settings,
+)
+from storage.warehouse import RunResults
+
+_SETTING_TITLES = {"ship": "what to ship", "single_adapter rate": "one adapter's learning rate", "k": "K"}
+
+
+class Summary(NamedTuple):
+    title: str
+    present: Callable[[list[Row]], list[Row]]
+    """Turns the rows of its query into those that people read."""
+
+
+def summary(results: RunResults, name: str) -> list[Row]:
+    """The table of `sql/summary_<name>.sql`. Empty if the run has nothing for it."""
+    return SUMMARIES[name].present(results.rows(f"summary_{name}"))
+
+
+def setting_title(setting: str) -> str:
+    return _SETTING_TITLES.get(setting, setting)
+
+
+def _choices(rows: list[Row]) -> list[Row]:
+    for row in rows:
+        k = row.pop("k")
+        if row["setting"] == "ship":
+            system = "routed" if row["value"] == "experts" else row["value"]
+            row["value"] = system_name({"system": system, "k": k})
+        row["setting"] = setting_title(row["setting"])
+    return rows
+
+
+def _scores(rows: list[Row]) -> list[Row]:
+    any_failed = any(row["failed"] for row in rows)
+    for row in rows:
+        row["measure"] = measure_title(row["measure"])
+        if not any_failed:
+            del row["failed"]
+    return with_system_names(rows)
+
+
+def _languages(scores: list[Row]) -> list[Row]:
+    """A row per measure and language, with a column per system."""
+    rows: dict[tuple[str, str], Row] = {}
+    for row, system in zip(scores, system_labels(scores), strict=True):
+        measure, language = measure_title(row["scorer"]), row["language"]
+        start = {"measure": measure, "language": language, "questions": row["n"] + row["failed"]}
+        cells = rows.setdefault((measure, language), start)
+        cells[system] = f"{row['score']:.3f}" if row["n"] else "no verdict"
+    return list(rows.values())
+
+
+SUMMARIES = {
+    "clusters": Summary("What each cluster holds (shares of 10% or more)", without_equal_settings),
+    "partitions": Summary("Do the clusters follow topic or language? (test split)", without_equal_settings),
+    "choices": Summary("What the run chose (validation split)", _choices),
+    "sensitivity": Summary("Over K, reducers and seeds (test split)", without_equal_settings),
+    "compute": Summary("Training compute", with_system_names),
+    "scorers": Summary("Scorers", list),
+    "scores": Summary("Scores (test split)", _scores),
+    "languages": Summary("Scores by language (test split)", _languages),
+    "latency": Summary("Latency", list),
+}

@@ -1,6 +1,0 @@
--- A run's scores by language, if its test questions have several.
-SELECT concat_ws(' ', system, representation, 'L' || layer, 'k' || k, regime) AS name, language, scorer, n, failed, score
-FROM language_scores
-WHERE run = $1
-QUALIFY count(DISTINCT language) FILTER (language != 'unknown') OVER () > 1
-ORDER BY scorer, language = 'unknown', language, system != 'routed', name;
