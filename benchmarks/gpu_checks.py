@@ -152,7 +152,7 @@ def _our_decoding(backbone: Backbone, case: _Case) -> tuple[Tensor, list[tuple[s
         for reply in batch:
             assert reply.route and reply.logits
             logits += reply.logits
-            replies.append((reply.route.expert_id, reply.job.prompt.ids + reply.tokens))
+            replies.append((reply.route.expert_id, reply.request.prompt.ids + reply.tokens))
     return torch.stack(logits), replies
 
 

@@ -56,7 +56,7 @@ def serve(backbone: Backbone, bundle: Bundle, cache_mb: float = 0) -> LoadedBund
         return {name: tensor.clone() for name, tensor in load(content).items()}
 
     with (
-        patch("router_core.inference.models.load_backbone", lambda *_, **__: backbone),
+        patch("router_core.inference.loaded.load_backbone", lambda *_, **__: backbone),
         patch("router_core.inference.selector.load", copied),
     ):
         return LoadedBundle(bundle, None, backbone.config.device, backbone.config.dtype, cache_mb=cache_mb)

@@ -1,4 +1,4 @@
-"""Start an engine that runs a bundle: transformers, the vLLM plugin or a stock vLLM."""
+"""Start an engine that runs a bundle: transformers, or vLLM with the routing inside or outside it."""
 
 import asyncio
 import os
@@ -15,14 +15,12 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config
 from router_core.errors import InputError
 from router_core.inference.embedded import embedded_engine
-from router_core.inference.loaded import LoadedBundle
-from router_core.inference.models import Models
+from router_core.inference.loaded import LoadedBundle, Models
 from router_core.inference.request import Engine
 from router_core.urls import check_url
 from router_core.vllm.config import VllmConfig
-from router_core.vllm.plugin import plugin_vllm
-from router_core.vllm.stock import leaving_room, stock_obstacle, stock_vllm
-from router_core.vllm.upstream import StockVllm, upstream_vllm
+from router_core.vllm.inside import inside_vllm
+from router_core.vllm.outside import StockVllm, leaving_room, stock_obstacle, stock_vllm, upstream_vllm
 from router_core.vllm.ways import Way, bundle_obstacle, routes_inside
 
 
@@ -158,7 +156,7 @@ async def _own_vllm(first: Bundle, options: EngineOptions) -> AsyncIterator[Serv
     async def inside(bundle: Bundle) -> AsyncIterator[Service]:
         check(bundle, bundle_obstacle(bundle, architecture))
         own = prompter if bundle is first else await asyncio.to_thread(prompter_of, bundle)
-        async with plugin.engine(bundle, own.stops) as engine:
+        async with vllm.engine(bundle, own.stops) as engine:
             yield Service(bundle, own, engine, engine.context, longest)
 
     def outside(bundle: Bundle) -> AbstractAsyncContextManager[Service]:
@@ -168,9 +166,9 @@ async def _own_vllm(first: Bundle, options: EngineOptions) -> AsyncIterator[Serv
     if routes_inside(way, first, architecture, config):
         prompter = Prompter(backbone, architecture, first.manifest.prompting.template)
         step = min(architecture.context, prompter.max_tokens + longest)
-        async with plugin_vllm(
+        async with inside_vllm(
             first, prompter, step, config, options.min_confidence, options.cache_mb
-        ) as plugin:
+        ) as vllm:
             yield inside
     else:
         load = _Loader(first, options, generates=False)  # before vLLM, so that the free memory is known

@@ -1,4 +1,4 @@
-"""Imitate CUDA graphs for the plugin in a CPU build of vLLM, which imports this as a worker extension.
+"""Imitate CUDA graphs for our worker in a CPU build of vLLM, which imports this as a worker extension.
 
 In a step with one token per request, the routing hook does not run, and the adapters repeat the operations
 that were recorded for the first such batch of that size.

@@ -18,7 +18,7 @@ FAILURE = "(the engine fails here)"
 
 
 class Scripted:
-    """`say` sets the replies to the next requests. `jobs` has the requests that were made since."""
+    """`say` sets the replies to the next requests. `requests` has the requests that were made since."""
 
     def __init__(self, prompter, folder, key=None, **options):
         (folder / "bundle.json").touch()
@@ -28,15 +28,15 @@ class Scripted:
             folder=folder, names={"c0": "weather"}, fingerprint="fp_0", manifest=manifest
         )
         service = Service(bundle, prompter, self, prompter.context, 1024)
-        self.prompter, self.jobs, self._replies = prompter, [], []
+        self.prompter, self.requests, self._replies = prompter, [], []
         app = create_app(service, ServerOptions(**options), key)
         self.http = TestClient(app, base_url="http://127.0.0.1")
 
     def say(self, *replies):
-        self.jobs, self._replies = [], list(replies)
+        self.requests, self._replies = [], list(replies)
 
     def prompt(self, number=-1):
-        return self.prompter.tokenizer.decode(self.jobs[number].prompt.ids)
+        return self.prompter.tokenizer.decode(self.requests[number].prompt.ids)
 
     def post(self, path="chat/completions", **body):
         given = {"input": "Hi"} if path == "responses" else {"messages": [{"role": "user", "content": "Hi"}]}
@@ -64,14 +64,16 @@ class Scripted:
     async def route(self, prompt):
         return ROUTE
 
-    async def stream(self, job):
-        self.jobs.append(job)
+    async def stream(self, request):
+        self.requests.append(request)
         text, fails, _ = self._replies.pop(0).partition(FAILURE)
         tokens = [*self.prompter.plain(text), *([] if fails else [self.prompter.end_of_turn])]
-        if job.grammar:
-            assert job.grammar.start().consume_tokens(tokens), f"the grammar forbids {text}"
-        for count, token in enumerate(tokens[: job.max_tokens], 1):
-            finish = "stop" if token in self.prompter.stops else "length" if count == job.max_tokens else None
+        if request.grammar:
+            assert request.grammar.start().consume_tokens(tokens), f"the grammar forbids {text}"
+        for count, token in enumerate(tokens[: request.max_tokens], 1):
+            finish = (
+                "stop" if token in self.prompter.stops else "length" if count == request.max_tokens else None
+            )
             yield Delta(ROUTE, [token], finish)
         if fails:
             raise EngineError("scripted")

@@ -8,8 +8,12 @@ from serving import chat, reference_reply
 from tiny import backbone_of
 
 from router_core import Router
+from router_core.bundle.folder import Bundle
 from router_core.inference.answering import answer_samples
+from router_core.inference.generation import Generation
+from router_core.inference.loaded import LoadedBundle
 from router_core.inference.prefix_cache import PAGE
+from router_core.inference.request import GenerationRequest, forced_route
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +58,31 @@ def test_a_shared_system_prompt_is_computed_once(made):
         answer_samples(backbone, None, samples, batch_size=6)
     own = [len(backbone.prompter.question(sample).ids) - system + PAGE + 8 for sample in samples]
     assert system > 5 * PAGE and sum(read) < system + PAGE + sum(own)
+
+
+def test_a_model_that_cannot_run_packed_still_answers_in_batches(made):
+    backbone, samples, bundle = made("lfm2")
+    samples, shapes = [replace(samples[0], question="Rain" + "?" * count) for count in range(6)], []
+    embedding = backbone.model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
+        answers = answer_samples(backbone, None, samples, batch_size=6)
+    assert answers == [reference_reply(bundle, "base", chat(s.question), 8).strip() for s in samples]
+    assert len(shapes) < 16 and {rows for rows, _ in shapes} == {6}
+
+
+def test_a_prompt_that_misses_steps_of_its_cohort_gets_the_same_answer(made):
+    core = LoadedBundle(Bundle.open(bundle := made("lfm2")[2]))
+    prompter, questions = core.backbone.prompter, ["Rain", "Rain??"]
+    short, late = (
+        Generation(GenerationRequest(prompter.chat([], question, []), 8, forced_route(core.bundle, "c1")))
+        for question in questions
+    )
+    core.step([short, late])
+    assert short.cohort[0] is late.cohort[0] and not late.tokens
+    for generation, question in zip((short, late), questions, strict=True):
+        while not core.step([generation])[0].finish:
+            pass
+        assert prompter.text(generation.tokens) == reference_reply(bundle, "c1", chat(question), 8)
 
 
 def test_a_failure_leaves_no_hook_on_the_model(made):

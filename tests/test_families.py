@@ -15,15 +15,15 @@ from tiny import backbone_of, reference_model
 
 from flows.config import TrainConfig
 from flows.train import train
-from router_core import Router
+from router_core import Router, Sample
 from router_core.backbone.states import read_states
 from router_core.bundle.folder import Bundle
 from router_core.engines import EngineOptions, start_service
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.examples import to_examples
-from router_core.experts.generation import generate
 from router_core.experts.loss import reply_losses
 from router_core.experts.lower_states import LowerStates
+from router_core.inference.answering import answer_samples
 from router_core.serving.config import ServerOptions
 from router_core.serving.server import create_app
 
@@ -55,6 +55,12 @@ def check_serving(bundle, questions):
     assert texts == [reference_text(bundle, e, q) for e, (_, q) in zip(experts, requests, strict=True)]
     assert texts[-1] != texts[-2]
     return experts[: len(questions)]
+
+
+def check_answers(model, bundle, samples, tokens=8):
+    backbone = backbone_of(model, max_answer_tokens=tokens)
+    answers = answer_samples(backbone, bundle / "experts" / "c1", samples, batch_size=4)
+    assert answers == [reference_text(bundle, "c1", sample.question, tokens).strip() for sample in samples]
 
 
 @torch.no_grad()
@@ -96,17 +102,16 @@ def test_a_family_goes_through_train_and_serve(tiny, family, tmp_path, prefect_a
         """SELECT question, if(fallback, 'trunk', 'c' || cluster) AS expert FROM routes JOIN samples
            USING (run, sample_id) WHERE split = 'test' ORDER BY sample_id LIMIT 6""",
     )
+    check_answers(tiny(family), bundle, [Sample(row["question"], "") for row in tested])
     assert check_serving(bundle, [row["question"] for row in tested]) == [row["expert"] for row in tested]
 
 
 @pytest.mark.parametrize("family", [*OTHER_PACKED, *OTHER_PLAIN])
 def test_other_families_train_and_serve_too(tiny, family, tmp_path):
     samples, _ = handmade_bundle(tiny(family), tmp_path, pooler="average")
-    backbone, bundle = backbone_of(tiny(family), max_answer_tokens=8), tmp_path / "out"
+    backbone, bundle = backbone_of(tiny(family)), tmp_path / "out"
     assert backbone.packs == (family in OTHER_PACKED)
-    with saved_adapter(backbone, tmp_path / "b"):
-        answers = generate(backbone, samples, 6)
-    assert answers == [reference_text(bundle, "c1", sample.question).strip() for sample in samples]
+    check_answers(tiny(family), bundle, samples)
     check_states_and_loss(tiny(family), tmp_path / "b")
     assert check_serving(bundle, [sample.question for sample in samples]) == ["c0", "c1"] * 3
 
@@ -127,3 +132,8 @@ def test_a_model_whose_cache_expires_or_is_missing_still_generates_right(tiny, f
         tokens.append(int(logits[0, -1].argmax()))
     assert len(ids + tokens) > 34
     assert router.generate("Hi", expert="c1", max_new_tokens=16)[0].text == backbone.prompter.text(tokens)
+    questions = ["Hi", "Hi there", "Hi, will it rain?"]
+    together = answer_samples(
+        backbone_of(tiny(family), max_answer_tokens=16), tmp_path / "b", [Sample(q, "") for q in questions], 3
+    )
+    assert together == [router.generate(q, expert="c1", max_new_tokens=16)[0].text.strip() for q in questions]

@@ -18,7 +18,7 @@ from router_core.inference.generation import Generation
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.prefix_cache import PAGE, PrefixCache
 from router_core.inference.request import GenerationRequest, forced_route
-from router_core.vllm.guesses import Guesses
+from router_core.vllm.inside import Guesses
 
 PAGE_MB = PAGE * (2 * 3 + 1) * 4 / 2**20
 
@@ -128,12 +128,12 @@ def test_replies_survive_moving_between_slabs_and_taking_over_a_row(tiny, tmp_pa
             turns = asyncio.Semaphore(4)
 
             async def one(expert, question, length):
-                job = GenerationRequest(
+                request = GenerationRequest(
                     service.prompter.chat([], question, []), length, forced_route(service.bundle, expert)
                 )
                 async with turns:
                     return service.prompter.text(
-                        [t async for d in service.engine.stream(job) for t in d.tokens]
+                        [t async for d in service.engine.stream(request) for t in d.tokens]
                     )
 
             return await asyncio.gather(*(one(*own) for own in work))

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import signal
 import weakref
 from contextlib import aclosing
 
@@ -20,7 +19,7 @@ from router_core.engines import EngineOptions, start_engine
 from router_core.inference.request import GenerationRequest
 from router_core.serving.config import ServerOptions
 from router_core.serving.metrics import Metrics
-from router_core.serving.reloading import Reloader
+from router_core.serving.served import Reloader
 
 
 @pytest.fixture(scope="module")
@@ -137,8 +136,8 @@ def test_a_running_request_keeps_its_bundle_which_shares_the_model_and_is_then_f
     place = put(bundles[0], tmp_path / "bundle")
 
     async def reply(service):
-        job = GenerationRequest(service.prompter.chat([], "Will it rain?", []), 4)
-        return [delta async for delta in service.engine.stream(job)]
+        request = GenerationRequest(service.prompter.chat([], "Will it rain?", []), 4)
+        return [delta async for delta in service.engine.stream(request)]
 
     async def run():
         first, asked = Bundle.open(place), asyncio.Event()
@@ -164,14 +163,6 @@ def test_a_running_request_keeps_its_bundle_which_shares_the_model_and_is_then_f
                 await asyncio.sleep(0.01)
 
     asyncio.run(run())
-
-
-def test_sighup_can_still_stop_the_server(bundles, request):
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the server would ignore it too
-    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
-    with served(bundles[0], "--on-sighup=stop") as client:
-        client.process.send_signal(signal.SIGHUP)
-        assert client.process.wait(90) == 0
 
 
 def test_a_closed_terminal_does_not_break_logging(monkeypatch):

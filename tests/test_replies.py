@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.tokenizing import Vocabulary
 from router_core.inference.request import Delta
-from router_core.serving.text_stream import TextStream
+from router_core.serving.reply_text import TextStream
 
 PARAMETERS = {
     "$defs": {"City": {"type": "string"}},
@@ -31,9 +31,9 @@ JSON = {"type": "json_object"}
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    def start(template="qwen2.5", raw_replies=False, **settings):
+    def start(template="qwen2.5", **settings):
         folder = tmp_path_factory.mktemp("model")
-        return Scripted(prompter_with(template, folder, **settings), folder, raw_replies=raw_replies)
+        return Scripted(prompter_with(template, folder, **settings), folder)
 
     return start
 
@@ -126,11 +126,9 @@ def test_prose_streams_while_tools_are_offered(plain):
     assert max(len(chunk["choices"][0]["delta"].get("content", "")) for chunk in plain.chunks) <= 10
 
 
-def test_a_call_stays_text_without_tools_or_with_raw_replies(plain, server):
+def test_a_call_stays_text_without_tools(plain):
     assert plain.chat(CALL) == plain.chat(CALL, tools=[RAIN], tool_choice="none") == ("", CALL, [], "stop")
     assert "rain" not in plain.prompt()
-    written = f"<think>\nHm.\n</think>\n\n{TAGGED}"
-    assert server("qwen3", True, thinking=True).chat(written, tools=[RAIN]) == ("", written, [], "stop")
 
 
 def test_a_cut_call_is_text_and_calls_before_it_are_kept(plain):
@@ -163,7 +161,7 @@ def test_a_cut_call_is_text_and_calls_before_it_are_kept(plain):
 def test_a_draft_that_breaks_a_rule_is_written_again_under_a_grammar(plain, draft, options):
     assert plain.chat(draft, CALL, **options) == ("", "", OSLO, "tool_calls")
     assert plain.prompt().endswith("assistant\n<tool_call>\n")
-    grammar, call = plain.jobs[1].grammar, json.loads(CALL)
+    grammar, call = plain.requests[1].grammar, json.loads(CALL)
     assert not grammar.accepts(call | {"arguments": {"city": 7}}) and not grammar.accepts(
         call | {"name": "x"}
     )
@@ -217,7 +215,7 @@ def test_thinking_has_its_own_field_and_comes_before_any_grammar(server, templat
     for draft in (f"{thought}It is.", opening + idea):  # the second stops without closing its thought
         assert own.chat(draft, '{"a": 1}', response_format=JSON) == (idea, '{"a": 1}', [], "stop")
         assert own.prompt(1) == own.prompt(0) + thought
-        first, second = (job.prompt.ids.count(own.prompter.end_of_turn) for job in own.jobs)
+        first, second = (request.prompt.ids.count(own.prompter.end_of_turn) for request in own.requests)
         assert first == second
     cut, *rest = own.chat(thought, response_format=JSON, max_tokens=len(own.prompter.plain(opening)) + 3)
     assert cut and idea.startswith(cut) and rest == ["", [], "length"]

@@ -131,8 +131,8 @@ def test_only_whole_replies_are_learned_until_a_user_corrects_the_others(server)
 def test_a_request_that_its_client_abandons_is_not_learned(server):
     begun, messages = asyncio.Event(), [json.dumps({"model": "auto", "messages": chat("Hi")}).encode()]
 
-    async def stream(job):
-        yield Delta(await server.route(job.prompt), server.prompter.plain("Half"), None)
+    async def stream(request):
+        yield Delta(await server.route(request.prompt), server.prompter.plain("Half"), None)
         begun.set()
         await asyncio.Event().wait()
 

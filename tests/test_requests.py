@@ -124,7 +124,7 @@ def test_a_chat_may_end_with_any_role(server):
     for role in ("developer", "system", "assistant"):
         server.chat("Hello", messages=[*chat("Hi"), {"role": role, "content": "Be kind."}])
         assert f"{role.replace('developer', 'system')}\nBe kind." in server.prompt()
-        assert server.jobs[0].prompt.text == "Hi"
+        assert server.requests[0].prompt.text == "Hi"
 
 
 def test_what_real_clients_send_is_read(server):
@@ -133,7 +133,7 @@ def test_what_real_clients_send_is_read(server):
     server.chat("Hello", messages=[*chat("Hi"), {"role": "tool", "content": []}])
     assert "<tool_response></tool_response>" in server.prompt()
     server.chat("Hello", messages=[{"role": "system", "content": "Write a poem."}])
-    assert server.jobs[0].prompt.text == "Write a poem."
+    assert server.requests[0].prompt.text == "Write a poem."
 
 
 def test_a_line_separator_in_vllms_text_does_not_end_its_event(prompter):
@@ -243,8 +243,12 @@ def test_others_go_on_while_a_long_prompt_is_read_and_when_a_schema_fails(bundle
                 except EngineError as error:
                     order.append(str(error))
 
-            jobs = one("long", "~" * 450, long=True), one("", "Hi", grammar=Impossible()), one("short", "Hi")
-            await asyncio.gather(*jobs, one("less long", "~" * 100, long=True))
+            requests = (
+                one("long", "~" * 450, long=True),
+                one("", "Hi", grammar=Impossible()),
+                one("short", "Hi"),
+            )
+            await asyncio.gather(*requests, one("less long", "~" * 100, long=True))
             return order
 
     assert asyncio.run(run()) == [

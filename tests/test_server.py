@@ -23,14 +23,13 @@ from router_core.inference.chat import split_chat
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Delta, GenerationRequest
 from router_core.serving.config import ServerOptions
+from router_core.serving.reply_text import TextStream
 from router_core.serving.server import create_app
-from router_core.serving.text_stream import TextStream
 from router_core.vllm.adapters import adapter_copies
 from router_core.vllm.client import VllmClient, adapter_name
 from router_core.vllm.config import VllmConfig
+from router_core.vllm.outside import OutsideEngine, StockVllm, memory_share
 from router_core.vllm.process import _while_running
-from router_core.vllm.stock import memory_share
-from router_core.vllm.upstream import StockVllm, UpstreamEngine
 
 GOOD = {"model": "auto", "messages": chat("hello"), "max_tokens": 2}
 
@@ -218,12 +217,17 @@ def fake_vllm(folder, version, *arguments):
     [
         (("funnel", "all_layers"), "0.33.0", [], "the experts differ below the routing layer"),
         (("encoder", "plugin"), "0.33.0", [], "the bundle routes by an external encoder"),
-        ((), "0.34.0", [], "the plugin needs vLLM 0.33.0, and this one is 0.34.0"),
-        ((), "0.33.0", ["--tensor-parallel-size=2"], "the plugin does not support --tensor-parallel-size=2"),
+        ((), "0.34.0", [], "our vLLM worker needs vLLM 0.33.0, and this one is 0.34.0"),
+        (
+            (),
+            "0.33.0",
+            ["--tensor-parallel-size=2"],
+            "our vLLM worker does not support --tensor-parallel-size=2",
+        ),
         ((), "0.33.0", [], None),
     ],
 )
-def test_a_stock_vllm_is_started_where_the_plugin_cannot_run(
+def test_a_stock_vllm_is_started_where_routing_inside_cannot_work(
     bundle, tmp_path, caplog, monkeypatch, kind, version, arguments, reason
 ):
     def start(way):
@@ -297,7 +301,7 @@ def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_th
 
     with ThreadPoolExecutor(1) as thread, adapter_copies() as adapters:
         vllm = StockVllm(Restarted("http://127.0.0.1:8001"), adapters, thread)
-        engine = UpstreamEngine(core, vllm, adapters.write(core.bundle))
+        engine = OutsideEngine(core, vllm, adapters.write(core.bundle))
         assert "--host 127.0.0.1 --port 8001" in engine.launch_command()
         vllm.client.readable = tmp_path
         asyncio.run(engine.connect())

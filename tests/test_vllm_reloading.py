@@ -41,7 +41,7 @@ def test_the_plugin_switches_bundles_also_in_recorded_graphs(bundles, wide, tmp_
         assert list((tmp_path / "sizes").iterdir())
         check_refusal(server, wide, place, "needs a restart, because vLLM's CUDA graphs")
         misshapen(put(bundles[0], tmp_path / "misshapen"))
-        check_refusal(server, tmp_path / "misshapen", place, "The plugin cannot adapt")
+        check_refusal(server, tmp_path / "misshapen", place, "Routing inside vLLM cannot adapt")
         apart = edited(put(bundles[0], tmp_path / "apart"), lambda m: m["trunk"].update(shared_by=["trunk"]))
         check_refusal(server, apart, place, "needs a restart, because the experts differ")
 

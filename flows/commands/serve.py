@@ -55,9 +55,6 @@ def serve(
             metavar="NAME", help="Ignore this option of a request instead of refusing it. Can be repeated."
         ),
     ] = None,
-    raw_replies: Annotated[
-        bool, Option("--raw-replies", help="Leave thinking and unforced tool calls in a reply's text.")
-    ] = False,
     route_turns: opt.RouteTurns = None,
     cache_mb: Annotated[
         float, Option(min=0, help="The memory for the starts of earlier prompts, in MB. 0 keeps none.")
@@ -73,12 +70,6 @@ def serve(
             metavar="FILE", help="Append each chat and its reply to this .jsonl file, which `train` reads."
         ),
     ] = None,
-    on_sighup: Annotated[
-        Literal["reload", "stop"],
-        Option(
-            help="What SIGHUP does: load the bundle again without dropping a request, or stop the server."
-        ),
-    ] = "reload",
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
@@ -116,6 +107,6 @@ def serve(
     )
     request_log = None if log_requests is None else Path(log_requests).expanduser()
     options = ServerOptions(
-        max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), raw_replies, request_log
+        max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), request_log
     )
-    run_server(opened, engine_options, options, host, port, open_bundle if on_sighup == "reload" else None)
+    run_server(opened, engine_options, options, host, port, open_bundle)

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import Path
 
+from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
 from router_core.backbone.prompts import Prompt
 from router_core.data.sample import Sample
 from router_core.inference.adapter_bank import AdapterBank
-from router_core.inference.decoder import Decoder
+from router_core.inference.decoder import make_decoder
 from router_core.inference.generation import Generation, run_in_batches
-from router_core.inference.plain_decoder import PlainDecoder
 from router_core.inference.prefix_cache import PAGE, PrefixCache
 from router_core.inference.request import GenerationRequest, Route
 from router_core.progress import progress
@@ -31,8 +31,7 @@ def answer_samples(
     prompter = backbone.prompter
     prompts = [prompter.question(sample) for sample in samples]
     bank = AdapterBank({_ROUTE.expert_id: adapter} if adapter else {}, backbone.model.device)
-    cache = PrefixCache(_CACHE_MB, shortest=PAGE)
-    decoder = Decoder(backbone, bank, cache) if backbone.packs else PlainDecoder(backbone, bank)
+    decoder = make_decoder(backbone, bank, PrefixCache(_CACHE_MB, shortest=PAGE))
     answers = [""] * len(prompts)
 
     with ExitStack() as hooks, progress(label, len(prompts), "answer") as bar:
@@ -41,12 +40,14 @@ def answer_samples(
         # Prompts in one step cannot use each other's work, so what all of them start with is cached first.
         if backbone.packs and len(prompts) > 1 and len(start := _common_start(prompts)) >= PAGE:
             decoder.step([Generation(GenerationRequest(Prompt(start, slice(0), ""), 1, _ROUTE))])
-        requests = [GenerationRequest(prompt, prompter.max_answer_tokens, _ROUTE) for prompt in prompts]
-        for index, tokens, _ in run_in_batches(
-            decoder.step, requests, batch_size, backbone.config.batch_tokens
-        ):
-            answers[index] = prompter.text(tokens).strip()
-            bar.update()
+        # A packed batch takes in a new prompt whenever one ends. Other prompts must start together.
+        by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
+        for wave in [by_length] if backbone.packs else in_batches(by_length, batch_size):
+            requests = [GenerationRequest(prompts[i], prompter.max_answer_tokens, _ROUTE) for i in wave]
+            ended = run_in_batches(decoder.step, requests, batch_size, backbone.config.batch_tokens)
+            for place, tokens, _ in ended:
+                answers[wave[place]] = prompter.text(tokens).strip()
+                bar.update()
     return answers
 
 

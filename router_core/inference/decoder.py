@@ -11,13 +11,15 @@ from torch import Tensor
 
 from router_core.backbone.model import Backbone
 from router_core.inference.adapter_bank import AdapterBank
-from router_core.inference.generation import Generation
+from router_core.inference.generation import Cohort, Generation
 from router_core.inference.past import Past
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import PrefixCache
 from router_core.inference.request import Delta, Route
 from router_core.inference.slabs import Slabs
 from router_core.inference.step_layout import StepLayout, Stretch
+
+_MOST_WAITING_STEPS = 32  # for a prompt's first token, in a cohort
 
 
 class Decoder:
@@ -48,7 +50,7 @@ class Decoder:
             cleanup.callback(self._bank.select, [], [])
             select({})
             if router and unrouted:
-                prompts = {generation.past: generation.job.prompt for generation in unrouted}
+                prompts = {generation.past: generation.request.prompt for generation in unrouted}
                 cleanup.enter_context(router.watching(layout, prompts, select))
             last_tokens = torch.tensor(layout.ends, device=model.device) - 1
             logits = model(**layout.model_inputs(), logits_to_keep=last_tokens).logits[0]
@@ -69,7 +71,7 @@ class Decoder:
     def _stretch(self, generation: Generation) -> Stretch:
         past, seat = generation.past, generation.seat
         if generation.route and not past.length:  # the last token must run, for its logits
-            generation.past = self._cache.load(generation.route.expert_id, generation.job.prompt.ids[:-1])
+            generation.past = self._cache.load(generation.route.expert_id, generation.request.prompt.ids[:-1])
             generation.cached_tokens = generation.past.length
         elif generation.tokens and (seat is None or past.length == seat.slab.capacity):
             generation.seat = self._slabs.seat(seat.past(past.length) if seat else past)
@@ -77,7 +79,7 @@ class Decoder:
         return Stretch(generation.next_input_ids, generation.past, generation.seat, generation.route is None)
 
     def _advance(self, generation: Generation, logits: Tensor) -> Delta:
-        route, past, prompt = generation.route, generation.past, generation.job.prompt
+        route, past, prompt = generation.route, generation.past, generation.request.prompt
         assert route is not None
         past.length += len(generation.next_input_ids)
         if past.length < len(prompt.ids):
@@ -85,3 +87,73 @@ class Decoder:
         if not generation.tokens:
             self._cache.store(route.expert_id, prompt.ids, past.parts)
         return generation.draw(logits, self._backbone.prompter.stops)
+
+
+class UnpackedDecoder:
+    """For a model that cannot run packed. It uses the model's own forward pass and cache.
+
+    Such a cache cannot take in or drop a sequence, and not every model can ignore padding. So prompts that
+    arrive together for one expert, and have about the same length, run in lockstep as a `Cohort`. The longer
+    ones read their last tokens one by one, while the shorter ones already answer.
+    """
+
+    def __init__(self, backbone: Backbone, bank: AdapterBank) -> None:
+        """The `bank` must be attached to the model."""
+        self._backbone, self._bank = backbone, bank
+        self._caches = True
+
+    @torch.no_grad()
+    def step(self, generations: Sequence[Generation]) -> list[Delta]:
+        """Generate one token for each, or read more of its prompt. All must have a route."""
+        logits: dict[Cohort, Tensor] = {}
+        deltas = []
+        _form_cohorts(generations)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._bank.select, [], [])
+            for generation in generations:
+                assert generation.route and generation.cohort
+                cohort, row = generation.cohort
+                if cohort not in logits:
+                    logits[cohort] = self._advance(cohort)
+                generation.past.length = cohort.length
+                if cohort.length < generation.length:
+                    deltas.append(Delta(generation.route, [], None))
+                else:
+                    deltas.append(generation.draw(logits[cohort][row], self._backbone.prompter.stops))
+        return deltas
+
+    def _advance(self, cohort: Cohort) -> Tensor:
+        """Read one more token of each row, and return the logits [rows, vocabulary]."""
+        model, cache, cohort.cache = self._backbone.model, cohort.cache, None  # a failure would spoil it
+        if cohort.length == self._backbone.architecture.short_context:
+            cache = None  # the earlier tokens now get another position encoding too
+        start, stop = 0 if cache is None else cohort.length, cohort.length + 1
+        # A row that has ended gets any token.
+        ids = [(prompt + reply + [0] * stop)[start:stop] for prompt, reply in cohort.rows]
+        self._bank.select([cohort.expert_id], [stop - start])
+        caching = {"cache": cache, "use_cache": True} if self._caches else {"use_cache": False}
+        output = model(input_ids=torch.tensor(ids, device=model.device), logits_to_keep=1, **caching)
+        cohort.cache, cohort.length = getattr(output, "cache", None), stop
+        self._caches = cohort.cache is not None  # without one, each step reads the whole sequence
+        return output.logits[:, -1].float()
+
+
+def _form_cohorts(generations: Sequence[Generation]) -> None:
+    """Give one to each generation that has none, or whose cohort went on without it."""
+    newest: dict[str, Cohort] = {}
+    for generation in sorted(generations, key=lambda generation: generation.length):
+        if generation.cohort and generation.cohort[0].length < generation.length:
+            continue
+        assert generation.route
+        expert, request = generation.route.expert_id, generation.request
+        cohort = newest.get(expert)
+        if cohort is None or generation.length - cohort.length > min(_MOST_WAITING_STEPS, request.max_tokens):
+            cohort = newest[expert] = Cohort(expert, generation.length - 1)
+        generation.cohort = cohort, len(cohort.rows)
+        cohort.rows.append((request.prompt.ids, generation.tokens))
+
+
+def make_decoder(
+    backbone: Backbone, bank: AdapterBank, cache: PrefixCache, router: PrefillRouter | None = None
+) -> Decoder | UnpackedDecoder:
+    return Decoder(backbone, bank, cache, router) if backbone.packs else UnpackedDecoder(backbone, bank)

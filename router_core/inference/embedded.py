@@ -31,8 +31,8 @@ class EmbeddedEngine:
     async def route(self, prompt: Prompt) -> Route:
         return await in_thread(self._thread, self._core.route_cached, prompt)
 
-    async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        generation = Generation(job, self._chunk_tokens if job.long and job.route else None)
+    async def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        generation = Generation(request, self._chunk_tokens if request.long and request.route else None)
         outbox = self._outboxes[generation] = asyncio.Queue()
         self._work.set()
         try:

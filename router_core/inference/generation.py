@@ -15,8 +15,20 @@ from router_core.inference.slabs import Seat
 
 
 @dataclass(eq=False)
+class Cohort:
+    """Sequences that share a model's own cache."""
+
+    expert_id: str
+    length: int
+    """The next step reads each row's token at this place, and those before it if there is no cache."""
+    rows: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    """Each sequence's prompt, and its growing reply."""
+    cache: Any = None
+
+
+@dataclass(eq=False)
 class Generation:
-    job: GenerationRequest
+    request: GenerationRequest
     chunk_tokens: int | None = None
     """The most tokens of the prompt to read in one step. Default: all."""
     route: Route | None = field(init=False)
@@ -25,18 +37,22 @@ class Generation:
     past: Past = field(default_factory=Past)
     seat: Seat | None = None
     """Where the keys and values are, from the first decoding step on."""
-    model_cache: Any = None
-    """On the plain path, the model's own cache takes the place of `past` and `seat`."""
+    cohort: tuple[Cohort, int] | None = None
+    """For a model that cannot run packed, a cohort and a row of it take the place of the `seat`."""
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
     failure: EngineError | None = None
 
     def __post_init__(self) -> None:
-        self.route, self.sampler = self.job.route, Sampler(self.job)
+        self.route, self.sampler = self.request.route, Sampler(self.request)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt.ids) + len(self.tokens)
 
     @property
     def next_input_ids(self) -> list[int]:
-        return self.tokens[-1:] or self.job.prompt.ids[self.past.length :][: self.chunk_tokens]
+        return self.tokens[-1:] or self.request.prompt.ids[self.past.length :][: self.chunk_tokens]
 
     def draw(self, logits: Tensor, stops: Container[int]) -> Delta:
         """Add the next token."""
@@ -50,7 +66,7 @@ class Generation:
         finish: Finish | None = None
         if token in stops:
             finish = "stop"
-        elif len(self.tokens) >= self.job.max_tokens:
+        elif len(self.tokens) >= self.request.max_tokens:
             finish = "length"
         return Delta(self.route, [token], finish, self.sampler.logprobs(logits, token), self.cached_tokens)
 

@@ -1,27 +1,59 @@
 """A bundle loaded together with its base model. Both the Python API and the server run on this."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 
-from router_core.backbone.config import Quantization
-from router_core.backbone.prompts import Prompt
+from router_core.backbone.config import BackboneConfig, Quantization
+from router_core.backbone.model import Backbone, load_backbone
+from router_core.backbone.prompts import Prompt, Prompter
 from router_core.backbone.states import read_states
+from router_core.backbone.template import Template
 from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config, encoder_config
 from router_core.inference.adapter_bank import AdapterBank
-from router_core.inference.decoder import Decoder
+from router_core.inference.decoder import Decoder, UnpackedDecoder, make_decoder
 from router_core.inference.generation import Generation, has_room
-from router_core.inference.models import Models
-from router_core.inference.plain_decoder import PlainDecoder
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import SHORT_PROMPT, PrefixCache
 from router_core.inference.request import Delta, Route
 from router_core.inference.selector import Selector
-from router_core.pooling.encoder import encode
+from router_core.pooling.config import EncoderConfig
+from router_core.pooling.encoder import encode, load_encoder
+
+
+class Models:
+    """The models in this process, which successive bundles share.
+
+    The caller must ask only for one base model, on one device and in one dtype.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        """Held by a forward pass, which registers hooks, and by loading, which sets torch's default dtype."""
+        self._backbones: dict[Quantization, Backbone] = {}
+        self._encoders: dict[EncoderConfig, Any] = {}
+
+    def backbone(self, config: BackboneConfig, template: Template, blocks: int | None) -> Backbone:
+        """As `load_backbone`, but it may have more than `blocks`."""
+        known = self._backbones.get(config.quantization)
+        if known and len(known.blocks) >= (blocks or 0):
+            return replace(known, config=config, prompter=Prompter(config, known.architecture, template))
+        with self.lock:
+            self._backbones[config.quantization] = load_backbone(config, template, blocks)
+        return self._backbones[config.quantization]
+
+    def encoder(self, config: EncoderConfig) -> Any:
+        if config not in self._encoders:
+            with self.lock:
+                self._encoders = {config: load_encoder(config)}
+        return self._encoders[config]
 
 
 class LoadedBundle:
@@ -69,15 +101,13 @@ class LoadedBundle:
         self._lock, self._hooks = models.lock, ExitStack()
 
     @cached_property
-    def decoder(self) -> Decoder | PlainDecoder:
+    def decoder(self) -> Decoder | UnpackedDecoder:
         """Created on first use, because it loads the adapters and routing alone does not need them."""
         bank = AdapterBank(self.bundle, self.backbone.model.device)
         with self._lock:
             for hook in bank.attach(self.backbone.model):
                 self._hooks.enter_context(hook)
-        if not self.backbone.packs:
-            return PlainDecoder(self.backbone, bank)
-        return Decoder(self.backbone, bank, self._cache, self._router)
+        return make_decoder(self.backbone, bank, self._cache, self._router)
 
     def close(self) -> None:
         """Take the adapters off the model, which would otherwise keep them in memory."""
@@ -114,13 +144,13 @@ class LoadedBundle:
         """Generate one token for each, after routing those that have no route yet."""
         with self._lock:
             for generation in generations:  # with a route, it can start from its expert's cache
-                prompt = generation.job.prompt
+                prompt = generation.request.prompt
                 if generation.route is None and self._router and self._routes_first(self._router, prompt):
                     generation.route = self.route_cached(prompt)
             unrouted = [generation for generation in generations if generation.route is None]
             if unrouted and not self._in_prefill:
                 for generation, route in zip(
-                    unrouted, self.route([g.job.prompt for g in unrouted]), strict=True
+                    unrouted, self.route([g.request.prompt for g in unrouted]), strict=True
                 ):
                     generation.route = route
             return self.decoder.step(generations)

@@ -87,7 +87,7 @@ class Delta:
 class Engine(Protocol):
     async def route(self, prompt: "Prompt") -> Route: ...
 
-    def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
+    def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         """Stream the reply. Closing the generator cancels the request."""
 
     async def healthy(self) -> bool: ...

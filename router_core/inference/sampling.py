@@ -12,9 +12,9 @@ _GREEDY_BELOW = 1e-5  # a temperature
 
 
 class Sampler:
-    def __init__(self, job: GenerationRequest) -> None:
-        self._options, self._prompt = job.sampling, job.prompt.ids
-        self._matcher = job.grammar.start() if job.grammar else None
+    def __init__(self, request: GenerationRequest) -> None:
+        self._options, self._prompt = request.sampling, request.prompt.ids
+        self._matcher = request.grammar.start() if request.grammar else None
         self._generator: torch.Generator | None = None
 
     def __call__(self, logits: Tensor, generated: list[int]) -> int:

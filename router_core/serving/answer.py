@@ -15,11 +15,10 @@ from typing import Literal
 from router_core.data.calls import Call, read_calls
 from router_core.engines import Service
 from router_core.inference.grammar import Grammar
-from router_core.inference.request import Delta, GenerationRequest, Logprobs, Route
-from router_core.serving.jobs import Job
+from router_core.inference.request import Delta, Finish, GenerationRequest, Logprobs, Route
+from router_core.serving.preparing import Prepared
 from router_core.serving.question import Json
-from router_core.serving.text_stream import TextStream
-from router_core.serving.thought import Thought
+from router_core.serving.reply_text import TextStream, Thought
 from router_core.serving.toolbox import is_sendable
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -50,26 +49,30 @@ class Piece:
 
 class Answer:
     def __init__(
-        self, service: Service, job: Job, route: Route | None, number: int, observe: Callable[[Delta], None]
+        self,
+        service: Service,
+        prepared: Prepared,
+        route: Route | None,
+        number: int,
+        observe: Callable[[Delta], None],
     ) -> None:
         """`number` counts the request's choices. `observe` sees every delta, even of a discarded draft."""
-        self._service, self._job, self._route, self._observe = service, job, route, observe
-        sampling = job.question.sampling
+        self._service, self._prepared, self._route, self._observe = service, prepared, route, observe
+        sampling = prepared.question.sampling
         seed = sampling.seed if not number or sampling.seed is None else (sampling.seed + number) % 2**63
         self._sampling = replace(sampling, seed=seed)
         self._logprobs: list[Logprobs] = []  # not sent yet
-        self._thought = Thought(job.thought_is_open)
+        self._thought = Thought(prepared.thought_is_open)
         self._prose = ""  # the draft's text that was sent
-        self._redo: tuple[str, ...] = job.toolbox.names if job.toolbox.must_call else ()
+        self._redo: tuple[str, ...] = prepared.toolbox.names if prepared.toolbox.must_call else ()
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
         self._runs = 0
 
     async def pieces(self) -> AsyncGenerator[Piece | None, None]:
         """None stands for tokens that give nothing to send yet."""
-        job = self._job
-        may_call = job.toolbox.names and job.toolbox.choice.mode != "named"
-        constrained = job.grammar or job.toolbox.must_call
-        for phase in [self._draft] * bool(job.thinks or may_call or not constrained) + [self._constrained]:
+        prepared = self._prepared
+        drafts = prepared.thinks or prepared.toolbox.finder or prepared.allows_prose
+        for phase in [self._draft, self._constrained] if drafts else [self._constrained]:
             async with aclosing(phase()) as pieces:
                 async for piece in pieces:
                     if piece.reasoning or piece.content or piece.finish:
@@ -83,61 +86,70 @@ class Answer:
 
     async def _draft(self) -> AsyncGenerator[Piece, None]:
         """Ends without a `finish` if the rest must be generated under a grammar."""
-        job, toolbox = self._job, self._job.toolbox
-        thought = self._thought if job.thinks and not job.raw else None
-        finder = None if job.raw or toolbox.choice.mode == "named" else toolbox.finder
-        stream = TextStream(self._service.prompter.text, job.question.stops)
-        allows_prose, text = not (job.grammar or toolbox.must_call), ""
+        prepared, finder = self._prepared, self._prepared.toolbox.finder
+        stream, text = TextStream(self._service.prompter.text, prepared.question.stops), ""
         async with aclosing(self._generate(stream, [], None)) as steps:
             async for _ in steps:
                 text, last = stream.text, bool(stream.finish)
-                if thought:
-                    was_over = thought.over
-                    reasoning, text = thought.add(text, last)
-                    if not was_over and (thought.closed or not thought.over):
-                        self.reasoning_tokens = len(stream.tokens)
-                    yield Piece(reasoning=reasoning)
-                    if not thought.over and not last:
+                if prepared.thinks:
+                    text, piece = self._think(stream)
+                    yield piece
+                    if not self._thought.over and not last:
                         continue
-                    if not thought.over and (allows_prose or stream.finish == "length"):
-                        yield Piece(finish=stream.finish)
                 sent = len(self._prose)
                 end = finder.prose_end(text, sent, last) if finder else len(text)
-                if allows_prose:
+                if prepared.allows_prose:
                     self._prose = text[:end]
                     yield Piece(content=text[sent:end])
                 elif finder is None or text[:end].strip():
                     return
+        for piece in await self._settle(text[len(self._prose) :], stream.finish):
+            yield piece
 
-        held = text[len(self._prose) :]
-        calls, prose = finder.split(held) if finder else ([], held)
-        good = await asyncio.to_thread(list, filter(toolbox.accepts, calls)) if calls else []
-        if calls and (good or stream.finish != "length") and allows_prose:
-            self._prose += (prose := prose if self._prose else prose.lstrip())
-            yield Piece(content=prose)
+    def _think(self, stream: TextStream) -> tuple[str, Piece]:
+        """The text after the thinking, and the new thinking. A thought that never closes ends the answer."""
+        thought, was_over = self._thought, self._thought.over
+        reasoning, text = thought.add(stream.text, bool(stream.finish))
+        if not was_over and (thought.closed or not thought.over):
+            self.reasoning_tokens = len(stream.tokens)
+        ends = not thought.over and (self._prepared.allows_prose or stream.finish == "length")
+        return text, Piece(reasoning=reasoning, finish=stream.finish if ends else None)
+
+    async def _settle(self, held: str, finish: Finish | None) -> list[Piece]:
+        """The end of a draft. Its text was `held` back from the place where a call may begin."""
+        toolbox, allows_prose = self._prepared.toolbox, self._prepared.allows_prose
+        calls, prose = toolbox.finder.split(held) if toolbox.finder else ([], held)
+        if not calls:
+            return [Piece(content=held, finish=finish)] if allows_prose else []
+        good = await asyncio.to_thread(list, filter(toolbox.accepts, calls))
+        if not good and finish == "length":
+            return [Piece(content=held, finish=finish)]
+        pieces = []
+        if allows_prose:
+            pieces.append(Piece(content=prose if self._prose else prose.lstrip()))
+            self._prose += pieces[0].content
         if good:
-            yield self._calling(good if toolbox.choice.parallel else good[:1], stream.finish)
-        elif calls and stream.finish != "length":
+            pieces.append(self._calling(good if toolbox.choice.parallel else good[:1], finish))
+        else:
             self._redo = (calls[0].name,)
-        elif allows_prose or calls:
-            yield Piece(content=held, finish=stream.finish)
+        return pieces
 
     async def _constrained(self) -> AsyncGenerator[Piece, None]:
-        job, toolbox, calling = self._job, self._job.toolbox, bool(self._redo)
+        prepared, toolbox, calling = self._prepared, self._prepared.toolbox, bool(self._redo)
         vocabulary = self._service.prompter.vocabulary
         said = self._thought.rewritten(vocabulary.escape) + vocabulary.escape(
             self._prose and f"{self._prose}\n"
         )
         written = (await asyncio.to_thread(vocabulary.encode, said))[0] if said else []
         written += toolbox.format.opening if calling else ()
-        if len(written) >= job.max_tokens:
-            self._route = self._route or await self._service.engine.route(job.routed_by)
+        if len(written) >= prepared.max_tokens:
+            self._route = self._route or await self._service.engine.route(prepared.routed_by)
             self._observe(Delta(self._route, [], "length"))
-            self.tokens = job.max_tokens
+            self.tokens = prepared.max_tokens
             yield Piece(finish="length")
             return
-        grammar = await asyncio.to_thread(toolbox.grammar, self._redo) if calling else job.grammar
-        stream = TextStream(self._service.prompter.text, [] if calling else job.question.stops)
+        grammar = await asyncio.to_thread(toolbox.grammar, self._redo) if calling else prepared.grammar
+        stream = TextStream(self._service.prompter.text, [] if calling else prepared.question.stops)
         async with aclosing(self._generate(stream, written, grammar)) as steps:
             async for text in steps:
                 yield Piece() if calling else Piece(content=text, finish=stream.finish)
@@ -150,17 +162,20 @@ class Answer:
         self, stream: TextStream, written: list[int], grammar: Grammar | None
     ) -> AsyncGenerator[str, None]:
         """Continue the reply after the `written` tokens, and yield its new text."""
-        job, stops = self._job, self._service.prompter.stops
-        prompt, limit = replace(job.prompt, ids=job.prompt.ids + written), job.max_tokens - len(written)
+        prepared, stops = self._prepared, self._service.prompter.stops
+        prompt, limit = (
+            replace(prepared.prompt, ids=prepared.prompt.ids + written),
+            prepared.max_tokens - len(written),
+        )
         if written and self._route is None:  # those tokens must not change the route
-            self._route = await self._service.engine.route(job.routed_by)
-        request = GenerationRequest(prompt, limit, self._route, self._sampling, grammar, job.long)
+            self._route = await self._service.engine.route(prepared.routed_by)
+        request = GenerationRequest(prompt, limit, self._route, self._sampling, grammar, prepared.long)
         self._runs += 1
         async with aclosing(self._service.engine.stream(request)) as deltas:
             async for delta in deltas:
                 self._route = delta.route
                 if self._runs == 1:  # a second run finds what the first has just computed
-                    self.cached_tokens = min(delta.cached_tokens, len(job.prompt.ids))
+                    self.cached_tokens = min(delta.cached_tokens, len(prepared.prompt.ids))
                 self._observe(delta)
                 text = stream.add(delta)
                 self.tokens = len(written) + len(stream.tokens)

@@ -17,7 +17,6 @@ class ServerOptions:
     """The origins of the web pages that may call the API."""
     ignored: Sequence[str] = ()
     """Unsupported options of a request that are ignored instead of refused."""
-    raw_replies: bool = False
     request_log: Path | None = None
 
     def __post_init__(self) -> None:

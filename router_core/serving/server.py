@@ -24,10 +24,9 @@ from router_core.engines import EngineOptions, Service, start_engine
 from router_core.errors import InputError
 from router_core.serving.api_errors import ApiError, error_response
 from router_core.serving.config import ServerOptions
-from router_core.serving.endpoints import Endpoints
+from router_core.serving.handlers import Handlers
 from router_core.serving.metrics import Metrics
-from router_core.serving.reloading import Reloader
-from router_core.serving.served import ServedBundle
+from router_core.serving.served import Reloader, ServedBundle
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +37,12 @@ def create_app(service: Service, options: ServerOptions, key: str | None) -> ASG
     """The server of one bundle, which is never reloaded."""
     served, metrics = ServedBundle(service, options), Metrics()
     metrics.serving(service.bundle)
-    return _app(Endpoints(lambda: served, metrics, options), options, key)
+    return _app(Handlers(lambda: served, metrics, options), options, key)
 
 
-def _app(endpoints: Endpoints, options: ServerOptions, key: str | None) -> ASGIApp:
-    app, metrics, current = FastAPI(openapi_url=None), endpoints.metrics, endpoints.current
-    app.router.routes += endpoints.routes()
+def _app(handlers: Handlers, options: ServerOptions, key: str | None) -> ASGIApp:
+    app, metrics, current = FastAPI(openapi_url=None), handlers.metrics, handlers.current
+    app.router.routes += handlers.routes()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -93,11 +92,11 @@ def serve(
     options: ServerOptions,
     host: str,
     port: int,
-    reopen: Callable[[], Bundle] | None = None,
+    reopen: Callable[[], Bundle],
 ) -> None:
     """Serve until SIGINT or SIGTERM. The port is bound first, so a port in use fails right away.
 
-    SIGHUP switches to the bundle that `reopen` gives. Without `reopen`, it stops the server too.
+    SIGHUP switches to the bundle that `reopen` gives.
     """
     key = os.environ.get(KEY_VARIABLE)
     try:
@@ -115,17 +114,15 @@ def serve(
 
     async def run() -> None:
         metrics, hung_up = Metrics(), asyncio.Event()
-        if reopen:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
-        with closing(Endpoints(lambda: bundles.current, metrics, options)) as endpoints:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
+        with closing(Handlers(lambda: bundles.current, metrics, options)) as handlers:
             async with (
                 start_engine(bundle, engine) as make_service,
                 aclosing(Reloader(make_service, options, metrics)) as bundles,
             ):
                 await bundles.start(bundle)
-                if reopen:
-                    bundles.reload_when(hung_up, reopen)
-                app = _app(endpoints, options, key)
+                bundles.reload_when(hung_up, reopen)
+                app = _app(handlers, options, key)
                 config = uvicorn.Config(
                     app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=30
                 )
@@ -134,8 +131,7 @@ def serve(
 
     # uvicorn re-raises a signal after it has stopped. The default handler would then exit without cleaning
     # up, and leave vLLM running.
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) == signal.SIG_DFL:
-            signal.signal(stop, signal.default_int_handler)
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listener, suppress(KeyboardInterrupt):
         asyncio.run(run())

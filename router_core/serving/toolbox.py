@@ -1,21 +1,72 @@
-"""The tools of one request: which may be called, and the grammars that force a call."""
+"""The tools of one request: which may be called, how to find a call in a reply, and how to force one."""
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import regex
+
 from router_core.backbone.prompts import Prompter
-from router_core.data.calls import Call
+from router_core.data.calls import Call, call_places
 from router_core.errors import InputError
 from router_core.inference.grammar import Grammar, Grammars
 from router_core.inference.schemas import in_declared_order, moved, without_value_rules
 from router_core.serving.api_errors import blaming, invalid
-from router_core.serving.call_finder import CallFinder
 from router_core.serving.question import Json, ToolChoice, function_of
 
+_KEYS = "name|type|id|function|function_call|tool_calls|arguments|parameters"
+_TAGS = r"<tool_call>|<functioncall>|\[TOOL_CALLS\]|<\uff5ctool[^>]*>"
+_FENCE = r"```(?:json)?\s*"
+_FENCE_END = regex.compile(r"\s*```")
+_CLOSINGS = regex.compile(r"(?:\s*(?:</(?:tool_call|functioncall|function)>|<\uff5ctool[^>]*>|[\],;]))*")
 _CLOSED = {"type": "object", "additionalProperties": False}
 _PROBE = re.compile(r'\{\s*"name":\s*"probe",\s*"(arguments|parameters)"')
+
+
+class CallFinder:
+    """Finds calls to the tools with these `names`."""
+
+    def __init__(self, tools: list[Json], names: Sequence[str]) -> None:
+        self._tools, self._names = tools, names
+        name = "|".join(map(regex.escape, names))
+        # Mistral's and DeepSeek's formats have the name before the arguments, between special tokens.
+        named = rf"(?:function)?(?:{name})(?:[A-Za-z0-9]{{9}})?"
+        expression = rf'(?:\[\s*)?(?P<object>\{{)\s*"(?:{_KEYS})"|\[\s*(?:{name})\('
+        by_name = rf"{named}(?:\{{|\[ARGS\]|\[CALL_ID\])|function(?:{name})\s*```"
+        self._openings = regex.compile(rf"\s*+(?:{_TAGS}|<function=|(?:{_FENCE})?(?:{expression})|{by_name})")
+        parts = rf"{_TAGS}|{_FENCE}|\[ARGS\]|\[CALL_ID\]\w*|\[|\s|{named}(?=[\[<]|\Z)|function(?=<)"
+        parts += rf"|(?:function|(?<=>))(?:{name})(?=\s*```)"
+        self._wrapping = regex.compile(rf"(?r)(?:{parts})*")  # read backwards from a call
+
+    def prose_end(self, text: str, start: int, last: bool) -> int:
+        """Where a call begins, or may yet begin, at or after `start`."""
+        while found := self._openings.search(text, start, partial=not last):
+            if found.partial or not found["object"] or not (start := self._record_end(text, found)):
+                return found.start()
+        return len(text)
+
+    def split(self, text: str) -> tuple[list[Call], str]:
+        """The calls in a text, and all else that it says."""
+        calls: list[Call] = []
+        prose, position = [], 0
+        for start, end, found in call_places(text, self._tools, strict=True):
+            if own := [call for call in found if call.name in self._names]:
+                wrapping = self._wrapping.match(text, position, start)
+                prose.append(text[position : wrapping.start()])
+                calls, position = calls + own, _CLOSINGS.match(text, end).end()
+                if "```" in wrapping[0] and (fence := _FENCE_END.match(text, position)):
+                    position = _CLOSINGS.match(text, fence.end()).end()
+        return calls, "".join([*prose, text[position:]]).rstrip()
+
+    def _record_end(self, text: str, opening: "regex.Match[str]") -> int:
+        """Where the object ends, if it is complete and holds no call. Otherwise 0."""
+        with suppress(ValueError, RecursionError):
+            end = json.JSONDecoder().raw_decode(text, opening.start("object"))[1]
+            if not self.split(text[opening.start() : end])[0]:
+                return end
+        return 0
 
 
 @dataclass(frozen=True)
@@ -57,7 +108,8 @@ class Toolbox:
         self.must_call = choice.mode in ("required", "named")
         if self.must_call and not self.names:
             raise invalid("tool_choice", "It asks for a call, but there are no tools.")
-        self.finder = CallFinder(tools, self.names) if self.names else None
+        self.finder = CallFinder(tools, self.names) if self.names and choice.mode != "named" else None
+        """None if the model is not free to write a call."""
         self._compiled: dict[tuple[str, ...], Grammar] = {}
         with blaming("tools"):  # now, so that a bad schema is refused before any reply starts
             for name in filter(self._is_strict, self.names):

@@ -85,17 +85,17 @@ class VllmClient(httpx.AsyncClient):
         return response.json()["results"][0]
 
     async def complete(
-        self, model: str | None, job: GenerationRequest, stops: list[int], **fields: Any
+        self, model: str | None, request: GenerationRequest, stops: list[int], **fields: Any
     ) -> AsyncGenerator[News, None]:
         """Stream new tokens. Closing the generator disconnects, and vLLM then aborts the request."""
         body = {
             "model": model,
-            "prompt": job.prompt.ids,
-            "max_tokens": job.max_tokens,
+            "prompt": request.prompt.ids,
+            "max_tokens": request.max_tokens,
             # Defaults are sent too, or vLLM would take them from the model's own generation config.
-            **asdict(job.sampling),
-            "top_p": max(job.sampling.top_p, 1e-9),
-            "structured_outputs": {"json": job.grammar.schema} if job.grammar else None,
+            **asdict(request.sampling),
+            "top_p": max(request.sampling.top_p, 1e-9),
+            "structured_outputs": {"json": request.grammar.schema} if request.grammar else None,
             "return_tokens_as_token_ids": True,
             "stop_token_ids": stops,
             "return_token_ids": True,
@@ -118,7 +118,7 @@ class VllmClient(httpx.AsyncClient):
                         if finish not in (None, "stop", "length"):
                             raise EngineError(f"vLLM ended the reply with {finish!r}.")
                         news = News(
-                            choice["token_ids"] or [], finish, _logprobs(choice, job.sampling.logprobs)
+                            choice["token_ids"] or [], finish, _logprobs(choice, request.sampling.logprobs)
                         )
                         if finish:
                             last = news

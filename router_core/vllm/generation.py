@@ -42,8 +42,8 @@ async def generate_with_vllm(
         async def answer_some() -> None:
             for part, row in waiting:
                 folder, samples = work[part]
-                job = GenerationRequest(prompter.question(samples[row]), prompter.max_answer_tokens)
-                replies = client.complete(names[folder] if folder else None, job, prompter.stops)
+                request = GenerationRequest(prompter.question(samples[row]), prompter.max_answer_tokens)
+                replies = client.complete(names[folder] if folder else None, request, prompter.stops)
                 reply = [token async for tokens, *_ in replies for token in tokens]
                 answers[part][row] = prompter.text(reply).strip()
                 bar.update()

@@ -31,7 +31,7 @@ def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, confi
     if wanted == "outside":
         reason = "--vllm-routing or --device asks for it"
     elif wanted == "auto" and torch.cuda.is_available():
-        reason = "the plugin would turn off torch.compile on the GPU"
+        reason = "routing inside would turn off torch.compile on the GPU"
     else:
         reason = bundle_obstacle(bundle, architecture) or _setup_obstacle(config)
     if reason is None:
@@ -44,7 +44,7 @@ def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, confi
 
 
 def bundle_obstacle(bundle: Bundle, architecture: Architecture) -> str | None:
-    """Why the plugin cannot run this bundle."""
+    """Why this bundle cannot be routed inside vLLM."""
     if bundle.manifest.routing.layer is None:
         return "the bundle routes by an external encoder"
     if not bundle.single_prefill:
@@ -52,17 +52,17 @@ def bundle_obstacle(bundle: Bundle, architecture: Architecture) -> str | None:
     if bundle.manifest.base.quantization != "none" or architecture.quantized_with:
         return "the router was trained on the states of a quantised model"
     if architecture.model_type not in FAMILIES:
-        return f"the plugin does not support {architecture.model_type} models"
+        return f"our vLLM worker does not support {architecture.model_type} models"
     return None
 
 
 def _setup_obstacle(config: VllmConfig) -> str | None:
-    """The plugin depends on vLLM's internals, so it runs only in the setups where it was tested."""
+    """The worker depends on vLLM's internals, so it runs only in the setups where it was tested."""
     if argument := next(filter(_NOT_INSIDE.match, config.arguments), None):
-        return f"the plugin does not support {argument}"
+        return f"our vLLM worker does not support {argument}"
     logger.info("Asking vLLM for its version.")
     result = subprocess.run([find_vllm(config), "--version"], capture_output=True, text=True)
     version = (result.stdout.split() or ["unknown"])[-1]
     if version.partition("+")[0] != TESTED_VERSION:
-        return f"the plugin needs vLLM {TESTED_VERSION}, and this one is {version}"
+        return f"our vLLM worker needs vLLM {TESTED_VERSION}, and this one is {version}"
     return None

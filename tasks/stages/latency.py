@@ -23,7 +23,7 @@ from router_core.partition.reduce import fit_reduction
 from router_core.pooling.config import EncoderConfig
 from router_core.progress import progress
 from router_core.vllm.config import VllmConfig
-from router_core.vllm.stock import leaving_room
+from router_core.vllm.outside import leaving_room
 from storage.tables import read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step

@@ -1,4 +1,4 @@
-"""The engine that routes inside vLLM's prefill. The part that runs inside vLLM is in `worker.py`."""
+"""The engine that routes inside vLLM's prefill. The part that runs in vLLM's process is `worker.py`."""
 
 import asyncio
 import json
@@ -7,8 +7,10 @@ import re
 import secrets
 import shutil
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,22 +19,43 @@ from router_core.backbone.prompts import Prompt, Prompter
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import MANIFEST
 from router_core.errors import EngineError, InputError
+from router_core.inference.prefix_cache import PAGE, is_mostly_known, page_hashes
 from router_core.inference.request import Delta, GenerationRequest, Route
 from router_core.pooling.ngrams import text_ends
 from router_core.vllm.client import SERVING_FLAGS, News, VllmClient
 from router_core.vllm.config import VllmConfig
-from router_core.vllm.guesses import Guesses
 from router_core.vllm.process import vllm_server
 
+_MOST_PAGES = 2**17
 
-class PluginEngine(asyncio.DatagramProtocol):
+
+class Guesses:
+    """Guesses a prompt's expert before it is routed. Most turns stay with their conversation's expert."""
+
+    def __init__(self) -> None:
+        self._experts: OrderedDict[bytes, str] = OrderedDict()
+
+    def guess(self, ids: Sequence[int]) -> str | None:
+        """The last expert of the longest known prefix. None if a wrong guess would waste too much work."""
+        known = list(takewhile(self._experts.__contains__, page_hashes(ids)))
+        return self._experts[known[-1]] if is_mostly_known(PAGE * len(known), ids) else None
+
+    def learn(self, ids: Sequence[int], expert_id: str) -> None:
+        for page in reversed(page_hashes(ids)):  # so a prompt's last pages are dropped first
+            self._experts[page] = expert_id
+            self._experts.move_to_end(page)
+        while len(self._experts) > _MOST_PAGES:
+            self._experts.popitem(last=False)
+
+
+class InsideEngine(asyncio.DatagramProtocol):
     """vLLM's reply has no field for a route, so the worker sends it here, with the request's ticket (id).
 
     vLLM's prefix cache is split by a `cache_salt`. A request that runs with one expert throughout has that
     expert's id and its bundle's key as its salt. One that changes its adapter on the way has its own salt.
     """
 
-    def __init__(self, bundle: Bundle, key: str, stops: list[int], vllm: "PluginVllm") -> None:
+    def __init__(self, bundle: Bundle, key: str, stops: list[int], vllm: "InsideVllm") -> None:
         """The worker knows the bundle by its `key`."""
         self._bundle, self._key, self._stops = bundle, key, stops
         self._client, self._long_prefills, self.context = vllm.client, vllm.long_prefills, vllm.context
@@ -49,9 +72,9 @@ class PluginEngine(asyncio.DatagramProtocol):
         async with aclosing(self._routed(GenerationRequest(prompt, 1))) as deltas:
             return (await anext(deltas))[0].route
 
-    async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        if (route := job.route) is None:
-            async with aclosing(self._routed(job)) as deltas:
+    async def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        if (route := request.route) is None:
+            async with aclosing(self._routed(request)) as deltas:
                 async for delta, valid in deltas:
                     if not valid:
                         route = delta.route
@@ -59,26 +82,28 @@ class PluginEngine(asyncio.DatagramProtocol):
                     yield delta
                 else:
                     return
-        replies = self._complete(job, route.expert_id, {"expert": route.expert_id})
+        replies = self._complete(request, route.expert_id, {"expert": route.expert_id})
         async with AsyncExitStack() as prefilling, aclosing(replies):
-            if job.long:
+            if request.long:
                 await prefilling.enter_async_context(self._long_prefills)
             async for news in replies:
                 await prefilling.aclose()
                 yield Delta(route, *news)
 
-    async def _routed(self, job: GenerationRequest) -> AsyncGenerator[tuple[Delta, bool], None]:
+    async def _routed(self, request: GenerationRequest) -> AsyncGenerator[tuple[Delta, bool], None]:
         """The deltas are not valid if some of the prompt ran with other weights than its expert's.
 
         That happens after a wrong guess, if the expert lacks the trunk, or if vLLM read the prompt in chunks.
         """
-        for guess in dict.fromkeys([self._guesses.guess(job.prompt.ids), None]):
+        for guess in dict.fromkeys([self._guesses.guess(request.prompt.ids), None]):
             ticket, route, valid = secrets.token_hex(8), None, True
-            turns = json.dumps([(span.start, span.stop, text_ends(text)) for span, text in job.prompt.turns])
+            turns = json.dumps(
+                [(span.start, span.stop, text_ends(text)) for span, text in request.prompt.turns]
+            )
             extra = {"ticket": ticket, "turns": turns} | ({"expert": guess} if guess else {})
             reported = self._waiting[ticket] = asyncio.get_running_loop().create_future()
             try:
-                async with aclosing(self._complete(job, guess or ticket, extra)) as replies:
+                async with aclosing(self._complete(request, guess or ticket, extra)) as replies:
                     async for news in replies:
                         if route is None:
                             route, chunked = await asyncio.wait_for(reported, 10)
@@ -89,7 +114,7 @@ class PluginEngine(asyncio.DatagramProtocol):
                             if self._caches and (
                                 likely := route.expert_id if continues else self._bundle.trunk_id
                             ):
-                                self._guesses.learn(job.prompt.ids, likely)
+                                self._guesses.learn(request.prompt.ids, likely)
                         yield Delta(route, *news), valid
                     else:
                         return
@@ -100,17 +125,17 @@ class PluginEngine(asyncio.DatagramProtocol):
         raise EngineError("vLLM generated tokens, but its worker reported no route.")
 
     def _complete(
-        self, job: GenerationRequest, salt: str, extra: dict[str, str]
+        self, request: GenerationRequest, salt: str, extra: dict[str, str]
     ) -> AsyncGenerator[News, None]:
         salt, extra = f"{self._key}-{salt}", extra | {"bundle": self._key}
-        return self._client.complete(None, job, self._stops, cache_salt=salt, vllm_xargs=extra)
+        return self._client.complete(None, request, self._stops, cache_salt=salt, vllm_xargs=extra)
 
     async def healthy(self) -> bool:
         return await self._client.healthy()
 
 
-class PluginVllm:
-    """A vLLM with the plugin, in which bundles with the same base model can run at the same time."""
+class InsideVllm:
+    """A vLLM with our worker, in which bundles with the same base model can run at the same time."""
 
     def __init__(
         self, client: VllmClient, first: dict[str, Any], context: int, max_long: int, caches: bool
@@ -121,7 +146,7 @@ class PluginVllm:
         self._first, self._started = first, False
 
     @asynccontextmanager
-    async def engine(self, bundle: Bundle, stops: list[int]) -> AsyncIterator[PluginEngine]:
+    async def engine(self, bundle: Bundle, stops: list[int]) -> AsyncIterator[InsideEngine]:
         """The first call must be for the bundle that vLLM was started with."""
         later, self._started, given = self._started, True, self._first
         if later:
@@ -129,7 +154,7 @@ class PluginVllm:
         async with AsyncExitStack() as cleanup:
             cleanup.callback(shutil.rmtree, given["folder"])
             transport, engine = await asyncio.get_running_loop().create_datagram_endpoint(
-                lambda: PluginEngine(bundle, given["key"], stops, self),
+                lambda: InsideEngine(bundle, given["key"], stops, self),
                 local_addr=given["reports"],
                 family=socket.AF_UNIX,
             )
@@ -156,15 +181,15 @@ def _hand_over(bundle: Bundle, private: Path) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def plugin_vllm(
+async def inside_vllm(
     bundle: Bundle,
     prompter: Prompter,
     step_tokens: int,
     config: VllmConfig,
     min_confidence: float,
     cache_mb: float,
-) -> AsyncIterator[PluginVllm]:
-    """Start vLLM with the routing plugin. Check `routes_inside` first.
+) -> AsyncIterator[InsideVllm]:
+    """Start vLLM with our worker. Check `routes_inside` first.
 
     vLLM reads at least `step_tokens` in one step.
     """
@@ -191,4 +216,4 @@ async def plugin_vllm(
         # The development mode has the route that calls the worker. Only this process can reach it.
         environment = {"PYTHONPATH": path, "VLLM_USE_V2_MODEL_RUNNER": "0", "VLLM_SERVER_DEV_MODE": "1"}
         async with vllm_server(config, prompter.config, None, flags, environment) as client:
-            yield PluginVllm(client, given, (await client.models())[0]["max_model_len"], max_long, caches)
+            yield InsideVllm(client, given, (await client.models())[0]["max_model_len"], max_long, caches)

@@ -1,11 +1,18 @@
-"""Route in this process, then generate on an unmodified vLLM. This takes two passes but only public APIs."""
+"""The engine that routes outside vLLM, in this process, and then generates on an unmodified vLLM.
 
+This takes two passes, but only public APIs. That vLLM is the user's upstream, or one that we start.
+"""
+
+import re
 import shlex
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path, PurePosixPath
 
+import torch
+
+from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.resolve import hub_revision
 from router_core.bundle.folder import Bundle
@@ -14,7 +21,21 @@ from router_core.errors import EngineError, InputError
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Delta, GenerationRequest, Route, in_thread
 from router_core.vllm.adapters import AdapterCopies, adapter_copies
-from router_core.vllm.client import SERVING_FLAGS, UnknownModel, VllmClient, adapter_name, lora_flags
+from router_core.vllm.client import (
+    SERVING_FLAGS,
+    UnknownModel,
+    VllmClient,
+    adapter_name,
+    allowed_rank,
+    lora_flags,
+)
+from router_core.vllm.config import VllmConfig
+from router_core.vllm.process import vllm_server
+
+_WORKING_BYTES = 2 * 2**30  # for the router's activations, and the CUDA context of vLLM's own process
+_VLLM_SHARE = 0.9
+# With several API servers, vLLM refuses to start if adapters may be loaded later.
+_SEVERAL_SERVERS = re.compile(r"-(dp|dpl|asc)\b|--(data.parallel|api.server.count)")
 
 
 class StockVllm:
@@ -24,16 +45,16 @@ class StockVllm:
         self.client, self.adapters, self.thread = client, adapters, thread
 
     @asynccontextmanager
-    async def engine(self, core: LoadedBundle) -> AsyncIterator["UpstreamEngine"]:
+    async def engine(self, core: LoadedBundle) -> AsyncIterator["OutsideEngine"]:
         async with self.adapters.of(core.bundle, self.client) as copies:
-            engine = UpstreamEngine(core, self, copies)
+            engine = OutsideEngine(core, self, copies)
             try:
                 await engine.connect()
             except EngineError as error:
                 raise self._refusal(engine, error) from None
             yield engine
 
-    def _refusal(self, engine: "UpstreamEngine", error: EngineError) -> Exception:
+    def _refusal(self, engine: "OutsideEngine", error: EngineError) -> Exception:
         return InputError(
             f"Cannot use the upstream. {error} Start it with the command below. If it can read this "
             "disk, you may set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 instead of --lora-modules:\n"
@@ -41,7 +62,7 @@ class StockVllm:
         )
 
 
-class UpstreamEngine:
+class OutsideEngine:
     def __init__(self, core: LoadedBundle, vllm: StockVllm, copies: Mapping[str, Path]) -> None:
         self._core, self._client, self._thread = core, vllm.client, vllm.thread
         self._adapters, self._copies = vllm.adapters, copies
@@ -66,12 +87,12 @@ class UpstreamEngine:
     async def route(self, prompt: Prompt) -> Route:
         return await in_thread(self._thread, self._core.route_cached, prompt)
 
-    async def stream(self, job: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        route = job.route or await self.route(job.prompt)
+    async def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        route = request.route or await self.route(request.prompt)
         for last_try in (False, True):
             try:
                 replies = self._client.complete(
-                    self._names[route.expert_id], job, self._core.backbone.prompter.stops
+                    self._names[route.expert_id], request, self._core.backbone.prompter.stops
                 )
                 async with aclosing(replies):
                     async for news in replies:
@@ -110,3 +131,49 @@ async def upstream_vllm(url: str, key: str | None) -> AsyncIterator[StockVllm]:
     with ThreadPoolExecutor(1) as thread, adapter_copies() as adapters:
         async with VllmClient(url, key) as client:
             yield StockVllm(client, adapters, thread)
+
+
+class _OwnVllm(StockVllm):
+    def _refusal(self, engine: OutsideEngine, error: EngineError) -> Exception:
+        return error
+
+
+@asynccontextmanager
+async def stock_vllm(first: Bundle, model: ModelConfig, config: VllmConfig) -> AsyncIterator[StockVllm]:
+    """It has room for adapters like those of the `first` bundle."""
+    environment = {} if _fixing_argument(config) else {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with ThreadPoolExecutor(1) as thread, adapter_copies() as adapters:
+        flags = bundle_flags(first, adapters.write(first))
+        async with vllm_server(config, model, None, flags, environment) as client:
+            yield _OwnVllm(client, adapters, thread)
+
+
+def stock_obstacle(first: Bundle, later: Bundle, config: VllmConfig) -> str | None:
+    """Why the vLLM that was started for the first bundle cannot run the later one."""
+    if argument := _fixing_argument(config):
+        return f"vLLM loads no new adapters with {argument}"
+    if (rank := highest_rank(later)) > (most := allowed_rank(highest_rank(first))):
+        return f"it has an adapter of rank {rank}, and vLLM was started for ranks up to {most}"
+    return None
+
+
+def _fixing_argument(config: VllmConfig) -> str | None:
+    return next(filter(_SEVERAL_SERVERS.match, config.arguments), None)
+
+
+def leaving_room(config: VllmConfig, device: torch.device, cache_mb: float) -> VllmConfig:
+    """Unless the user has set vLLM's share of the GPU, make it fit beside what this process has loaded."""
+    if device.type != "cuda" or re.search("gpu.memory.utilization", " ".join(config.arguments)):
+        return config
+    share = memory_share(*torch.cuda.mem_get_info(device), cache_mb)
+    return config.model_copy(
+        update={"arguments": [*config.arguments, f"--gpu-memory-utilization={share:.3f}"]}
+    )
+
+
+def memory_share(free: int, total: int, cache_mb: float) -> float:
+    """The share of a GPU that vLLM may take, if the router's cache is to fit as well."""
+    left = free - cache_mb * 2**20 - _WORKING_BYTES
+    if left <= 0:
+        raise InputError("The router leaves no GPU memory for vLLM. Lower --cache-mb, or use --device cpu.")
+    return min(_VLLM_SHARE, left / total)

@@ -11,12 +11,12 @@ from typing import Any
 from router_core.inference.request import Logprobs, Route
 from router_core.serving.answer import FinishReason, Piece, ToolCall
 from router_core.serving.api_errors import ApiError
-from router_core.serving.jobs import Job
+from router_core.serving.preparing import Prepared
 from router_core.serving.question import Json, RequestBody
 
 
 @dataclass
-class Choice:
+class ReplyChoice:
     """The sum of an answer's pieces so far."""
 
     reasoning: str = ""
@@ -33,17 +33,19 @@ class Choice:
         self.finish = piece.finish
 
 
-class Reply(ABC):
+class ReplyWriter(ABC):
     """A reply in one of OpenAI's formats. `opening`, `news`, `closing` and `failure` give its stream."""
 
     id_prefix: str
 
-    def __init__(self, body: Any, job: Job, fingerprint: str, token_bytes: Callable[[int], bytes]) -> None:
-        self.job, self._token_bytes = job, token_bytes
+    def __init__(
+        self, body: Any, prepared: Prepared, fingerprint: str, token_bytes: Callable[[int], bytes]
+    ) -> None:
+        self.prepared, self._token_bytes = prepared, token_bytes
         self.request: RequestBody = body
-        self.choices = [Choice() for _ in range(job.question.choices)]
+        self.choices = [ReplyChoice() for _ in range(prepared.question.choices)]
         self.id, self.created = secrets.token_hex(12), int(time.time())
-        self.origin = origin_of(job, fingerprint)
+        self.origin = origin_of(prepared, fingerprint)
         self.tokens = self.reasoning_tokens = self.cached_tokens = 0
 
     @property
@@ -80,8 +82,8 @@ class Reply(ABC):
     def failure(self, error: ApiError) -> str: ...
 
 
-def origin_of(job: Job, fingerprint: str) -> Json:
-    return {"system_fingerprint": fingerprint, "dropped_messages": job.prompt.dropped}
+def origin_of(prepared: Prepared, fingerprint: str) -> Json:
+    return {"system_fingerprint": fingerprint, "dropped_messages": prepared.prompt.dropped}
 
 
 def event(data: Json, name: str | None = None) -> str:

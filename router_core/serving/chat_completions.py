@@ -1,15 +1,57 @@
-"""A reply as a chat completion."""
+"""POST /v1/chat/completions: its body, which /v1/route takes too, and its reply."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import Field
+
+from router_core.bundle.manifest import AUTO
 from router_core.serving.answer import Piece, ToolCall
-from router_core.serving.api_errors import ApiError
-from router_core.serving.question import Json
-from router_core.serving.replies import Choice, Reply, event
+from router_core.serving.api_errors import ApiError, invalid
+from router_core.serving.question import Json, Question, RequestBody, schema_of
+from router_core.serving.reply_writer import ReplyChoice, ReplyWriter, event
 
 
-class ChatReply(Reply):
+class ChatRequest(RequestBody):
+    messages: list[Json] = Field(max_length=2048)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    n: int | None = Field(default=None, ge=1, le=128)
+    logprobs: bool | None = None
+    response_format: Json | None = None
+
+    def question(self) -> Question:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "It needs logprobs to be true.")
+        return Question(
+            self.model,
+            [*map(_for_templates, self.messages)],
+            self.tools or [],
+            self.choice_of_tools(),
+            schema_of(self.response_format, "response_format"),
+            self.sampling(bool(self.logprobs)),
+            self.stops,
+            self.max_completion_tokens or self.max_tokens,
+            self.n or 1,
+        )
+
+
+class RouteRequest(ChatRequest):
+    model: str = Field(default=AUTO, max_length=256)
+
+
+def _for_templates(message: Json) -> Json:
+    """vLLM's clients send `reasoning`, which templates call `reasoning_content`. A result may be empty."""
+    message = dict(message)
+    thought = message.pop("reasoning", None)
+    if (thought := message.pop("reasoning_content", None) or thought) and not isinstance(thought, str):
+        raise invalid("messages", "A message's reasoning must be text.")
+    if message.get("content") in (None, []):
+        message["content"] = ""
+    return message | {"reasoning_content": thought} if thought else message
+
+
+class ChatWriter(ReplyWriter):
     id_prefix = "chatcmpl-"
 
     def whole(self) -> Json:
@@ -44,8 +86,8 @@ class ChatReply(Reply):
     def _chunk(self, number: int, piece: Piece, delta: Json) -> str:
         return event(self._body("chat.completion.chunk", choices=[self._choice(number, piece, delta=delta)]))
 
-    def _choice(self, number: int, part: Piece | Choice, **fields: Any) -> Json:
-        asked = self.job.question.sampling.logprobs is not None
+    def _choice(self, number: int, part: Piece | ReplyChoice, **fields: Any) -> Json:
+        asked = self.prepared.question.sampling.logprobs is not None
         logprobs = {"content": self.logprobs(part.logprobs), "refusal": None} if asked else None
         return {"index": number, **fields, "logprobs": logprobs, "finish_reason": part.finish}
 
@@ -53,7 +95,7 @@ class ChatReply(Reply):
         return {"id": self.public_id, "object": kind, "created": self.created, **self.origin, **fields}
 
     def _usage(self) -> Json:
-        prompt_tokens = len(self.job.prompt.ids)
+        prompt_tokens = len(self.prepared.prompt.ids)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self.tokens,
@@ -63,7 +105,7 @@ class ChatReply(Reply):
         }
 
 
-def _reasoning(part: Piece | Choice) -> Json:
+def _reasoning(part: Piece | ReplyChoice) -> Json:
     """vLLM's name for it, and DeepSeek's. Clients read one or the other."""
     return dict.fromkeys(["reasoning", "reasoning_content"], part.reasoning) if part.reasoning else {}
 

@@ -1,0 +1,219 @@
+"""Handle the requests that run the model.
+
+The handlers are plain ASGI, so that one scope holds a request's slots and its generation from the first byte
+to the last, and frees both as soon as the client hangs up.
+"""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
+from dataclasses import asdict, dataclass
+
+from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from router_core.engines import Service
+from router_core.errors import EngineError, EngineRefusal
+from router_core.inference.request import Delta
+from router_core.serving.answer import Answer, Piece
+from router_core.serving.api_errors import ApiError, error_response, invalid
+from router_core.serving.chat_completions import ChatRequest, ChatWriter, RouteRequest
+from router_core.serving.config import ServerOptions
+from router_core.serving.connection import Connection
+from router_core.serving.metrics import Metrics
+from router_core.serving.preparing import Prepared
+from router_core.serving.question import RequestBody
+from router_core.serving.reply_writer import ReplyChoice, ReplyWriter, origin_of
+from router_core.serving.request_log import Ending, LoggedRequest, RequestLog
+from router_core.serving.responses import ResponsesRequest, ResponsesWriter
+from router_core.serving.served import ServedBundle
+
+logger = logging.getLogger(__name__)
+
+_CLIENT_CLOSED = 499
+_LARGE_BODY = 32 << 10  # bytes
+
+
+@dataclass(frozen=True)
+class _Api:
+    name: str
+    kind: type[RequestBody]
+    writer: type[ReplyWriter] | None
+
+
+_APIS = {
+    "/v1/chat/completions": _Api("chat", ChatRequest, ChatWriter),
+    "/v1/responses": _Api("responses", ResponsesRequest, ResponsesWriter),
+    "/v1/route": _Api("route", RouteRequest, None),
+}
+
+
+class Handlers:
+    def __init__(self, current: Callable[[], ServedBundle], metrics: Metrics, options: ServerOptions) -> None:
+        self.current, self.metrics = current, metrics
+        self._running, self._max_requests = 0, options.max_requests
+        self._log = RequestLog(options.request_log, metrics) if options.request_log else None
+        # Large bodies have their own thread, so that small ones never wait for them.
+        self._threads = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+
+    def routes(self) -> list[Route]:
+        return [Route(path, _Handler(self, api), methods=["POST"]) for path, api in _APIS.items()]
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+    async def serve(self, connection: Connection, api: _Api) -> None:
+        try:
+            with self._slots(1), self.metrics.running.track_inprogress():
+                body = await connection.body(self.current().max_bytes)
+                with (served := self.current()).in_use():
+                    status = await connection.while_connected(self._handle(connection, body, api, served))
+        except ClientDisconnect:
+            status = _CLIENT_CLOSED
+        except ApiError as error:
+            status = error.status
+            await connection.respond(error_response(error))
+        self.metrics.requests.labels(status).inc()
+
+    @contextmanager
+    def _slots(self, count: int) -> Iterator[None]:
+        if self._running + count > self._max_requests:
+            message = f"At most {self._max_requests} replies are generated at once. Retry later."
+            raise ApiError(429, "rate_limit_exceeded", message)
+        self._running += count
+        try:
+            yield
+        finally:
+            self._running -= count
+
+    async def _handle(self, connection: Connection, body: bytes, api: _Api, served: ServedBundle) -> int:
+        started, arrived, large = time.perf_counter(), time.time(), len(body) > _LARGE_BODY
+
+        def read() -> tuple[RequestBody, Prepared]:
+            request = api.kind.read(body)
+            served.other_options.check(request.other_options)
+            if (question := request.question()).choices > self._max_requests:
+                raise invalid("n", f"At most {self._max_requests} replies are generated at once.")
+            return request, served.preparers[large](question)
+
+        request, prepared = await asyncio.get_running_loop().run_in_executor(self._threads[large], read)
+        fingerprint, service = served.fingerprint, served.service
+        writer = (
+            api.writer(request, prepared, fingerprint, served.grammars.token_bytes) if api.writer else None
+        )
+        origin = writer.origin if writer else origin_of(prepared, fingerprint)
+        ending: Ending | None = "error"
+        with self._slots(prepared.question.choices - 1 if writer else 0):
+            try:
+                if writer is None:
+                    origin["route"] = route = asdict(
+                        prepared.forced or await service.engine.route(prepared.routed_by)
+                    )
+                    found = {"object": "route", **route, "system_fingerprint": fingerprint}
+                    await connection.send_json(json.dumps(found))
+                else:
+                    await _Responder(service, self.metrics, connection, writer, started).run()
+                ending = None
+            except asyncio.CancelledError:
+                ending = "cancelled"
+                raise
+            except EngineError as failure:
+                return await _report(failure, connection, writer)
+            finally:
+                seconds = time.perf_counter() - started
+                if self._log:
+                    id, choices = (writer.public_id, writer.choices) if writer else (None, [ReplyChoice()])
+                    self._log.add(
+                        LoggedRequest(
+                            api.name, prepared.question, origin, id, choices, ending, arrived, seconds
+                        )
+                    )
+        self.metrics.latency.labels(api.name).observe(seconds)
+        return 200
+
+
+async def _report(failure: EngineError, connection: Connection, writer: ReplyWriter | None) -> int:
+    """Raise the client's error, or end the stream with it and return its status."""
+    logger.warning("%s", failure)
+    error = ApiError(502, "engine_error", "The engine failed on this request; the server's log says why.")
+    if isinstance(failure, EngineRefusal):
+        error = ApiError(400, "invalid_request", str(failure))
+    if writer is None or not connection.streaming:
+        raise error from None
+    await connection.send_events(writer.failure(error), last=True)
+    return error.status
+
+
+@dataclass(frozen=True)
+class _Handler:
+    """Starlette passes ASGI's arguments to an object, but a `Request` to a function."""
+
+    handlers: Handlers
+    api: _Api
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.handlers.serve(Connection(scope, receive, send), self.api)
+
+
+class _Responder:
+    """Generates all choices of one reply, and sends them as they grow or once they are whole."""
+
+    def __init__(
+        self, service: Service, metrics: Metrics, connection: Connection, writer: ReplyWriter, started: float
+    ) -> None:
+        self._service, self._metrics, self._connection, self._writer = service, metrics, connection, writer
+        self._started, self._sending = started, asyncio.Lock()
+
+    async def run(self) -> None:
+        writer, prepared = self._writer, self._writer.prepared
+        route = prepared.forced
+        if route is None and (prepared.long or prepared.question.choices > 1):
+            route = await self._service.engine.route(prepared.routed_by)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for number in range(prepared.question.choices):
+                    answer = Answer(self._service, prepared, route, number, self._observe)
+                    tasks.create_task(self._follow(number, answer))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        if writer.request.stream:
+            await self._connection.send_events(writer.closing(), last=True)
+        else:  # with logprobs, the body can have many megabytes
+            await self._connection.send_json(await asyncio.to_thread(lambda: json.dumps(writer.whole())))
+
+    async def _follow(self, number: int, answer: Answer) -> None:
+        async with aclosing(answer.pieces()) as pieces:
+            async for piece in pieces:
+                if piece:
+                    self._writer.choices[number].add(piece)
+                if self._writer.request.stream:
+                    await self._stream(number, piece)
+        self._writer.tokens += answer.tokens
+        if number == 0:
+            self._writer.cached_tokens = answer.cached_tokens
+        self._writer.reasoning_tokens += answer.reasoning_tokens
+
+    async def _stream(self, number: int, piece: Piece | None) -> None:
+        """Nothing is sent before the first token, because the expert is not known until then."""
+        async with self._sending:
+            opening = "" if self._connection.streaming else self._writer.opening()
+            if events := opening + (self._writer.news(number, piece) if piece else ""):
+                await self._connection.send_events(events)
+
+    def _observe(self, delta: Delta) -> None:
+        metrics, prepared, route = self._metrics, self._writer.prepared, delta.route
+        metrics.tokens.labels("completion").inc(len(delta.tokens))
+        if "route" not in self._writer.origin:
+            self._writer.routed(route)
+            reason = "forced" if prepared.forced else "fallback" if route.fallback else "routed"
+            metrics.routes.labels(route.expert, reason).inc()
+            if not prepared.forced:
+                metrics.confidence.labels(route.expert).observe(route.confidence)
+            metrics.tokens.labels("prompt").inc(len(prepared.prompt.ids))
+            metrics.first_token.observe(time.perf_counter() - self._started)
