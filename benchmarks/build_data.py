@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from router_core import Sample, read_samples
-from router_core.data.units import plain_form, units_of
+from router_core.data.units import folded_text, units_of
 
 Row = dict[str, Any]
 
@@ -86,7 +86,7 @@ def intents(clinc: str) -> Iterator[Row]:
     first_split: dict[str, str] = {}
     for key, split in (("train", "train"), ("val", "validation"), ("test", "test")):
         for question, intent in data[key]:
-            if first_split.setdefault(plain_form(question), split) == split:
+            if first_split.setdefault(folded_text(question), split) == split:
                 labels = {"language": "en", "topic": domain_of[intent], "split": split}
                 yield {"question": question, "answer": json.dumps({"name": intent}), **labels}
 

@@ -23,7 +23,7 @@ from benchmarks.timing import describe
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import load_backbone
 from router_core.backbone.resolve import choose_device, resolve_model
-from router_core.backbone.tokens import Pair, TokenStates
+from router_core.backbone.tokens import SampleStates, TokenStates
 from router_core.data.sample import Split
 from router_core.experts.config import LoraSettings
 from router_core.footprint import stages as peaks
@@ -62,12 +62,12 @@ class Peak:
 @dataclass(frozen=True)
 class _RandomPairs:
     width: int
-    rows: list[Pair]
+    rows: list[SampleStates]
 
     def count(self, split: Split) -> int:
         return len(self.rows) * (split == "train")
 
-    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]:
+    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[SampleStates]:
         return iter(self.rows[: self.count(split)])
 
 
@@ -99,7 +99,7 @@ def _funnel(stages: Stages) -> tuple[Callable[[], object], int]:
     backbone, config = stages.backbone, FunnelConfig(epochs=2)
     tokens, width = backbone.prompter.max_tokens, backbone.architecture.width
     text = TokenStates(torch.randn(tokens, width, dtype=backbone.model.dtype), torch.zeros(tokens))
-    data = _RandomPairs(width, [Pair("row", text, text)] * config.batch_size)
+    data = _RandomPairs(width, [SampleStates("row", text, text)] * config.batch_size)
     work = partial(train_funnel, data, {"row": torch.randn(32)}, config, 0, backbone.model.device)
     return work, peaks.funnel(width, config, tokens, tokens)
 

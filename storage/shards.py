@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 import torch
 
 from router_core.backbone.batching import in_batches
-from router_core.backbone.tokens import Pair, TokenStates
+from router_core.backbone.tokens import SampleStates, TokenStates
 from router_core.data.sample import Split
 from storage.artifacts import Artifact
 from storage.tables import read_table
@@ -120,16 +120,16 @@ class Shards:
                 table = self._table(shard["key"], name=_TURNS)
                 yield table.select(_TURN_COLUMNS).to_pylist(), _texts(table, "question")
 
-    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]:
+    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[SampleStates]:
         """Each shard is already a random sample of its split, so shuffling a few at a time is enough."""
         keys = [shard["key"] for shard in self.listed if shard["split"] == split]
         if shuffle:
             shuffle.shuffle(keys)
         for window in in_batches(keys, _SHUFFLE_WINDOW):
-            pairs: list[Pair] = []
+            pairs: list[SampleStates] = []
             for table in map(self._table, window):
                 answers = _texts(table, "answer") if "answer" in table.column_names else repeat(_NO_STATES)
-                pairs += map(Pair, table["sample_id"].to_pylist(), _texts(table, "question"), answers)
+                pairs += map(SampleStates, table["sample_id"].to_pylist(), _texts(table, "question"), answers)
             if shuffle:
                 shuffle.shuffle(pairs)
             yield from pairs

@@ -67,7 +67,7 @@ class Scripted:
     async def stream(self, request):
         self.requests.append(request)
         text, fails, _ = self._replies.pop(0).partition(FAILURE)
-        tokens = [*self.prompter.plain(text), *([] if fails else [self.prompter.end_of_turn])]
+        tokens = [*self.prompter.encode_text(text), *([] if fails else [self.prompter.end_of_turn])]
         if request.grammar:
             assert request.grammar.start().consume_tokens(tokens), f"the grammar forbids {text}"
         for count, token in enumerate(tokens[: request.max_tokens], 1):

@@ -52,7 +52,7 @@ def test_answers_equal_transformers_with_peft_and_the_router(made, family, packs
 def test_a_shared_system_prompt_is_computed_once(made):
     backbone, samples, _ = made("gemma3")
     samples = [replace(sample, history=SYSTEM) for sample in samples]
-    system, read = len(backbone.prompter.plain(SYSTEM[0]["content"])), []
+    system, read = len(backbone.prompter.encode_text(SYSTEM[0]["content"])), []
     embedding = backbone.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel())):
         answer_samples(backbone, None, samples, batch_size=6)

@@ -68,7 +68,7 @@ def talking(bundle, tmp_path_factory):
     for later, reply in (([], written), ([called, *results], ANSWER)):
         history, question, later = split_chat([*chat(QUESTION), *later])
         prompt = prompter.chat(history, question, TOOLS, later, limit=500).ids
-        reply = [*prompter.plain(reply), prompter.end_of_turn]
+        reply = [*prompter.encode_text(reply), prompter.end_of_turn]
         examples.append((torch.tensor([prompt + reply]), torch.tensor([[-100] * len(prompt) + reply])))
     for part in (model.model.embed_tokens, model.model.layers[:2]):  # the router reads these
         part.requires_grad_(False)

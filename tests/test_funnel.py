@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from router_core.backbone.tokens import Pair, TokenBatch, TokenStates
+from router_core.backbone.tokens import SampleStates, TokenBatch, TokenStates
 from router_core.pooling.alignment import alignment, follow, info_nce
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.distillation import Scale
@@ -116,7 +116,7 @@ def test_training_trades_the_questions_language_for_the_answers_topic():
     axes = torch.eye(12)
     topics, languages = torch.arange(320) % 2, torch.arange(320) // 2 % 2
     pairs = [
-        Pair("", text(8, 2 * axes[topic] + 4 * axes[2 + language]), text(8, 4 * axes[topic]))
+        SampleStates("", text(8, 2 * axes[topic] + 4 * axes[2 + language]), text(8, 4 * axes[topic]))
         for topic, language in zip(topics, languages, strict=True)
     ]
     data = Held({"train": pairs[:256], "validation": pairs[256:]})
@@ -143,7 +143,7 @@ def test_training_trades_the_questions_language_for_the_answers_topic():
 def test_a_distilled_funnel_reads_raw_states_with_a_huge_feature_and_points_at_unseen_targets(monkeypatch):
     loud, targets = torch.tensor([1.0] * 11 + [1e4]), {str(n): torch.eye(3)[n % 3] for n in range(320)}
     texts = [text(n % 9 + 4, 2 * torch.eye(12)[n % 3] + 5) for n in range(320)]
-    pairs = [Pair(str(n), TokenStates(t.states * loud, t.received), t) for n, t in enumerate(texts)]
+    pairs = [SampleStates(str(n), TokenStates(t.states * loud, t.received), t) for n, t in enumerate(texts)]
     data = Held({"train": pairs[:256], "validation": pairs[256:]})
 
     def held_out_cosine():

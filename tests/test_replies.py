@@ -99,7 +99,7 @@ def test_a_call_that_is_written_again_follows_the_text_that_was_sent(plain):
     draft = "Let me look.\n" + TAGGED.replace('"Oslo"', "NaN")
     assert plain.chat(draft, CALL, tools=[RAIN]) == ("", "Let me look.", OSLO, "tool_calls")
     assert plain.prompt().endswith("assistant\nLet me look.\n<tool_call>\n")
-    assert plain.whole.usage.completion_tokens > len(plain.prompter.plain(f"Let me look.{CALL}"))
+    assert plain.whole.usage.completion_tokens > len(plain.prompter.encode_text(f"Let me look.{CALL}"))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_call_stays_text_without_tools(plain):
 
 
 def test_a_cut_call_is_text_and_calls_before_it_are_kept(plain):
-    tokens = len(plain.prompter.plain(TAGGED))
+    tokens = len(plain.prompter.encode_text(TAGGED))
     _, text, calls, finish = plain.chat(TAGGED, tools=[RAIN], max_tokens=tokens - 14)
     assert (TAGGED.startswith(text), "rain" in text, calls, finish) == (True, True, [], "length")
     assert plain.chat(2 * TAGGED, tools=[RAIN], max_tokens=tokens + 20) == ("", "", OSLO, "length")
@@ -217,7 +217,9 @@ def test_thinking_has_its_own_field_and_comes_before_any_grammar(server, templat
         assert own.prompt(1) == own.prompt(0) + thought
         first, second = (request.prompt.ids.count(own.prompter.end_of_turn) for request in own.requests)
         assert first == second
-    cut, *rest = own.chat(thought, response_format=JSON, max_tokens=len(own.prompter.plain(opening)) + 3)
+    cut, *rest = own.chat(
+        thought, response_format=JSON, max_tokens=len(own.prompter.encode_text(opening)) + 3
+    )
     assert cut and idea.startswith(cut) and rest == ["", [], "length"]
 
 
@@ -260,7 +262,7 @@ def test_a_failure_is_a_502_or_the_last_event(plain):
 
 
 def test_a_reply_that_is_cut_inside_a_character_keeps_the_others(plain, tmp_path):
-    count = len(plain.prompter.plain("🌧🌧")) - 1
+    count = len(plain.prompter.encode_text("🌧🌧")) - 1
     assert plain.chat("🌧🌧", max_tokens=count) == ("", "🌧\ufffd", [], "length")
 
     pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}

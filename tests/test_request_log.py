@@ -132,7 +132,7 @@ def test_a_request_that_its_client_abandons_is_not_learned(server):
     begun, messages = asyncio.Event(), [json.dumps({"model": "auto", "messages": chat("Hi")}).encode()]
 
     async def stream(request):
-        yield Delta(await server.route(request.prompt), server.prompter.plain("Half"), None)
+        yield Delta(await server.route(request.prompt), server.prompter.encode_text("Half"), None)
         begun.set()
         await asyncio.Event().wait()
 

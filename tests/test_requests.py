@@ -209,10 +209,10 @@ def test_little_of_a_megabyte_is_ever_tokenized(server, body, status):
     server.say("Hello")
     with (
         patch.object(Vocabulary, "encode", autospec=True, side_effect=Vocabulary.encode) as encode,
-        patch.object(Vocabulary, "plain", autospec=True, side_effect=Vocabulary.plain) as plain,
+        patch.object(Vocabulary, "encode_text", autospec=True, side_effect=Vocabulary.encode_text) as bare,
     ):
         assert server.post(**body).status_code == status
-    texts = [call.args for call in encode.call_args_list + plain.call_args_list if call.args[1] != "Hello"]
+    texts = [call.args for call in encode.call_args_list + bare.call_args_list if call.args[1] != "Hello"]
     assert 0 < sum(len(text) for _, text in texts) < 30_000
     assert server.prompter.vocabulary not in [vocabulary for vocabulary, _ in texts]  # small requests use it
 

@@ -16,7 +16,7 @@ import router_core.experts.gradients as gradients
 import router_core.experts.training as lora
 import router_core.pooling.funnel as funnel
 from router_core import Sample
-from router_core.backbone.tokens import Pair, TokenStates
+from router_core.backbone.tokens import SampleStates, TokenStates
 from router_core.experts.config import LoraSettings
 from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.config import FunnelConfig
@@ -55,7 +55,7 @@ class Pairs:
         torch.manual_seed(1)
         texts = (TokenStates(torch.randn(n % 4 + 1, 6), torch.ones(n % 4 + 1)) for n in count())
         self.held = {
-            split: [Pair(str(row), next(texts), next(texts)) for row in range(n)]
+            split: [SampleStates(str(row), next(texts), next(texts)) for row in range(n)]
             for split, n in [("train", 21), ("validation", 9)]
         }
 

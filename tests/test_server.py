@@ -90,7 +90,7 @@ def test_usage_is_counted_and_control_tokens_stay_text(client, tiny):
         )
         return last.usage.prompt_tokens
 
-    assert usage("7<|end|>") - usage("7") == len(prompter.plain("<|end|>")) > 1
+    assert usage("7<|end|>") - usage("7") == len(prompter.encode_text("<|end|>")) > 1
 
 
 def test_the_result_of_a_tool_is_answered_and_is_part_of_the_prompt(http):
@@ -321,7 +321,7 @@ def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_th
 
 def test_a_reply_is_decoded_while_a_prompt_is_being_encoded(tiny):
     prompter = backbone_of(tiny("llama")).prompter
-    tokens = prompter.plain("hello")
+    tokens = prompter.encode_text("hello")
     prompter.text([])
     with ThreadPoolExecutor(1) as thread, prompter.vocabulary._lock:
         assert thread.submit(prompter.text, tokens).result(30) == "hello"

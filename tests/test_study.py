@@ -199,7 +199,7 @@ def test_each_answer_that_is_cut_is_listed_with_its_file_and_line(workspace, tin
     long = {
         f"line {n}": row["answer"]
         for n, row in enumerate(map(json.loads, lines), 1)
-        if len(prompter.plain(row["answer"])) >= 4
+        if len(prompter.encode_text(row["answer"])) >= 4
     }
     listed = values(
         workspace,

@@ -10,9 +10,8 @@ from PIL import Image
 from stub import Raw, a_call, endpoint
 
 from router_core import InputError, read_samples
-from router_core.synthesis.calls import _task
+from router_core.synthesis.calls import CITIES, INTENTS, LANGUAGES, _task
 from router_core.synthesis.documents import Section, sections
-from router_core.synthesis.intents import CITIES, INTENTS, LANGUAGES
 
 PROSE = "Hold the button for three seconds to pair the charger, and wait until its light turns green."
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 from typer import Option
 
 from router_core.data.choices import Reading
-from router_core.data.exchanges import Turns
+from router_core.data.fields import Turns
 from router_core.data.readers import ReaderName
 from router_core.errors import InputError
 

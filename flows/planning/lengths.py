@@ -37,7 +37,7 @@ class Sequences:
             [prompter.question(row).ids for row in asked or sample],
             [[*examples_of(prompter, item)] for item in items] if trains else [],
             max(len(prompt.ids[prompt.span]) for prompt in prompts),
-            max(len(prompter.plain(row.answer)) for row in sample),
+            max(len(prompter.encode_text(row.answer)) for row in sample),
         )
 
     @classmethod

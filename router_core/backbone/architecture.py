@@ -16,9 +16,9 @@ from transformers import (
     GenerationConfig,
 )
 
+from router_core.backbone.blocks import Linears, adapted_layers, linear_layers
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.resolve import hub_revision
-from router_core.backbone.targets import Linears, linear_layers, lora_targets
 from router_core.errors import InputError
 
 SOFTMAX_ATTENTION = ("full_attention", "sliding_attention")
@@ -55,7 +55,7 @@ class Architecture:
 
     @property
     def targets(self) -> list[Linears]:
-        return lora_targets(self.linears)
+        return adapted_layers(self.linears)
 
     @property
     def windowed(self) -> list[bool]:

@@ -45,22 +45,22 @@ class Attention:
         With `real`, a [B, K] mask that is false at padding, attention is bidirectional.
         """
         queries, keys = q.shape[2], k.shape[2]
-        plain = self._fusable and real is None and queries in (1, keys) and (self.window or keys) >= keys
-        if not plain and real is None and queries > QUERIES_PER_CALL:
+        maskless = self._fusable and real is None and queries in (1, keys) and (self.window or keys) >= keys
+        if not maskless and real is None and queries > QUERIES_PER_CALL:
             return torch.cat([*self._in_parts(q, k, v)], dim=2)
         if not self._fusable:
             return F.dropout(self.weights(q, k, real).to(v.dtype), self.dropout) @ _repeat_kv_heads(v, q)
         if q.is_cpu and q.requires_grad and q.dtype != torch.float32:
             # The fused kernel's backward pass is slow in bfloat16. Both of these are much faster.
-            if plain and queries == keys <= SHORT_SEQUENCE:
+            if maskless and queries == keys <= SHORT_SEQUENCE:
                 return self._by_products(q, k, v)
             return self(q.float(), k.float(), v.float(), real).to(v.dtype)
-        flash = plain and q.dtype != torch.float32 and q.shape[3] == v.shape[3] <= _FLASH_HEAD
+        flash = maskless and q.dtype != torch.float32 and q.shape[3] == v.shape[3] <= _FLASH_HEAD
         if q.is_cuda and not flash:  # only Flash Attention shares key heads
             k, v = _repeat_kv_heads(k, q), _repeat_kv_heads(v, q)
-        mask = None if plain else self._visible(q, k, real)
+        mask = None if maskless else self._visible(q, k, real)
         return F.scaled_dot_product_attention(
-            q, k, v, mask, self.dropout, plain and queries > 1, scale=self.scale, enable_gqa=True
+            q, k, v, mask, self.dropout, maskless and queries > 1, scale=self.scale, enable_gqa=True
         )
 
     def _by_products(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -15,18 +15,18 @@ from transformers import GenerationConfig
 from router_core.backbone.architecture import Architecture, read_architecture
 from router_core.backbone.attention import using_attention
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.end_token import warn_of_unlearned_end
-from router_core.backbone.packing import Packing
+from router_core.backbone.packing import Packing, packing_fault
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.quantization import check_quantization, keep_trainable, loading_options
 from router_core.backbone.resolve import choose_device, hub_revision
-from router_core.backbone.self_check import packing_fault
 from router_core.backbone.template import Template
 from router_core.errors import InputError, Unavailable
 
 logger = logging.getLogger(__name__)
 
 _PROBE = "Rivers carry sand to the sea, where 12 ships wait for calm weather."
+_SAME_ROW = 0.1  # the distance between two output rows, as a share of a typical row's length
+_ROWS_PER_PART = 2**13
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def shared_backbone(config: BackboneConfig) -> Backbone:
     """Load the model once and cache it, so that consecutive stages in a process share it."""
     backbone = load_backbone(config)
     if backbone.architecture.causal:
-        warn_of_unlearned_end(backbone.model, backbone.prompter)
+        _warn_of_unlearned_end(backbone.model, backbone.prompter)
     return backbone
 
 
@@ -114,7 +114,7 @@ def load_backbone(
             model.set_attn_implementation("eager")  # the fused kernel does not support soft-capping
         # transformers passes a slice of the states, which a CPU multiplies up to 400 times more slowly.
         model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
-        # Use plain greedy decoding: a model's own sampling settings and penalties would distort comparisons.
+        # Use greedy decoding: a model's own sampling settings and penalties would distort comparisons.
         model.generation_config = GenerationConfig(
             do_sample=False,
             eos_token_id=prompter.stops,
@@ -153,3 +153,24 @@ def _lower_part(architecture: Architecture, blocks: int) -> Any:
     # transformers finds a model's abilities and its checkpoint's key names by the class's name and module.
     members = {"__init__": build, "__module__": whole.__module__, "_keys_to_ignore_on_load_unexpected": ["."]}
     return type(whole.__name__, (whole,), members)
+
+
+@torch.no_grad()
+def _warn_of_unlearned_end(model: Any, prompter: Prompter) -> None:
+    """Tokens that training never saw all end up with the same output row.
+
+    LoRA does not change those rows, so no adapter can make the model prefer one of them to the others.
+    """
+    rows, end = model.get_output_embeddings().weight, prompter.end_of_turn
+    parts = rows.split(_ROWS_PER_PART)
+    distances = torch.cat([(part.float() - rows[end].float()).norm(dim=1) for part in parts])
+    distances[[token for token in prompter.stops if token < len(rows)]] = torch.inf
+    length = torch.cat([part.float().norm(dim=1) for part in parts]).median()
+    if twins := int((distances <= _SAME_ROW * length).sum()):
+        logger.warning(
+            "%s seems never to have learned %s, which ends a reply in its chat template: it cannot tell it "
+            "from %d other tokens. Replies may then never stop. Use the model's instruction-tuned version.",
+            prompter.config.model,
+            prompter.tokenizer.convert_ids_to_tokens(end),
+            twins,
+        )

@@ -2,28 +2,29 @@
 
 import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import takewhile
-from typing import NamedTuple
+from itertools import accumulate, pairwise, takewhile
+from typing import NamedTuple, TypeVar
 
 from router_core.backbone.architecture import Architecture
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.reshaping import Turn
 from router_core.backbone.template import ChatTemplate, Template, Tools
 from router_core.backbone.tokenizing import PLACEHOLDER, Vocabulary, tokens_between
-from router_core.backbone.turn_spans import brief_exchanges, keep_ends, locate_turns, shorten_evenly
+from router_core.data.chats import Turn
 from router_core.data.follow_ups import earlier_turns, leading_turn, turn_shares
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 
-_PLAIN_CHAT = (
+_DEFAULT_CHAT = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ 'assistant:\\n' if add_generation_prompt }}"
 )
-_PLAIN_TEXT = "{{ cls_token }}{{ messages | map(attribute='content') | join(' ') }}{{ sep_token }}"
+_ENCODER_TEXT = "{{ cls_token }}{{ messages | map(attribute='content') | join(' ') }}{{ sep_token }}"
+
+Text = TypeVar("Text", str, list[int])
 
 
 class UserTurn(NamedTuple):
@@ -73,9 +74,9 @@ class Prompter:
         self, config: BackboneConfig, architecture: Architecture, template: Template | None = None
     ) -> None:
         self.config, self.architecture, self.vocabulary = config, architecture, Vocabulary(config)
-        self.tokenizer, self.plain = self.vocabulary.tokenizer, self.vocabulary.plain
-        plain = _PLAIN_CHAT if architecture.causal else _PLAIN_TEXT
-        self.template: Template = template or self.tokenizer.chat_template or plain
+        self.tokenizer, self.encode_text = self.vocabulary.tokenizer, self.vocabulary.encode_text
+        default = _DEFAULT_CHAT if architecture.causal else _ENCODER_TEXT
+        self.template: Template = template or self.tokenizer.chat_template or default
         self.tokenizer.chat_template = self.template
         self.chats = ChatTemplate(self.vocabulary, config)
 
@@ -110,9 +111,9 @@ class Prompter:
         texts = [history[place]["content"] for place in places]
         if texts == [turn.text for turn in fitting.earlier]:
             return fitting
-        brief = self.chat(brief_exchanges(history, places, 2 * most), *rest, sys.maxsize, turns)
+        brief = self.chat(_brief_exchanges(history, places, 2 * most), *rest, sys.maxsize, turns)
         leading = leading_turn([turn.text for turn in brief.turns])
-        ids, spans = shorten_evenly(brief.ids, [turn.span for turn in brief.turns], leading, most)
+        ids, spans = _shorten_evenly(brief.ids, [turn.span for turn in brief.turns], leading, most)
         if len(brief.earlier) < len(texts) or any(span.start == span.stop for span in spans):
             return fitting
         return Prompt(ids, spans[-1], brief.text, cut=True, earlier=tuple(map(UserTurn, spans, texts)))
@@ -188,7 +189,7 @@ class Prompter:
         turn = tokens_between(offsets, start, stop)
         if not turn:  # a tokenizer may drop a whole text, such as a single zero-width space
             return ids, range(len(ids)), {}
-        located = locate_turns(asked, rendered, render) if wanted else {}
+        located = _locate_turns(asked, rendered, render) if wanted else {}
         found = {place: tokens_between(offsets, *located[place]) for place in wanted if located}
         spans = {place: slice(own[0], own[-1] + 1) for place, own in found.items() if own}
         return ids, range(turn[0], turn[-1] + 1), spans
@@ -197,13 +198,80 @@ class Prompter:
         """Truncate to `most` tokens. Text around the user's turn is cut first, down to half the budget."""
         head, body, tail = ids[: turn.start], ids[turn.start : turn.stop], ids[turn.stop :]
         if has_tool_turns:
-            tail = keep_ends(tail, max(most - turn.stop, most // 2))
+            tail = _keep_ends(tail, max(most - turn.stop, most // 2))
         room = most - len(tail)
         if room < 2:
             name = "backbone.max_tokens" if most == self.max_tokens else "The limit on a prompt's tokens"
             raise InputError(f"{name} is {most}, which the chat template alone fills. Increase it.")
-        head = keep_ends(head, max(room - len(body), room // 2))
-        body = keep_ends(body, room - len(head))
+        head = _keep_ends(head, max(room - len(body), room // 2))
+        body = _keep_ends(body, room - len(head))
         kept = head + body + tail
         span = slice(len(head), len(head) + len(body)) if self.config.span == "user" else slice(0, len(kept))
         return Prompt(kept, span, text, cut=len(kept) < len(ids))
+
+
+def _locate_turns(
+    turns: Sequence[Turn], rendered: str, render: Callable[[list[Turn]], str]
+) -> dict[int, tuple[int, int]]:
+    """The characters of each user turn in `rendered`, by its place. Empty if the template rewrites them.
+
+    The chat is rendered again with marks around those turns, because other turns may quote their text.
+    """
+    places = [place for place, turn in enumerate(turns) if turn["role"] == "user" and turn["content"].strip()]
+    marked = [*turns]
+    for place in places:
+        whole = turns[place]["content"]
+        text = whole.strip()  # a template may trim it
+        marked[place] = turns[place] | {
+            "content": whole.replace(text, f"{PLACEHOLDER}{text}{PLACEHOLDER}", 1)
+        }
+    pieces = render(marked).split(PLACEHOLDER)
+    if len(pieces) != 2 * len(places) + 1 or "".join(pieces) != rendered:
+        return {}
+    ends = list(accumulate(map(len, pieces)))
+    return dict(zip(places, zip(ends[::2], ends[1::2], strict=False), strict=True))
+
+
+def _brief_exchanges(history: Sequence[Turn], places: Sequence[int], characters: int) -> list[Turn]:
+    """The system turns, and the user turns at `places`, each with the last text that answered it."""
+    kept: list[Turn] = []
+    wanted = False
+    for place, turn in enumerate(history):
+        wanted = place in places if turn["role"] == "user" else wanted
+        if turn["role"] == "system":
+            kept.append(turn)
+        elif wanted and turn["role"] != "tool" and turn["content"].strip():
+            if turn["role"] == "assistant" and kept[-1]["role"] == "assistant":
+                kept.pop()
+            kept.append({"role": turn["role"], "content": _keep_ends(turn["content"].strip(), characters)})
+    return kept
+
+
+def _shorten_evenly(
+    ids: list[int], spans: Sequence[slice], leading: int, most: int
+) -> tuple[list[int], list[slice]]:
+    """Cut the middle out of the longest stretches, in and between the `spans`, down to `most` tokens.
+
+    The last span may keep up to half of them, and the one at index `leading` a third. The new spans are
+    empty if `most` is too small for all. What precedes the first span, such as a system prompt, is cut to
+    whole quarters of `most`. So it stays the same while a chat grows, and a prefix cache can hold it.
+    """
+    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(ids)]
+    stretches = [ids[start:stop] for start, stop in pairwise(edges)]
+
+    def sizes(cap: int) -> list[int]:
+        caps = [*[cap] * (len(stretches) - 2), max(cap, most // 2), cap]
+        caps[2 * leading + 1] = max(caps[2 * leading + 1], most // 3)
+        return [min(len(stretch), own) for stretch, own in zip(stretches, caps, strict=True)]
+
+    kept = sizes(bisect_left(range(most + 1), True, key=lambda cap: sum(sizes(cap)) > most) - 1)
+    if 0 < most // 4 < kept[0] < len(stretches[0]):
+        kept[0] -= kept[0] % (most // 4)
+    ends = list(accumulate(kept))
+    shortened = [token for pair in zip(stretches, kept, strict=True) for token in _keep_ends(*pair)]
+    return shortened, [slice(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
+
+
+def _keep_ends(whole: Text, count: int) -> Text:
+    """Cut the middle to keep `count` items: a question starts with its subject and ends with the request."""
+    return whole if len(whole) <= count else whole[: count // 2] + whole[len(whole) - (count - count // 2) :]

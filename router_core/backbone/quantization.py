@@ -7,8 +7,8 @@ import torch
 from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Config
 
 from router_core.backbone.architecture import Architecture, skeleton
+from router_core.backbone.blocks import ROUTED
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.targets import ROUTED
 from router_core.errors import InputError, require
 
 # By a checkpoint's `quant_method`: the module that runs it, and its name for pip.

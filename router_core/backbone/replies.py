@@ -23,7 +23,7 @@ class WrittenReply:
 def reply_tokens(prompter: Prompter, sample: Sample) -> list[int]:
     """The tokens that the model should generate, however many they are."""
     if prompter.config.chat_format == "plain":
-        return [*prompter.plain(sample.reply), prompter.end_of_turn]
+        return [*prompter.encode_text(sample.reply), prompter.end_of_turn]
     reply = write_reply(prompter, sample)
     return prompter.vocabulary.encode(reply.text[reply.start :])[0]
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-Turn = dict[str, Any]
+from router_core.data.chats import Turn
 
 _CALL_FORMAT = 'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")

@@ -14,8 +14,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from router_core.backbone import reshaping
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.reshaping import Turn
 from router_core.backbone.tokenizing import PLACEHOLDER, Vocabulary
+from router_core.data.chats import Turn
 from router_core.data.prefixes import shared_length
 from router_core.errors import InputError
 

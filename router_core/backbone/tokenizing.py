@@ -38,7 +38,7 @@ class Vocabulary:
         self._lock = threading.Lock()  # each call changes how the tokenizer treats special tokens
         added = self.tokenizer.added_tokens_decoder
         # Without tokenizer files, transformers builds a tokenizer that has only added tokens.
-        if not set(self.plain("a question")) - added.keys():
+        if not set(self.encode_text("a question")) - added.keys():
             raise InputError(f"{config.model!r} has no usable tokenizer: its files are missing.")
         self._control = {token.content: number for number, token in added.items() if token.special}
         self._hidden = {number for text, number in self._control.items() if text not in _THINK_TAGS}
@@ -71,7 +71,7 @@ class Vocabulary:
         start = 0
         for index, piece in enumerate(_ESCAPED.split(rendered)):
             if index % 2:
-                tokens, length = self.plain(bytes.fromhex(piece).decode()), len(piece) + 2
+                tokens, length = self.encode_text(bytes.fromhex(piece).decode()), len(piece) + 2
                 places = [(0, length)] * len(tokens)
             else:
                 with self._lock:
@@ -84,7 +84,7 @@ class Vocabulary:
             start += length
         return ids, offsets
 
-    def plain(self, text: str) -> list[int]:
+    def encode_text(self, text: str) -> list[int]:
         """Tokenize text without the chat template and without control tokens."""
         with self._lock:
             return self.tokenizer.encode(

@@ -17,7 +17,9 @@ class TokenStates:
     received: Tensor  # [T]: the attention each token receives, averaged over heads and the prompt's queries
 
 
-class Pair(NamedTuple):
+class SampleStates(NamedTuple):
+    """The states of a sample's question and of its answer."""
+
     sample_id: str
     question: TokenStates
     answer: TokenStates

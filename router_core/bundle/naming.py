@@ -9,7 +9,7 @@ from zlib import crc32
 import regex
 
 from router_core.bundle.words import MIN_UNITS, Corpus, Text, alike, distinctive_words, fold
-from router_core.data.calls import called_endpoints
+from router_core.data.calls import called_functions
 from router_core.data.languages import UNKNOWN
 from router_core.data.sample import StudySample
 from router_core.experts.config import Naming
@@ -18,7 +18,7 @@ MAX_NAME, _SHARED_LABEL = 40, 26  # characters; a label that clusters share leav
 _ROWS_READ, _CHARACTERS_READ = 2000, 600
 _WORDS_IN_NAME, _CANDIDATES = 4, 6
 _NAME_PART = regex.compile(r"[\p{L}\p{N}_](?:[\p{L}\p{N}\p{M}_]|\p{Join_Control}+(?=\p{L}))*")
-_called = lru_cache(65536)(called_endpoints)
+_called = lru_cache(65536)(called_functions)
 
 Clusters = Mapping[str, Sequence[StudySample]]  # each expert's rows, by its id
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from router_core.data.calls import is_call
-from router_core.data.cells import as_text, is_blank, structure, unquoted
-from router_core.data.column_names import plain_name
+from router_core.data.cells import as_text, folded_name, is_blank, structure, unquoted
 from router_core.data.contents import Contents
 from router_core.data.json_files import decoded
 from router_core.data.turns import is_chat, joined
@@ -26,7 +25,7 @@ def unwrapper(
     One row cannot decide it: ["Paris"] is a wrapper in one file, and the cities of a text in another.
     """
     column = columns["answer"][0]
-    if plain_name(column) == "completions" and "labels" in map(plain_name, columns.get("keep", ())):
+    if folded_name(column) == "completions" and "labels" in map(folded_name, columns.get("keep", ())):
         return _joined_steps
     answers = contents.filled(column)
     if unwrap is False:
@@ -36,7 +35,7 @@ def unwrapper(
     if unwrap:
         return _inner
     rows = [(row, found) for row in contents.rows if _is_data(found := structure(row.get(column)))]
-    if plain_name(column) != "answers" or (rows and all(_is_numbers(found) for _, found in rows)):
+    if folded_name(column) != "answers" or (rows and all(_is_numbers(found) for _, found in rows)):
         return _inferred(columns, rows, answers)
     # A real list in `answers` holds the accepted answers. One written as text may be the answer itself.
     of_text = _inferred(
@@ -66,7 +65,7 @@ def _inferred(
     by_chance = 2 * len(rows) <= len(answers) and any(isinstance(value, str) for value in lists)
     if by_chance or mostly_asks(_ASKS_FOR_LIST if lists else _ASKS_FOR_JSON):
         return _decoded_once
-    accepted = plain_name(column) == "answers"
+    accepted = folded_name(column) == "answers"
     if all(_is_wrapper(found) or (accepted and _is_annotated(found)) for _, found in rows):
         return _inner
     texts = (

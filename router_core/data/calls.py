@@ -1,4 +1,4 @@
-"""Read function calls, as data files and chat templates write them. An endpoint is a function's name.
+"""Read function calls, as data files and chat templates write them.
 
 The reader passes over the text once, because a model's reply can be long and malformed.
 """
@@ -42,7 +42,7 @@ class Call:
     """A dict, unless the text has another JSON value in its place. None if they are cut off or malformed."""
 
 
-def endpoints(value: Any) -> list[str]:
+def function_names(value: Any) -> list[str]:
     """The function names in a parsed call or list of calls. Empty for any other value."""
     names = []
     for call in _calls(value):
@@ -54,10 +54,10 @@ def endpoints(value: Any) -> list[str]:
 
 def is_call(value: Any) -> bool:
     """Whether a parsed answer is a function call, and not just a record like {"name": "Ada", "age": 36}."""
-    return bool(endpoints(value)) and all(call.keys() <= _CALL_KEYS for call in _calls(value))
+    return bool(function_names(value)) and all(call.keys() <= _CALL_KEYS for call in _calls(value))
 
 
-def called_endpoints(answer: str) -> list[str]:
+def called_functions(answer: str) -> list[str]:
     """The function names of all calls in a text that may also contain prose."""
     return [call.name for call in read_calls(answer)]
 
@@ -99,7 +99,7 @@ def _calls(value: Any) -> list[Any]:
 def _parameter_types(tools: Sequence[Mapping[str, Any]]) -> _Types:
     types: dict[str, dict[str, Any]] = {}
     for tool in _calls(list(tools)):
-        if endpoints(tool):
+        if function_names(tool):
             own, schema = types.setdefault(tool["name"], {}), tool.get("parameters")
             properties = schema.get("properties", schema) if isinstance(schema, dict) else None
             if isinstance(properties, dict):
@@ -138,7 +138,7 @@ def _json_calls(before: str, source: str, types: _Types, strict: bool) -> list[C
     value = value.get("tool_calls") or value.get("function_call") or value
     return [
         Call(call["name"], _arguments(call))
-        for call in (_calls(value) if endpoints(value) else ())
+        for call in (_calls(value) if function_names(value) else ())
         if is_call(call)
         or "arguments" in call
         or not types

@@ -1,10 +1,13 @@
-"""Read one cell as text, as a list or an object, or as true or false, however the file stores it."""
+"""Read one cell as a column's name, text, a list, an object, or true or false, however it is stored."""
 
 import ast
 import json
 import math
 import re
+import unicodedata
 import warnings
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from router_core.data.json_files import decoded
@@ -109,3 +112,19 @@ def nested(field: str, value: Any, *kinds: type) -> Any:
 
 def ignore_hint(field: str) -> str:
     return f"To ignore the column, pass --column {field}= or set `columns: {{{field}: null}}`."
+
+
+@lru_cache(maxsize=4096)
+def folded_name(column: str) -> str:
+    """Normalise a column name: ignore letter case, spaces and separators."""
+    return re.sub(r"[\s_\-().:\u200b\ufeff]", "", unicodedata.normalize("NFKC", column)).casefold()
+
+
+def named(names: Sequence[str], found: Sequence[str]) -> list[str]:
+    columns = []
+    for name in map(folded_name, names):
+        matches = [column for column in found if folded_name(column) == name]
+        if len(matches) > 1:
+            raise InputError(f"the columns {matches} differ only in case or spaces. Keep one of them.")
+        columns += matches
+    return columns

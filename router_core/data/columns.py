@@ -5,7 +5,7 @@ from dataclasses import fields
 from itertools import takewhile
 from string import ascii_lowercase
 
-from router_core.data.column_names import named, plain_name
+from router_core.data.cells import folded_name, named
 from router_core.data.contents import Contents
 from router_core.data.flag_columns import drop_columns, keep_columns
 from router_core.data.media import holds_media, is_media_name
@@ -89,7 +89,7 @@ def match_columns(
         if field not in mapping and field not in matched and columns:
             matched[field] = columns
 
-    stated = {"question", "answer"} <= {*mapping, *map(plain_name, unused())}
+    stated = {"question", "answer"} <= {*mapping, *map(folded_name, unused())}
     for field in _BY_NAME:
         guess(field, [] if field in mapping else _guess(field, unused()))
     chosen, rejected = named(_CHOSEN, unused())[:1], named(_REJECTED, unused())[:1]
@@ -141,7 +141,7 @@ def _reply(chats: str, found: Sequence[str], contents: Contents) -> list[str]:
     """The column with the chats' replies. One that mostly stands beside whole chats has another use."""
     for column in named(REPLIES, found):
         lacking, other = contents.reply_counts(chats, column)
-        if lacking > (0 if plain_name(column) == "answer" else other):
+        if lacking > (0 if folded_name(column) == "answer" else other):
             return [column]
     return []
 
@@ -158,7 +158,7 @@ def _guess(field: str, found: Sequence[str]) -> list[str]:
     own = named([field], found) or _one_of(field, _ALIASES.get(field, ()), found)
     if own or field != "choices":
         return own
-    names = set(map(plain_name, found))
+    names = set(map(folded_name, found))
     longest = max((list(takewhile(names.__contains__, series)) for series in _OPTION_SERIES), key=len)
     return named(longest, found) if len(longest) > 1 else []
 

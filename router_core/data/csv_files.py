@@ -7,8 +7,18 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any, Literal
 
-from router_core.data.grids import HEADER_SEARCH, find_header, grid_rows, likely_header, titles
-from router_core.data.rows import MAX_CHARACTERS, TOO_LONG, IsHeader, Row, bounded_lines
+from router_core.data.rows import (
+    HEADER_SEARCH,
+    MAX_CHARACTERS,
+    TOO_LONG,
+    IsHeader,
+    Row,
+    bounded_lines,
+    find_header,
+    grid_rows,
+    likely_header,
+    titles,
+)
 from router_core.errors import InputError
 
 _DELIMITERS = ",;\t|"

@@ -1,12 +1,13 @@
-"""Convert a row's cells into samples."""
+"""Convert a row's cells into samples: one for each assistant turn that is to be learned."""
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from router_core.data.calls import endpoints, is_call
+from router_core.data.calls import function_names, is_call
 from router_core.data.cells import Cells, as_json, as_text, ignore_hint, nested, value_of
+from router_core.data.chats import Turn
 from router_core.data.choices import Marked, read_options
-from router_core.data.exchanges import Exchange, Turns, exchanges
 from router_core.data.flags import check_row
 from router_core.data.json_files import decoded
 from router_core.data.media import NO_MEDIA, placeholder
@@ -14,10 +15,58 @@ from router_core.data.omissions import reply_place
 from router_core.data.row_chats import RowChat, read_chat
 from router_core.data.rows import NoSample
 from router_core.data.sample import SPLITS, Format, Sample, Split
+from router_core.data.turns import Entry
 from router_core.errors import InputError
+
+Turns = Literal["all", "user", "last"]
 
 _SPLIT_NAMES: dict[str, Split] = {split: split for split in SPLITS}
 _SPLIT_NAMES |= {"dev": "validation", "val": "validation", "valid": "validation"}
+
+
+@dataclass(frozen=True)
+class Exchange:
+    history: list[Turn]
+    question: str
+    tool_turns: list[Turn]
+    reply: Turn
+
+    @property
+    def answer(self) -> str:
+        calls = [call["function"] for call in self.reply.get("tool_calls", ())]
+        return as_json(calls if len(calls) > 1 else calls[0]) if calls else self.reply["content"]
+
+    @property
+    def end(self) -> int:
+        """The number of turns from the start of the chat up to and including the reply."""
+        return len(self.history) + len(self.tool_turns) + 2
+
+
+def exchanges(entries: list[Entry], which: Turns) -> tuple[list[Exchange], dict[int, str]]:
+    """Return the replies to learn, and the reason for each reply that is left out, by its number."""
+    turns = [entry.turn for entry in entries]
+    found, left_out = [], {}
+    asked, number = None, 0
+    for index, entry in enumerate(entries):
+        asked = index if entry.role == "user" else asked
+        number += entry.role == "assistant"
+        if entry.role != "assistant" or entry.in_prompt or (which != "all" and asked != index - 1):
+            continue
+        if entry.flag:
+            left_out[number] = entry.flag
+        elif asked is None:
+            left_out[number] = "no user turn comes before it."
+        elif not turns[asked]["content"].strip():
+            left_out[number] = "the question is empty."
+        elif entry.turn["content"].strip() or "tool_calls" in entry.turn:
+            found.append(
+                Exchange(turns[:asked], turns[asked]["content"], turns[asked + 1 : index], entry.turn)
+            )
+        elif "reasoning_content" in entry.turn:
+            left_out[number] = "the reply has thinking, but no answer after it."
+        else:
+            left_out[number] = "the answer is empty."
+    return found[-1:] if which == "last" else found, left_out
 
 
 @dataclass(frozen=True)
@@ -42,7 +91,7 @@ def parse_row(where: str, cells: Cells, defaults: dict[str, str | None], turns: 
 
     check_row(cells)
     stated = (label("format") or "").lower() or None
-    chat = read_chat(cells, plain_calls=stated != "qa")
+    chat = read_chat(cells, bare_calls=stated != "qa")
     for entry in chat.entries if "media" in cells else ():
         if entry.role == "user" and (tag := placeholder(entry.turn["content"])):
             raise NoSample(
@@ -118,7 +167,7 @@ def _format(stated: str | None, answer: str, options: dict[str, str]) -> Format:
             return "mcq"
         case "mcq":
             raise InputError("the format is mcq, but there are no choices.")
-        case "call" if endpoints(decoded(answer)):
+        case "call" if function_names(decoded(answer)):
             return "call"
         case "call":
             raise InputError("the format is call, but the answer is not a JSON call with a `name`.")

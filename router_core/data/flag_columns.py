@@ -4,8 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from router_core.data.cells import as_boolean, as_number, ignore_hint
-from router_core.data.column_names import named, plain_name
+from router_core.data.cells import as_boolean, as_number, folded_name, ignore_hint, named
 from router_core.data.contents import Contents
 from router_core.data.flags import WEIGHTS, as_mark, is_weight
 from router_core.errors import InputError
@@ -22,7 +21,7 @@ _POLES = {"positive": True, "negative": False}
 
 def is_feedback(column: str) -> bool:
     """Whether a flag column rates the last reply, as in KTO data, and not the whole row."""
-    return plain_name(column) in ("label", "ktotag", "ktolabel")
+    return folded_name(column) in ("label", "ktotag", "ktolabel")
 
 
 def drop_columns(found: Sequence[str], contents: Contents) -> list[str]:
@@ -74,7 +73,7 @@ def _is_heavy(column: str, contents: Contents) -> bool:
 
 
 def _answer_name(matched: dict[str, list[str]]) -> str:
-    return plain_name(matched.get("answer", [""])[0])
+    return folded_name(matched.get("answer", [""])[0])
 
 
 def _is_kto(matched: dict[str, list[str]]) -> bool:
@@ -88,7 +87,7 @@ def _rates_replies(column: str, matched: dict[str, list[str]], contents: Content
     is_option = "choices" in matched and (not in_words or contents.names_options(column, matched["choices"]))
     if not marks or is_option or (more_classes and not in_words) or _is_class(column, matched, contents):
         return False
-    expected = _is_kto(matched) or plain_name(column) == "correct"
+    expected = _is_kto(matched) or folded_name(column) == "correct"
     if False not in marks:
         return in_words or (expected and None not in marks)
     three_way = {0, -1} <= set(map(as_number, contents.known(column)))

@@ -3,8 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from router_core.data.cells import Cells, as_boolean, as_number, as_text, ignore_hint, is_missing, structure
-from router_core.data.column_names import plain_name
+from router_core.data.cells import (
+    Cells,
+    as_boolean,
+    as_number,
+    as_text,
+    folded_name,
+    ignore_hint,
+    is_missing,
+    structure,
+)
 from router_core.data.media import NO_MEDIA, items
 from router_core.data.rows import NoSample
 from router_core.errors import InputError
@@ -42,7 +50,7 @@ def check_row(cells: Cells) -> None:
 
 
 def is_weight(column: str) -> bool:
-    return plain_name(column) in map(plain_name, WEIGHTS)
+    return folded_name(column) in map(folded_name, WEIGHTS)
 
 
 def as_mark(column: str, field: str, value: Any) -> bool | None:

@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from router_core.data.choices import right_options
+from router_core.data.column_maps import column_maps, flattened, is_header
 from router_core.data.fields import Parsed, parse_row
 from router_core.data.files import read_tables
-from router_core.data.layouts import flattened, is_header, layouts
 from router_core.data.omissions import Omission, announce
 from router_core.data.readers import READERS
 from router_core.data.rows import NoSample, Row
@@ -21,7 +21,7 @@ from router_core.errors import InputError, error_context
 logger = logging.getLogger(__name__)
 
 _PUBLISHED_BAD_ROWS = 0.1  # users cannot fix a public data set, so allow this share of bad rows
-_PLAIN = "question and answer"
+_USUAL_SHAPE = "question and answer"
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Loaded:
     faults: list[Omission] = field(default_factory=list)
     """The omissions that are malformed rows."""
     shapes: list[str] = field(default_factory=list)
-    """A short description of each row layout that was met."""
+    """A short description of each row shape that was met."""
     rows: int = 0
     """The number of rows in the files, without titles and headers."""
     used_rows: int = 0
@@ -66,7 +66,7 @@ def load_source(source: SourceConfig) -> Loaded:
                         _add_rows(loaded, source, name, rows, file.path)
         _check(loaded, source)
     for shape in loaded.shapes:
-        if shape != _PLAIN and not source.reader:
+        if shape != _USUAL_SHAPE and not source.reader:
             logger.info("%s: %s", source.name, shape)
     return loaded
 
@@ -81,8 +81,8 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
     }
     rows = list(flattened(source, rows))
     loaded.rows += sum(not isinstance(row.fault, NoSample) for row in rows)
-    by_keys = layouts(source, rows, path.stem, path.suffix.lower())
-    for doubt in dict.fromkeys(doubt for layout in by_keys.values() for doubt in layout.doubts):
+    by_keys = column_maps(source, rows, path.stem, path.suffix.lower())
+    for doubt in dict.fromkeys(doubt for own in by_keys.values() for doubt in own.doubts):
         logger.warning("%s: %s", name, doubt)
     found: list[tuple[str, Parsed]] = []
     shapes = dict.fromkeys(loaded.shapes)
@@ -90,14 +90,14 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
         try:
             if row.fault or not row.values:
                 raise row.fault or NoSample("it is empty.")
-            layout = by_keys[tuple(row.values)]
-            parsed = parse_row(row.place, layout.cells(row.values), defaults, source.turns)
+            column_map = by_keys[tuple(row.values)]
+            parsed = parse_row(row.place, column_map.cells(row.values), defaults, source.turns)
         except InputError as error:
             loaded.skip(name, row.place, error)
             continue
         found.append((row.place, parsed))
         loaded.omissions += [Omission(name, place, "skipped", why) for place, why in parsed.left_out.items()]
-        shapes["; ".join(filter(None, [parsed.shape, layout.description])) or _PLAIN] = None
+        shapes["; ".join(filter(None, [parsed.shape, column_map.description])) or _USUAL_SHAPE] = None
     loaded.shapes = list(shapes)
 
     marked = [parsed.marked for _, parsed in found if parsed.marked]

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from router_core.data.cells import as_boolean, is_missing, structure
-from router_core.data.column_names import plain_name
+from router_core.data.cells import as_boolean, folded_name, is_missing, structure
 from router_core.data.markup import outside_code
 
 NO_MEDIA = "and only text can be learned."
@@ -31,7 +30,7 @@ _PLACEHOLDER = (
 
 
 def is_media_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(plain_name(name)))
+    return bool(_NAME.fullmatch(folded_name(name)))
 
 
 def items(value: Any) -> list[Any]:
@@ -48,7 +47,7 @@ def is_link(value: Any) -> bool:
 
 def holds_media(name: str, value: Any, prompt: Sequence[Any] = ()) -> bool:
     """Whether a value is media, and not a name such as nginx:1.2 or a link to a text's source."""
-    if not (kind := _NAME.fullmatch(plain_name(name))):
+    if not (kind := _NAME.fullmatch(folded_name(name))):
         return False
     found = items(value)
     if any(map(is_link, found)) and (kind["picture"] or points_at_media(prompt)):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from router_core.data.choices import Marked, Reading
-from router_core.data.exchanges import exchanges
+from router_core.data.fields import exchanges
 from router_core.data.json_files import decoded
 from router_core.data.sample import LETTERS, Format
 from router_core.data.turns import read_turns

@@ -8,7 +8,7 @@ from router_core.data.cells import Cells, as_text, ignore_hint, is_blank, is_mis
 from router_core.data.flag_columns import is_feedback
 from router_core.data.prefixes import shared_length
 from router_core.data.rows import NoSample
-from router_core.data.tool_lists import Tool
+from router_core.data.tool_tags import Tool
 from router_core.data.tool_use import read_tools, with_calls, with_listed_tools
 from router_core.data.transcripts import is_segments, segment_turns, transcript
 from router_core.data.turns import Entry, assistant_turn, is_chat, joined, read_turns
@@ -26,7 +26,7 @@ class RowChat:
     """The kind of row, in a few words. Empty for a plain question and answer."""
 
 
-def read_chat(cells: Cells, plain_calls: bool) -> RowChat:
+def read_chat(cells: Cells, bare_calls: bool) -> RowChat:
     tools = read_tools(value_of(cells, "tools"))
     if request := _request(cells):
         cells = cells | {"question": {"input": request["messages"]}}
@@ -41,7 +41,7 @@ def read_chat(cells: Cells, plain_calls: bool) -> RowChat:
         _as_prompt(earlier) + entries, "" if is_missing(thinking) else as_text(thinking)
     )
     entries, tools = with_listed_tools(entries, tools)
-    return RowChat(with_calls(entries, tools, plain_calls), tools, shape)
+    return RowChat(with_calls(entries, tools, bare_calls), tools, shape)
 
 
 def _request(cells: Cells) -> dict[str, Any] | None:

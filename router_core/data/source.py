@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_
 
 from router_core.data.choices import Reading
 from router_core.data.columns import FIELDS, JOINABLE
-from router_core.data.exchanges import Turns
+from router_core.data.fields import Turns
 from router_core.data.files import SUFFIXES, Dialect
 from router_core.data.locations import DataFile, download, find_files, name_of, on_hub
 from router_core.data.readers import READERS, ReaderName

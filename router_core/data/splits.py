@@ -120,7 +120,7 @@ def sample_ids(source: str, samples: Sequence[Sample]) -> list[str]:
 
 
 def _labelled_content(sample: Sample) -> dict[str, object]:
-    """Without the empty fields that 0.1.0 lacked, so that repeated rows keep their ids."""
+    """`tool_turns` and `message` count only if they are filled. The ids in stored runs depend on that."""
     return {
         name: value for name, value in vars(sample).items() if value or name not in ("tool_turns", "message")
     }

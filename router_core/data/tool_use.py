@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from router_core.data.calls import endpoints, is_call
+from router_core.data.calls import function_names, is_call
 from router_core.data.cells import nested, structure
 from router_core.data.chats import Turn
 from router_core.data.json_files import decoded
-from router_core.data.tool_lists import Tool, split_tools
-from router_core.data.tool_tags import split_calls, split_results
+from router_core.data.tool_tags import Tool, split_calls, split_results, split_tools
 from router_core.data.turns import Entry, assistant_turn, joined
 from router_core.errors import InputError
 
@@ -30,21 +29,21 @@ def with_listed_tools(entries: list[Entry], tools: list[Tool]) -> tuple[list[Ent
             glaive = text.startswith("SYSTEM:") or any("<functioncall>" in e.turn["content"] for e in entries)
             text, listed = split_tools(text, glaive)
             known = _names(tools)
-            tools = tools + [tool for tool in listed if endpoints(tool)[0] not in known]
+            tools = tools + [tool for tool in listed if function_names(tool)[0] not in known]
             kept += [replace(entry, turn=entry.turn | {"content": text})] if text else []
         else:
             kept.append(entry)
     return kept, tools
 
 
-def with_calls(entries: list[Entry], tools: list[Tool], plain_calls: bool) -> list[Entry]:
-    """Parse the calls and results in the turns' text. With `plain_calls`, bare JSON can be a call too."""
+def with_calls(entries: list[Entry], tools: list[Tool], bare_calls: bool) -> list[Entry]:
+    """Parse the calls and results in the turns' text. With `bare_calls`, bare JSON can be a call too."""
     done: list[Entry] = []
     expected = bool(tools) or any(map(_shows_tool_use, entries))
     for entry in entries:
         last = done[-1] if done else None
         if entry.role == "assistant":
-            entry = replace(entry, turn=_with_calls(entry.turn, tools, plain_calls, expected))
+            entry = replace(entry, turn=_with_calls(entry.turn, tools, bare_calls, expected))
             if last and last.role == "assistant" and "tool_calls" in entry.turn:
                 done.pop()
                 entry = Entry(_merged(last.turn, entry.turn), last.flag or entry.flag, entry.in_prompt)
@@ -64,15 +63,15 @@ def _shows_tool_use(entry: Entry) -> bool:
 
 
 def _names(tools: list[Tool]) -> set[str]:
-    return {name for tool in tools for name in endpoints(tool)}
+    return {name for tool in tools for name in function_names(tool)}
 
 
-def _with_calls(turn: Turn, tools: list[Tool], plain_calls: bool, expected: bool) -> Turn:
+def _with_calls(turn: Turn, tools: list[Tool], bare_calls: bool, expected: bool) -> Turn:
     prose, calls = split_calls(turn["content"], expected)
-    if not calls and tools and plain_calls and is_call(found := decoded(prose)):
+    if not calls and tools and bare_calls and is_call(found := decoded(prose)):
         listed = found if isinstance(found, list) else [found]
         # {"name": "Ada"} is a record, unless a tool has that name.
-        if set(endpoints(listed)) <= _names(tools) or all(
+        if set(function_names(listed)) <= _names(tools) or all(
             call.keys() - {"name", "id", "type"} for call in listed
         ):
             prose, calls = "", listed

@@ -40,7 +40,7 @@ def short_hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def plain_form(question: str) -> str:
+def folded_text(question: str) -> str:
     """Normalise case, whitespace and Unicode form, so that repeats of a question compare equal."""
     return " ".join(unicodedata.normalize("NFKC", question).casefold().split())
 
@@ -55,7 +55,9 @@ def units_of(samples: Sequence[Sample], rule: SplitRule = "conversations") -> li
             link = parent
         return link
 
-    texts = _shared_texts(samples) if rule == "conversations" else ([plain_form(s.question)] for s in samples)
+    texts = (
+        _shared_texts(samples) if rule == "conversations" else ([folded_text(s.question)] for s in samples)
+    )
     firsts = []
     for sample, own in zip(samples, texts, strict=True):
         links: list[_Link] = [] if sample.group is None else [(False, len(sample.group), sample.group)]
@@ -120,7 +122,7 @@ def _digest(text: bytes) -> str:
 
 def _bare_form(text: str) -> bytes:
     """Without case, spaces and punctuation. A mark between two digits stays, as in 6/2."""
-    joined = plain_form(text).replace(" ", "")
+    joined = folded_text(text).replace(" ", "")
     kept = "".join(
         mark
         for before, mark, after in zip(f" {joined}", joined, f"{joined[1:]} ", strict=False)

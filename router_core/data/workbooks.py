@@ -7,12 +7,20 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 from typing import IO, Any
 from zipfile import ZipFile
 
-from router_core.data.grids import HEADER_SEARCH, find_header, grid_rows, likely_header, titles
-from router_core.data.rows import IsHeader, NoSample, Row
+from router_core.data.rows import (
+    HEADER_SEARCH,
+    IsHeader,
+    NoSample,
+    Row,
+    find_header,
+    grid_rows,
+    likely_header,
+    titles,
+)
 from router_core.errors import InputError, error_context, suggest
 
 MAX_UNPACKED = 500_000_000  # bytes; all of a workbook's strings are held in memory at once
-_PLAIN_NUMBER = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_SIMPLE_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
 
 def workbook_sheets(file: IO[bytes], is_header: IsHeader, only: str | None) -> dict[str, list[Row]]:
@@ -75,7 +83,7 @@ def _displayed_text(cell: Any) -> str:
             return re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)
         case bool():
             return str(value).upper()
-        case int() | float() if form := _PLAIN_NUMBER.fullmatch(cell.number_format):
+        case int() | float() if form := _SIMPLE_FORMAT.fullmatch(cell.number_format):
             thousands, digits, decimals, percent = form.groups("")
             width = len(digits) + (len(decimals) + 1 if decimals else 0) + len(percent) + (value < 0)
             with localcontext(rounding=ROUND_HALF_UP):

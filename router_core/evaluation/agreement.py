@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from router_core.data.columns import plain_name
+from router_core.data.cells import folded_name
 from router_core.data.files import SUFFIXES, Dialect, read_tables
 from router_core.data.locations import find_files
 from router_core.data.rows import NoSample
-from router_core.data.units import plain_form
+from router_core.data.units import folded_text
 from router_core.errors import InputError, error_context
 from router_core.evaluation.bootstrap import bootstrap_mean
 
@@ -17,13 +17,13 @@ from router_core.evaluation.bootstrap import bootstrap_mean
 def tag_agreement(path: str, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return one row per tagger, plus rows that count labels whose sample is untagged or not in the run."""
     by_id = {sample["sample_id"]: sample for sample in samples}
-    by_question = {plain_form(sample["question"]): sample for sample in samples}
+    by_question = {folded_text(sample["question"]): sample for sample in samples}
     groups: dict[str, list[bool]] = defaultdict(list)
     left_out = {"(no tag)": 0, "(not in the run)": 0}
     for label in _labels(path):
-        sample = by_id.get(label.get("sampleid")) or by_question.get(plain_form(label.get("question", "")))
+        sample = by_id.get(label.get("sampleid")) or by_question.get(folded_text(label.get("question", "")))
         if sample and sample["topic"]:
-            groups[sample["tagger"]].append(plain_form(sample["topic"]) == plain_form(label["topic"]))
+            groups[sample["tagger"]].append(folded_text(sample["topic"]) == folded_text(label["topic"]))
         else:
             left_out["(no tag)" if sample else "(not in the run)"] += 1
     if not groups:
@@ -41,12 +41,12 @@ def _labels(path: str) -> list[dict[str, str]]:
     labels = []
     with error_context(path):
         for file in find_files(path, SUFFIXES):
-            tables = read_tables(file, Dialect(), lambda names: "topic" in map(plain_name, names))
+            tables = read_tables(file, Dialect(), lambda names: "topic" in map(folded_name, names))
             for row in chain(*tables.values()):
                 if isinstance(row.fault, NoSample):
                     continue
                 label = {
-                    plain_name(name): str(value).strip()
+                    folded_name(name): str(value).strip()
                     for name, value in row.values.items()
                     if value is not None
                 }

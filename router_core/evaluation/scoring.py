@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from router_core.data.calls import called_endpoints, read_calls
+from router_core.data.calls import called_functions, read_calls
 from router_core.data.reasoning import split_reasoning
 from router_core.data.sample import Format, Sample
 from router_core.errors import InputError
@@ -81,7 +81,7 @@ def majority_answer(samples: Sequence[Sample], scorer: str | None = None) -> str
     def guess(sample: Sample) -> str:
         if sample.format == "call":
             return json.dumps(
-                [{"name": name} for name in called_endpoints(sample.answer)], ensure_ascii=False
+                [{"name": name} for name in called_functions(sample.answer)], ensure_ascii=False
             )
         if scorer == "number" and (result := final_result(sample.answer)) is not None:
             return str(result)

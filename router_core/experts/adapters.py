@@ -10,9 +10,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn import Dropout
 
 from router_core.backbone.architecture import Architecture
+from router_core.backbone.blocks import is_llama_like
 from router_core.backbone.model import Backbone
 from router_core.backbone.resolve import hub_revision
-from router_core.backbone.targets import is_llama_like
 from router_core.errors import InputError
 from router_core.experts.config import LoraSettings
 

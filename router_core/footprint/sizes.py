@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 
 from router_core.backbone.architecture import Architecture, read_architecture, skeleton
+from router_core.backbone.blocks import ROUTED, Linears, linear_layers
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.targets import ROUTED, Linears, linear_layers
 from router_core.footprint.weights import stored_quantization, weight_bytes
 
 DELTA_CHUNK = 64  # tokens. transformers' gated delta rule pads each sequence to whole chunks

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from router_core.backbone.targets import ROUTED
+from router_core.backbone.blocks import ROUTED
 
 # Per 64 weights there is a scale of 8 bits, and per 256 scales a float32.
 _NF4_BITS = 4 + 8 / 64 + 32 / (64 * 256)

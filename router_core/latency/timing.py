@@ -24,7 +24,7 @@ Work = dict[str, Callable[[], Any]]
 
 def prompt_of_length(prompter: Prompter, questions: Sequence[str], length: int) -> Prompt:
     """Concatenate questions to `length` tokens. No template is used: it alone may exceed that length."""
-    tokens = (token for text in cycle(questions) for token in prompter.plain(f"{text}\n"))
+    tokens = (token for text in cycle(questions) for token in prompter.encode_text(f"{text}\n"))
     ids = list(islice(tokens, length))
     return Prompt(ids, slice(0, length), prompter.text(ids))
 

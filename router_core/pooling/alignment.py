@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from router_core.backbone.tokens import Pair, TokenBatch
+from router_core.backbone.tokens import SampleStates, TokenBatch
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.funnel import Funnel
 
@@ -18,7 +18,9 @@ class Alignment:
         self._teacher = copy.deepcopy(student).requires_grad_(False)
         self.weights: list[Tensor] = list(self._teacher.parameters())
 
-    def measure(self, batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
+    def measure(
+        self, batch: list[SampleStates], training: bool, micro_batch_size: int
+    ) -> tuple[float, float]:
         questions = TokenBatch.of([pair.question for pair in batch], self._device)
         answers = TokenBatch.of([pair.answer for pair in batch], self._device)
         loss, cosine = alignment(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from router_core.backbone.batching import in_batches
-from router_core.backbone.tokens import Pair, TokenBatch
+from router_core.backbone.tokens import SampleStates, TokenBatch
 from router_core.pooling.funnel import Funnel
 
 _SCALE_PAIRS = 2000  # pairs used to estimate each feature's scale
@@ -26,7 +26,7 @@ class Scale:
     deviation: Tensor  # [d]
 
     @classmethod
-    def of(cls, pairs: Iterable[Pair]) -> Self:
+    def of(cls, pairs: Iterable[SampleStates]) -> Self:
         moments, tokens = torch.zeros((), dtype=torch.float64), 0
         for pair in islice(pairs, _SCALE_PAIRS):
             states = pair.question.states.double()
@@ -50,7 +50,9 @@ class Distillation:
         self._mean, self._deviation = scale.mean.to(device), scale.deviation.to(device)
         self.weights: list[Tensor] = []
 
-    def measure(self, batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
+    def measure(
+        self, batch: list[SampleStates], training: bool, micro_batch_size: int
+    ) -> tuple[float, float]:
         cosine = 0.0
         for part in in_batches(
             sorted(batch, key=lambda p: len(p.question.states)), min(micro_batch_size, _MAX_MICRO_BATCH)

@@ -14,7 +14,7 @@ from router_core.backbone.model import Backbone, load_backbone
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.resolve import resolve_model
 from router_core.backbone.states import read_states
-from router_core.backbone.tokens import Pair, TokenBatch, TokenStates
+from router_core.backbone.tokens import SampleStates, TokenBatch, TokenStates
 from router_core.data.languages import detect_language
 from router_core.data.sample import Sample, Split
 from router_core.errors import InputError
@@ -91,7 +91,7 @@ def fit_funnel(
     answers = (
         questions if distilled else _states(backbone, [backbone.prompter.answer(r) for r in rows], layer)
     )
-    pairs = list(map(Pair, ids, questions, answers))
+    pairs = list(map(SampleStates, ids, questions, answers))
 
     targets = None
     if config.recipe != "paper":
@@ -123,7 +123,7 @@ def _encode(rows: Sequence[Sample], model: str | None, device: str) -> list[np.n
 class _InMemory:
     """Training pairs in the form that `train_funnel` reads."""
 
-    train: list[Pair]
+    train: list[SampleStates]
 
     @property
     def width(self) -> int:
@@ -132,7 +132,7 @@ class _InMemory:
     def count(self, split: Split) -> int:
         return len(self.train) if split == "train" else 0
 
-    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]:
+    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[SampleStates]:
         pairs = self.train[: self.count(split)]
         if shuffle:
             shuffle.shuffle(pairs)

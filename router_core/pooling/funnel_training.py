@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from router_core.backbone.batching import in_batches
-from router_core.backbone.tokens import Pair
+from router_core.backbone.tokens import SampleStates
 from router_core.checkpoints import Checkpoints, CheckpointStore
 from router_core.data.sample import Split
 from router_core.errors import InputError
@@ -31,7 +31,9 @@ class Recipe(Protocol):
     weights: list[Tensor]
     """The recipe's own tensors, which a checkpoint must include."""
 
-    def measure(self, batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
+    def measure(
+        self, batch: list[SampleStates], training: bool, micro_batch_size: int
+    ) -> tuple[float, float]:
         """Return the batch's loss and cosine, using micro-batches of at most `micro_batch_size` pairs.
 
         With `training`, this also computes the student's gradients.
@@ -53,7 +55,7 @@ class Pairs(Protocol):
 
     def count(self, split: Split) -> int: ...
 
-    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[Pair]: ...
+    def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[SampleStates]: ...
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def train_funnel(
     optimizer = torch.optim.AdamW(student.parameters())
     micro_batch = AdaptiveBatchSize(config.batch_size, "pairs")
 
-    def measure(batch: list[Pair], training: bool, micro_batch_size: int) -> tuple[float, float]:
+    def measure(batch: list[SampleStates], training: bool, micro_batch_size: int) -> tuple[float, float]:
         optimizer.zero_grad()
         with torch.set_grad_enabled(training):
             return recipe.measure(batch, training, micro_batch_size)

@@ -8,7 +8,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.utils.extmath import randomized_svd
 
-from router_core.backbone.tokens import Pair
+from router_core.backbone.tokens import SampleStates
 from router_core.data.sample import Sample
 
 DIMENSIONS, NEIGHBORS = 32, 50
@@ -47,7 +47,7 @@ def labels_of(rows: Sequence[Sample], remove_language: bool = True) -> tuple[lis
     return languages, np.array([row.split == "train" for row in rows])
 
 
-def mean_states(pairs: Iterable[Pair], sample_ids: Sequence[str]) -> list[np.ndarray]:
+def mean_states(pairs: Iterable[SampleStates], sample_ids: Sequence[str]) -> list[np.ndarray]:
     """The mean hidden state of each question, and of each answer, in the order of `sample_ids`."""
     means = {
         pair.sample_id: torch.stack(

@@ -152,6 +152,6 @@ def _text(turn: Turn) -> str:
 def _room_after(prompter: Prompter, texts: Iterable[str], room: int) -> int:
     """Stops counting once the room is used up."""
     for piece in (text[start : start + _PIECE] for text in texts for start in range(0, len(text), _PIECE)):
-        if (room := room - len(prompter.vocabulary.plain(piece))) < 0:
+        if (room := room - len(prompter.vocabulary.encode_text(piece))) < 0:
             break
     return room

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from router_core.data.units import plain_form
+from router_core.data.units import folded_text
 from router_core.endpoint.requests import Outcome, Request
 
 Ask = Callable[[Sequence[Request]], list[Outcome]]
@@ -26,10 +26,10 @@ class GeneratedRows:
     def add(self, question: str, answer: str, metadata: dict[str, str], **fields: str) -> None:
         if not (question.strip() and answer.strip()):
             self.rejects["empty"] += 1
-        elif plain_form(question) in self.rows:
+        elif folded_text(question) in self.rows:
             self.rejects["duplicate"] += 1
         else:
-            self.rows[plain_form(question)] = {
+            self.rows[folded_text(question)] = {
                 "question": question.strip(),
                 "answer": answer.strip(),
                 **fields,

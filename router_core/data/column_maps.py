@@ -1,17 +1,17 @@
-"""Decide how the rows of one table map to the fields of a sample."""
+"""Decide how the rows of one table map to the fields of a sample, and say what is in doubt."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from router_core.data.answers import unwrapper
-from router_core.data.cells import Cells, as_boolean, is_missing, structure
-from router_core.data.column_names import plain_name
-from router_core.data.columns import MissingColumn, match_columns
+from router_core.data.answers import may_be_quotations, unwrapper
+from router_core.data.cells import Cells, as_boolean, folded_name, is_missing, named, structure
+from router_core.data.columns import REASONING, REPLIES, MissingColumn, match_columns
 from router_core.data.contents import Contents
-from router_core.data.doubts import doubts
+from router_core.data.flag_columns import possible_flags
 from router_core.data.flags import is_weight
+from router_core.data.media import is_link, is_media_name, items, points_at_media
 from router_core.data.readers import READERS, Origin, ReaderName
 from router_core.data.rows import NoSample, Row
 from router_core.data.source import SourceConfig
@@ -23,7 +23,7 @@ _ADD_HEADER = "add a first line that names the columns, such as `question` and `
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMap:
     cells: Callable[[dict[str, Any]], Cells]
     description: str = ""
     """The columns that are read under another name, and those that are not read."""
@@ -37,15 +37,15 @@ def is_header(source: SourceConfig, names: list[str], contents: Contents | None 
         match_columns(names, source.columns, contents)
     except MissingColumn:
         # These hold a chat only if their values say so, which is checked once the rows are read.
-        plain = set(map(plain_name, names))
-        return not (contents or source.columns) and ("segments" in plain or {"system", "chat"} <= plain)
+        folded = set(map(folded_name, names))
+        return not (contents or source.columns) and ("segments" in folded or {"system", "chat"} <= folded)
     except InputError:
         pass
     return True
 
 
 def flattened(source: SourceConfig, rows: list[Row]) -> Iterator[Row]:
-    """One row per question, for files in SQuAD's layout: articles hold `paragraphs`, which hold `qas`."""
+    """One row per question, for files in SQuAD's shape: articles hold `paragraphs`, which hold `qas`."""
     for row in rows:
         key = next((key for key in ("paragraphs", "qas") if key in row.values), None)
         items = structure(row.values[key]) if key and not is_header(source, [*row.values]) else None
@@ -59,10 +59,12 @@ def flattened(source: SourceConfig, rows: list[Row]) -> Iterator[Row]:
         )
 
 
-def layouts(source: SourceConfig, rows: list[Row], stem: str, suffix: str) -> dict[tuple[str, ...], Layout]:
-    """One layout per set of keys, since a JSON file may mix row formats.
+def column_maps(
+    source: SourceConfig, rows: list[Row], stem: str, suffix: str
+) -> dict[tuple[str, ...], ColumnMap]:
+    """One map per set of keys, since a JSON file may mix row formats.
 
-    A row that lacks required keys is read with the layout of a complete row.
+    A row that lacks required keys is read with the map of a complete row.
     """
     contents = Contents([row.values for row in rows if row.values])
     shapes = dict.fromkeys(tuple(values) for values in contents.rows)
@@ -76,14 +78,14 @@ def layouts(source: SourceConfig, rows: list[Row], stem: str, suffix: str) -> di
         found = [*filter(None, keys)]
         try:
             built[keys] = (
-                _published(source, found, stem) if source.reader else _layout(source, found, contents)
+                _published(source, found, stem) if source.reader else _matched(source, found, contents)
             )
         except MissingColumn as error:
             raise MissingColumn(_advice(error, source, found, suffix)) from None
     return {keys: built[keys if keys in complete else usual] for keys in shapes}
 
 
-def _layout(source: SourceConfig, found: list[str], contents: Contents) -> Layout:
+def _matched(source: SourceConfig, found: list[str], contents: Contents) -> ColumnMap:
     known = _known_reader(source, found)
     if known and READERS[known].selective:
         raise InputError(f"some of the file's rows are marked as wrong answers.{_reader_hint(known)}")
@@ -116,10 +118,10 @@ def _layout(source: SourceConfig, found: list[str], contents: Contents) -> Layou
         description.append("answers unwrapped")
     if unused := [column for column in found if not any(column in own for own in columns.values())]:
         description.append(f"columns not used: {', '.join(unused)}")
-    return Layout(cells, "; ".join(description), tuple(doubts(source, columns, unused, contents)))
+    return ColumnMap(cells, "; ".join(description), tuple(_doubts(source, columns, unused, contents)))
 
 
-def _published(source: SourceConfig, found: list[str], stem: str) -> Layout:
+def _published(source: SourceConfig, found: list[str], stem: str) -> ColumnMap:
     assert source.reader is not None
     reader = READERS[source.reader]
     if missing := [name for name in reader.columns if name not in found]:
@@ -131,7 +133,7 @@ def _published(source: SourceConfig, found: list[str], stem: str) -> Layout:
             raise NoSample(f"it is not of the kind that {source.reader} takes.")
         return {name: {name: value} for name, value in values.items()}
 
-    return Layout(cells, f"read as {source.reader}")
+    return ColumnMap(cells, f"read as {source.reader}")
 
 
 def _known_reader(source: SourceConfig, found: list[str]) -> ReaderName | None:
@@ -159,3 +161,49 @@ def _advice(error: MissingColumn, source: SourceConfig, found: list[str], suffix
             "Save them in two columns, `question` and `answer`, or as a chat in `messages`."
         )
     return f"{error} If the file has no header, {_ADD_HEADER}" if suffix in _GRIDS else str(error)
+
+
+def _doubts(
+    source: SourceConfig, columns: dict[str, list[str]], unused: list[str], contents: Contents
+) -> Iterator[str]:
+    """Warnings about columns that may be meant in another way. A field that is switched off has none."""
+    for field, column, use in _unused(columns, unused, contents):
+        if source.columns.get(field, True):
+            yield (
+                f"the column {column!r} is not used. If it {use}, pass --column {field}={column} or set "
+                f"`columns: {{{field}: {column}}}`."
+            )
+    if "answer" not in columns:
+        return
+    answer = columns["answer"][0]
+    if source.unwrap is None and may_be_quotations(contents.filled(answer)):
+        yield (
+            f"every value of {answer!r} is in quotes, and is learned with them. To remove them, pass "
+            "--unwrap or set `unwrap: true`. To keep them without this warning, pass --no-unwrap."
+        )
+    if "messages" in columns and "rejected" not in columns:
+        _, beside_reply = contents.reply_counts(columns["messages"][0], answer)
+        if beside_reply:
+            yield (
+                f"{answer!r} is learned only after chats that lack a reply, and not after the {beside_reply} "
+                "that have one. If it is never the reply, remove or rename the column."
+            )
+
+
+def _unused(
+    columns: dict[str, list[str]], unused: list[str], contents: Contents
+) -> Iterator[tuple[str, str, str]]:
+    """The field that a column may be meant for, the column, and what it would then do."""
+    for column, field in possible_flags(unused, columns, contents).items():
+        yield field, column, "marks the rows that must not be learned"
+    for column in [] if "reasoning" in columns else filter(contents.is_prose, named(REASONING, unused)):
+        yield "reasoning", column, "holds thinking to learn"
+    for column in filter(is_media_name, unused):
+        if any(
+            (found := items(row.get(column))) and (any(map(is_link, found)) or points_at_media(prompt))
+            for row, prompt in zip(contents.rows, contents.prompts(columns), strict=True)
+        ):
+            yield "media", column, "holds pictures, audio or video that the questions are about"
+    for column in named(REPLIES, unused) if "messages" in columns and "answer" not in columns else ():
+        if contents.reply_counts(columns["messages"][0], column)[0]:
+            yield "answer", column, "holds the replies to the chats that lack one"
