@@ -15,7 +15,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
 from flows.config_file import load_config
-from flows.planning.plan import resolve
+from flows.planning.plan import make_plan
 from router_core.backbone.tokens import TokenBatch
 from router_core.partition.clusters import cluster_points
 from router_core.partition.reduce import reduce_vectors
@@ -30,7 +30,7 @@ from tasks.stages.pooling.targets import BackboneTargets, EncoderTargets
 
 
 def main(location: str, config_file: str, *overrides: str) -> None:
-    plan, workspace = resolve(load_config(config_file, overrides), "partition"), Workspace.open(location)
+    plan, workspace = make_plan(load_config(config_file, overrides), "partition"), Workspace.open(location)
     config, states = (
         plan.config,
         States(plan.samples, plan.config.backbone, plan.layers[0], plan.training.trunk()),

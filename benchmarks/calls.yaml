@@ -4,7 +4,6 @@ seeds: [0, 1, 2]
 # An answer opens with its endpoint, which is all that is scored.
 backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_answer_tokens: 16, max_cut_rows: 1}
 scorer: endpoint
-split_rule: questions
 sources:
   - {name: calls, path: calls.jsonl}
 representations: [average, funnel, encoder]

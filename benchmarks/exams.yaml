@@ -1,7 +1,6 @@
 # The study of docs/benchmarks.md on exam questions, for --until partition.
 name: exams
 seeds: [0, 1, 2]
-split_rule: questions
 backbone: {model: FacebookAI/xlm-roberta-base}
 sources:
   - {name: exams, path: exams.jsonl}

@@ -1,21 +1,25 @@
-"""A study's settings. Each section is defined beside the code that it configures."""
+"""A run's settings. Each section is defined beside the code that it configures.
+
+A config holds what the user gave. `resolve` fills in the rest from `flows.defaults`, before planning starts.
+"""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from copy import deepcopy
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, GetJsonSchemaHandler, NonNegativeInt, model_validator
 
+from flows.defaults import TRAIN, Preset, combine
 from router_core.backbone.config import BackboneConfig
 from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.data.source import SourceConfig
-from router_core.data.units import SplitRule
 from router_core.endpoint.config import EndpointConfig
-from router_core.evaluation.scorers import BY_FORMAT, SCORERS
+from router_core.evaluation.scorers import SCORERS
 from router_core.evaluation.taxonomy import TaggerConfig
-from router_core.experts.config import Baseline, ExpertsConfig
+from router_core.experts.config import ExpertsConfig
 from router_core.extensions import short_name
 from router_core.latency.config import LatencyConfig
-from router_core.partition.config import PartitionConfig, Reducer, RoutingConfig
+from router_core.partition.config import PartitionConfig, RoutingConfig
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS, EncoderConfig, FunnelConfig, Representation
 from router_core.retraining.config import RetrainConfig
 from router_core.settings import NameOrReference, Seed, Settings, Several, SeveralOrAuto
@@ -24,10 +28,13 @@ from tasks.engine.config import ComputeConfig
 
 Until = Literal["partition"]
 _STUDIED = ["average", "attention", "funnel", "encoder"]  # the paper's comparison
+_REMOVED = ("split_rule", "experts.other_rows", "experts.names", "routing.distance", "funnel.restyle")
 
 
 class StudyConfig(Settings):
     """A whole config file."""
+
+    preset: ClassVar[Preset] = Preset({})
 
     name: str = Field(default="study", min_length=1)
     """The `run` column in SQL. For a config file, the default is the file's name."""
@@ -38,8 +45,6 @@ class StudyConfig(Settings):
     backbone: BackboneConfig
     sources: list[SourceConfig] = Field(min_length=1)
     """The data: one entry per file, folder or Hub data set."""
-    split_rule: SplitRule = "conversations"
-    """What shares a split: `conversations` and near-duplicates, or only rows with equal `questions`."""
     representations: Several[Representation] = Field(default=_STUDIED, min_length=1)
     """The ways to turn a prompt into a vector: built-in names, or your own pooler as module:function."""
     layers: SeveralOrAuto[NonNegativeInt] | None = None
@@ -50,7 +55,10 @@ class StudyConfig(Settings):
     experts: ExpertsConfig = ExpertsConfig()
     routing: RoutingConfig = RoutingConfig()
     scorer: Annotated[str, NameOrReference(SCORERS)] | None = None
-    """One scorer for all rows: a built-in name, module:function or FILE.py:function. Default: by format."""
+    """One scorer for all rows: a built-in name, module:function or FILE.py:function.
+
+    Default: chosen from each source's gold answers.
+    """
     judge: EndpointConfig = EndpointConfig()
     tagger: TaggerConfig = TaggerConfig()
     retrain: RetrainConfig = RetrainConfig()
@@ -69,38 +77,43 @@ class StudyConfig(Settings):
         return [short_name(representation) for representation in self.with_experts]
 
     @property
-    def fallback(self) -> str:
-        return self.routing.fallback or ("trunk" if self.experts.recipe == "shared" else "base")
-
-    @property
-    def resolved_routing(self) -> RoutingConfig:
-        distance = self.routing.distance or ("combined" if self.experts.recipe == "shared" else "novelty")
-        update = {"fallback": self.fallback, "distance": distance, "turns": self.turns}
-        return self.routing.model_copy(update=update)
+    def has_trunk(self) -> bool:
+        return self.experts.recipe == "shared"
 
     @property
     def turns(self) -> int:
         return self.routing.turns or (DEFAULT_TURNS if self.backbone.span == "user" else 1)
 
-    @property
-    def distils_encoder(self) -> bool:
-        given = self.encoder.distilled
-        return self.funnel.recipe == "distilled" if given is None else given
+    def given(self, key: str) -> bool:
+        """Whether this dotted key has a value that was set, and is not just the default."""
+        *section, name = key.split(".")
+        owner = getattr(self, section[0]) if section else self
+        return name in owner.model_fields_set and getattr(owner, name) is not None
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other values for these dotted keys. They are not checked."""
+        config = self
+        for key, value in changes.items():
+            name, _, inner = key.partition(".")
+            if inner:
+                value = getattr(config, name).model_copy(update={inner: value})
+            config = config.model_copy(update={name: value})
+        return config
+
+    def resolve(self) -> Self:
+        """The config with the presets' values for the settings that were not given."""
+        defaults = {
+            "routing.turns": self.turns,
+            "encoder.distilled": self.funnel.recipe == "distilled",
+            **self.presets.settings,
+        }
+        if self.experts.representations:  # they are chosen among a study's
+            defaults.pop("representations", None)
+        return self.changed({key: value for key, value in defaults.items() if not self.given(key)})
 
     @property
-    def uses_ngrams(self) -> bool:
-        return self.experts.recipe == "shared" if self.funnel.ngrams is None else self.funnel.ngrams
-
-    @property
-    def fine_clusters(self) -> bool:
-        """Whether the default K may exceed the paper's."""
-        return False
-
-    @property
-    def resolved_funnel(self) -> FunnelConfig:
-        if self.funnel.restyle is None and self.experts.recipe == "shared":
-            return self.funnel.model_copy(update={"restyle": 0.5})
-        return self.funnel
+    def presets(self) -> Preset:
+        return combine(self.preset, self.has_trunk)
 
     def layers_of(self, depth: int) -> list[int]:
         """With `auto`, the candidates: a quarter, half and three quarters of the way up."""
@@ -120,7 +133,7 @@ class StudyConfig(Settings):
         for name in own:
             if own.count(name) > 1 or name in BUILT_IN_REPRESENTATIONS:
                 raise ValueError(f"representations: the name {name!r} is already taken. Rename your pooler.")
-        if self.scorer not in (None, BY_FORMAT) and self.judge.available:
+        if self.scorer and self.judge.available:
             raise ValueError("scorer and judge would both score the answers. Set only one of them.")
         for representation in self.experts.representations or ():
             if representation not in self.representations:
@@ -128,38 +141,15 @@ class StudyConfig(Settings):
                     f"experts.representations has {representation!r}, but representations has only "
                     f"{self.representations}."
                 )
-        if self.routing.fallback == "trunk" and self.experts.recipe != "shared":
+        if self.routing.fallback == "trunk" and not self.has_trunk:
             raise ValueError("routing.fallback is trunk, but only `experts.recipe: shared` trains one.")
+        if self.backbone.chat_format != "model":
+            raise ValueError("backbone.chat_format is not a setting. Leave it out.")
         if self.turns > 1 and self.backbone.span == "all":
             raise ValueError("routing.turns needs `backbone.span: user`. With `all`, every turn is pooled.")
         if self.layers == "auto" and self.representations == ["encoder"]:
             raise ValueError("layers is auto, but the encoder, the only representation, has no layer.")
         return self
-
-
-def _train_baselines(values: dict[str, Any]) -> list[Baseline]:
-    return ["base", "multi_task_equal_compute" if values.get("recipe") == "independent" else "single_adapter"]
-
-
-class TrainPartitionConfig(PartitionConfig):
-    """The `partition` section, with the defaults of `train`."""
-
-    reducer: Several[Reducer] = Field(default=["none"], min_length=1)
-    """`none` clusters the L2-normalised vectors themselves. The paper's `umap` can tear a topic in two."""
-
-
-class TrainExpertsConfig(ExpertsConfig):
-    """The `experts` section, with the defaults of `train`."""
-
-    baselines: Several[Baseline] = Field(default_factory=_train_baselines)
-    """The systems to compare with."""
-
-
-class TrainRoutingConfig(RoutingConfig):
-    """The `routing` section, with the defaults of `train`."""
-
-    method: Literal["centroid", "head"] = "head"
-    """How test questions reach an expert: as in the paper, or as a bundle serves them, fallback included."""
 
 
 class TrainConfig(StudyConfig):
@@ -168,28 +158,36 @@ class TrainConfig(StudyConfig):
     A `StudyConfig` is accepted in its place. The settings that it leaves unset get these defaults.
     """
 
-    representations: Several[Representation] = Field(default=["funnel"], min_length=1)
-    """The ways to turn a prompt into a vector."""
-    partition: TrainPartitionConfig = TrainPartitionConfig()
-    experts: TrainExpertsConfig = TrainExpertsConfig()
-    routing: TrainRoutingConfig = TrainRoutingConfig()
-
-    @property
-    def fine_clusters(self) -> bool:
-        return self.experts.recipe == "shared"
+    preset = TRAIN
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_study_settings(cls, values: Any) -> Any:
-        if not isinstance(values := _explicit(values), Mapping):
-            return values
-        values = {key: _explicit(value) for key, value in values.items()}
-        experts = values.get("experts")
-        routed = experts.get("representations") if isinstance(experts, Mapping) else None
-        # A config that only says which representation gets experts chooses it among a study's.
-        return {"representations": _STUDIED, **values} if routed else values
+    def _accept_a_study(cls, values: Any) -> Any:
+        return values.model_dump(exclude_unset=True) if isinstance(values, StudyConfig) else values
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """A form in the Prefect UI sends each default that it shows, so it must show the preset's."""
+        schema = handler(core)
+        for key, value in cls.preset.settings.items():
+            *section, name = key.split(".")
+            owner = schema
+            if section:
+                owner = handler.resolve_ref_schema(schema)["properties"][section[0]]
+                owner["default"][name] = value
+            handler.resolve_ref_schema(owner)["properties"][name]["default"] = value
+        return schema
 
 
-def _explicit(value: Any) -> Any:
-    """A config object as only the settings that were given."""
-    return value.model_dump(exclude_unset=True) if isinstance(value, Settings) else value
+def recorded_config(values: Mapping[str, Any]) -> StudyConfig:
+    """The config in the record of a run, which any release may have written."""
+    kept = deepcopy(dict(values))
+    for key in _REMOVED:
+        *section, name = key.split(".")
+        (kept.get(section[0], {}) if section else kept).pop(name, None)
+    if kept.get("scorer") == "by_format":
+        kept["scorer"] = None
+    # The first release recorded neither of these two, and had only these values.
+    kept["experts"].setdefault("recipe", "independent")
+    chat_format = kept["backbone"].pop("chat_format", "plain")
+    return StudyConfig.parse(kept).changed({"backbone.chat_format": chat_format})

@@ -5,14 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from flows.config import StudyConfig
+from flows.config import recorded_config
 from flows.planning.checks import check_servable
 from router_core.bundle.manifest import BASE, Trunk
 from router_core.bundle.naming import cluster_titles
 from router_core.errors import InputError
 from router_core.evaluation.profiles import ScoredAnswers, profile_experts, score_experts
 from router_core.evaluation.selection import SINGLE_ADAPTER
-from router_core.experts.config import Naming
 from storage.artifacts import Artifact
 from storage.ledgers import first_ledger
 from storage.runs import RecordedRun, find_study
@@ -46,19 +45,17 @@ def export(
     k: int | None = None,
     regime: str | None = None,
     examples: int = 0,
-    names: Naming | None = None,
 ) -> None:
     """`run` is a run's id, or a name for the latest run with that name.
 
-    `names` replaces the run's `experts.names`. The other options select the experts. Give only those that the
-    study has several values of.
+    The other options select the experts. Give only those that the study has several values of.
     """
     space = Workspace.open(workspace)
     study = find_study(space, run)
-    recorded = study.run["config"]  # 0.1.0 had only the plain format
-    config = StudyConfig.parse(recorded | {"backbone": {"chat_format": "plain", **recorded["backbone"]}})
+    recorded = study.run["config"]
+    config = recorded_config(recorded).resolve()
     adapters = _select_adapters(study, (representation, layer, k, regime))
-    selected, fallback = next(iter(adapters.values())), config.fallback
+    selected, fallback = next(iter(adapters.values())), config.routing.fallback or BASE
     check_servable([selected["representation"]])
 
     clusters = [f"c{cluster}" for cluster in range(selected["k"])]
@@ -89,7 +86,7 @@ def export(
 
     members = {i: [sample for sample in train if expert_of[sample.sample_id] == i] for i in clusters}
     members = with_typical_first(members, head, examples)
-    titles = cluster_titles(members, tags, names or recorded["experts"].get("names", "labels"))
+    titles = cluster_titles(members)
     routed = _scored_answers(space, study, system="routed", **{key: selected[key] for key in _SELECTORS})
     single = _scored_answers(space, study, system=SINGLE_ADAPTER, k=selected["k"])
     single = single or _scored_answers(space, study, system=SINGLE_ADAPTER, k=None)

@@ -84,7 +84,7 @@ def add_expert(
         splits, train = [row.split for row in rows], [row for row in rows if row.split == "train"]
         typical = typical_first(train, vectors[[split == "train" for split in splits]].vectors.numpy())
         profiles = profile_experts({expert_id: typical}, score_experts(rows, scores.load(run.workspace)))
-        title = name or cluster_titles({expert_id: rows}, {}, config.experts.names)[expert_id]
+        title = name or cluster_titles({expert_id: rows})[expert_id]
         earlier = find_ledger(opened, run.workspace)
         ledger = earlier.with_expert(expert_id, rows) if earlier else None
         with adapter_folder(lora.artifact(run.workspace)) as folder:

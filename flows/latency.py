@@ -56,7 +56,7 @@ def latency(config: StudyConfig, workspace: str = "workspace") -> str:
 
 def plan_latency(config: StudyConfig) -> Plan:
     check_servable(config.representations)
-    plan = plan_study(config.model_copy(update={"tagger": TaggerConfig(enabled=False)}), "partition")
+    plan = plan_study(config.changed({"tagger": TaggerConfig(enabled=False)}), "partition")
     architecture = read_architecture(plan.config.backbone)
     if config.representations == ["encoder"]:
         raise InputError("The latency flow needs a pooler, such as funnel, among the representations.")

@@ -21,7 +21,7 @@ from tasks.stages.pooling.vectors import pool_states
 def pipeline(plan: Plan, decide: Decide) -> Steps:
     """Describe the work as steps. Nothing is computed here, except by `decide` for a setting that is `auto`.
 
-    `flows.runtime.building` builds the steps, and `flows.export` then makes a bundle from them.
+    `flows.runtime.building` builds the steps, and `flows.train` then makes a bundle from them.
     """
     config, samples, layers, ks, training = plan.config, plan.samples, plan.layers, plan.ks, plan.training
 
@@ -34,8 +34,9 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
     targets = training_targets(states, encoded, config.funnel, plan.train_rows)
     trained = train_poolers(states, targets, plan.poolers, config.funnel, plan.seeds)
     chats = replace(encoded, turns=plan.turns)
-    encoder = distil_encoder(chats, targets) if config.distils_encoder else chats
-    vectors = pool_states(states, trained, encoder, config.representations, plan.seeds, config.uses_ngrams)
+    encoder = distil_encoder(chats, targets) if config.encoder.distilled else chats
+    ngrams = bool(config.funnel.ngrams)
+    vectors = pool_states(states, trained, encoder, config.representations, plan.seeds, ngrams)
     if config.layers == "auto":
         layers = choose_layer(vectors, targets, decide)
 
@@ -44,7 +45,7 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
     if config.partition.k == "auto":
         ks = choose_k(reduced, config.routed, ks, config.partition, decide)
     partitions = cluster(reduced, ks, config.partition)
-    heads = fit_heads(partitions, config.routing, plan.train_rows)
+    heads = fit_heads(partitions, config.routing, plan.train_rows, config.has_trunk)
 
     # One LoRA per cluster, and the baselines to compare with
     training = replace(training, layers=layers, ks=ks)

@@ -65,7 +65,7 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
     learned: dict[str, frozenset[str]] = {
         i: c.rows if i in branches else c.learned for i, c in changes.items()
     }
-    recipe = recipe_of(plan.recorded_config())
+    recipe = recipe_of(plan.recorded_config() | {"split_rule": ledger.recipe.split_rule})
     updated = ledger.model_copy(update={"recipe": recipe}).with_rows(samples, learned)
     _note_changes(run, job, changes, list(branches))
     _note_fit(run, job, train, [s for s in train if route_of[s.sample_id][1]], set(updated.later))

@@ -11,6 +11,7 @@ from router_core.evaluation.profiles import profile_experts, score_experts
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.partition.config import PartitionConfig
 from router_core.pooling.poolers import find_pooler
+from router_core.pooling.restyling import RESTYLED_SHARE
 from storage.ledgers import first_ledger
 from storage.tables import read_table
 from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, with_typical_first
@@ -40,12 +41,12 @@ def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: 
     The router has one cluster. It still flags a prompt that is far from the training data.
     """
     config, adapter, layer = plan.config, steps.single_adapters[0], steps.training.layers[0]
-    restyle = config.funnel.restyle or 0.0
+    restyle = RESTYLED_SHARE if config.has_trunk else 0.0
     states = States(plan.samples, config.backbone, layer, adapter, restyle=restyle, turns=plan.turns)
     vectors = PooledVectors(states, find_pooler("average"))
     unreduced = PartitionConfig(reducer=["none"])
     partitions = cluster([Reduced(vectors, unreduced.reductions()[0], config.seed)], [1], unreduced)
-    (head,) = fit_heads(partitions, config.routing, plan.train_rows)
+    (head,) = fit_heads(partitions, config.routing, plan.train_rows, config.has_trunk)
     run.record_plan([head])
     run.build([head])
 

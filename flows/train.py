@@ -73,7 +73,7 @@ def plan_training(
 ) -> Plan | Retraining:
     config = TrainConfig.parse(config)
     if not from_bundle:
-        check_one_bundle(config)
+        check_one_bundle(config.resolve())
         warn_of_retrain_settings(config)
     check_out(out, workspace)
     if not force:

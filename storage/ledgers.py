@@ -9,7 +9,7 @@ from router_core.bundle.ledger import Ledger, Recipe
 from router_core.bundle.manifest import HEAD
 from router_core.data.known_rows import row_hash
 from router_core.data.sample import StudySample
-from router_core.evaluation.scorers import BY_FORMAT, SCORERS
+from router_core.evaluation.scorers import SCORERS
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from storage.artifacts import Artifact
 from storage.runs import all_runs
@@ -18,12 +18,13 @@ from storage.workspace import Workspace
 
 
 def recipe_of(config: Mapping[str, Any]) -> Recipe:
-    """From a run's recorded config. What 0.1.0 did not record gets the value that it worked with."""
-    scorer = config.get("scorer") or (None if "split_rule" in config else BY_FORMAT)
+    """From a run's recorded config, which any release may have written."""
+    scorer = None if config.get("scorer") == "by_format" else config.get("scorer")
+    first_release = "chat_format" not in config["backbone"]
     judged = config["judge"].get("url") or config["judge"].get("launch")
     return Recipe(
         seed=config["seed"],
-        split_rule=config.get("split_rule", "questions"),
+        split_rule=config.get("split_rule", "questions" if first_release else "conversations"),
         max_cut_rows=config["backbone"].get("max_cut_rows", 1),
         scorer=scorer if scorer in SCORERS else None,
         own_scoring=bool(judged) or scorer not in (None, *SCORERS),

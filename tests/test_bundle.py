@@ -50,7 +50,6 @@ def test_experts_are_named_after_their_topic_and_show_examples_on_request(cli, t
         "--representation=funnel",
         "--regime=plugin",
         "--examples=2",
-        "--names=labels",
     )
     where = "WHERE representation = 'funnel' AND split = 'train'"
     topics = dict(values(trained, f"SELECT 'c' || cluster, topic FROM purity {where}"))
@@ -230,8 +229,6 @@ def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, pr
         assert low <= gain <= high
     assert {row["source"] for row in rows(workspace, "FROM samples")} == {"a-1", "a-2"}
     assert not any(name.startswith(("one", "two")) for name in Router.load(out).experts)
-    export(tmp_path / "tagged", str(workspace), names="labels")
-    assert all(e["name"].startswith(("one", "two")) for e in manifest(tmp_path / "tagged")["experts"][:2])
     (route,) = Router.load(out).route("\x07" * 40)
     assert (route.fallback, route.expert, route.expert_id) == (True, "general", "multi_task_equal_compute")
 

@@ -3,8 +3,8 @@ import yaml
 from prefect.utilities.schema_tools import validate
 from studies import small_config
 
-from flows.config import StudyConfig, TrainConfig
-from flows.config_file import load_config
+from flows.config import StudyConfig, TrainConfig, recorded_config
+from flows.config_file import load_config, with_overrides
 from flows.pipeline import pipeline
 from flows.planning.plan import plan_study
 from flows.study import study
@@ -129,7 +129,7 @@ def test_train_makes_more_branches_than_the_papers_k_where_the_rows_allow():
         config = kind.parse(
             {"backbone": {"model": "m"}, "sources": [{"path": "a.csv"}], "experts": {"recipe": recipe}}
         )
-        return [config.partition.ks(rows, config.fine_clusters)[0] for rows in (100, 800, 1200, 10**6)]
+        return [config.partition.ks(rows, config.presets.largest_k)[0] for rows in (100, 800, 1200, 10**6)]
 
     assert default_ks(TrainConfig, "shared") == [4, 8, 12, 16]
     assert default_ks(TrainConfig, "independent") == default_ks(StudyConfig, "shared") == [4, 8, 8, 8]
@@ -141,3 +141,42 @@ def test_a_pooler_that_reads_attention_needs_a_block_that_has_it(cli, config_fil
     with pytest.raises(InputError, match="reads attention weights, and block 1 has none"):
         cli("study", config_file, *settings, "--workspace", tmp_path / "workspace")
     assert not (tmp_path / "workspace").exists()
+
+
+MINIMAL = {"backbone": {"model": "m"}, "sources": [{"path": "a.csv"}]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "expected"),
+    [
+        (TrainConfig, "shared", (1, ["none"], "head", "trunk", True, "single_adapter")),
+        (TrainConfig, "independent", (1, ["none"], "head", "base", False, "multi_task_equal_compute")),
+        (StudyConfig, "shared", (4, ["umap"], "centroid", "trunk", True, "single_adapter")),
+        (StudyConfig, "independent", (4, ["umap"], "centroid", "base", False, "by_source")),
+    ],
+)
+def test_the_presets_fill_in_what_was_not_given(kind, recipe, expected):
+    config = kind.parse(MINIMAL | {"experts": {"recipe": recipe}}).resolve()
+    routing = config.routing
+    assert expected == (
+        *(len(config.representations), config.partition.reducer, routing.method, routing.fallback),
+        *(config.funnel.ngrams, config.experts.baselines[1]),
+    )
+
+
+def test_a_given_value_wins_over_a_preset_even_if_it_is_a_studys_default():
+    given = StudyConfig.parse(MINIMAL | {"partition": {"reducer": "umap"}, "funnel": {"ngrams": False}})
+    config = TrainConfig.parse(given).resolve()
+    assert (config.partition.reducer, config.funnel.ngrams, config.routing.method) == (
+        ["umap"],
+        False,
+        "head",
+    )
+
+
+@pytest.mark.parametrize("setting", ["split_rule=questions", "experts.names=labels", "funnel.restyle=0"])
+def test_a_removed_setting_is_refused_but_a_record_that_names_it_opens(setting):
+    values = with_overrides(StudyConfig.parse(MINIMAL).model_dump(mode="json"), [setting])
+    with pytest.raises(InputError, match="unknown key"):
+        StudyConfig.parse(values)
+    assert recorded_config(values).backbone.model == "m"

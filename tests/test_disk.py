@@ -13,7 +13,7 @@ from flows.config import StudyConfig, TrainConfig
 from flows.export import export
 from flows.pipeline import pipeline
 from flows.planning.disk import DiskEstimate
-from flows.planning.plan import resolve
+from flows.planning.plan import make_plan
 from router_core import InputError
 from router_core.backbone.tokens import TokenStates
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, block_of
@@ -31,7 +31,7 @@ from tasks.stages.pooling.states import States
 
 
 def steps_of(config):
-    plan = resolve(config, None)
+    plan = make_plan(config, None)
     return plan, [*with_inputs(pipeline(plan, lambda choice: None).goals).values()]
 
 

@@ -42,7 +42,10 @@ def test_shipped_values_pass_the_form_also_with_every_default_filled_in(entry):
         ({"seeds": [1, -1]}, r"seeds\[1\]'.* -1 is less than the minimum of 0$"),
         ({"experts": {"steps": 0}}, "experts.steps'.* 0 is less than the minimum of 1$"),
         ({"experts": {"learning_rate": 0}}, "learning_rate'.* 0 is less than or equal to the minimum of 0$"),
-        ({"funnel": {"restyle": 2}}, "restyle'.* 2 is greater than the maximum of 1$"),
+        (
+            {"backbone": {"model": "m", "max_cut_rows": 2}},
+            "max_cut_rows'.* 2 is greater than the maximum of 1$",
+        ),
     ],
 )
 def test_the_form_names_a_bad_value_and_its_limit(change, message):

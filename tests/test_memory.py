@@ -59,7 +59,6 @@ def config(tiny, eight_b, tmp_path):
     return {
         "backbone": {"model": str(eight_b)},
         "sources": [{"path": str(data)}],
-        "split_rule": "questions",
         "representations": ["funnel"],
         "encoder": shared_config(tiny)["encoder"],
         "partition": {"k": [2]},

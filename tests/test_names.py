@@ -8,7 +8,6 @@ from tiny import DEMO_ROWS
 
 from router_core.bundle.naming import Contrast, cluster_titles, name_from, unique_names
 from router_core.data.sample import StudySample
-from router_core.experts.config import ExpertsConfig
 
 
 def row(question, **fields):
@@ -16,8 +15,8 @@ def row(question, **fields):
     return StudySample(question=question, **values | fields)
 
 
-def names(clusters, tags=None, naming="words"):
-    return {key: name_from(title) for key, title in cluster_titles(clusters, tags or {}, naming).items()}
+def names(clusters):
+    return {key: name_from(title) for key, title in cluster_titles(clusters).items()}
 
 
 def demo(**changes):
@@ -66,11 +65,10 @@ def test_the_subject_wins_over_stop_words_in_any_script(frames, subjects):
     assert names(clusters) == {subject: subject for subject in subjects}
 
 
-def test_translated_data_is_named_in_one_language_and_never_by_tags():
+def test_translated_data_is_named_in_one_language():
     clusters = demo(topic=None)
-    tags = {own.sample_id: "Shopping" for rows in clusters.values() for own in rows}
     english = " ".join(found["question"].lower() for found in DEMO_ROWS if found["language"] == "en")
-    found = names(clusters, tags)
+    found = names(clusters)
     for topic, word in {
         "weather": "weather",
         "music": "music",
@@ -79,7 +77,6 @@ def test_translated_data_is_named_in_one_language_and_never_by_tags():
     }.items():
         assert word in found[topic].split("-")
         assert all(part in english for part in found[topic].split("-"))
-    assert set(names(clusters, tags, "labels").values()) == {"shopping"}
 
 
 def test_endpoints_name_a_cluster_without_topics():
@@ -98,7 +95,6 @@ def test_clusters_of_one_topic_are_told_apart_by_words_or_language():
     assert found["weather"] == "weather"
     assert found["hotels"].startswith("travel-") and "hotel" in found["hotels"]
     assert found["trains"].startswith("travel-") and "train" in found["trains"]
-    assert names(clusters, naming="labels")["hotels"] == "travel"
     by_language = {code: [own for own in travel if own.language == code] for code in ("en", "de")}
     assert names(by_language) == {"en": "travel-en", "de": "travel-de"}
 
@@ -110,8 +106,3 @@ def test_one_persons_words_reach_no_name():
     assert (names(clusters)["own"], Contrast(clusters).words("own", 10)) == ("file", [])
     clusters["own"] = [replace(own, topic=None) for own in secret]
     assert "zebulon" in names(clusters)["own"]
-
-
-def test_the_naming_is_in_no_cache_key():
-    assert ExpertsConfig(names="labels").identity() == ExpertsConfig().identity()
-    assert "names" not in ExpertsConfig().identity()

@@ -1,15 +1,17 @@
 """Training questions that the router reads with another case or final mark."""
 
 import json
-import shutil
 
 import pytest
-from studies import shared_config, values
+from studies import shared_config
 
-from flows.config import StudyConfig, TrainConfig
-from flows.study import study
+from flows.config import StudyConfig
+from flows.pipeline import pipeline
+from flows.planning.plan import plan_study
 from router_core.data.sample import StudySample
 from router_core.pooling.restyling import restyle
+from tasks.engine.step import with_inputs
+from tasks.stages.pooling.states import States
 
 
 def variants(question, share=1.0):
@@ -38,21 +40,19 @@ def test_the_share_is_kept_and_a_row_always_gets_the_same_variant():
     assert set(variants("go", 0)) == {"go"}
 
 
-def test_it_is_a_default_only_with_a_trunk(tiny):
-    config = shared_config(tiny)
-    assert TrainConfig.parse(config).resolved_funnel.restyle == 0.5
-    assert not TrainConfig.parse(config | {"funnel": {"restyle": 0}}).resolved_funnel.restyle
-    assert not TrainConfig.parse(config | {"experts": {"recipe": "independent"}}).resolved_funnel.restyle
+def test_it_changes_the_states_of_training_rows_only_and_only_with_a_trunk(tiny):
+    def shares(recipe):
+        config = shared_config(tiny) | {"experts": {"recipe": recipe}}
+        steps = pipeline(plan_study(StudyConfig.parse(config), "partition"), decide=None)
+        (states,) = (step for step in with_inputs(steps.heads).values() if isinstance(step, States))
+        return [states.restyled_share(split) for split in ("train", "validation", "test")]
+
+    assert (shares("shared"), shares("independent")) == ([0.5, 0, 0], [0, 0, 0])
 
 
-def test_it_changes_the_states_of_training_rows_only(shared, tiny, tmp_path):
-    workspace = shutil.copytree(shared / "workspace", tmp_path / "workspace")
-    config = shared_config(tiny) | {"name": "restyled"}
-    before = set(workspace.glob("artifacts/shards/*"))
-    study(
-        StudyConfig.parse(config | {"funnel": config["funnel"] | {"restyle": 1}}), str(workspace), "partition"
-    )
-    manifests = [(folder / "manifest.json") for folder in set(workspace.glob("artifacts/shards/*")) - before]
-    assert {json.loads(path.read_bytes())["arguments"]["split"] for path in manifests} == {"train"}
-    losses = values(workspace, "SELECT DISTINCT loss FROM funnel_curves WHERE epoch = 1 AND split = 'train'")
-    assert len(losses) == 2
+def test_a_run_restyles_its_training_shards(shared):
+    recipes = [
+        json.loads(path.read_bytes()) for path in shared.glob("workspace/artifacts/shards/*/manifest.json")
+    ]
+    shares = {(recipe["arguments"]["split"], recipe["arguments"].get("restyle", 0)) for recipe in recipes}
+    assert shares == {("train", 0.5), ("validation", 0), ("test", 0)}

@@ -18,7 +18,10 @@ from flows.config_file import train_config
 from flows.export import export
 from flows.study import study
 from flows.train import train
-from router_core import Router
+from router_core import read_samples
+from router_core.bundle.folder import Bundle
+from router_core.bundle.ledger import Ledger
+from router_core.data.known_rows import row_hash
 
 SMALL = {
     "layers": 1,
@@ -53,7 +56,6 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
 
     def command(topic):
         place = ["--out", tmp_path / topic / "bundle", "--workspace", workspace]
-        place.append("--set=experts.names=labels")
         return ["train", data_file(tmp_path, topic), "--model", tiny("llama"), *place, *FLAGS, ALWAYS_EXPERTS]
 
     def save_after_other_run(*arguments, **options):
@@ -67,7 +69,8 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
     printed = cli(*command("faq"))
     assert others[0].returncode == 0, others[0].stderr
     for topic in ("faq", "calls"):
-        assert Router.load(tmp_path / topic / "bundle").experts == [topic, f"{topic}-2", "general"]
+        learned = Ledger.read(Bundle.open(tmp_path / topic / "bundle")).splits["train"]
+        assert {*learned} <= {*map(row_hash, read_samples(data_file(tmp_path, topic)))}
 
     sizes = values(
         workspace,

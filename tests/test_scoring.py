@@ -35,7 +35,7 @@ CALL = Sample("q", '{"name": "alarm_set", "arguments": {"time": "5"}}', "call")
     ],
 )
 def test_calls_are_scored_by_endpoint(answer, value):
-    assert score_answer(CALL, answer) == ("endpoint", value)
+    assert score_answer(CALL, answer, find_scorer("endpoint")) == ("endpoint", value)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def score(scorer, gold, answer):
     ],
 )
 def test_each_of_these_replies_chooses_b_and_no_other(answer):
-    assert score_answer(METAL, answer) == ("choice", 1)
+    assert score_answer(METAL, answer, find_scorer("choice")) == ("choice", 1)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,9 @@ def test_each_of_these_replies_chooses_b_and_no_other(answer):
 )
 def test_a_denied_doubted_or_unfinished_letter_chooses_nothing(answer):
     for option in METAL.choices:
-        assert score_answer(Sample("q", option, "mcq", choices=METAL.choices), answer) == ("choice", 0)
+        assert score_answer(
+            Sample("q", option, "mcq", choices=METAL.choices), answer, find_scorer("choice")
+        ) == ("choice", 0)
 
 
 def test_a_letter_inside_an_option_is_not_its_label():
@@ -236,11 +238,6 @@ def test_the_gold_answers_choose_the_scorer(samples, chosen):
     assert choose_scorers(samples) == chosen
 
 
-def test_by_format_ignores_what_the_answers_look_like():
-    used = [score_answer(s, s.reply, find_scorer("by_format")) for s in (CALL, METAL, Sample("q", SUM))]
-    assert used == [("endpoint", 1), ("choice", 1), ("chrf", 1)]
-
-
 def test_a_call_earns_nothing_where_text_was_wanted():
     text = Sample("q", "The alarm is set. What time?")
     assert SourceScorers.of([text]).score(text, CALL.answer)[1] > 0
@@ -285,22 +282,29 @@ def test_the_majority_guess_fits_the_scorer():
 
 def test_the_trained_reply_scores_in_full_even_when_options_are_letters():
     sample = Sample("Blood group?", "A", "mcq", choices=["B", "A", "O"])
-    assert score_answer(sample, sample.reply) == ("choice", 1)
-    assert score_answer(sample, "A. B") == ("choice", 0)
+    assert score_answer(sample, sample.reply, find_scorer("choice")) == ("choice", 1)
+    assert score_answer(sample, "A. B", find_scorer("choice")) == ("choice", 0)
 
 
 def test_free_text_is_scored_by_chrf():
     sample = Sample("q", "abc")
     # "ab" has precision 1 at orders 1 and 2, and recall 2/3 and 1/2; beta is 2.
     recall = (2 / 3 + 1 / 2) / 2
-    assert score_answer(sample, "ab") == ("chrf", pytest.approx(5 * recall / (4 + recall)))
-    assert [score_answer(sample, answer)[1] for answer in ("abc", "xyz", "")] == [1, 0, 0]
+    assert score_answer(sample, "ab", find_scorer("chrf")) == (
+        "chrf",
+        pytest.approx(5 * recall / (4 + recall)),
+    )
+    assert [score_answer(sample, answer, find_scorer("chrf"))[1] for answer in ("abc", "xyz", "")] == [
+        1,
+        0,
+        0,
+    ]
 
 
 def test_the_majority_guess_counts_endpoints_not_whole_answers():
     others = [Sample("q", '{"name": "stop"}', "call")] * 2
     alarms = [Sample("q", f'{{"name": "alarm_set", "arguments": {{"time": {i}}}}}', "call") for i in range(3)]
-    assert score_answer(CALL, majority_answer(others + alarms)) == ("endpoint", 1)
+    assert score_answer(CALL, majority_answer(others + alarms), find_scorer("endpoint")) == ("endpoint", 1)
 
 
 def test_the_interval_matches_the_normal_one_and_translations_do_not_narrow_it():

@@ -179,13 +179,13 @@ def test_plan_knows_that_nothing_is_left_to_build(cli, copy, tiny, tmp_path):
         plan = json.loads(cli("plan", tmp_path / "config.yaml", "--workspace", copy, "--format=json", *flags))
         return plan["adapters"][-1]["to build"]  # the row for all systems
 
-    assert (to_build(), to_build("--set=experts.other_rows=0.3"), to_build("--set=seed=1")) == (0, 3, 7)
+    assert (to_build(), to_build("--set=experts.branch_rate=0.3"), to_build("--set=seed=1")) == (0, 3, 7)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"experts": {"recipe": "independent", "other_rows": 0.3}}, "other_rows needs `recipe: shared`"),
+        ({"experts": {"recipe": "independent", "branch_rate": 0.3}}, "branch_rate needs `recipe: shared`"),
         ({"experts": {"recipe": "independent"}, "routing": {"fallback": "trunk"}}, "only `experts.recipe"),
         ({"experts": {"steps": 2, "total_steps": 9}}, "Set only one"),
         ({"experts": {"baselines": [], "single_adapter_rates": [0.1]}}, "among the baselines"),

@@ -6,7 +6,7 @@ from typer import Option
 
 from flows.commands import options as opt
 from flows.commands.console import loading_libraries
-from router_core.experts.config import Naming, Regime
+from router_core.experts.config import Regime
 
 
 def export(
@@ -22,9 +22,6 @@ def export(
         Regime | None, Option(help="Adapters above the routing layer (plugin), or on all layers.")
     ] = None,
     examples: opt.Examples = 0,
-    names: Annotated[
-        Naming | None, Option(help="How the experts are named. Default: the run's experts.names.")
-    ] = None,
 ) -> None:
     """Write a study's experts as a bundle. If it trained several sets, select one with the options."""
     with loading_libraries():
@@ -39,5 +36,4 @@ def export(
         k=k,
         regime=regime,
         examples=examples,
-        names=names,
     )

@@ -46,8 +46,7 @@ Scorer = Annotated[
     Option(
         metavar="NAME|MODULE:FUNCTION",
         help=f"{', '.join(SCORERS)}, or your own function(sample, answer) that returns a number. "
-        "MODULE can be a .py file. Default: chosen from the gold answers. by_format gives endpoint to "
-        "function calls, choice to multiple choice, and chrf to all other rows.",
+        "MODULE can be a .py file. Default: chosen from the gold answers.",
     ),
 ]
 

@@ -42,7 +42,7 @@ def template_notes(prompter: Prompter, rows: Sequence[Sample]) -> Iterator[str]:
     """What the rows hold that the template or the settings leave out, and what happens to it."""
     model, own_format = prompter.config.model, prompter.config.chat_format == "model"
     if any(row.tools for row in rows) and not prompter.chats.shows_tools:
-        fate = "they are listed in the system turn" if own_format else "`chat_format: plain` leaves them out"
+        fate = "they are listed in the system turn" if own_format else "this bundle's format leaves them out"
         yield f"The chat template of {model} ignores tools, so {fate}."
     if own_format and any("tool_calls" in row.message for row in rows) and not prompter.chats.writes_calls:
         yield f"The chat template of {model} has no format for calls, so they go into <tool_call> tags."

@@ -11,9 +11,11 @@ from router_core.bundle.writing import check_destination
 from router_core.data.sample import StudySample
 from router_core.errors import InputError, error_context
 from router_core.evaluation.judge import JUDGE
+from router_core.evaluation.scorers import find_scorer
 from router_core.evaluation.scoring import check_formats, score_answer
 from router_core.experts.config import ExpertsConfig
 from router_core.extensions import Extension
+from router_core.partition.clusterers import find_clusterer
 from router_core.partition.reduce import MIN_TRAIN_ROWS
 from router_core.partition.selection import MIN_VALIDATION_ROWS
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
@@ -70,16 +72,20 @@ def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: 
         )
 
 
-def check_poolers(poolers: Sequence[Extension]) -> None:
+def check_own_code(config: StudyConfig, poolers: Sequence[Extension], rows: Sequence[StudySample]) -> None:
+    """Load the poolers, the clustering method and the scorer, any of which may be the user's."""
     for pooler in poolers:
         if has_weights(pooler) and pooler.name != "funnel" and not hasattr(pooler.load(), "fit"):
             raise InputError(
                 f"The pooler {pooler.name} is a class, so it needs a static method fit(examples, seed). "
                 "A pooler without weights is a plain function."
             )
+    find_clusterer(config.partition.method)
+    if config.scorer:
+        _check_scorer(find_scorer(config.scorer), rows)
 
 
-def check_scorer(scorer: Extension, rows: Sequence[StudySample]) -> None:
+def _check_scorer(scorer: Extension, rows: Sequence[StudySample]) -> None:
     """Scoring comes after training, so try the scorer now, on one gold answer."""
     if scorer.name == JUDGE:
         raise InputError(f"The name {JUDGE!r} is reserved for the judge's scores. Rename your scorer.")
@@ -166,10 +172,10 @@ def warn_of_cluster_settings(config: StudyConfig, command: str) -> None:
         for key in sorted(getattr(config, name).model_fields_set)
     ]
     given = config.experts.model_fields_set
-    own = ("baselines", "single_adapter_rates", "ship", "trunk_share", "other_rows")
+    own = ("baselines", "single_adapter_rates", "ship", "trunk_share")
     unused += [f"experts.{key}" for key in own if key in given]
     unused += ["routing.fallback"] if config.routing.fallback else []
-    unused += [f"experts.{key}" for key in ("recipe", "names") if command == "adopt" and key in given]
+    unused += ["experts.recipe"] if command == "adopt" and "recipe" in given else []
     if unused:
         logger.warning(
             "`%s` makes no clusters, tags or baselines, so it ignores %s.", command, ", ".join(unused)

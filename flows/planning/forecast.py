@@ -10,7 +10,7 @@ from flows.config import StudyConfig, Until
 from flows.pipeline import pipeline
 from flows.planning.disk import DiskEstimate
 from flows.planning.memory_forecast import MemoryForecast, memory_forecast
-from flows.planning.plan import Plan, needs_encoder, resolve, uses_vllm
+from flows.planning.plan import Plan, make_plan, needs_encoder, uses_vllm
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import resolve_model
 from router_core.errors import Unavailable
@@ -62,9 +62,10 @@ def forecast(
 ) -> Forecast:
     space, unknown = Workspace.at(workspace), []
     try:
-        plan, resolved = resolve(config, until), True
+        plan, resolved = make_plan(config, until), True
     except Unavailable as error:
-        plan, resolved, unknown = _sketch(config, until), False, _unavailable(config, until) or [str(error)]
+        plan, resolved = _sketch(config.resolve(), until), False
+        unknown = _unavailable(plan.config, until) or [str(error)]
     if uses_vllm(config, until):
         unknown += _fault(partial(find_vllm, config.vllm))
 
@@ -149,16 +150,12 @@ def _sketch(config: StudyConfig, until: Until | None) -> Plan:
         {s.name: s for s in config.sources},
         {s.name: _UNKNOWN for s in config.sources},
         config.seed,
-        config.split_rule,
+        "conversations",
     )
     categories = config.tagger.names() if config.tagger.enabled else None
     judge = config.judge if until is None and config.judge.available else None
     layers = config.layers_of(_TYPICAL_DEPTH)
-    ks, routing = (
-        config.partition.ks(_TYPICAL_ROWS, config.fine_clusters),
-        config.routing.model_copy(update={"fallback": config.fallback}),
-    )
-    config = config.model_copy(update={"routing": routing})
+    ks = config.partition.ks(_TYPICAL_ROWS, config.presets.largest_k)
     return Plan(config, until, samples, _TYPICAL_ROWS, layers, ks, categories, judge, True, _TYPICAL_ROWS)
 
 

@@ -17,19 +17,20 @@ def with_bundle_settings(config: StudyConfig, bundle: Bundle) -> StudyConfig:
     manifest, routing, wanted = bundle.manifest, bundle.manifest.routing, config.backbone
     pinned = base_config(manifest, wanted.model, wanted.device, wanted.dtype)
     backbone = pinned.model_copy(update=wanted.model_dump(include=set(wanted.operational)))
-    given = wanted.model_fields_set - {"dtype", "revision"}
+    given = wanted.model_fields_set - {"dtype", "revision", "chat_format"}
     if fixed := sorted(key for key in given if getattr(wanted, key) != getattr(backbone, key)):
         logger.warning("The bundle decides backbone.%s, so your value is ignored.", ", backbone.".join(fixed))
     if Prompter(backbone, read_architecture(backbone)).template != manifest.prompting.template:
         raise InputError(f"{wanted.model!r} has another chat template than the bundle. Name an exact copy.")
     turns = config.routing.turns or (routing.turns if backbone.span == "user" else 1)
-    sections = {
+    decided = {
         "backbone": backbone,
         "layers": [routing.layer or 0],
-        "routing": config.routing.model_copy(update={"turns": turns}),
+        "routing.turns": turns,
         "representations": ["encoder" if routing.encoder else "average"],
-        "experts": config.experts.model_copy(update={"regimes": ["all_layers"], "representations": None}),
+        "experts.regimes": ["all_layers"],
+        "experts.representations": None,
     }
     if routing.encoder:
-        sections["encoder"] = encoder_config(routing.encoder, config.encoder.device, config.encoder.dtype)
-    return config.model_copy(update=sections)
+        decided["encoder"] = encoder_config(routing.encoder, config.encoder.device, config.encoder.dtype)
+    return config.changed(decided)

@@ -14,7 +14,6 @@ from router_core.data.sample import SPLITS, StudySample
 from router_core.data.splits import draw_samples, sample_ids
 from router_core.errors import error_context
 from router_core.evaluation.automatic import choose_scorers
-from router_core.evaluation.scorers import DEFAULT_SCORERS
 
 if TYPE_CHECKING:  # it imports transformers, which only `--model` needs
     from router_core.backbone.prompts import Prompter
@@ -29,7 +28,7 @@ def overview(config: StudyConfig, loaded: dict[str, Loaded], with_model: bool) -
     """The facts about each source."""
     limits = {source.name: source.limit for source in config.sources}
     samples = {name: own.samples for name, own in loaded.items()}
-    drawn = draw_samples(samples, limits, config.seed, config.split_rule)
+    drawn = draw_samples(samples, limits, config.seed, "conversations")
     prompter, found = _prompter(config, drawn) if with_model else None, {}
     for name, own in loaded.items():
         rows = [row for row in drawn if row.source == name]
@@ -52,9 +51,8 @@ def _contents(config: StudyConfig, rows: list[StudySample], loaded: Loaded) -> I
         yield "note", f"Nothing is in {' or '.join(empty)}. Add rows, or check `split` and `group`."
     yield "languages", _counts(Counter(detect_languages(rows)))
     for format, scorer in choose_scorers(rows).items():
-        given = DEFAULT_SCORERS[format] if config.scorer == "by_format" else config.scorer
         judged = config.judge.available and format != "call"
-        yield f"scorer for {_FORMATS[format]}", "the judge" if judged else given or scorer
+        yield f"scorer for {_FORMATS[format]}", "the judge" if judged else config.scorer or scorer
 
 
 def _characters(rows: Sequence[StudySample]) -> Iterator[Fact]:

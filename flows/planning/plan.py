@@ -1,6 +1,5 @@
-"""Turn a config into a plan: check it against the data and the models, and fill in its defaults.
-
-No weights are loaded here, so a bad setting is reported before any heavy work.
+"""From a config to a plan, in four steps: resolve the defaults, load the data and the models' configs, check
+them, and fill in what depends on them. No weights are loaded, so a bad setting stops a run before heavy work.
 """
 
 import logging
@@ -18,8 +17,8 @@ from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.quantization import check_quantization
 from router_core.backbone.resolve import resolve_model
+from router_core.bundle.ledger import Ledger
 from router_core.data.follow_ups import earlier_turns
-from router_core.data.known_rows import KnownSplits
 from router_core.data.sample import SPLITS
 from router_core.endpoint.config import EndpointConfig
 from router_core.errors import InputError
@@ -28,7 +27,6 @@ from router_core.evaluation.scorers import find_scorer
 from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.experts.examples import training_items
 from router_core.extensions import Extension
-from router_core.partition.clusterers import find_clusterer
 from router_core.partition.config import DEFAULT_K, PartitionConfig
 from router_core.pooling.poolers import find_pooler, has_weights
 from router_core.vllm.process import find_vllm
@@ -49,7 +47,7 @@ class Plan:
     """A study that is ready to run."""
 
     config: StudyConfig
-    """With exact model revisions, dtypes and token limits."""
+    """Resolved, and with exact model revisions, dtypes and token limits."""
     until: Until | None
     samples: Samples
     train_rows: int
@@ -72,25 +70,25 @@ class Plan:
     @property
     def training(self) -> LoraTraining:
         config, trunk_k = self.config, None
-        if config.experts.recipe == "shared":
-            auto = config.partition.k == "auto"
-            trunk_k = (
-                config.partition.default_k(self.train_rows, config.fine_clusters) if auto else min(self.ks)
-            )
-        sizes = self.layers, self.ks, self.train_examples
+        if config.has_trunk and config.partition.k == "auto":
+            trunk_k = config.partition.default_k(self.train_rows, config.presets.largest_k)
+        elif config.has_trunk:
+            trunk_k = min(self.ks)
         return LoraTraining(
-            self.samples,
-            config.backbone,
-            config.experts,
-            *sizes,
-            config.seed,
-            trunk_k,
-            self.given_trunk is not None,
+            samples=self.samples,
+            backbone=config.backbone,
+            config=config.experts,
+            layers=self.layers,
+            ks=self.ks,
+            train_examples=self.train_examples,
+            seed=config.seed,
+            trunk_k=trunk_k,
+            trunk_is_given=self.given_trunk is not None,
         )
 
     @property
     def learns_answers(self) -> bool:
-        return self.until is None or self.config.experts.recipe == "shared"
+        return self.until is None or self.config.has_trunk
 
     @property
     def evaluator(self) -> Evaluator:
@@ -124,87 +122,103 @@ class Plan:
         return values
 
 
-def plan_study(config: StudyConfig, until: Until | None, known: KnownSplits | None = None) -> Plan:
+def plan_study(config: StudyConfig, until: Until | None, earlier: Ledger | None = None) -> Plan:
     """Raises `InputError` for anything that would stop the study later and can be known now."""
     check_compute(config.compute)
-    plan = resolve(config, until, known)
-    if not config.compute.ray_address:
+    plan = make_plan(config, until, earlier)
+    if not config.compute.ray_address:  # Ray's workers have their own software
         check_quantization(plan.config.backbone, read_architecture(plan.config.backbone))
-    if uses_vllm(config, until) and not config.compute.ray_address:
-        find_vllm(config.vllm)
+        if uses_vllm(plan.config, until):
+            find_vllm(config.vllm)
     return plan
 
 
 def plan_without_clusters(
-    config: StudyConfig, trunk: BundleTrunk | None = None, known: KnownSplits | None = None
+    config: StudyConfig, trunk: BundleTrunk | None = None, earlier: Ledger | None = None
 ) -> Plan:
     """For `adopt`, `add-expert` and `train --from`, which need no clusters, tags, baselines or new trunk."""
     if isinstance(config.layers, list) and len(config.layers) > 1:
         raise InputError(f"One bundle needs one value in layers, not {config.layers}.")
-    experts = config.experts if trunk else config.experts.without_trunk()
     unused = {
         "partition": PartitionConfig(k=[1]),
         "tagger": TaggerConfig(enabled=False),
-        "experts": experts.model_copy(update={"baselines": [], "single_adapter_rates": None}),
-        "routing": config.routing.model_copy(update={"fallback": None}),
+        "experts": config.experts if trunk else config.experts.without_trunk(),
+        "experts.baselines": [],
+        "experts.single_adapter_rates": None,
+        "routing.fallback": None,
     }
-    return replace(plan_study(config.model_copy(update=unused), None, known), given_trunk=trunk)
+    return replace(plan_study(config.changed(unused), None, earlier), given_trunk=trunk)
 
 
-def resolve(config: StudyConfig, until: Until | None, known: KnownSplits | None = None) -> Plan:
-    """The plan, whether or not this machine has the software to run it."""
-    samples = Samples.of(config.sources, config.seed, config.split_rule, known)
+def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = None) -> Plan:
+    """The plan, whether or not this machine has the software to run it.
+
+    `earlier` is the ledger of a bundle that is retrained. Its rows keep their splits.
+    """
+    config = given.resolve()
+
+    # The data comes first, because the model may have to be downloaded or hashed.
+    if earlier:
+        samples = Samples.of(config.sources, config.seed, earlier.recipe.split_rule, earlier.splits)
+    else:
+        samples = Samples.of(config.sources, config.seed)
     rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
-    ks = config.partition.ks(sizes["train"], config.fine_clusters)
+    ks = config.partition.ks(sizes["train"], config.presets.largest_k)
     checks.check_data(config, rows, max(ks), until)
-    checks.check_poolers(_poolers(config))
-    find_clusterer(config.partition.method)
-    if config.scorer:
-        checks.check_scorer(find_scorer(config.scorer), rows)
+    checks.check_own_code(config, _poolers(config), rows)
 
-    backbone, topics = with_thinking(resolve_model(config.backbone), rows), config.tagger.names()
-    tagged = config.tagger.enabled and any(row.topic is None for row in rows)
-    judged = until is None and config.judge.available and any(is_judged(r) for r in rows if r.split == "test")
-    encoded = needs_encoder(config) or (tagged and not config.tagger.available)
-    encoder = resolve_model(config.encoder) if encoded else config.encoder
+    backbone = with_thinking(resolve_model(config.backbone), rows)
     architecture = read_architecture(backbone)
     layers = config.layers_of(architecture.depth)
     checks.check_model(backbone.model, architecture, max(layers), config.experts if until is None else None)
     checks.check_attention(_poolers(config), architecture, layers)
-    if config.experts.recipe == "shared" and not checks.can_have_trunk(config, architecture):
-        config = config.model_copy(update={"experts": config.experts.without_trunk()})
+    if config.has_trunk and not checks.can_have_trunk(given, architecture):
+        config = given.changed({"experts": given.experts.without_trunk()}).resolve()
     prompter = Prompter(backbone, architecture)
-    check_chats(prompter, samples, until is None or config.experts.recipe == "shared")
+    check_chats(prompter, samples, until is None or config.has_trunk)
 
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
     if config.partition.k is None and ks[0] < DEFAULT_K:
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
-    devices = torch.cuda.device_count() if {backbone.device, encoder.device} <= {"auto", "cuda"} else 1
-    resolved = config.model_copy(
-        update={
-            "compute": config.compute.model_copy(update={"workers": config.compute.workers or devices or 1}),
-            "backbone": backbone.model_copy(update={"max_tokens": prompter.max_tokens}),
-            "encoder": encoder,
-            "routing": config.resolved_routing,
-            "funnel": config.resolved_funnel.with_defaults(sizes["train"]),
-            "tagger": pin_endpoint(config.tagger) if tagged else config.tagger,
-            "judge": pin_endpoint(config.judge) if judged else config.judge,
+    config = config.changed(
+        {
+            "backbone": backbone,
+            "backbone.max_tokens": prompter.max_tokens,
+            "funnel": config.funnel.with_defaults(sizes["train"]),
         }
     )
-    categories, judge = topics if tagged else None, resolved.judge if judged else None
-    examples = len(training_items(backbone, [row for row in rows if row.split == "train"]))
+    topics = config.tagger.names()
+    tagged = config.tagger.enabled and any(row.topic is None for row in rows)
+    judged = until is None and config.judge.available and any(is_judged(r) for r in rows if r.split == "test")
+    config = _with_other_models(config, tagged, judged)
+    has_chats = any(earlier_turns(row.history, row.question, config.turns) for row in rows)
     return Plan(
-        resolved,
-        until,
-        samples,
-        sizes["train"],
-        layers,
-        ks,
-        categories,
-        judge,
-        sizes["validation"] > 0,
-        examples,
-        config.turns if any(earlier_turns(row.history, row.question, config.turns) for row in rows) else 1,
+        config=config,
+        until=until,
+        samples=samples,
+        train_rows=sizes["train"],
+        layers=layers,
+        ks=ks,
+        categories=topics if tagged else None,
+        judge=config.judge if judged else None,
+        has_validation_rows=sizes["validation"] > 0,
+        train_examples=len(training_items(backbone, [row for row in rows if row.split == "train"])),
+        turns=config.turns if has_chats else 1,
+    )
+
+
+def _with_other_models(config: StudyConfig, tagged: bool, judged: bool) -> StudyConfig:
+    """Pin the encoder, the tagger and the judge if the run uses them, and give each GPU a worker."""
+    encoded = needs_encoder(config) or (tagged and not config.tagger.available)
+    encoder = resolve_model(config.encoder) if encoded else config.encoder
+    devices = torch.cuda.device_count() if {config.backbone.device, encoder.device} <= {"auto", "cuda"} else 1
+    return config.changed(
+        {
+            "encoder": encoder,
+            "tagger": pin_endpoint(config.tagger) if tagged else config.tagger,
+            "judge": pin_endpoint(config.judge) if judged else config.judge,
+            "compute.workers": config.compute.workers or devices or 1,
+        }
     )
 
 

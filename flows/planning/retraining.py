@@ -1,9 +1,7 @@
 """Plan a `train --from`: the bundle's settings, the rows' old splits, and the checks."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from flows.config import TrainConfig
 from flows.planning.from_bundle import with_bundle_settings
@@ -12,14 +10,14 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger, Recipe
 from router_core.data.known_rows import prompts_of, row_hash
 from router_core.errors import InputError
-from router_core.settings import Settings
+from router_core.evaluation.scorers import SCORERS
+from router_core.partition.config import RoutingConfig
 from storage.ledgers import find_ledger
 from storage.workspace import Workspace
 from tasks.stages.trunk import BundleTrunk
 
 logger = logging.getLogger(__name__)
 
-S = TypeVar("S", bound=Settings)
 # What a retraining uses of the sections that otherwise shape the router, the trunk or the baselines.
 _USED = {
     "funnel": set[str](),
@@ -57,12 +55,12 @@ class Retraining:
 def plan_retraining(config: TrainConfig, source: str, workspace: str) -> Retraining:
     bundle = Bundle.open(source)
     ledger = find_ledger(bundle, Workspace.at(workspace)) or _guessed_ledger(bundle)
-    if unused := list(_unused_settings(config)):
+    if unused := _unused_settings(config):
         logger.warning("--from keeps the bundle's router and trunk, so it ignores %s.", ", ".join(unused))
     if ledger.recipe.own_scoring and not (config.scorer or config.judge.available):
         logger.warning("The bundle was scored by a judge or your own scorer. To use that, give it again.")
-    config = _with_recipe(config.model_copy(update={"routing": type(config.routing)()}), ledger.recipe)
-    plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle), ledger.splits)
+    config = _with_recipe(config.changed({"routing": RoutingConfig()}), ledger.recipe)
+    plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle), ledger)
 
     job = Retraining(plan, bundle, ledger)
     learned = prompts_of(row for earlier in job.owners for row in ledger.learned[earlier])
@@ -87,26 +85,29 @@ def _guessed_ledger(bundle: Bundle) -> Ledger:
 
 
 def _with_recipe(config: TrainConfig, recipe: Recipe) -> TrainConfig:
-    def filled(section: S, *names: str, **others: Any) -> S:
-        """A form in the Prefect UI sends the defaults too, so only another value counts as given."""
-        unset = [name for name in names if not _is_given(section, name)]
-        return section.model_copy(update={name: getattr(recipe, name) for name in unset} | others)
-
-    backbone = filled(config.backbone, "max_cut_rows")
-    experts = filled(config.experts, "batch_size", "learning_rate")
-    scorer = [] if config.judge.available else ["scorer"]
-    return filled(config, "seed", "split_rule", *scorer, backbone=backbone, experts=experts)
-
-
-def _unused_settings(config: TrainConfig) -> Iterator[str]:
-    yield from (name for name in ("seeds", "representations", "layers") if _is_given(config, name))
-    for name, used in _USED.items():
-        section = getattr(config, name)
-        yield from (
-            f"{name}.{key}" for key in sorted(section.model_fields_set - used) if _is_given(section, key)
-        )
+    taken_over = {
+        "seed": recipe.seed,
+        "backbone.max_cut_rows": recipe.max_cut_rows,
+        "experts.batch_size": recipe.batch_size,
+        "experts.learning_rate": recipe.learning_rate,
+    }
+    if recipe.scorer in SCORERS and not config.judge.available:
+        taken_over["scorer"] = recipe.scorer
+    return config.changed({key: value for key, value in taken_over.items() if not _is_chosen(config, key)})
 
 
-def _is_given(section: Settings, name: str) -> bool:
-    default = type(section).model_fields[name].get_default(call_default_factory=True, validated_data={})
-    return name in section.model_fields_set and getattr(section, name) != default
+def _unused_settings(config: TrainConfig) -> list[str]:
+    keys = ["seeds", "representations", "layers"]
+    for section, used in _USED.items():
+        keys += [f"{section}.{name}" for name in sorted(getattr(config, section).model_fields_set - used)]
+    return [key for key in keys if _is_chosen(config, key)]
+
+
+def _is_chosen(config: TrainConfig, key: str) -> bool:
+    """A form in the Prefect UI sends the defaults too, so only another value counts."""
+    *section, name = key.split(".")
+    owner = getattr(config, section[0]) if section else config
+    default = config.preset.settings.get(
+        key, type(owner).model_fields[name].get_default(call_default_factory=True)
+    )
+    return config.given(key) and getattr(owner, name) != default

@@ -1,8 +1,9 @@
 """Settings of the models that a study loads."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
+from pydantic.json_schema import SkipJsonSchema
 
 from router_core.settings import AddedLater, Settings
 
@@ -42,8 +43,8 @@ class BackboneConfig(ModelConfig):
     """The maximum answer length in tokens, for both training and generation."""
     max_cut_rows: float = Field(default=0.1, ge=0, le=1)
     """The share of a source's rows whose prompt or answer may be cut. If more would be, the run stops."""
-    chat_format: Annotated[Literal["model", "plain"], AddedLater("plain")] = "model"
-    """`model` learns whole chats as the template writes them. `plain` learns each reply alone, as text."""
+    chat_format: Annotated[SkipJsonSchema[Literal["model", "plain"]], AddedLater("plain")] = "model"
+    """Not a setting. It is `plain` for a stored bundle or run that learned each reply alone, as text."""
     thinking: Annotated[bool | None, AddedLater(False)] = None
     """Whether experts think before they answer. Default: if the training data has reasoning."""
     batch_tokens: PositiveInt = 4096
@@ -52,9 +53,3 @@ class BackboneConfig(ModelConfig):
     """The number of hidden-state shards that one task writes. Each task loads the model once."""
     shard_mb: float = Field(default=128, gt=0)
     """The size of one shard (a file of hidden states) in MB."""
-
-    @model_validator(mode="after")
-    def _check_thinking(self) -> Self:
-        if self.thinking and self.chat_format == "plain":
-            raise ValueError("thinking needs `chat_format: model`")
-        return self

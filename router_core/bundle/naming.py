@@ -12,7 +12,6 @@ from router_core.bundle.words import MIN_UNITS, Corpus, Text, alike, distinctive
 from router_core.data.calls import called_functions
 from router_core.data.languages import UNKNOWN
 from router_core.data.sample import StudySample
-from router_core.experts.config import Naming
 
 MAX_NAME, _SHARED_LABEL = 40, 26  # characters; a label that clusters share leaves room for a word
 _ROWS_READ, _CHARACTERS_READ = 2000, 600
@@ -54,26 +53,9 @@ def endpoints_of(sample: StudySample) -> list[str]:
     return _called(sample.answer) if sample.format == "call" else []
 
 
-def cluster_titles(clusters: Clusters, tags: Mapping[str, str | None], naming: Naming) -> dict[str, str]:
+def cluster_titles(clusters: Clusters) -> dict[str, str]:
     """A cluster without rows gets no title."""
-    filled = {expert_id: rows for expert_id, rows in clusters.items() if rows}
-    if naming == "labels":
-        return {expert_id: _label_title(rows, tags) for expert_id, rows in filled.items()}
-    return Contrast(filled).titles()
-
-
-def _label_title(samples: Sequence[StudySample], tags: Mapping[str, str | None]) -> str:
-    """The most common topic, or else endpoint, tag or source. A second is added if half as common."""
-    topics = [sample.topic for sample in samples if sample.topic]
-    endpoints = [name for sample in samples for name in endpoints_of(sample)]
-    tagged = [tag for sample in samples if (tag := tags.get(sample.sample_id))]
-    labels = next(
-        found
-        for found in (topics, endpoints, tagged, [s.source for s in samples])
-        if 2 * len(found) >= len(samples)
-    )
-    leading = Counter(sorted(labels)).most_common(2)
-    return " ".join(label for label, count in leading if 2 * count >= leading[0][1])
+    return Contrast({expert_id: rows for expert_id, rows in clusters.items() if rows}).titles()
 
 
 class Contrast:

@@ -15,7 +15,7 @@ from router_core.data.reasoning import split_reasoning
 from router_core.data.sample import Format, Sample
 from router_core.errors import InputError
 from router_core.evaluation.automatic import choose_scorers
-from router_core.evaluation.scorers import DEFAULT_SCORERS, SCORERS, find_scorer, is_by_format
+from router_core.evaluation.scorers import SCORERS, find_scorer
 from router_core.evaluation.scorers.number import final_result
 from router_core.extensions import Extension
 
@@ -40,13 +40,8 @@ class SourceScorers:
         return name, score
 
 
-def score_answer(sample: Sample, answer: str, scorer: Extension | None = None) -> tuple[str, float]:
-    """The scorer's name and the score. Without a scorer, the sample's format alone chooses one.
-
-    No scorer sees the thinking, either of the answer or of the gold answer.
-    """
-    if scorer is None or is_by_format(scorer):
-        scorer = find_scorer(DEFAULT_SCORERS[sample.format])
+def score_answer(sample: Sample, answer: str, scorer: Extension) -> tuple[str, float]:
+    """The scorer's name and the score. No scorer sees the thinking of the answer or of the gold answer."""
     if sample.format != "mcq":
         sample = replace(sample, answer=split_reasoning(sample.answer)[1])
     with scorer.reporting_errors():

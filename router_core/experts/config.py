@@ -1,7 +1,7 @@
 """Settings of the experts and their baselines."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -10,12 +10,11 @@ from router_core.pooling.config import Representation
 from router_core.settings import Settings, Several
 
 Regime = Literal["plugin", "all_layers"]
-Naming = Literal["words", "labels"]
 Baseline = Literal[
     "base", "single_adapter", "by_source", "multi_task", "multi_task_equal_compute", "majority"
 ]
 
-TRUNK_SETTINGS = ("trunk_share", "other_rows", "branch_rate")
+TRUNK_SETTINGS = ("trunk_share", "branch_rate")
 
 
 class _SharedSettings(Settings):
@@ -47,22 +46,14 @@ class LoraSettings(_SharedSettings):
     learning_rate: PositiveFloat = 2e-4
 
 
-def _default_baselines(values: dict[str, Any]) -> list[Baseline]:
-    if values.get("recipe") == "independent":
-        return ["base", "by_source", "multi_task", "multi_task_equal_compute"]
-    return ["base", "single_adapter"]
-
-
 class ExpertsConfig(_SharedSettings):
     """The `experts` section."""
-
-    operational = _SharedSettings.operational | {"names"}
 
     recipe: Literal["shared", "independent"] = "shared"
     """`shared` trains a trunk on all rows, then a branch per cluster. `independent` is the paper's recipe."""
     representations: Several[Representation] | None = None
     """The representations whose clusters get experts. Default: all of the study's."""
-    baselines: Several[Baseline] = Field(default_factory=_default_baselines)
+    baselines: Several[Baseline] = Field(default=["base", "single_adapter"])
     """The systems to compare with. Default: `base` and `single_adapter`; for `independent`, the paper's."""
     regimes: Several[Regime] = Field(default=["plugin"], min_length=1)
     """The blocks in which experts differ: those above the routing layer (`plugin`), or `all_layers`."""
@@ -76,22 +67,18 @@ class ExpertsConfig(_SharedSettings):
     """Optimiser steps of all experts together, including the trunk. Default: `steps` x K."""
     trunk_share: float = Field(default=2 / 3, gt=0, lt=1)
     """For `shared`: the share of the total steps that the trunk takes."""
-    other_rows: float = Field(default=0, ge=0, lt=1)
-    """For `shared`: the share of a branch's examples that come from other clusters."""
     branch_rate: PositiveFloat = 1.0
     """For `shared`: a branch's first learning rate, as a multiple of the one at which the trunk stops."""
     single_adapter_rates: Several[PositiveFloat] | None = Field(default=None, min_length=1)
     """The learning rates that `single_adapter` tries. Default: `learning_rate`, half of it, and double."""
     ship: Literal["best", "experts"] = "best"
     """With `best`, `train` ships `single_adapter` unless the experts beat it on the validation split."""
-    names: Naming = "words"
-    """`words` names an expert by what sets its rows apart; `labels` by a topic, endpoint, tag or source."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate of AdamW. Default: from 2e-4 to 3e-3, and higher for fewer steps."""
     engine: Literal["transformers", "vllm"] = "transformers"
     """The engine that answers the test questions."""
     generation_batch_size: PositiveInt = 32
-    """Prompts per batch when transformers answers the test questions."""
+    """The most test questions that the `transformers` engine answers at once."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -100,7 +87,9 @@ class ExpertsConfig(_SharedSettings):
         for name in TRUNK_SETTINGS:
             if self.recipe != "shared" and getattr(self, name) != ExpertsConfig.model_fields[name].default:
                 raise ValueError(f"{name} needs `recipe: shared`")
-        if self.single_adapter_rates and "single_adapter" not in self.baselines:
+        by_default = "baselines" not in self.model_fields_set and self.recipe == "shared"
+        named = "baselines" in self.model_fields_set and "single_adapter" in self.baselines
+        if self.single_adapter_rates and not (by_default or named):
             raise ValueError("single_adapter_rates needs single_adapter among the baselines")
         return self
 

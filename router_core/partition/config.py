@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from router_core.partition.clusterers import CLUSTERERS
 from router_core.settings import NameOrReference, Settings, Several, SeveralOrAuto
 
-DEFAULT_K, LARGEST_AUTO_K = 8, 16
+DEFAULT_K, LARGEST_K = 8, 16
 _ROWS_PER_BRANCH = 100
 Reducer = Literal["umap", "none"]
 
@@ -43,16 +43,16 @@ class PartitionConfig(_UmapSettings):
             for name in self.reducer
         ]
 
-    def ks(self, train_rows: int, fine: bool = False) -> list[int]:
-        """The values of K to cluster with. For `auto`, the candidates."""
+    def ks(self, train_rows: int, largest: int = DEFAULT_K) -> list[int]:
+        """The values of K to cluster with. For `auto`, the candidates. `largest` bounds only the default."""
         if self.k == "auto":
-            return list(range(1, max(1, min(LARGEST_AUTO_K, train_rows // self.min_rows)) + 1))
-        return self.k or [self.default_k(train_rows, fine)]
+            return list(range(1, max(1, min(LARGEST_K, train_rows // self.min_rows)) + 1))
+        return self.k or [self.default_k(train_rows, largest)]
 
-    def default_k(self, train_rows: int, fine: bool = False) -> int:
-        """`fine` is for branches: they start from a trunk, so a narrow cluster is enough to train one."""
-        largest = min(LARGEST_AUTO_K, max(DEFAULT_K, train_rows // _ROWS_PER_BRANCH)) if fine else DEFAULT_K
-        return max(2, min(largest, train_rows // self.min_rows))
+    def default_k(self, train_rows: int, largest: int = DEFAULT_K) -> int:
+        return max(
+            2, min(largest, max(DEFAULT_K, train_rows // _ROWS_PER_BRANCH), train_rows // self.min_rows)
+        )
 
 
 class RoutingConfig(Settings):
@@ -62,8 +62,6 @@ class RoutingConfig(Settings):
     """How test questions reach an expert: as in the paper, or as a bundle serves them, fallback included."""
     fallback: Literal["trunk", "base", "multi_task", "multi_task_equal_compute"] | None = None
     """What answers a prompt that is far from the training data. Default: the trunk if any, or `base`."""
-    distance: Literal["combined", "novelty"] | None = None
-    """`combined` adds the nearest training prompt's distance. Default: that if there is a trunk."""
     turns: PositiveInt | None = None
     """The most turns of the user that a chat's route depends on. Default: 8; 1 with `backbone.span: all`."""
     head_rows: PositiveInt = 10_000

@@ -23,9 +23,7 @@ class FunnelConfig(Settings):
     """The `funnel` section."""
 
     # Steps take all but the first as fields of their own.
-    operational = frozenset(
-        {"checkpoint_seconds", "seed", "neighbor_rows", "remove_language", "ngrams", "restyle"}
-    )
+    operational = frozenset({"checkpoint_seconds", "seed", "neighbor_rows", "remove_language", "ngrams"})
 
     recipe: Literal["distilled", "encoder_free", "paper"] = "distilled"
     """What the Funnel learns: targets from the encoder or from the backbone, or the paper's alignment."""
@@ -49,8 +47,6 @@ class FunnelConfig(Settings):
     """Whether the targets subtract each language's mean. Default: yes, except with the default encoder."""
     ngrams: bool | None = None
     """Whether a model of character n-grams is blended into the vector. Default: if there is a trunk."""
-    restyle: float | None = Field(default=None, ge=0, le=1)
-    """The share of training questions read with another case or final mark. Default: 0.5 with a trunk."""
     seed: Seed | None = None
     """Train one Funnel with this seed, so that `seeds` varies only UMAP and the clustering."""
     checkpoint_seconds: NonNegativeFloat = 300

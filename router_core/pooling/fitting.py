@@ -71,8 +71,8 @@ def fit_funnel(
     config = FunnelConfig.parse(settings)
     if encoder is not None and config.recipe != "distilled":
         raise InputError(f"The {config.recipe} recipe uses no encoder. Leave out `encoder`, or `recipe`.")
-    if config.ngrams or config.restyle:
-        raise InputError("fit_funnel has neither `ngrams` nor `restyle`. Use the `train` flow for those.")
+    if config.ngrams:
+        raise InputError("fit_funnel has no `ngrams`. Use the `train` flow for those.")
     rows = [replace(sample, split="train") for sample in samples if sample.split in (None, "train")]
     if len(rows) < _MIN_ROWS:
         raise InputError(f"Fitting a Funnel needs at least {_MIN_ROWS} training samples, not {len(rows)}.")

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from router_core.data.sample import StudySample
 
+RESTYLED_SHARE = 0.5  # of the training questions, if there is a trunk. The paper restyles none
+
 
 def restyle(sample: StudySample, share: float) -> StudySample:
     """For this share of the samples, switch the first letter's case, the final mark, or both."""

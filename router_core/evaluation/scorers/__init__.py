@@ -22,7 +22,6 @@ class BuiltIn(NamedTuple):
     only_for: Format | None = None
 
 
-BY_FORMAT = "by_format"
 SCORERS = {
     "call": BuiltIn(f"{__name__}.call:call_match", "whole-call accuracy", binary=True, only_for="call"),
     "endpoint": BuiltIn(
@@ -34,18 +33,11 @@ SCORERS = {
     "exact": BuiltIn(f"{__name__}.exact:exact_match", "exact match", binary=True),
     "number": BuiltIn(f"{__name__}.number:number_match", "final-number accuracy", binary=True),
     "chrf": BuiltIn(f"{__name__}.chrf:chrf", "chrF", binary=False),
-    # Not a function: each row gets the scorer for its format, and is stored under that scorer's name.
-    BY_FORMAT: BuiltIn(f"{__name__}:DEFAULT_SCORERS", "score", binary=False),
 }
-DEFAULT_SCORERS: dict[Format, str] = {"call": "endpoint", "mcq": "choice", "qa": "chrf"}
 
 
 def find_scorer(choice: str) -> Extension:
     return find_extension("scorer", choice, {name: entry.reference for name, entry in SCORERS.items()})
-
-
-def is_by_format(scorer: Extension | None) -> bool:
-    return scorer is not None and scorer.identity == BY_FORMAT
 
 
 def graded_scorers() -> list[str]:

@@ -35,7 +35,11 @@ class Samples(Step):
 
     @classmethod
     def of(
-        cls, sources: Sequence[SourceConfig], seed: int, rule: SplitRule, known: KnownSplits | None = None
+        cls,
+        sources: Sequence[SourceConfig],
+        seed: int,
+        rule: SplitRule = "conversations",
+        known: KnownSplits | None = None,
     ) -> Self:
         digests, known_digest = {s.name: s.digest() for s in sources}, short_hash(known) if known else None
         return cls({s.name: s for s in sources}, digests, seed, rule, known_digest, known)

@@ -10,7 +10,7 @@ from router_core.data.sample import Split, StudySample
 from router_core.endpoint.config import EndpointConfig
 from router_core.evaluation.bootstrap import bootstrap_mean
 from router_core.evaluation.judge import JUDGE
-from router_core.evaluation.scorers import graded_scorers, is_by_format
+from router_core.evaluation.scorers import graded_scorers
 from router_core.evaluation.scoring import SourceScorers, score_answer, side_scores
 from router_core.extensions import Extension
 from router_core.settings import AddedLater
@@ -39,7 +39,7 @@ class Scores(Step):
     scorer: Annotated[Extension | None, AddedLater(None)] = None
     limit: Annotated[int | None, AddedLater(None)] = None
     from_data: Annotated[bool, AddedLater(False)] = False
-    """Whether each source's gold answers choose its scorers. If not, `scorer` or else the format does."""
+    """Whether each source's gold answers choose its scorers. They do unless there is a `scorer`."""
 
     @property
     def label(self) -> str:
@@ -54,10 +54,10 @@ class Scores(Step):
         for sample in samples:
             if "scorer" in (row := given[sample.sample_id]):
                 continue
-            if self.from_data:
-                row["scorer"], row["score"] = automatic[sample.source].score(sample, row["answer"])
-            else:
+            if self.scorer:
                 row["scorer"], row["score"] = score_answer(sample, row["answer"], self.scorer)
+            else:
+                row["scorer"], row["score"] = automatic[sample.source].score(sample, row["answer"])
         write_scores(out, samples, given, self.seed)
 
     def load(self, workspace: Workspace) -> dict[str, dict[str, Any]]:
@@ -81,7 +81,6 @@ def score_answers(
     seed: int,
 ) -> list[tuple[Scores, Columns]]:
     """Each system's scores. If there is a `judge`, it scores all answers except function calls."""
-    from_data, scorer = scorer is None, None if is_by_format(scorer) else scorer
     scores = []
     for system, by_expert in answers:
         samples, name, split, limit = system.samples, system.name, system.split, system.limit
@@ -90,7 +89,7 @@ def score_answers(
             if judge
             else None
         )
-        step = Scores(samples, by_expert, verdicts, seed, name, split, scorer, limit, from_data)
+        step = Scores(samples, by_expert, verdicts, seed, name, split, scorer, limit, scorer is None)
         scores.append((step, system.columns))
     return scores
 

@@ -86,7 +86,7 @@ class LoraTraining:
             settings,
             first_block,
             steps,
-            self.config.other_rows,
+            0,
             self.seed,
             name,
         )

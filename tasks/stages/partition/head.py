@@ -106,7 +106,7 @@ class FitHeadToClusters(FitHead):
 
 
 def fit_heads(
-    partitions: Sequence[Partition], config: RoutingConfig, train_rows: int
+    partitions: Sequence[Partition], config: RoutingConfig, train_rows: int, has_trunk: bool
 ) -> list[FitHeadToClusters]:
     """A head for each partition that is not part of a sweep."""
     limit = config.head_rows if train_rows > config.head_rows else None
@@ -117,7 +117,7 @@ def fit_heads(
             config.false_alarms,
             partition,
             max_rows=limit,
-            combined=config.distance == "combined",
+            combined=has_trunk,
         )
         for partition in partitions
         if not partition.reduced.sweep

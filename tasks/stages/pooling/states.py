@@ -23,7 +23,7 @@ from router_core.extensions import Extension
 from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.config import FunnelConfig
 from router_core.pooling.pooler import reads_attention
-from router_core.pooling.restyling import restyle
+from router_core.pooling.restyling import RESTYLED_SHARE, restyle
 from router_core.progress import progress
 from router_core.settings import AddedLater
 from storage.artifacts import Artifact
@@ -47,7 +47,7 @@ def hidden_states(
     turns: int,
     poolers: Sequence[Extension],
 ) -> "list[States]":
-    answers, restyled = config.recipe != "distilled", config.restyle or 0.0
+    answers, restyled = config.recipe != "distilled", RESTYLED_SHARE if trunk else 0.0
     attention = any(map(reads_attention, poolers))
     return [States(samples, backbone, layer, trunk, answers, restyled, turns, attention) for layer in layers]
 
