@@ -2,12 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import Field, PositiveInt, WithJsonSchema
 
 from router_core.settings import AddedLater, Settings
 
 Quantization = Literal["none", "nf4"]
+_ONLY_MODEL = WithJsonSchema({"type": "string", "const": "model"})
 
 
 class ModelConfig(Settings):
@@ -43,7 +43,7 @@ class BackboneConfig(ModelConfig):
     """The maximum answer length in tokens, for both training and generation."""
     max_cut_rows: float = Field(default=0.1, ge=0, le=1)
     """The share of a source's rows whose prompt or answer may be cut. If more would be, the run stops."""
-    chat_format: Annotated[SkipJsonSchema[Literal["model", "plain"]], AddedLater("plain")] = "model"
+    chat_format: Annotated[Literal["model", "plain"], AddedLater("plain"), _ONLY_MODEL] = "model"
     """Not a setting. It is `plain` for a stored bundle or run that learned each reply alone, as text."""
     thinking: Annotated[bool | None, AddedLater(False)] = None
     """Whether experts think before they answer. Default: if the training data has reasoning."""
