@@ -24,8 +24,7 @@ deployments:
       - {cron: "0 2 * * *", timezone: UTC}
     parameters: {config: *study, workspace: workspace}
 
-  - &train
-    name: new-bundle
+  - name: new-bundle
     entrypoint: flows.train:train
     description: Train a bundle of experts and compare it with one adapter, as `funnel-router train` does.
     work_pool: *pool
@@ -46,15 +45,13 @@ deployments:
       out: *bundle
       workspace: workspace
 
-  - &latency
-    name: routing-latency
+  - name: routing-latency
     entrypoint: flows.latency:latency
     description: Time the prefill with and without routing.
     work_pool: *pool
     parameters: {config: *study, workspace: workspace}
 
-  - &synthesize
-    name: synthetic-data
+  - name: synthetic-data
     entrypoint: flows.synthesize:synthesize
     description: Have a model write function calls, or questions on manuals.
     work_pool: *pool
@@ -62,8 +59,3 @@ deployments:
       config: {kind: calls, endpoint: {launch: true}}
       out: function_calls.jsonl
       workspace: workspace
-
-  # The same under their earlier name, for scripts that use it. `make pool` skips them on a new server.
-  - {<<: *train, name: on-demand, tags: [old-name]}
-  - {<<: *latency, name: on-demand, tags: [old-name]}
-  - {<<: *synthesize, name: on-demand, tags: [old-name]}

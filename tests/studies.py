@@ -6,7 +6,7 @@ from pathlib import Path
 from tiny import DEMO_ROWS, write_jsonl
 
 from flows.config_file import PRESETS
-from flows.runtime import report
+from flows.runtime import run
 from storage.runs import all_runs
 from storage.warehouse import connect, query
 from storage.workspace import Workspace
@@ -53,7 +53,7 @@ def values(workspace, sql):
 def write_report(folder):
     """Of the last run, if that was a direct one."""
     workspace = Workspace.open(str(folder))
-    assert report.write_report(workspace, all_runs(workspace)[-1].run["run_id"], completed=True)
+    assert run.write_report(workspace, all_runs(workspace)[-1].run["run_id"], completed=True)
 
 
 def written(workspace):

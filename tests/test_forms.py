@@ -8,12 +8,10 @@ from prefect.flows import load_flow_from_entrypoint
 from prefect.utilities.callables import parameter_schema
 from prefect.utilities.schema_tools import ValidationError, validate
 
-from flows.runtime.deployments import selection
-from flows.runtime.parameters import checked
+from flows.runtime.flow import checked
 
 ROOT = Path(__file__).parents[1]
 LISTED = yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]
-CURRENT = [entry for entry in LISTED if "old-name" not in entry.get("tags", ())]
 FLOWS = [
     *dict.fromkeys(entry["entrypoint"] for entry in LISTED),
     "flows.adopt:adopt",
@@ -25,7 +23,7 @@ def schema_of(entrypoint):
     return parameter_schema(load_flow_from_entrypoint(entrypoint)).model_dump_for_openapi()
 
 
-@pytest.mark.parametrize("entry", CURRENT, ids=lambda entry: entry["name"])
+@pytest.mark.parametrize("entry", LISTED, ids=lambda entry: entry["name"])
 def test_shipped_values_pass_the_form_also_with_every_default_filled_in(entry):
     flow, schema = load_flow_from_entrypoint(entry["entrypoint"]), schema_of(entry["entrypoint"])
     config = checked(flow.fn, entry["parameters"])["config"]
@@ -49,7 +47,7 @@ def test_shipped_values_pass_the_form_also_with_every_default_filled_in(entry):
     ],
 )
 def test_the_form_names_a_bad_value_and_its_limit(change, message):
-    parameters = {"config": CURRENT[0]["parameters"]["config"] | change}
+    parameters = {"config": LISTED[0]["parameters"]["config"] | change}
     with pytest.raises(ValidationError, match=message):
         validate(parameters, schema_of("flows.study:study"), raise_on_error=True)
 
@@ -68,9 +66,5 @@ def test_each_field_has_help_and_choices_that_the_form_can_draw(entrypoint):
             assert "number" not in [choice.get("type") for choice in (field, *field.get("anyOf", ()))], name
 
 
-def test_names_are_distinct_and_an_old_one_is_deployed_if_wanted_or_in_use(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    assert len({entry["name"] for entry in CURRENT}) == len(CURRENT)
-    names = [argument.partition("/")[2] for argument in selection({}, old_names=False)]
-    assert names == [entry["name"] for entry in CURRENT]
-    assert selection({}, old_names=True) == selection({"train/on-demand": {}}, old_names=False) == ["--all"]
+def test_names_are_distinct():
+    assert len({entry["name"] for entry in LISTED}) == len(LISTED)

@@ -25,8 +25,8 @@ from stub import a_call, endpoint
 from studies import small_config, tables, values, written
 from tiny import DEMO_ROWS, write_jsonl
 
+from flows import pool as pool_command
 from flows.config import StudyConfig
-from flows.runtime import pool as pool_command
 from flows.study import study
 from router_core import read_samples
 
@@ -150,8 +150,7 @@ def pool(config, tmp_path_factory, prefect_api):
             "synthetic-data": {"endpoint": {"url": url}, "rows": 3},
         }
         for entry in project["deployments"]:
-            if "tags" not in entry:
-                entry["parameters"]["config"] = entry["parameters"]["config"] | changes[entry["name"]]
+            entry["parameters"]["config"] = entry["parameters"]["config"] | changes[entry["name"]]
         (folder / "prefect.yaml").write_text(yaml.safe_dump(project))
         with started_pool(folder) as pool:
             yield pool
@@ -263,9 +262,7 @@ class TestThePool:
 
     def test_deploying_again_names_the_edits_that_it_replaces(self, pool, monkeypatch, capsys):
         listed = yaml.safe_load((pool.folder / "prefect.yaml").read_text())["deployments"]
-        assert {d["name"] for d in pool.post("/deployments/filter")} == {d["name"] for d in listed} - {
-            "on-demand"
-        }
+        assert {d["name"] for d in pool.post("/deployments/filter")} == {d["name"] for d in listed}
         edited = pool.deployment("train/new-bundle")
         parameters = edited["parameters"] | {"out": "mine", "examples": 2}
         parameters["config"]["sources"][0]["encoding"] = "utf-8-sig"  # the form saves the defaults too
@@ -274,13 +271,11 @@ class TestThePool:
         monkeypatch.chdir(pool.folder)
         monkeypatch.setenv("PREFECT_API_URL", f"{pool.url}/api")
         with SyncPrefectClient(f"{pool.url}/api") as client:
-            pool_command._deploy(client, old_names=True)
+            pool_command._deploy(client)
         assert sorted(capsys.readouterr().out.splitlines()[1:]) == [
             "  train/new-bundle: parameters.examples was 2, and is now not set.",
             "  train/new-bundle: parameters.out was 'mine', and is now 'workspace/bundle'.",
         ]
-        for flow in ("train", "latency", "synthesize"):
-            assert pool.deployment(f"{flow}/on-demand")["entrypoint"] == f"flows.{flow}:{flow}"
 
     def test_stopping_it_leaves_no_process(self, pool):
         members = family(pool.process)

@@ -1,23 +1,28 @@
-"""The decorator that makes a function one of our Prefect flows."""
+"""Make a function one of our Prefect flows: its parameters are checked, and it ends in a readable state."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import wraps
 from inspect import signature, unwrap
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, get_type_hints
 
-from prefect import Flow
+from prefect import Flow, get_run_logger
 from prefect.context import FlowRunContext, TaskRunContext
+from prefect.exceptions import ParameterTypeError
+from prefect.states import Completed, Failed, State
+from pydantic import TypeAdapter, ValidationError
 
 from flows.runtime.outage import surviving_outages
-from flows.runtime.parameters import checked
 from flows.runtime.server import prefect_server
-from flows.runtime.states import final_state
 from router_core.errors import InputError
-from tasks.engine.monitoring import forward_logs
+from router_core.settings import list_faults
+from tasks.engine.monitoring import forward_logs, is_explained
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_ENDING: ContextVar[dict[str, Any]] = ContextVar("ending")
 
 
 class ManagedFlow(Flow[P, R]):
@@ -62,7 +67,7 @@ def _run(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
     if not (context and context.flow and unwrap(context.flow.fn) is function):  # called as `flow.fn`
         return function(**parameters)
     forward_logs()
-    return final_state(lambda: function(**checked(function, parameters)))
+    return _final_state(lambda: function(**checked(function, parameters)))
 
 
 def _run_name(function: Callable[..., Any], template: str) -> str:
@@ -72,3 +77,45 @@ def _run_name(function: Callable[..., Any], template: str) -> str:
         with suppress(InputError):  # the run reports it
             return template.format(**checked(function, context.parameters or {}))
     return context.flow_run.name
+
+
+class BadParameter(InputError, ParameterTypeError):
+    """Also the exception that Prefect's check raises, for a caller that catches that one."""
+
+
+def checked(function: Callable[..., Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters with the types that `function` declares. A worker gets them as plain JSON.
+
+    Prefect's own check would report them in pydantic's internal names.
+    """
+    types, values = get_type_hints(function, include_extras=True), {}
+    for name, value in parameters.items():
+        try:
+            values[name] = TypeAdapter(types.get(name, Any)).validate_python(value)
+        except ValidationError as error:
+            raise BadParameter(list_faults(error, within=None if name == "config" else name)) from None
+    return values
+
+
+def complete_as(message: str, name: str = "Completed") -> None:
+    """Choose the state that the flow run gets if it returns. The UI shows its name and its message."""
+    _ENDING.get({}).update(name=name, message=message)
+
+
+def _final_state(body: Callable[[], Any]) -> State[Any]:
+    """Run `body`. Prefect hands the state's data to a Python caller: it returns a value, and raises an error.
+
+    A bug is not caught here, so Prefect logs its traceback.
+    """
+    ending: dict[str, Any] = {}
+    token = _ENDING.set(ending)
+    try:
+        result = body()
+    except Exception as error:
+        if not is_explained(error):
+            raise
+        get_run_logger().error("%s", error)
+        return Failed(message=str(error), data=error)
+    finally:
+        _ENDING.reset(token)
+    return Completed(data=result, **ending)

@@ -7,10 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flows.runtime.report import present_run
+from flows.runtime.flow import complete_as
+from flows.runtime.outage import ServerLost
+from flows.runtime.run_page import refusals, show_run
 from storage.locks import lock
 from storage.runs import RunRecord, all_runs
-from storage.warehouse import publish
+from storage.warehouse import publish, run_results
 from storage.workspace import Workspace, explain_full_disk
 from tasks.engine.builder import Builder
 from tasks.engine.config import ComputeConfig
@@ -135,3 +137,43 @@ def _warn_of_shared_name(workspace: Workspace, flow: str, name: str, bundle: str
             earlier[-1].run["run_id"],
             name,
         )
+
+
+def present_run(record: RunRecord) -> None:
+    """Leave what there is to read of a run that has ended: its report, and its page in the Prefect UI."""
+    workspace, recorded, report = record.workspace, record.read(), None
+    if recorded is None:
+        return
+    if recorded.run["flow"] != "synthesize":
+        report = write_report(workspace, record.run_id, recorded.run["state"] == "completed")
+    with _only_warning("The results could not be sent to Prefect (%s)."):
+        show_run(recorded, workspace, report)
+    if refused := refusals(recorded):  # even if nothing else could be shown
+        complete_as(" ".join(refused), "Refused")
+
+
+def write_report(workspace: Workspace, run_id: str, completed: bool) -> str | None:
+    """Returns the path or URL of the run's own report. Only a completed run also replaces `report.html`."""
+    location = None
+    with _only_warning(f"The report could not be written (%s). Try `funnel-router report --run {run_id}`."):
+        # Even importing the drawing libraries can fail.
+        from storage.report.page import render_report, save_own_report, save_report
+
+        with run_results(workspace, run_id) as results:
+            page = render_report(results, workspace)
+        location = save_own_report(page, workspace, run_id)
+        logger.info("The report is %s", location)
+        if completed:
+            save_report(page, workspace)
+    return location
+
+
+@contextmanager
+def _only_warning(message: str) -> Iterator[None]:
+    """The results are already stored, so a failure to display them does not fail the run."""
+    try:
+        yield
+    except ServerLost:
+        pass  # the run has already warned of that
+    except Exception as error:
+        logger.warning(message, f"{type(error).__name__}: {error}")

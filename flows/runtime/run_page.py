@@ -9,8 +9,8 @@ from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from flows.runtime import markdown
+from flows.runtime.flow import complete_as
 from flows.runtime.report_links import link_report
-from flows.runtime.states import complete_as
 from router_core.bundle.manifest import read_manifest
 from storage.report.recommendation import recommendation
 from storage.report.summaries import SUMMARIES, summary

@@ -97,7 +97,7 @@ class Job:
             # Another run, or an earlier attempt, may have built it by now.
             steps = [step for step in batch if not step.is_current(workspace)]
             with ExitStack() as drafts:
-                abouts = [{**step.recipe, "inputs": step.input_digests(workspace)} for step in steps]
+                abouts = [{**step.identity, "inputs": step.input_digests(workspace)} for step in steps]
                 outs = [
                     (step, drafts.enter_context(step.artifact(workspace).draft(about)))
                     for step, about in zip(steps, abouts, strict=True)

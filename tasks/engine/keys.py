@@ -30,7 +30,7 @@ class RenamedFrom:
 
 
 class Keyed:
-    """A dataclass whose fields are the recipe of one artifact."""
+    """A dataclass whose fields determine one artifact."""
 
     stage: ClassVar[str]
     """The artifact's folder in the workspace."""
@@ -39,7 +39,8 @@ class Keyed:
     """Settings in this step's config sections that only other stages read."""
 
     @cached_property
-    def recipe(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
+        """What the key hashes."""
         return {
             "stage": self.stage,
             "version": self.version,
@@ -48,12 +49,12 @@ class Keyed:
         }
 
     def key_marks(self) -> dict[str, Any]:
-        """Further entries of the recipe, which rebuild some results where `version` would rebuild all."""
+        """Further entries of `identity`, which rebuild some results where `version` would rebuild all."""
         return {}
 
     @cached_property
     def key(self) -> str:
-        return hash_key(self.recipe)
+        return hash_key(self.identity)
 
 
 def hash_key(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""A step: the recipe of one artifact. It is cheap to create, and its key is known before anything runs."""
+"""A step: how to build one artifact. It is cheap to create, and its key is known before anything runs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -2,6 +2,8 @@
 
 import logging
 import multiprocessing
+import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -22,7 +24,6 @@ from router_core.errors import InputError, require
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import share_out, start_worker
 from tasks.engine.event_files import require_tensorboard
-from tasks.engine.ray_reuse import keep_worker
 from tasks.engine.step import Weight
 
 # A worker asks the Prefect server only for display purposes, so it must not fail or wait if that is down.
@@ -31,6 +32,9 @@ _WORKER_SETTINGS: dict[Any, Any] = {
     PREFECT_CLIENT_MAX_RETRIES: 0,
     PREFECT_API_REQUEST_TIMEOUT: 10,
 }
+_RAY_IDLE_SECONDS = 3  # Ray sends a waiting task at once, and a new process takes longer to load a model
+_ray_devices: list[str | None] = []
+_ray_timers: list[threading.Timer] = []
 
 
 def check_compute(config: ComputeConfig) -> None:
@@ -44,7 +48,7 @@ def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float])
     gpus = float(cluster.get("GPU", 0) > 0) if config.ray_gpus is None else config.ray_gpus
     return {
         "num_gpus": gpus if needs == "gpu" else 0,
-        "max_calls": 0,  # see `keep_worker`
+        "max_calls": 0,  # see `_keep_ray_worker`
         # For a lost node, and for each idle worker that ends because it has another GPU.
         "max_retries": max(config.retries, 1) + int(cluster.get("GPU", 0)),
     }
@@ -80,7 +84,7 @@ class Workers(ExitStack):
             from prefect_ray.context import remote_options
 
             options = ray_options(needs, self.config, ray.cluster_resources())
-            keep_worker(task, has_gpu=options["num_gpus"] > 0)
+            _keep_ray_worker(task, has_gpu=options["num_gpus"] > 0)
             with remote_options(**options):
                 return runner.submit(task, {}).result
 
@@ -129,3 +133,35 @@ def _abandon_messages(runner: TaskRunner[Any]) -> None:
     """A dead worker may hold the lock of Prefect's private message queue, and exiting would wait for it."""
     if queue := getattr(runner, "_subprocess_message_queue", None):
         queue.cancel_join_thread()
+
+
+def _keep_ray_worker(task: Task[[], Any], has_gpu: bool) -> None:
+    """Let a Ray worker keep its model from one GPU task to the next.
+
+    By default Ray ends a worker after each such task, because an idle worker would keep its GPU memory, and
+    because a process cannot move to another GPU. These hooks end the worker in just those two cases.
+    """
+
+    def on_start(*_: Any, **__: Any) -> None:
+        _begin_ray_task(has_gpu)
+
+    task.on_running(on_start)
+    task.on_completion(_end_when_idle)
+    task.on_failure(_end_when_idle)
+
+
+def _begin_ray_task(has_gpu: bool) -> None:
+    while _ray_timers:
+        _ray_timers.pop().cancel()
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if _ray_devices and not (has_gpu and devices == _ray_devices[0]):
+        os._exit(1)  # Ray then runs the task in another process
+    if has_gpu:
+        _ray_devices[:] = [devices]
+
+
+def _end_when_idle(*_: Any, **__: Any) -> None:
+    if _ray_devices:
+        _ray_timers.append(timer := threading.Timer(_RAY_IDLE_SECONDS, os._exit, [0]))
+        timer.daemon = True
+        timer.start()
