@@ -17,7 +17,6 @@ import peft
 import torch
 import transformers
 
-from benchmarks.estimates import estimates
 from benchmarks.gpu_checks import compare
 from benchmarks.peaks import added_peak, weight_bytes
 from benchmarks.random_bundle import random_bundle, random_text
@@ -91,7 +90,7 @@ def measure(size: Size, device: torch.device, folder: Path) -> None:
         (f"branch with gradient checkpointing, {step}", saving, "branch"),
         (f"decoding, per step of {size.rows} requests with {size.prompt} tokens", stages, "serving"),
     ):
-        weights, added = estimates(own)
+        weights, added = own.estimates()
         estimate = weights + added[name]
         # It would split its batch, and then both figures would be those of other work.
         if room and estimate > room and name in ("trunk", "branch") and own is stages:

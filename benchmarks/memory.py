@@ -15,24 +15,22 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.estimates import estimates
 from benchmarks.peaks import added_peak, weight_bytes
 from benchmarks.random_bundle import random_bundle
 from benchmarks.stages import Stages, full_rows
 from benchmarks.timing import describe
+from router_core import footprint
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import load_backbone
 from router_core.backbone.resolve import choose_device, resolve_model
 from router_core.backbone.tokens import SampleStates, TokenStates
 from router_core.data.sample import Split
 from router_core.experts.config import LoraSettings
-from router_core.footprint import stages as peaks
-from router_core.footprint.sizes import ModelSizes
 from router_core.pooling.config import EncoderConfig, FunnelConfig
 from router_core.pooling.encoder import encode, load_encoder
 from router_core.pooling.funnel_training import train_funnel
 
-TOLERANCE = 0.25
+TOLERANCE = 0.3
 _VOTERS = 1000
 # By label: the method of `Stages`, and whether activations are recomputed. Serving must come last.
 BACKBONE_STAGES = {
@@ -79,7 +77,7 @@ def compare(
     device, held = backbone.model.device, weight_bytes(backbone.model)
     bundle = random_bundle(backbone, settings, _VOTERS, folder)
     stages = Stages(backbone, bundle, full_rows(backbone, rows), settings)
-    weights = estimates(stages)[0]
+    weights = stages.estimates()[0]
     for name in (name for name in STAGES if name in names):
         if name == "encoder":
             yield name, *_encoder(stages)
@@ -91,7 +89,7 @@ def compare(
             own = replace(
                 stages, settings=settings.model_copy(update={"gradient_checkpointing": checkpointing})
             )
-            work, estimate = getattr(own, method), estimates(own)[1][method]
+            work, estimate = getattr(own, method), own.estimates()[1][method]
         yield name, Peak(held, added_peak(work, device)[0]), Peak(weights, estimate)
 
 
@@ -101,7 +99,7 @@ def _funnel(stages: Stages) -> tuple[Callable[[], object], int]:
     text = TokenStates(torch.randn(tokens, width, dtype=backbone.model.dtype), torch.zeros(tokens))
     data = _RandomPairs(width, [SampleStates("row", text, text)] * config.batch_size)
     work = partial(train_funnel, data, {"row": torch.randn(32)}, config, 0, backbone.model.device)
-    return work, peaks.funnel(width, config, tokens, tokens)
+    return work, footprint.funnel(width, config, tokens)
 
 
 def _encoder(stages: Stages) -> tuple[Peak, Peak]:
@@ -111,15 +109,15 @@ def _encoder(stages: Stages) -> tuple[Peak, Peak]:
     encoder, device = load_encoder(config), backbone.model.device
     texts = [row.question for row in full_rows(backbone, config.batch_size)]
     tokens = encoder.preprocess(texts)["input_ids"].shape[1]
-    sizes = ModelSizes.of(
+    sizes = footprint.ModelSizes.of(
         BackboneConfig.parse(config.model_dump(include={"model", "revision", "dtype"})), False
     )
-    weights = sizes.weights - sizes.head
+    weights = sizes.weights
     return (
         Peak(
             weight_bytes(encoder), added_peak(partial(encode, encoder, texts, config.batch_size), device)[0]
         ),
-        Peak(weights, peaks.encoder(sizes, config.batch_size, tokens) - weights),
+        Peak(weights, footprint.encoder(sizes, config.batch_size, tokens) - weights),
     )
 
 

@@ -11,20 +11,22 @@ from unittest.mock import patch
 from safetensors.torch import load
 from torch import Tensor
 
-from benchmarks.random_bundle import TRUNK, random_text, routing_layer
+from benchmarks.random_bundle import CLUSTERS, TRUNK, random_text, routing_layer
 from benchmarks.timing import timed
+from router_core import footprint
 from router_core.backbone.model import Backbone
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.states import read_states
 from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import HEAD
 from router_core.clock import now
 from router_core.data.sample import Sample
 from router_core.experts.adapters import branch_of, new_adapter, saved_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples
-from router_core.experts.generation import generate
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.training import training_steps
+from router_core.inference.answering import answer_samples
 from router_core.inference.generation import Generation
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Delta, GenerationRequest, forced_route
@@ -127,16 +129,40 @@ class Stages:
 
     def answers(self) -> float:
         """For all rows, in one batch."""
-        with (
-            saved_adapter(self.backbone, self._trunk),
-            patch.object(self.backbone.model.generation_config, "eos_token_id", None),  # replies in full
-        ):
-            return timed(lambda: generate(self.backbone, self.rows, len(self.rows)))[0]
+        with patch.object(self.backbone.prompter, "stops", ()):  # replies in full
+            return timed(lambda: answer_samples(self.backbone, self._trunk, self.rows, len(self.rows)))[0]
 
     def serving(self) -> float:
         """Per decoding step, with one request for each row. Run it last: see `serve`."""
         replies = requests(self.bundle, self.prompts, self.backbone.prompter.max_answer_tokens)
         return median(decode(serve(self.backbone, self.bundle), replies))
+
+    def estimates(self) -> tuple[int, dict[str, int]]:
+        """As `plan` would make them: the bytes of the weights, and those above them by the method's name."""
+        backbone, settings, rank = self.backbone, self.settings, self.settings.rank
+        model = footprint.ModelSizes.of(backbone.config, on_cpu=backbone.model.device.type == "cpu")
+        prompts, first_block = [prompt.ids for prompt in self.prompts], routing_layer(backbone) + 1
+        tokens, answer = backbone.config.batch_tokens, backbone.prompter.max_answer_tokens
+        batch = to_examples(backbone.prompter, self.rows[: settings.batch_size])
+        step = model, batch, settings, tokens, settings.starts_with_checkpointing(backbone.config)
+        return model.weights, {
+            "hidden_states": footprint.hidden_states(model, prompts, tokens, rank),
+            "states_with_attention": footprint.hidden_states(model, prompts, tokens, rank, attention=True),
+            "trunk": footprint.training(*step),
+            "branch": footprint.training(*step, first_block),
+            "answers": footprint.answers(model, prompts, answer, tokens, rank, len(prompts)),
+            "serving": footprint.serving(
+                model,
+                prompts,
+                answer,
+                tokens,
+                rank=rank,
+                experts=len(CLUSTERS),
+                first_block=first_block,
+                head_rows=len(load(self.bundle.read(HEAD))["points"]),
+                cache_mb=0,
+            ),
+        }
 
     def _train(self, lower: LowerStates | None) -> float:
         batch = to_examples(self.backbone.prompter, self.rows[: self.settings.batch_size])

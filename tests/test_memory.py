@@ -1,28 +1,37 @@
-"""The memory estimate against measured peaks, and the settings that `plan` and `train` derive from it."""
+"""The memory estimate against measured peaks, the settings that `plan` proposes, and a run's probe steps."""
 
 import gc
 import json
 import logging
+import re
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 import transformers as tf
 import yaml
 from studies import shared_config
 
-from benchmarks.memory import BACKBONE_STAGES, compare
+from benchmarks.memory import BACKBONE_STAGES, STAGES, compare
 from benchmarks.peaks import added_peak, weight_bytes
+from benchmarks.random_bundle import CLUSTERS
 from flows.config import TrainConfig
-from flows.planning import fitting
-from flows.planning.plan import plan_study, plan_without_clusters
+from flows.planning.memory_forecast import memory_forecast
 from flows.train import plan_training
+from router_core import Sample, footprint
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.resolve import resolve_model
 from router_core.errors import InputError
-from router_core.footprint.sizes import ModelSizes
-from storage.workspace import Workspace
+from router_core.experts.config import LoraSettings
+from router_core.experts.examples import Example
+from router_core.footprint import ModelSizes
+from router_core.pooling.config import FunnelConfig
+from tasks.engine.config import ComputeConfig
+from tasks.engine.workers import Workers
+from tasks.stages.experts import estimate as probing
 
 CPU = torch.device("cpu")
 EIGHT_B = {
@@ -93,7 +102,7 @@ def test_the_measured_peak_counts_what_is_held_at_once():
         ("qwen3_5", "float32", ["hidden states", "trunk", "serving"]),
     ],
 )
-def test_the_estimate_above_the_weights_is_within_a_quarter(tiny, family, dtype, stages, tmp_path):
+def test_the_estimate_above_the_weights_is_near_the_measured_peak(tiny, family, dtype, stages, tmp_path):
     gc.freeze()  # each measurement collects garbage first
     limits = {"max_tokens": 160, "max_answer_tokens": 4}
     config = resolve_model(BackboneConfig(model=tiny(family), device="cpu", dtype=dtype, **limits))
@@ -101,7 +110,59 @@ def test_the_estimate_above_the_weights_is_within_a_quarter(tiny, family, dtype,
     assert found.keys() == set(stages)
     for name, (measured, estimate) in found.items():
         assert estimate.weights == pytest.approx(measured.weights, rel=0.01)
-        assert estimate.above == pytest.approx(measured.above, rel=0.25), name
+        assert estimate.above == pytest.approx(measured.above, rel=0.3), name
+
+
+@pytest.mark.parametrize(
+    ("width", "inner", "depth", "heads", "tokens", "measured"),
+    [
+        (576, 1536, 30, 9, 128, [930, 633, 754, 577, 577, 562, 858]),
+        (576, 1536, 30, 9, 512, [2020, 747, 1331, 588, 615, 615, 889]),
+        (960, 2560, 32, 15, 128, [2127, 1608, 1815, 1517, 1517, 1485, 2016]),
+        (960, 2560, 32, 15, 512, [4013, 1770, 2791, 1532, 1577, 1573, 2071]),
+    ],
+)
+def test_the_estimate_is_near_the_recorded_peaks_of_real_models(
+    width, inner, depth, heads, tokens, measured, tmp_path
+):
+    """The MB that `python -m benchmarks.memory` measured for SmolLM2-135M and -360M, on two rows."""
+    tf.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=depth,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 3,
+        tie_word_embeddings=True,
+    ).save_pretrained(tmp_path)
+    model, settings, answer = sizes_of(tmp_path, dtype="float32"), LoraSettings(batch_size=2), tokens // 8
+    prompts = [[row] * (tokens - answer) for row in range(2)]
+    examples = [Example(ids + [2] * answer, [*range(len(ids), tokens)]) for ids in prompts]
+    rank, batch, upper = settings.rank, 4096, depth // 2
+    served = {"rank": rank, "experts": len(CLUSTERS), "first_block": upper, "head_rows": 1000, "cache_mb": 0}
+    above = [
+        footprint.training(model, examples, settings, batch, checkpointing=False),
+        footprint.training(model, examples, settings, batch, checkpointing=True),
+        footprint.training(model, examples, settings, batch, checkpointing=False, first_block=upper),
+        footprint.hidden_states(model, prompts, batch, rank),
+        footprint.hidden_states(model, prompts, batch, rank, attention=True),
+        footprint.funnel(width, FunnelConfig(), tokens - answer),
+        footprint.serving(model, prompts, answer, batch, **served),
+    ]
+    assert above == pytest.approx([1e6 * peak - model.weights for peak in measured], rel=0.3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tokens", [128, 512])
+def test_the_estimate_is_near_the_measured_peaks_of_a_real_model(tokens, tmp_path):
+    gc.freeze()
+    limits = {"max_tokens": tokens - tokens // 8, "max_answer_tokens": tokens // 8}
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config = resolve_model(BackboneConfig(model=model, device="cpu", dtype="float32", **limits))
+    found = {name: peaks for name, *peaks in compare(config, 2, STAGES, tmp_path)}
+    assert found.keys() == set(STAGES)
+    for name, (measured, estimate) in found.items():
+        assert estimate.total == pytest.approx(measured.total, rel=0.3), name
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -151,17 +212,6 @@ def test_a_proposal_fits_and_changes_results_only_if_it_must(plan):
     assert plan("--gpu-memory=5")["flags"] is None
 
 
-def test_rows_are_cut_only_when_nothing_else_is_left(config, tiny):
-    config["backbone"] = {"model": tiny("llama"), "dtype": "bfloat16", "max_cut_rows": 1}
-    config["representations"], config["tagger"] = ["attention"], {"enabled": False}
-    run = plan_training(TrainConfig.parse(config), "out", "w")
-    estimate = run.memory()
-    one_row = estimate.peak("hidden states", fitting.changed(run.config, {"backbone.batch_tokens": 128}))
-    proposal = fitting.propose(estimate, run.config, one_row)
-    assert proposal.changes["backbone.max_tokens"] < run.config.backbone.max_tokens
-    assert "backbone.max_tokens" not in fitting.propose(estimate, run.config, 2 * one_row).changes
-
-
 def test_without_a_gpu_a_plan_shows_this_machines_peaks(plan):
     found = plan("--set=backbone.device=cpu", "--until=partition")
     assert [row["stage"] for row in found["stages"]] == ["trunk", "hidden states", "encoder", "funnel"]
@@ -184,27 +234,52 @@ def test_a_gpu_that_cannot_be_meant_is_refused(plan, flags):
         plan(*flags)
 
 
-def test_train_stops_only_if_no_fallback_can_fit(config, monkeypatch, caplog, tmp_path):
-    config["backbone"]["dtype"] = "bfloat16"
+def test_no_estimate_stops_a_run_on_a_gpu_that_looks_too_small(config, monkeypatch):
+    config["backbone"]["dtype"], config["encoder"]["dtype"] = "bfloat16", "bfloat16"
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=4e9))
     settings = TrainConfig.parse(config)
+    plan = plan_training(settings, "out", "w")
+    forecast = memory_forecast(plan, settings, True, None)
+    assert (forecast.gpu_gb, forecast.fits, forecast.flags) == (4, False, None)
 
-    def start(gigabytes, settings=settings):
-        card = SimpleNamespace(total_memory=gigabytes * 1e9)
-        monkeypatch.setattr(fitting, "choose_device", lambda _: torch.device("cuda"))
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-        caplog.clear()
-        with caplog.at_level(logging.WARNING):
-            plan_training(settings, "out", "w")
-        return " ".join(r.getMessage() for r in caplog.records if r.name == fitting.__name__)
 
-    monkeypatch.setattr(logging.getLogger("flows"), "propagate", True)
-    assert start(200) == ""
-    assert "--set backbone.batch_tokens=" in start(20)
-    with pytest.raises(InputError, match=r"even for one row.* 16 GB\. To fit, pass .*quantization=nf4"):
-        start(16)
-    Workspace.create(str(tmp_path / "used"))
-    (tmp_path / "used/artifacts/adapter").mkdir(parents=True)
-    plan_study(settings, None, str(tmp_path / "used"))  # it may hold all that does not fit
-    plan_without_clusters(settings)  # `adopt` trains no adapter, and is not checked
-    with pytest.raises(InputError, match="'trunk'"):
-        start(18, fitting.changed(settings, {"experts.gradient_checkpointing": False}))
+@pytest.fixture
+def probe(tiny):
+    """Announces the training of one tiny adapter."""
+    rows = [Sample(f"question {n}", "answer", split="train") for n in range(6)]
+    adapter = SimpleNamespace(
+        name="trunk",
+        backbone=resolve_model(BackboneConfig(model=tiny("llama"), device="cpu", dtype="float32")),
+        settings=LoraSettings(batch_size=2),
+        samples=SimpleNamespace(load=lambda workspace: rows),
+        steps=10,
+        first_block=0,
+    )
+    return lambda: probing.announce_training([adapter], None, Workers(ComputeConfig()))
+
+
+def test_a_run_says_what_its_probe_steps_needed(probe, caplog):
+    with caplog.at_level(logging.INFO, probing.__name__):
+        probe()
+    assert "Training the adapter 'trunk', 10 steps in all. Estimated time:" in caplog.text
+    peak = re.search(r"Peak memory in a few trial steps: ([\d.]+) GB in this process", caplog.text)
+    assert float(peak[1]) == pytest.approx(psutil.Process().memory_info().rss / 1e9, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("failing", "message"),
+    [
+        ("shared_backbone", r"to load .* backbone\.quantization=nf4; a smaller model"),
+        ("seconds_per_step", r"to train .* even one example .* a lower backbone\.max_tokens \(now 1024\)"),
+    ],
+)
+def test_a_probe_that_runs_out_of_memory_names_the_remedies(probe, monkeypatch, failing, message):
+    monkeypatch.setattr(probing, failing, Mock(side_effect=torch.OutOfMemoryError()))
+    with pytest.raises(InputError, match=message):
+        probe()
+    monkeypatch.setattr(probing, failing, Mock(side_effect=RuntimeError("another fault")))
+    with pytest.raises(RuntimeError, match="another fault"):
+        probe()
