@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo pool test test-operations test-vllm lint
+.PHONY: install reference demo pool test test-operations test-vllm lint
 
 install: $(READY)
 
@@ -10,6 +10,9 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+reference: $(READY)
+	$(BIN)/python docs/reference.py
 
 demo: $(READY)
 	$(BIN)/funnel-router demo

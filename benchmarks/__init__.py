@@ -1,1 +1,1 @@
-"""The measurements of docs/benchmarks.md."""
+"""The measurements of docs/results.md."""

@@ -2,7 +2,7 @@
 
 python -m benchmarks.build_data NAME FOLDER [FOLDER] > NAME.jsonl
 
-docs/benchmarks.md says where to download each source.
+docs/results.md says where to download each source.
 """
 
 import csv

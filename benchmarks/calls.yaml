@@ -1,4 +1,4 @@
-# The paper's study on function calls; see docs/benchmarks.md. Name the data with --set sources.0.path=FILE.
+# The paper's study on function calls; see docs/results.md. Name the data with --set sources.0.path=FILE.
 name: calls
 seeds: [0, 1, 2]
 # An answer opens with its endpoint, which is all that is scored.

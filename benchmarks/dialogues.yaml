@@ -1,4 +1,4 @@
-# The router of `train` on conversations, after a short trunk. See docs/benchmarks.md.
+# The router of `train` on conversations, after a short trunk. See docs/results.md.
 name: dialogues
 backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
 sources:

@@ -1,4 +1,4 @@
-# The study of docs/benchmarks.md on exam questions, for --until partition.
+# The study of docs/results.md on exam questions, for --until partition.
 name: exams
 seeds: [0, 1, 2]
 backbone: {model: FacebookAI/xlm-roberta-base}

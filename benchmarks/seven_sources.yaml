@@ -1,4 +1,4 @@
-# The paper's study in small, on public stand-ins, for two cores; see docs/benchmarks.md.
+# The paper's study in small, on public stand-ins, for two cores; see docs/results.md.
 # Copy it beside a folder `sources`. So small a judge and tagger prove the plumbing, and nothing else.
 name: seven_sources
 backbone: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_tokens: 192, max_answer_tokens: 24, max_cut_rows: 1}

@@ -230,8 +230,8 @@ def test_in_a_browser_it_draws_offline_and_text_stays_text(workspace):
 
 RECIPES = dict(
     re.findall(
-        r"## (.*?)\n.*?```sql\n(.*?)```",
-        (Path(__file__).parents[1] / "docs/recipes.md").read_text(),
+        r"### ([^\n]*)\n[^#]*?```sql\n(.*?)```",
+        (Path(__file__).parents[1] / "docs/studies.md").read_text(),
         re.DOTALL,
     )
 )

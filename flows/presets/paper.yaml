@@ -1,4 +1,4 @@
-# The paper's whole experiment; see docs/paper.md. It needs GPUs, vLLM, and the two files that
+# The paper's whole experiment; see docs/studies.md. It needs GPUs, vLLM, and the two files that
 # `funnel-router synthesize` writes, in the current folder.
 name: paper
 backbone:

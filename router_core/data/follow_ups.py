@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from router_core.data.chats import Turn
 
 DEFAULT_TURNS = 8
-# Tuned on validation rows. docs/benchmarks.md has the figures.
+# Tuned on validation rows. docs/results.md has the figures.
 _FULL_BYTES = 40  # a turn of this length counts fully, however long the earlier ones were
 _STEEPNESS = 3
 _FORGOTTEN = 0.7  # the part of the earlier turns' shares that a full turn takes away

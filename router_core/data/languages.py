@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 UNKNOWN = "unknown"
 _NO_LANGUAGE = "zxx"  # the detector's label for code, numbers and the like
 _MAX_CHARACTERS = 1000
-# Tuned on MASSIVE's utterances. docs/method.md has the figures.
+# Tuned on MASSIVE's utterances. docs/results.md has the figures.
 _SURE = 0.7  # a text with this probability needs no other evidence
 _SHARPENING = 2  # the detector's probabilities are too flat on short texts
 _UNSEEN_SHARE = 0.0005  # the prior of a language that no row is surely written in

@@ -4,7 +4,7 @@ A scorer gives one answer a number, and higher is better:
 
     def my_scorer(sample: Sample, answer: str) -> float:
 
-A config selects it as `scorer`, or `choose_scorers` does from the data. docs/extending.md says more.
+A config selects it as `scorer`, or `choose_scorers` does from the data. docs/python.md says more.
 """
 
 from typing import NamedTuple

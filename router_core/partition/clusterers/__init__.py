@@ -7,7 +7,7 @@ A clustering method sees the training points only:
 It returns each point's cluster, from 0 to k - 1. Held-out points then go to the cluster with the nearest
 mean. Or it returns a fitted model, whose `predict(points)` assigns all points.
 
-A config selects it as `partition.method`. docs/extending.md has an example, and says how to develop one.
+A config selects it as `partition.method`. docs/python.md has an example, and says how to develop one.
 """
 
 from router_core.extensions import Extension, find_extension

@@ -11,7 +11,7 @@ A pooler with weights is a class. Its static method `fit(examples, seed)` reads 
 question's states [T, d] and its target vector, and returns the weights as a dict of tensors. The
 constructor takes that dict, and the instance is called like the function above.
 
-A config selects a pooler in `representations`. docs/extending.md has examples, and says how to develop one.
+A config selects a pooler in `representations`. docs/python.md has examples, and says how to develop one.
 """
 
 from router_core.extensions import Extension, find_extension

@@ -1,4 +1,4 @@
-"""docs/walkthrough.md, run in one shell as it is written, with a tiny model."""
+"""docs/quickstart.md, run in one shell as it is written, with a tiny model."""
 
 import csv
 import json
@@ -15,8 +15,8 @@ from tiny import DEMO_ROWS, SMOLLM
 from router_core.bundle.folder import Bundle
 from router_core.processes import process_group
 
-pytestmark = pytest.mark.operations
-PAGE = (Path(__file__).parents[1] / "docs/walkthrough.md").read_text(encoding="utf-8")
+pytestmark = pytest.mark.long
+PAGE = (Path(__file__).parents[1] / "docs/quickstart.md").read_text(encoding="utf-8")
 # What the page asks its reader to do by hand. The question is repeated, so that a wording is trained on.
 REVIEW = """
 import json, pathlib
@@ -28,7 +28,7 @@ file.write_text("".join(json.dumps(row | {"prompt": [turn]}) + "\\n" for turn in
 """
 
 
-def test_the_walkthrough_works_as_written(tiny, prefect_api, tmp_path):
+def test_the_quickstart_works_as_written(tiny, prefect_api, tmp_path):
     with (tmp_path / "faq.csv").open("w", encoding="utf-8", newline="") as file:
         rows = [("question", "answer"), *((row["question"], row["answer"]) for row in DEMO_ROWS[::3])]
         csv.writer(file).writerows(rows)
@@ -43,7 +43,7 @@ def test_the_walkthrough_works_as_written(tiny, prefect_api, tmp_path):
         "\n".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL))
         .replace("8000", port)
         .replace(f"{SMOLLM} --out week-1", f"{tiny('llama')} --out week-1 {settings}")
-        .replace("funnel-router inspect", f"python -c {shlex.quote(REVIEW)}\nfunnel-router inspect")
+        .replace("reviewed.jsonl\n", f"reviewed.jsonl\npython -c {shlex.quote(REVIEW)}\n")
         .replace("kill $server", f"{reloaded}; kill $server")
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -55,7 +55,7 @@ def test_the_walkthrough_works_as_written(tiny, prefect_api, tmp_path):
         assert shell.wait(timeout=1200) == 0
 
     said, old, new = (tmp_path / "said").read_text(), *(Bundle.open(tmp_path / f"week-{n}") for n in (1, 2))
-    reply = json.loads(re.search(r'\{"id":.*?\}(?=funnel_router|# HELP)', said)[0])
+    reply = json.loads(re.search(r'\{"id":.*\}', said)[0])
     assert reply["system_fingerprint"] == old.fingerprint != new.fingerprint and new.names == old.names
     assert said.count("Recommendation:") == 2 and "Retrained " in said
     assert f"0 of {len(rows) - 1} prompts change expert." in said
