@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from flows.planning.plan import pin_endpoint
 from flows.runtime.flow import managed_flow
@@ -34,15 +35,11 @@ def synthesize(config: SynthesisConfig, out: str, workspace: str = "workspace") 
         run.build([step])
         with step.artifact(run.workspace).open(ROWS) as file:
             content = file.read()
-        draft = Path(out).with_name(f".{Path(out).name}.draft")
-        try:
-            with writing_to(Path(out)):
-                draft.write_bytes(content)
+        with writing_to(Path(out)), TemporaryDirectory(prefix=".draft-", dir=Path(out).parent) as folder:
+            (draft := Path(folder) / "rows").write_bytes(content)
+            _check_replaceable(out, run.workspace)  # the requests may have taken hours
             run.workspace.write_json(_receipt(draft), {"run_id": run.id})
-            with writing_to(Path(out)):
-                draft.replace(out)
-        finally:
-            draft.unlink(missing_ok=True)
+            draft.replace(out)
         kept, failures = content.count(b"\n"), step.failures(run.workspace)
         rejects = ", ".join(f"{count} {reason}" for reason, count in failures.items()) or "none"
         run.note("written", f"Wrote {kept} rows to `{Path(out).resolve()}`. Rejected: {rejects}.")
@@ -54,12 +51,16 @@ def plan_synthesis(config: SynthesisConfig, out: str, workspace: str) -> Synthet
     path = Path(out)
     if path.suffix != ".jsonl" or path.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"--out {out} must name a .jsonl file, in a folder that can be written to.")
-    if path.exists() and not Workspace.at(workspace).exists(_receipt(path)):
+    _check_replaceable(out, Workspace.at(workspace))
+    return Synthetic.of(config.model_copy(update={"endpoint": pin_endpoint(config.endpoint)}))
+
+
+def _check_replaceable(out: str, workspace: Workspace) -> None:
+    if Path(out).exists() and not workspace.exists(_receipt(Path(out))):
         raise InputError(
             f"{out} was not written by this workspace, or has been edited since. "
             "Remove it, or choose another --out."
         )
-    return Synthetic.of(config.model_copy(update={"endpoint": pin_endpoint(config.endpoint)}))
 
 
 def _receipt(file: Path) -> str:

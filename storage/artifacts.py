@@ -59,6 +59,14 @@ class Artifact:
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return False
 
+    def own_files(self) -> list[str]:
+        """The manifest, and then the files that it lists. Anything else in the folder is the user's."""
+        try:
+            listed = self.manifest()["files"].keys()
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            listed = ()
+        return [MANIFEST, *(name for name in self.workspace.names_in(self.name) if name in listed)]
+
     def verified(self, name: str) -> bytes:
         content = self.workspace.fs.cat_file(self.workspace.path(f"{self.name}/{name}"))
         if hashlib.sha256(content).hexdigest() != self.manifest()["files"][name]:
@@ -91,7 +99,7 @@ class Artifact:
             yield folder
             files = {path.name: _sha256(path.open("rb")) for path in sorted(folder.iterdir())}
             sizes = {name: (folder / name).stat().st_size for name in files}
-            for name in [MANIFEST, *self.workspace.names_in(self.name)]:
+            for name in self.own_files():
                 with suppress(FileNotFoundError):
                     self.workspace.fs.rm_file(self.workspace.path(f"{self.name}/{name}"))
             for name in files:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -14,10 +15,12 @@ from typing import Any, Self
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from router_core.bundle.manifest import MANIFEST as BUNDLE_MANIFEST
 from router_core.errors import InputError, unreachable
 from router_core.urls import check_location
 
 FORMAT_VERSION = 1
+SCRATCH_PREFIX = "funnel-router-draft-"
 _MARKER = "workspace.json"
 _REMEDY = "Free some space (see `funnel-router gc`) and run again; finished work is kept."
 _FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
@@ -30,7 +33,24 @@ class Workspace:
 
     @classmethod
     def at(cls, location: str) -> Self:
-        """The workspace at `location`, which may not exist yet. One from a newer release is rejected."""
+        """The workspace at `location`, or the place for a new one. A folder with other files is neither."""
+        workspace = cls._located(location)
+        if workspace.exists(_MARKER):
+            return workspace
+        try:
+            others = list(islice(workspace._other_files(), 3))
+        except OSError as error:
+            raise InputError(f"Cannot open the workspace {location!r}: {unreachable(error)}") from None
+        if others and not workspace.exists(_MARKER):  # another run may have just made it
+            raise InputError(
+                f"{location!r} is not a workspace, and holds other files, such as {', '.join(others)}. "
+                f"Name a new or empty folder with --workspace, such as {location.rstrip('/')}/workspace."
+            )
+        return workspace
+
+    @classmethod
+    def _located(cls, location: str) -> Self:
+        """A workspace from a newer release is rejected."""
         check_location(location)
         try:
             # Other processes write here too.
@@ -46,7 +66,8 @@ class Workspace:
                 version = int(workspace.read_json(_MARKER)["format_version"])
             except (ValueError, KeyError, TypeError):
                 raise InputError(
-                    f"{workspace.path(_MARKER)} is damaged: it has no valid format_version."
+                    f"{workspace.path(_MARKER)} is damaged, or another program's: it has no valid "
+                    "format_version."
                 ) from None
             if version > FORMAT_VERSION:
                 raise InputError(
@@ -61,7 +82,7 @@ class Workspace:
         workspace = cls.at(location)
         if not workspace.exists(_MARKER):
             try:
-                workspace.write_json(_MARKER, {"format_version": FORMAT_VERSION})
+                workspace._write_marker()
             except OSError as error:
                 raise InputError(f"Cannot write to the workspace {location!r}: {error}") from None
         return workspace
@@ -69,7 +90,7 @@ class Workspace:
     @classmethod
     def open(cls, location: str) -> Self:
         """Open a workspace that must exist."""
-        workspace = cls.at(location)
+        workspace = cls._located(location)
         if not workspace.exists(_MARKER):
             raise InputError(
                 f"There is no workspace at {location!r}. Run a study first, or pass --workspace."
@@ -96,9 +117,14 @@ class Workspace:
             paths = self.fs.ls(self.path(folder), detail=False)
         except FileNotFoundError:
             return []
-        return sorted(
-            name for path in paths if not (name := path.rstrip("/").rpartition("/")[2]).startswith(".")
-        )
+        # A file lists itself, and so can a folder in an object store.
+        inside = (path.rstrip("/") for path in paths if path.strip("/") != self.path(folder).strip("/"))
+        return sorted(name for path in inside if not (name := path.rpartition("/")[2]).startswith("."))
+
+    def is_linked(self, name: str) -> bool:
+        """Whether a symbolic link leads to it. What lies behind one may belong to anybody."""
+        real = os.path.realpath  # unlike `Path.resolve`, it accepts a loop
+        return self.is_local and Path(real(self.path(name))) != Path(real(self.path("")), name)
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.fs.cat_file(self.path(name)))
@@ -125,8 +151,22 @@ class Workspace:
         parent = self.path("scratch") if self.is_local else None
         if parent:
             self.fs.makedirs(parent, exist_ok=True)
-        with TemporaryDirectory(dir=parent) as folder:
+        with TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent) as folder:
             yield Path(folder)
+
+    def _other_files(self) -> Iterator[str]:
+        """Bundles may come before their workspace. A new volume has `lost+found`."""
+        for name in self.names_in(""):
+            if name != "lost+found" and not self.exists(f"{name}/{BUNDLE_MANIFEST}"):
+                yield name
+
+    def _write_marker(self) -> None:
+        """It is the first visible file, so neither a kill nor a second run finds a half-made workspace."""
+        if self.is_local:
+            self.fs.makedirs(self.path(""), exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=self.path("") if self.is_local else None) as folder:
+            (draft := Path(folder) / _MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION}))
+            self.install(draft, _MARKER)
 
 
 def require_space(workspace: Workspace, size: float) -> None:

@@ -43,6 +43,7 @@ def test_each_row_has_its_route_answer_and_score(cli, shared, tmp_path):
         for row, reply in zip(ROWS, replies, strict=True)
     ]
     assert json.loads(printed)[0]["score"] == pytest.approx(fmean(row["score"] for row in lines(out)))
+    write_rows(str(out), [])  # it recognises its own file
     assert list(out.parent.iterdir()) == [out]
 
 
@@ -74,12 +75,16 @@ def test_a_bad_destination_is_refused_before_the_bundle_is_loaded(
     assert lines(file) == ROWS
 
 
-def test_an_earlier_file_is_replaced_only_by_a_whole_one(tmp_path):
+def test_an_earlier_file_is_replaced_only_by_a_whole_one_with_the_same_mode(tmp_path):
+    row = {"question": "q", "gold": "a", "expert": "e", "answer": "half \ud83d", "scorer": "s", "score": 0}
+
     def interrupted():
-        yield {"answer": "new"}
+        yield row | {"answer": "new"}
         raise KeyboardInterrupt
 
-    write_rows(str(out := tmp_path / "rows.jsonl"), [{"answer": "half \ud83d"}])
+    (out := tmp_path / "rows.jsonl").touch(0o600)
+    for count in (2, 1):
+        write_rows(str(out), [row] * count)
     with pytest.raises(KeyboardInterrupt):
         write_rows(str(out), interrupted())
-    assert (lines(out), list(tmp_path.iterdir())) == ([{"answer": "half \ud83d"}], [out])
+    assert (lines(out), list(tmp_path.iterdir()), out.stat().st_mode & 0o777) == ([row], [out], 0o600)

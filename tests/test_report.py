@@ -10,9 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import sync_playwright
-from prefect import get_client
-from prefect.client.schemas.filters import FlowRunFilter
-from studies import rows, small_config, values
+from studies import rows, small_config, values, write_report
 from tiny import write_jsonl
 
 from flows.config import StudyConfig
@@ -21,7 +19,6 @@ from flows.study import study
 from router_core import InputError
 from storage.report.flow import lay_out
 
-pytestmark = pytest.mark.real_run
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1> 天气 날씨"
 FIGURES = {
     "ari",
@@ -40,7 +37,7 @@ TABLES = {"purity-table", "languages", "scores-all_layers", "scores-plugin", "so
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory, tiny, prefect_api):
+def workspace(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("report")
     config = small_config(
         folder, tiny("llama"), representations=["average", "funnel"], layers=[0, 2], name="before"
@@ -65,6 +62,7 @@ def workspace(tmp_path_factory, tiny, prefect_api):
     study(StudyConfig.parse(config), str(folder / "workspace"))
     for flow in (study, latency):
         flow(StudyConfig.parse(config | {"name": "after"}), str(folder / "workspace"))
+    write_report(folder / "workspace")
     return folder / "workspace"
 
 
@@ -78,7 +76,7 @@ def page_of(workspace):
     )
 
 
-def test_a_run_ends_with_a_report_that_has_every_part_and_opens_with_findings(workspace):
+def test_a_report_has_every_part_and_opens_with_findings(workspace):
     text, sections, figures = page_of(workspace)
     assert (figures.keys(), sections) == (FIGURES, FIGURES | TABLES | {"findings", "rows"})
     ((layer, purity),) = values(
@@ -186,20 +184,13 @@ def test_the_database_alone_gives_the_report_and_its_svg_files(cli, workspace, t
         cli("report", "--workspace", tmp_path, "--run=befor")
 
 
-def test_parts_that_a_run_lacks_are_left_out(tiny, tmp_path, prefect_api):
+def test_parts_that_a_run_lacks_are_left_out(tiny, tmp_path):
     config = small_config(tmp_path, tiny("llama"), representations=["average"], tagger={"enabled": False})
     config["sources"] = [config["sources"][0] | {"columns": {"topic": None}}]
     study(StudyConfig.parse(config), str(tmp_path / "w"), "partition")
+    write_report(tmp_path / "w")
     assert page_of(tmp_path / "w")[1] == {"findings", "ari", "map", "sources"}
     assert {row["split"] for row in page_of(tmp_path / "w")[2]["ari"]} == {"train"}  # too few test rows
-
-
-def test_the_main_tables_are_prefect_artifacts(workspace):
-    with get_client(sync_client=True) as client:
-        runs = FlowRunFilter(name={"any_": ["after"]})
-        found = {artifact.key: artifact.data for artifact in client.read_artifacts(flow_run_filter=runs)}
-    assert "Experts (3)" in found["funnel-router-scores"]
-    assert {"funnel-router-partitions", "funnel-router-latency"} <= found.keys()
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")

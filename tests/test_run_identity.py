@@ -163,14 +163,14 @@ def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(
 ):
     config, workspace = small_config(tmp_path, tiny("llama")), tmp_path / "w"
     run_id = train(StudyConfig.parse(config), str(tmp_path / "bundle"), str(workspace))
-    study(StudyConfig.parse(config | {"partition": {"k": 2, "reducer": "none"}}), str(workspace), "partition")
+    study(StudyConfig.parse(config | {"partition": {"k": 2, "reducer": "none"}}), str(workspace))
     cli("gc", "--delete", "--workspace", workspace)
     assert len(values(workspace, f"FROM history.adapters WHERE run_id = '{run_id}'")) == 3
     assert f"The run {run_id} is also named 'small'" in caplog.text
 
     shutil.rmtree(tmp_path / "bundle")
     cli("gc", "--delete", "--workspace", workspace)
-    assert not list(workspace.glob("artifacts/adapter/*"))
+    assert not values(workspace, f"FROM history.adapters WHERE run_id = '{run_id}'")
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, ValueError])
@@ -203,6 +203,7 @@ def test_each_run_keeps_its_report_and_a_stopped_one_replaces_none(
         report.unlink()
     cli("report", "--run", finished, "--workspace", workspace)
     assert [report.read_text() for report in reports] == [page, page]
-    cli("gc", "--delete", "--workspace", workspace)
+    shutil.rmtree(workspace / "artifacts/scores")  # as `gc` does once a later run has completed
+    (workspace / "results.duckdb").unlink()
     cli("report", "--run", finished, "--workspace", workspace)
     assert reports[1].read_text() == page != reports[0].read_text()

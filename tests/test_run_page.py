@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import httpx
 import pytest
+from made_up_runs import made_up_run, sample
 from markdown_it import MarkdownIt
 from prefect import get_client
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, LogFilter
@@ -117,15 +118,26 @@ def test_a_train_runs_page_has_its_results(shared, client, tiny, tmp_path):
     assert (run.name, run.state.name, run.state.message) == ("served", "Completed", advice[0])
     table = json.loads(artifacts(client, run.id)["funnel-router-scores"].data)
     assert [row["score"] for row in table] == scores
+    assert {"Experts (3)", "One adapter"} == {row["system"] for row in table} < set(blocks)
+    assert "funnel-router-partitions" in artifacts(client, run.id)
     assert "served: " in log_of(client, run) and " validation, " in log_of(client, run)  # the split counts
 
 
 @managed_flow("noting")
-def noting(workspace: str, notes: dict[str, str], flow: str = "synthesize") -> str:
-    with start_run(flow, "noting", {}, workspace, ComputeConfig()) as run:
+def noting(workspace: str, notes: dict[str, str], flow: str = "synthesize", name: str = "noting") -> str:
+    with start_run(flow, name, {}, workspace, ComputeConfig()) as run:
         for kind, text in notes.items():
             run.note(kind, text)
     return run.id
+
+
+def test_a_latency_runs_page_has_its_timings(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("storage.report.page.render_report", lambda *_: b"")
+    timed = {"method": "none", "engine": "vllm", "prompt_tokens": 17, "stage": "prefill", "milliseconds": 2.0}
+    made_up_run(tmp_path, [sample(0)], [("latency", {}, [timed])], None)
+    noting(str(tmp_path), {}, "latency", "made-up")
+    (row,) = json.loads(artifacts(client, last_run(client).id)["funnel-router-latency"].data)
+    assert (row["tokens"], row["median ms"]) == (17, 2.0)
 
 
 def test_a_refused_run_stands_out_and_still_returns_its_id(client, tmp_path):

@@ -76,6 +76,19 @@ def test_a_rerun_pays_only_for_what_is_missing_and_spares_an_edited_file(synthes
     assert (len(seen), (tmp_path / "out.jsonl").read_text()) == (1, "mine")
 
 
+def test_a_file_that_appears_during_the_requests_is_spared(synthesize, tmp_path):
+    def meanwhile(request):
+        (tmp_path / "out.jsonl").write_text("mine")
+        return a_call(request)
+
+    with (
+        endpoint(meanwhile) as (url, _),
+        pytest.raises(InputError, match="was not written by this workspace"),
+    ):
+        synthesize(url, "calls", "--set=rows=1")
+    assert (tmp_path / "out.jsonl").read_text() == "mine"
+
+
 def test_markdown_becomes_sections_of_prose():
     text = (
         '---\ntitle: "Car"\n---\n\nimport { Tabs } from "x";\n\nIntro\n\n# Tyres {#t}\n\n## Pressure\n\n'

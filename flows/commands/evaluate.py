@@ -1,6 +1,8 @@
 """`funnel-router evaluate`."""
 
+import json
 import logging
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,8 @@ from router_core.data.source import SourceConfig
 from router_core.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_ROW_KEYS = {"question", "gold", "expert", "answer", "scorer", "score"}
 
 
 @reads_data
@@ -76,7 +80,7 @@ def _check_rows_file(out: str, inputs: Iterable[str]) -> None:
     if not out or "://" in out:
         raise InputError(f"--rows takes the path of a local file, not {out!r}.")
     with _draft_for(out, inputs):
-        pass
+        _check_replaceable(out)
 
 
 def write_rows(out: str, records: Iterable[dict[str, Any]]) -> None:
@@ -85,8 +89,28 @@ def write_rows(out: str, records: Iterable[dict[str, Any]]) -> None:
         # Half of a surrogate pair has no UTF-8 form, and its backslash form is a JSON escape.
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.writelines(f"{json_text(record)}\n" for record in records)
+        _check_replaceable(out)
+        if Path(out).exists():
+            shutil.copymode(out, draft)
         draft.replace(Path(out).resolve())
     logger.info("Wrote the rows to %s", out)
+
+
+def _check_replaceable(out: str) -> None:
+    if Path(out).exists():
+        with Path(out).open("rb") as file:
+            if not all(map(_is_scored_row, file)):
+                raise InputError(
+                    f"--rows {out} would replace a file that `evaluate` did not write. Remove it, or choose "
+                    "another name."
+                )
+
+
+def _is_scored_row(line: bytes) -> bool:
+    try:
+        return json.loads(line).keys() >= _ROW_KEYS
+    except (ValueError, AttributeError):
+        return False
 
 
 @contextmanager

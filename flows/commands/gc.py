@@ -7,7 +7,7 @@ from typer import Option
 
 from flows.commands import options as opt
 from flows.commands.console import loading_libraries
-from flows.commands.output import print_table
+from flows.commands.output import print_table, printable
 
 
 def gc(
@@ -24,9 +24,10 @@ def gc(
         from storage.garbage import collect
         from storage.workspace import Workspace
 
-    sizes = defaultdict(list)
-    found = collect(Workspace.open(workspace), states, delete)
+    space, sizes = Workspace.open(workspace), defaultdict(list)
+    found = collect(space, states, delete)
     for garbage in found:
+        print(f"{garbage.size / 1e6:10,.1f} MB  {printable(space.location(garbage.name))}")
         sizes[garbage.kind].append(garbage.size)
     rows = [(kind, len(own), round(sum(own) / 1e6, 1)) for kind, own in sizes.items()]
     if rows:

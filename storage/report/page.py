@@ -1,5 +1,7 @@
 """The report's parts as one page that needs no network, and its figures as SVG files."""
 
+import hashlib
+import logging
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -24,6 +26,9 @@ from storage.report.verdict import verdict
 from storage.warehouse import RunResults
 from storage.workspace import Workspace
 
+logger = logging.getLogger(__name__)
+
+_TITLE_END = b": funnel-router report</title>"  # in the head of every release's page
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _SCORED_BY = {
     "layer": "A layer is scored by how similar in content neighbouring samples are.",
@@ -62,9 +67,20 @@ def _shown(value: object) -> object:
 
 
 def save_report(page: bytes, workspace: Workspace) -> str:
-    """Save it as the workspace's `report.html`. Returns its path or URL."""
-    workspace.write_bytes("report.html", page)
-    return workspace.location("report.html")
+    """Save it as the workspace's `report.html`, unless that is the user's file. Returns its path or URL."""
+    for name in ("report.html", "funnel-router-report.html"):
+        if _may_hold_report(workspace, name):
+            workspace.write_bytes(name, page)
+            return workspace.location(name)
+        logger.warning("%s is not a report of funnel-router, so it is left alone.", workspace.location(name))
+    raise InputError(f"The report has no place. Move {workspace.location('report.html')} away.")
+
+
+def _may_hold_report(workspace: Workspace, name: str) -> bool:
+    if workspace.is_linked(name) or workspace.fs.isdir(workspace.path(name)):
+        return False
+    head = workspace.fs.head(workspace.path(name), 2**16) if workspace.exists(name) else b""
+    return not head or _TITLE_END in head
 
 
 def save_own_report(page: bytes, workspace: Workspace, run_id: str) -> str:
@@ -75,15 +91,33 @@ def save_own_report(page: bytes, workspace: Workspace, run_id: str) -> str:
 
 
 def write_figures(results: RunResults, folder: Path, with_rows: bool = True) -> list[Path]:
+    """Only figures that this function wrote, and that nobody has edited since, are replaced."""
     parts = _parts(results, with_rows)
     figures = {folder / f"{part.name}.svg": part for part in parts if isinstance(part, Figure)}
     try:
+        if taken := [path.name for path in figures if not _may_hold_figure(path)]:
+            raise InputError(
+                f"--svg {folder} would replace files that were edited, or come from elsewhere: "
+                f"{', '.join(taken)}. Remove them, or choose another folder."
+            )
         folder.mkdir(parents=True, exist_ok=True)
         for path, figure in figures.items():
-            path.write_text(_NOT_XML.sub(" ", vl_convert.vegalite_to_svg(figure.spec())), encoding="utf-8")
+            svg = _NOT_XML.sub(" ", vl_convert.vegalite_to_svg(figure.spec())).encode()
+            path.write_bytes(svg + b"\n" + _signature(svg))
     except OSError as error:
         raise InputError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
     return list(figures)
+
+
+def _may_hold_figure(path: Path) -> bool:
+    if not path.exists():
+        return True
+    svg, _, last_line = path.read_bytes().rpartition(b"\n")
+    return last_line == _signature(svg)
+
+
+def _signature(svg: bytes) -> bytes:
+    return f"<!-- funnel-router {hashlib.sha256(svg).hexdigest()} -->".encode()
 
 
 def _parts(results: RunResults, with_rows: bool) -> list[Figure | Table]:

@@ -8,13 +8,14 @@ from studies import values, written
 
 import tasks.stages.experts.adapters
 from router_core import InputError
+from storage.workspace import SCRATCH_PREFIX
 
 
 def test_gc_shows_then_removes_what_no_latest_execution_needs(cli, workspace, config):
     config["partition"]["k"] = [2]
     rebuilt(workspace, config)
-    (workspace / "scratch/left").mkdir()
-    (workspace / "scratch/left/half").write_bytes(bytes(3_000_000))
+    (left := workspace / f"scratch/{SCRATCH_PREFIX}left").mkdir()
+    (left / "half").write_bytes(bytes(3_000_000))
     before, results = written(workspace), values(workspace, RESULTS)
     assert "would free 3." in cli("gc", "--workspace", workspace)
     assert written(workspace) == before
@@ -53,7 +54,7 @@ def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
     assert not list(workspace.glob("checkpoints/*"))
 
 
-def test_gc_does_not_guess_what_a_damaged_record_needs(cli, workspace):
-    next(workspace.glob("runs/*/0000.json")).write_text("")
-    with pytest.raises(InputError, match="what it needs is unknown"):
-        cli("gc", "--workspace", workspace, "--delete")
+def test_a_study_that_stops_at_the_partition_hides_no_full_one(cli, workspace, config):
+    rebuilt(workspace, config, "partition")
+    cli("gc", "--workspace", workspace, "--delete")
+    assert rebuilt(workspace, config) == {}
