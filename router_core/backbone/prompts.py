@@ -14,6 +14,7 @@ from router_core.backbone.template import ChatTemplate, Template, Tools
 from router_core.backbone.tokenizing import PLACEHOLDER, Vocabulary, tokens_between
 from router_core.data.chats import Turn
 from router_core.data.follow_ups import earlier_turns, leading_turn, turn_shares
+from router_core.data.reasoning import split_reasoning
 from router_core.data.sample import Sample
 from router_core.errors import InputError
 
@@ -140,8 +141,9 @@ class Prompter:
         def encoded(start: int) -> tuple[list[int], range, tuple[UserTurn, ...]]:
             kept = [turn for index, turn in enumerate(history) if index >= start or turn["role"] == "system"]
             wanted = earlier_turns(kept, text, turns) if self.config.span == "user" else []
+            escape = self.vocabulary.escape
             ids, turn, spans = self._encode(
-                wanted, *self.vocabulary.escape([kept, text, [*tool_turns], tools])
+                wanted, self.escaped(kept), escape(text), self.escaped(tool_turns), escape(tools)
             )
             return ids, turn, tuple(UserTurn(span, kept[place]["content"]) for place, span in spans.items())
 
@@ -153,6 +155,16 @@ class Prompter:
         prompt = self._truncate(ids, turn, text, bool(tool_turns), most)  # only if no earlier turn is left
         dropped = sum(turn["role"] != "system" for turn in history[:start])
         return replace(prompt, lost=len(encoded(0)[0]) - len(prompt.ids), dropped=dropped, earlier=earlier)
+
+    def escaped(self, turns: Sequence[Turn]) -> list[Turn]:
+        """A prompt's turns, ready for the template.
+
+        Clients send earlier replies back with their thinking between tags. Once those are escaped, the
+        template cannot find it there, so it moves to its own key.
+        """
+        if self.vocabulary.is_marker("</think>"):
+            turns = [*map(_with_thinking_apart, turns)]
+        return self.vocabulary.escape([*turns])
 
     def answer(self, sample: Sample) -> Prompt:
         """The answer alone, templated like a question. The `paper` and `encoder_free` recipes use it."""
@@ -208,6 +220,13 @@ class Prompter:
         kept = head + body + tail
         span = slice(len(head), len(head) + len(body)) if self.config.span == "user" else slice(0, len(kept))
         return Prompt(kept, span, text, cut=len(kept) < len(ids))
+
+
+def _with_thinking_apart(turn: Turn) -> Turn:
+    if turn["role"] != "assistant" or "reasoning_content" in turn or "</think>" not in turn["content"]:
+        return turn
+    thinking, text = split_reasoning(turn["content"])
+    return turn | {"content": text} | ({"reasoning_content": thinking} if thinking else {})
 
 
 def _locate_turns(

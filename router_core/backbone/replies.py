@@ -22,14 +22,17 @@ class WrittenReply:
 
 def reply_tokens(prompter: Prompter, sample: Sample) -> list[int]:
     """The tokens that the model should generate, however many they are."""
+    vocabulary = prompter.vocabulary
     if prompter.config.chat_format == "plain":
-        return [*prompter.encode_text(sample.reply), prompter.end_of_turn]
+        return [*vocabulary.encode(vocabulary.escape(sample.reply))[0], prompter.end_of_turn]
     reply = write_reply(prompter, sample)
-    return prompter.vocabulary.encode(reply.text[reply.start :])[0]
+    return vocabulary.encode(reply.text[reply.start :])[0]
 
 
 def write_reply(prompter: Prompter, sample: Sample) -> WrittenReply:
-    turns, tools = prompter.vocabulary.escape([sample.turns, sample.tools])
+    *earlier, last = sample.turns
+    escape = prompter.vocabulary.escape
+    turns, tools = [*prompter.escaped(earlier), escape(last)], escape(sample.tools)
     prompt = prompter.chats.render(turns[:-1], tools).text
     whole, marked = prompter.chats.render(turns, tools, prompt=False)
     thought = turns[-1].get("reasoning_content", "").strip() if prompter.config.thinking else ""

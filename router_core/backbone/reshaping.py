@@ -8,6 +8,8 @@ from typing import Any
 
 from router_core.data.chats import Turn
 
+# What these functions write around tools, calls and results.
+TAGS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 _CALL_FORMAT = 'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 

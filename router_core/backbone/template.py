@@ -5,6 +5,7 @@ small chat, and chats are reshaped where it is missing.
 """
 
 import re
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ Tools = list[dict[str, Any]]
 # Some templates insert today's date. It is fixed here, or all hidden states would change every day.
 _DATE = datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 _USER = {"role": "user", "content": "?"}
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
@@ -52,6 +53,7 @@ class ChatTemplate:
 
     def __init__(self, vocabulary: Vocabulary, config: BackboneConfig) -> None:
         self._vocabulary, self._config = vocabulary, config
+        vocabulary.find_markers(self._own_text())
 
     def render(self, turns: list[Turn], tools: Tools, prompt: bool = True) -> Rendered:
         """With `prompt`, the text ends by asking for the assistant's turn."""
@@ -80,6 +82,16 @@ class ChatTemplate:
     @property
     def writes_calls(self) -> bool:
         return self._call_style is not None
+
+    def _own_text(self) -> str:
+        """All that a chat may get beside its own text. A template may build a marker from a role's name."""
+        source = self._vocabulary.tokenizer.chat_template
+        texts = [*(source.values() if isinstance(source, dict) else [source]), *reshaping.TAGS]
+        for roles in ("user", "system user", "user assistant user", "user assistant tool"):
+            with suppress(InputError):
+                chat = [{"role": role, "content": "?"} for role in roles.split()]
+                texts.append(self._render(chat, [], True).text)
+        return "\n".join(texts)
 
     def _reshape(self, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
         if not self._config.thinking:
@@ -171,7 +183,7 @@ class ChatTemplate:
                 tools=[*tools] or None,
                 chat_template=_TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), source),
                 add_generation_prompt=prompt,
-                return_assistant_tokens_mask=not prompt and bool(_MARKER.search(source)),
+                return_assistant_tokens_mask=not prompt and bool(_GENERATION_TAG.search(source)),
                 enable_thinking=bool(self._config.thinking),
                 date_string=_DATE.strftime("%d %b %Y"),
                 **tokenizer.special_tokens_map,

@@ -1,4 +1,8 @@
-"""Tokenize a rendered chat, so that users' text can never become a control token."""
+"""Tokenize a rendered chat, so that users' text can never become a marker.
+
+A marker is a token that gives a chat its structure: a control token, which the tokenizer calls special, or
+another added token that the chat template writes, such as DeepSeek's turn markers and Qwen's <tool_call>.
+"""
 
 import re
 import threading
@@ -7,6 +11,7 @@ from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from router_core.backbone.config import BackboneConfig
@@ -19,6 +24,8 @@ _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
 BROKEN = "\ufffd"  # stands for the bytes of an incomplete character
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _THINK_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+# Added tokens may also be words or runs of spaces. A marker has both a letter and a punctuation mark.
+_MARKER_SHAPE = re.compile(r"(?=.*[^\W\d_])(?=.*[^\w\s])", re.DOTALL)
 
 Offsets = list[tuple[int, int]]  # each token's first character, and the one after its last
 
@@ -42,13 +49,39 @@ class Vocabulary:
             raise InputError(f"{config.model!r} has no usable tokenizer: its files are missing.")
         self._control = {token.content: number for number, token in added.items() if token.special}
         self._hidden = {number for text, number in self._control.items() if text not in _THINK_TAGS}
-        reserved = [*sorted(self._control, key=len, reverse=True), PLACEHOLDER, _ESCAPE]
+        backend = self.tokenizer.backend_tokenizer
+        self._bare = Tokenizer(backend.model)  # knows no added tokens
+        self._bare.normalizer, self._bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self.find_markers("")
+
+    def find_markers(self, written: str) -> None:
+        """Set the markers: all control tokens, and the other added tokens that a template has `written`."""
+        written += "".join(_THINK_TAGS)
+        markers = {
+            number: token
+            for number, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special or (token.content in written and _MARKER_SHAPE.match(token.content))
+        }
+        self._markers = {number: token.content for number, token in markers.items()}
+        reserved = [*sorted(self._markers.values(), key=len, reverse=True), PLACEHOLDER, _ESCAPE]
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
+        # The tokenizer finds these after it has normalised the text, so in other spellings too.
+        normalizer = self._bare.normalizer
+        self._normalized = [
+            normalizer.normalize_str(token.content)
+            for token in markers.values()
+            if normalizer and token.normalized
+        ]
+
+    def is_marker(self, text: str) -> bool:
+        return text in self._markers.values()
 
     def escape(self, value: Any) -> Any:
-        """Escape control tokens in users' text, before a chat template adds its own."""
+        """Escape the markers in users' text, before a chat template adds its own."""
         if isinstance(value, str):
-            return self._reserved.sub(lambda match: f"{_ESCAPE}{match[0].encode().hex()}{_ESCAPE}", value)
+            escaped = self._reserved.sub(lambda match: _escaped(match[0]), value)
+            normal = self._bare.normalizer.normalize_str(escaped) if self._normalized else ""
+            return _escaped(value) if any(marker in normal for marker in self._normalized) else escaped
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
@@ -71,7 +104,7 @@ class Vocabulary:
         start = 0
         for index, piece in enumerate(_ESCAPED.split(rendered)):
             if index % 2:
-                tokens, length = self.encode_text(bytes.fromhex(piece).decode()), len(piece) + 2
+                tokens, length = self._spell(bytes.fromhex(piece).decode()), len(piece) + 2
                 places = [(0, length)] * len(tokens)
             else:
                 with self._lock:
@@ -85,7 +118,7 @@ class Vocabulary:
         return ids, offsets
 
     def encode_text(self, text: str) -> list[int]:
-        """Tokenize text without the chat template and without control tokens."""
+        """Tokenize text without the chat template and without control tokens. Other markers stay."""
         with self._lock:
             return self.tokenizer.encode(
                 text, add_special_tokens=False, split_special_tokens=True, verbose=False
@@ -106,11 +139,26 @@ class Vocabulary:
                 return shorter + BROKEN
         return text
 
+    def _spell(self, text: str) -> list[int]:
+        """Tokenize text without any marker, although a Unigram model has its markers as pieces too."""
+        found = self._bare.encode(text)
+        ids = []
+        for number, piece in zip(found.ids, found.tokens, strict=True):
+            if self._markers.get(number) == piece:
+                ids += [token.id for character in piece for token in self._bare.model.tokenize(character)]
+            else:
+                ids.append(number)
+        return ids
+
     @cached_property
     def _decoder(self) -> Any:
         """A tokenizer copy that needs no lock, so that encoding a long prompt does not stall streams."""
         with self._lock:
             return deepcopy(self.tokenizer)
+
+
+def _escaped(text: str) -> str:
+    return f"{_ESCAPE}{text.encode().hex()}{_ESCAPE}"
 
 
 def tokens_between(offsets: Offsets, start: int, stop: int) -> list[int]:
