@@ -153,7 +153,7 @@ def real_data():
     named = os.environ.get("FUNNEL_ROUTER_DATA")
     folder = Path(named or _SHARED / "data")
     if not folder.is_dir():
-        expected = named or (os.environ.get("CI") == "true" and _SHARED.exists())
+        expected = named or _SHARED.exists()
         (pytest.fail if expected else pytest.skip)(f"no public data sets in {folder}; set FUNNEL_ROUTER_DATA")
     return folder
 

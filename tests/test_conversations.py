@@ -76,11 +76,14 @@ def whole_text(prompter, sample):
     return prompter.tokenizer.decode(prompter.question(sample).ids + reply_tokens(prompter, sample))
 
 
-def test_tokens_and_loss_masks_equal_transformers_on_real_chats(real_data, tmp_path):
+@pytest.mark.parametrize("count", [20, pytest.param(None, marks=pytest.mark.long)])
+def test_tokens_and_loss_masks_equal_transformers_on_real_chats(real_data, tmp_path, count):
+    lines = (real_data / "benchmarks/agent.jsonl").read_bytes().splitlines(keepends=True)
+    (path := tmp_path / "agent.jsonl").write_bytes(b"".join(lines[:count]))
     prompter = prompter_with("marked", tmp_path)
     reference = reference_tokenizer(prompter)
-    examples = to_examples(prompter, read_samples(real_data / "benchmarks/agent.jsonl"))
-    for example, row in zip(examples, agent_chats(real_data, None), strict=True):
+    examples = to_examples(prompter, read_samples(path))
+    for example, row in zip(examples, agent_chats(real_data, count), strict=True):
         expected = reference.apply_chat_template(
             row["messages"], tools=row["tools"], return_assistant_tokens_mask=True
         )

@@ -116,6 +116,14 @@ def test_a_system_turn_that_the_template_rejects_or_drops_opens_the_user_turn(tm
         prompter.question(Sample("q", "a", history=[{"role": "tool", "content": "x"}]))
 
 
+def test_an_encoder_reads_the_text_between_its_two_tokens(tiny):
+    prompter = prompter_of(tiny("xlm_roberta"))
+    prompt = prompter.question(Sample("Wie wird das Wetter?", "a"))
+    assert prompter.tokenizer.decode(prompt.ids) == "<s>Wie wird das Wetter?</s>"
+    assert prompt.ids[prompt.span] == prompt.ids[1:-1]
+
+
+@pytest.mark.long
 def test_real_xlm_r_reads_its_usual_tokens():
     name, text = "FacebookAI/xlm-roberta-base", "Wie wird das Wetter in 北京?"
     prompt = prompter_of(name).question(Sample(text, "a"))

@@ -63,13 +63,20 @@ def test_a_reader_gives_every_gold_answer_of_its_real_files(real_data, reader):
     }
 
 
-def test_massive_becomes_calls_with_translations_grouped(real_data):
-    samples = read_samples(real_data / "sources/massive", reader="massive")
-    raw = [row for path in sorted((real_data / "sources/massive").glob("*.jsonl")) for row in lines(path)]
+@pytest.mark.parametrize(
+    ("pattern", "languages"), [("[de][en]*", 2), pytest.param("*", 12, marks=pytest.mark.long)]
+)
+def test_massive_becomes_calls_with_translations_grouped(real_data, pattern, languages):
+    folder = real_data / "sources/massive"
+    samples = read_samples(folder / f"{pattern}.jsonl", reader="massive")
+    raw = [row for path in sorted(folder.glob(f"{pattern}.jsonl")) for row in lines(path)]
     assert [(s.question, json.loads(s.answer)["name"]) for s in samples] == [
         (r["utt"], r["intent"]) for r in raw
     ]
-    assert (len({s.language for s in samples}), len({s.group for s in samples})) == (12, len(raw) / 12)
+    assert (len({s.language for s in samples}), len({s.group for s in samples})) == (
+        languages,
+        len(raw) / languages,
+    )
     assert {s.format for s in samples} == {"call"}
 
 
@@ -230,23 +237,25 @@ def test_a_hub_id_or_a_pattern_is_a_source(hub, tmp_path, monkeypatch):
             read_samples(path)
 
 
-def test_every_real_file_reads_unaided_or_with_the_reader_that_its_error_names(real_data):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("folder", [*GOLD, "gsm8k", "massive"])
+def test_every_real_file_reads_unaided_or_with_the_reader_that_its_error_names(real_data, folder, whole):
+    paths = sorted((real_data / "sources" / folder).rglob(GOLD.get(folder, ["*.jsonl"])[0]))
+    assert paths
     asked = set()
-    for folder in [*GOLD, "gsm8k", "massive"]:
-        paths = sorted((real_data / "sources" / folder).rglob(GOLD.get(folder, ["*.jsonl"])[0]))
-        for path in paths[:1] if folder == "massive" else paths:
-            try:
-                samples = read_samples(path)
-            except InputError as error:
-                asked.add(reader := re.search(r"--reader (\w+)", str(error))[1])
-                samples = read_samples(path, reader=reader)
-            if folder in GOLD:
-                assert [s.answer.strip() for s in samples] == [a.strip() for a in GOLD[folder][3](path)]
-                turns = [s.user_turn.split() for s in read_samples(path, reader=folder)]
-                assert [s.user_turn.split() for s in samples] == turns
-            else:
-                assert [s.question for s in samples] == [r.get("utt") or r["question"] for r in lines(path)]
-    assert asked == {"delucionqa", "massive"}
+    for path in paths if whole else [min(paths, key=lambda path: path.stat().st_size)]:
+        try:
+            samples = read_samples(path)
+        except InputError as error:
+            asked.add(reader := re.search(r"--reader (\w+)", str(error))[1])
+            samples = read_samples(path, reader=reader)
+        if folder in GOLD:
+            assert [s.answer.strip() for s in samples] == [a.strip() for a in GOLD[folder][3](path)]
+            turns = [s.user_turn.split() for s in read_samples(path, reader=folder)]
+            assert [s.user_turn.split() for s in samples] == turns
+        else:
+            assert [s.question for s in samples] == [r.get("utt") or r["question"] for r in lines(path)]
+    assert asked == {"delucionqa", "massive"} & {folder}
 
 
 def test_cmmlu_reads_the_test_folder_of_its_archive(hub):
