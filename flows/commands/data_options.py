@@ -10,6 +10,7 @@ from typer import Option
 from router_core.data.choices import Reading
 from router_core.data.fields import Turns
 from router_core.data.readers import ReaderName
+from router_core.data.unpacking import MAX_UNPACKED_MB
 from router_core.errors import InputError
 
 # Except for `column`, each flag has the name of a source's config key.
@@ -46,6 +47,11 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
         float,
         "SHARE",
         "Skip malformed rows, up to this share (0 to 1) of all rows. Default: 0.",
+    ),
+    "max_unpacked_mb": (
+        int,
+        "MB",
+        f"How much zip, Excel and Parquet files may unpack to. Default: {MAX_UNPACKED_MB}.",
     ),
     "reader": (
         ReaderName,

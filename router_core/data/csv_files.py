@@ -19,13 +19,16 @@ from router_core.data.rows import (
     likely_header,
     titles,
 )
+from router_core.data.unpacking import Allowance
 from router_core.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 
 
-def csv_rows(text: IO[str], is_header: IsHeader, delimiter: str | None, quoted: bool | None) -> Iterator[Row]:
+def csv_rows(
+    text: IO[str], is_header: IsHeader, delimiter: str | None, quoted: bool | None, allowance: Allowance
+) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
     lines = bounded_lines(text)
     top = _first_lines(lines)
@@ -55,6 +58,7 @@ def csv_rows(text: IO[str], is_header: IsHeader, delimiter: str | None, quoted: 
             start, sep = found, other
     yield from titles((f"line {n + 1}", top[n].split(sep)) for n in range(start))
     for row in grid_rows(_records(reader(chain(top[start:], lines), top[start], sep, strict=True), start)):
+        allowance.spend(items=len(row.values))  # a short line is filled up to the header's width
         # Spreadsheets quote the cells of a TSV file, but most other programs write quotes as plain text.
         if sep == "\t" and quoted is None and any(c and sep in c and "\n" in c for c in row.values.values()):
             raise InputError(

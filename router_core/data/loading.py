@@ -10,7 +10,7 @@ from typing import Any
 from router_core.data.choices import right_options
 from router_core.data.column_maps import column_maps, flattened, is_header
 from router_core.data.fields import Parsed, parse_row
-from router_core.data.files import read_tables
+from router_core.data.files import check_sizes, read_tables
 from router_core.data.omissions import Omission, announce
 from router_core.data.readers import READERS
 from router_core.data.rows import NoSample, Row
@@ -58,9 +58,10 @@ def load_source(source: SourceConfig) -> Loaded:
     """Load all samples in file order. `limit` is applied later, when a study draws its rows."""
     loaded = Loaded()
     with error_context(source.place):
-        for file in source.files():
+        allowance = check_sizes(files := source.files(), source)
+        for file in files:
             with error_context(file.within):
-                for sheet, rows in read_tables(file, source, partial(is_header, source)).items():
+                for sheet, rows in read_tables(file, source, partial(is_header, source), allowance).items():
                     name = ", sheet ".join(filter(None, [file.within or file.path.name, sheet]))
                     with error_context(sheet and f"sheet {sheet}"):
                         _add_rows(loaded, source, name, rows, file.path)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from glob import has_magic
 from itertools import takewhile
+from lzma import LZMAError
 from pathlib import Path, PurePosixPath
 from typing import IO
 from zipfile import BadZipFile
@@ -38,17 +39,22 @@ class DataFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        try:
-            with self.filesystem.open(self.location) as file:
-                yield file
-        except OSError as error:
-            raise Unavailable(f"cannot be read ({error.strerror or 'not found'}).") from None
-        except (BadZipFile, zlib.error) as error:
-            raise InputError(f"the archive is damaged ({error}).") from None
+        with read_errors(), self.filesystem.open(self.location) as file:
+            yield file
 
     def read(self) -> bytes:
         with self.open() as file:
             return file.read()
+
+
+@contextmanager
+def read_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"cannot be read ({error.strerror or 'not found'}).") from None
+    except (BadZipFile, zlib.error, LZMAError, EOFError) as error:
+        raise InputError(f"the archive is damaged ({error}).") from None
 
 
 def find_files(path: str, suffixes: Sequence[str]) -> list[DataFile]:

@@ -12,6 +12,7 @@ from router_core.data.files import SUFFIXES, Dialect
 from router_core.data.locations import DataFile, download, find_files, name_of, on_hub
 from router_core.data.readers import READERS, ReaderName
 from router_core.data.sample import Format
+from router_core.data.unpacking import check_archives
 from router_core.errors import error_context, suggest
 from router_core.settings import AddedLater, Several
 from router_core.urls import check_location
@@ -21,7 +22,7 @@ class SourceConfig(Dialect):
     """One entry of `sources`."""
 
     # Results depend on the files' content, not on their location.
-    operational = frozenset({"path", "revision"})
+    operational = Dialect.operational | {"path", "revision"}
 
     path: Annotated[str, AfterValidator(check_location)] | None = None
     """A data file, a folder, a glob pattern, a zip archive, or a data set on the Hugging Face Hub."""
@@ -93,7 +94,8 @@ class SourceConfig(Dialect):
         """A hash of the files' content. With a reader it includes the file names, which readers may use."""
         digest = hashlib.sha256()
         with error_context(self.place):
-            for file in self.files():
+            check_archives(files := self.files(), self.max_unpacked_mb)
+            for file in files:
                 with error_context(file.within), file.open() as content:
                     digest.update(hashlib.file_digest(content, "sha256").digest())  # type: ignore[call-overload]
                 digest.update(file.path.stem.encode() if self.reader else b"")

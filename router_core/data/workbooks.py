@@ -2,8 +2,11 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, time
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from math import inf
 from typing import IO, Any
 from zipfile import ZipFile
 
@@ -17,61 +20,99 @@ from router_core.data.rows import (
     likely_header,
     titles,
 )
+from router_core.data.unpacking import Allowance, measure_parts
 from router_core.errors import InputError, error_context, suggest
 
-MAX_UNPACKED = 500_000_000  # bytes; all of a workbook's strings are held in memory at once
 _SIMPLE_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
+_Grid = dict[int, dict[int, str]]  # a sheet's filled cells, by row and column
 
-def workbook_sheets(file: IO[bytes], is_header: IsHeader, only: str | None) -> dict[str, list[Row]]:
+
+def measure_workbook(file: IO[bytes], allowance: Allowance) -> None:
+    def elements(name: str, piece: bytes) -> int:
+        return piece.count(b"<") - piece.count(b"</")
+
+    with _workbook_errors(), ZipFile(file) as archive:
+        measure_parts(archive, archive.infolist(), elements, allowance)
+
+
+def workbook_sheets(
+    file: IO[bytes], is_header: IsHeader, only: str | None, allowance: Allowance
+) -> dict[str, list[Row]]:
     from openpyxl import load_workbook
 
+    # Openpyxl warns about styles and extensions, which contain no text.
+    with _workbook_errors(), warnings.catch_warnings(action="ignore"):
+        sheets = {
+            sheet.title: sheet for sheet in load_workbook(file, read_only=True, data_only=True).worksheets
+        }
+        if only is not None and only not in sheets:
+            raise InputError(f"it has no sheet {only!r}. {suggest(only, sheets)}")
+        grids = {
+            name: grid for name in ([only] if only else sheets) if (grid := _grid(sheets[name], allowance))
+        }
+        shown = [name for name in grids if only or sheets[name].sheet_state == "visible"]
+        return _tables(grids, shown, is_header, allowance)
+
+
+@contextmanager
+def _workbook_errors() -> Iterator[None]:
     try:
-        with ZipFile(file) as archive:
-            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED:
-                raise InputError(
-                    f"it unpacks to more than the limit of {MAX_UNPACKED:,} bytes. Save it as CSV."
-                )
-        # Openpyxl warns about styles and extensions, which contain no text.
-        with warnings.catch_warnings(action="ignore"):
-            sheets = {
-                sheet.title: sheet for sheet in load_workbook(file, read_only=True, data_only=True).worksheets
-            }
-            if only is not None and only not in sheets:
-                raise InputError(f"it has no sheet {only!r}. {suggest(only, sheets)}")
-            return _tables({only: sheets[only]} if only else sheets, is_header, include_hidden=bool(only))
+        yield
     except InputError:
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own exception types
         raise InputError(f"not an .xlsx workbook ({error}). Save it as .xlsx, without a password.") from None
 
 
-def _tables(sheets: dict[str, Any], is_header: IsHeader, include_hidden: bool) -> dict[str, list[Row]]:
+def _tables(
+    grids: dict[str, _Grid], shown: list[str], is_header: IsHeader, allowance: Allowance
+) -> dict[str, list[Row]]:
     """Read each sheet that has a header. If any sheet has one, the others (such as notes) are skipped."""
-    grids = {name: grid for name, sheet in sheets.items() if any(map(any, grid := _grid(sheet)))}
-    shown = {
-        name: grid for name, grid in grids.items() if include_hidden or sheets[name].sheet_state == "visible"
-    }
-    found = {name: find_header(grid[:HEADER_SEARCH], is_header) for name, grid in shown.items()}
+
+    def texts(name: str, last: float) -> list[list[str]]:
+        return [[*cells.values()] for number, cells in grids[name].items() if number <= last]
+
+    found = {name: find_header(texts(name, HEADER_SEARCH), is_header) for name in shown}
     starts = {name: start for name, start in found.items() if start is not None}
-    starts = starts or {name: likely_header(grid) for name, grid in list(shown.items())[:1]}
+    starts = starts or {name: likely_header(texts(name, inf)) for name in shown[:1]}
 
     skipped = NoSample("the sheet is hidden, or has no header with the wanted columns.")
     tables = {name: [Row("all rows", fault=skipped)] for name in grids}
     for name, start in starts.items():
-        lines = [(f"row {number}", cells) for number, cells in enumerate(grids[name], 1)]
-        width = max((index + 1 for index, cell in enumerate(lines[start][1]) if cell), default=0)
+        lines = [(f"row {number}", cells) for number, cells in grids[name].items()]
+        above, table = lines[:start], lines[start:]
+        width = max(table[0][1])
+        columns = sorted({column for _, cells in table for column in cells if column <= width})
+        # A short row is filled up to the header's width.
+        allowance.spend(items=max(0, len(columns) * len(table) - sum(len(cells) for _, cells in table)))
         with error_context(f"sheet {name}"):
             tables[name] = [
-                *titles(lines[:start]),
-                *grid_rows((p, cells[:width]) for p, cells in lines[start:]),
+                *titles((place, [*cells.values()]) for place, cells in above),
+                *grid_rows((place, [cells.get(column, "") for column in columns]) for place, cells in table),
             ]
     return tables
 
 
-def _grid(sheet: Any) -> list[list[str]]:
-    sheet.reset_dimensions()  # many programs write wrong dimensions
-    return [[*map(_displayed_text, cells)] for cells in sheet.iter_rows()]
+def _grid(sheet: Any, allowance: Allowance) -> _Grid:
+    """`iter_rows` would build every empty row and cell up to the last one, so this uses its parser."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book, last = sheet.parent, 0
+    formats = book._date_formats, book._timedelta_formats
+    grid: _Grid = {}
+    with sheet._get_source() as source:
+        for number, cells in WorkSheetParser(
+            source, sheet._shared_strings, True, book.epoch, *formats
+        ).parse():
+            allowance.spend(items=max(0, number - last - 1))  # the rows that the file leaves out
+            last = max(last, number)
+            for cell in cells:
+                if text := _displayed_text(ReadOnlyCell(sheet, **cell)):
+                    allowance.spend(len(text))  # a text that many cells repeat is stored only once
+                    grid.setdefault(number, {})[cell["column"]] = text
+    return dict(sorted(grid.items()))
 
 
 def _displayed_text(cell: Any) -> str:

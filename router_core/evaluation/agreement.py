@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from router_core.data.cells import folded_name
-from router_core.data.files import SUFFIXES, Dialect, read_tables
+from router_core.data.files import SUFFIXES, Dialect, check_sizes, read_tables
 from router_core.data.locations import find_files
 from router_core.data.rows import NoSample
 from router_core.data.units import folded_text
@@ -40,8 +40,9 @@ def tag_agreement(path: str, samples: Sequence[dict[str, Any]]) -> list[dict[str
 def _labels(path: str) -> list[dict[str, str]]:
     labels = []
     with error_context(path):
-        for file in find_files(path, SUFFIXES):
-            tables = read_tables(file, Dialect(), lambda names: "topic" in map(folded_name, names))
+        allowance = check_sizes(files := find_files(path, SUFFIXES), Dialect())
+        for file in files:
+            tables = read_tables(file, Dialect(), lambda names: "topic" in map(folded_name, names), allowance)
             for row in chain(*tables.values()):
                 if isinstance(row.fault, NoSample):
                     continue

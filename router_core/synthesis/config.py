@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from router_core.data.unpacking import MAX_UNPACKED_MB
 from router_core.endpoint.config import EndpointConfig
 from router_core.settings import Seed, Settings
 from router_core.vllm.config import VllmConfig
@@ -15,7 +16,7 @@ class SynthesisConfig(Settings):
     """What to write, and the model that writes it."""
 
     # Cache keys use the files' content and the endpoint's model instead.
-    operational = frozenset({"files", "endpoint", "vllm"})
+    operational = frozenset({"files", "max_unpacked_mb", "endpoint", "vllm"})
 
     kind: Kind
     """`calls` writes function calls, and `manual` writes questions and answers on your `files`."""
@@ -27,6 +28,8 @@ class SynthesisConfig(Settings):
     """The number of question/answer pairs to request per section of a manual."""
     pdf: Literal["text", "vision"] = "text"
     """How to read a PDF: extract its `text`, or send page images to the model (`vision`, as in the paper)."""
+    max_unpacked_mb: PositiveInt = MAX_UNPACKED_MB
+    """How many MB a zip archive or a PDF may unpack to. 100 times its own size is always allowed."""
     seed: Seed = 0
     """The seed of the requests to the model."""
     endpoint: EndpointConfig

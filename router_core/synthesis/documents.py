@@ -3,17 +3,23 @@
 import base64
 import io
 import re
+import zlib
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import pypdfium2
 from markdown_it import MarkdownIt
 
+from router_core.data.unpacking import Allowance
 from router_core.errors import InputError
 
 SUFFIXES = (".md", ".mdx", ".markdown", ".pdf")
 _MAX_SECTION_LENGTH = 4000  # characters
+_PDF_STREAM = re.compile(rb"(?<!end)stream\r?\n")
+_PDF_PICTURE = re.compile(rb"/Subtype\s*/Image")
+_PIECE = 2**12  # compressed bytes, which hold at most 4 MB
 _FRONT_MATTER = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
 _MDX_IMPORT = re.compile(r"import\s[^;]*?[\"'][^\"'\n]+[\"'];?\s*")
 # Markup to remove: closing HTML tags, tags with attributes, components, comments and images. `<VIN>` and `a <
@@ -69,6 +75,18 @@ def in_parts(heading: str, text: str) -> Iterator[Section]:
         )
         yield Section(heading, text[:end])
         text = text[end:]
+
+
+def check_pdf_size(pdf: bytes, limit_mb: int) -> None:
+    """Measure the compressed streams. Pictures are loaded one at a time, so each has the whole limit."""
+    allowance = Allowance(limit_mb, len(pdf))
+    for before, stream in pairwise(_PDF_STREAM.split(pdf)):
+        is_picture = _PDF_PICTURE.search(before.rpartition(b"endstream")[2])
+        own, unpacker = Allowance(limit_mb, len(pdf)) if is_picture else allowance, zlib.decompressobj()
+        with suppress(zlib.error):  # the stream has another compression, or none
+            for start in range(0, len(stream), _PIECE):
+                if not unpacker.eof:
+                    own.spend(len(unpacker.decompress(stream[start : start + _PIECE])))
 
 
 def _pages(pdf: bytes, name: str) -> Iterator[pypdfium2.PdfPage]:

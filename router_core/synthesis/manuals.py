@@ -7,10 +7,19 @@ from pathlib import PurePath
 from typing import Self
 
 from router_core.data.locations import find_files
+from router_core.data.unpacking import check_archives
 from router_core.endpoint.requests import Request, fenced, record
 from router_core.errors import InputError, error_context
 from router_core.synthesis.config import SynthesisConfig
-from router_core.synthesis.documents import SUFFIXES, Section, in_parts, page_pictures, page_texts, sections
+from router_core.synthesis.documents import (
+    SUFFIXES,
+    Section,
+    check_pdf_size,
+    in_parts,
+    page_pictures,
+    page_texts,
+    sections,
+)
 from router_core.synthesis.rows import Ask, GeneratedRows
 
 logger = logging.getLogger(__name__)
@@ -34,14 +43,17 @@ class Manual:
         return self.name.lower().endswith(".pdf")
 
     @classmethod
-    def read_all(cls, path: str) -> Iterator[Self]:
+    def read_all(cls, path: str, limit_mb: int) -> Iterator[Self]:
         """Read the manuals in a file or folder. An unreadable one fails here, before any request is sent."""
         with error_context(path):
-            for file in find_files(path, SUFFIXES):
+            check_archives(files := find_files(path, SUFFIXES), limit_mb)
+            for file in files:
                 if file.path.suffix.lower() not in SUFFIXES:
                     raise InputError(f"a manual's name must end in one of {', '.join(SUFFIXES)}.")
                 manual = cls(file.within or file.path.name, file.read())
                 if manual.is_pdf:
+                    with error_context(file.within):
+                        check_pdf_size(manual.content, limit_mb)
                     page_texts(manual.content, manual.name)
                 else:
                     manual.markdown()

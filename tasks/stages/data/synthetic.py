@@ -29,7 +29,9 @@ class Synthetic(EndpointStep):
 
     @classmethod
     def of(cls, config: SynthesisConfig) -> Self:
-        manuals = [manual for path in config.files for manual in Manual.read_all(path)]
+        manuals = [
+            manual for path in config.files for manual in Manual.read_all(path, config.max_unpacked_mb)
+        ]
         digests = [(manual.name, hashlib.sha256(manual.content).hexdigest()) for manual in manuals]
         return cls(config, digests, manuals, endpoint=config.endpoint, vllm=config.vllm)
 
