@@ -71,7 +71,7 @@ def measure(size: Size, device: torch.device, folder: Path) -> None:
     settings = LoraSettings(gradient_checkpointing=False)
     bundle = random_bundle(backbone, settings, RoutingConfig().head_rows, folder)
     stages = Stages(backbone, bundle, full_rows(backbone, size.rows), settings, size.steps)
-    path = "packed" if backbone.packs else "plain"
+    path = "packed" if backbone.packs else "unpacked"
     print(f"\n{size.shape.depth} blocks in {backbone.config.dtype}, on the {path} path")
     for line in _routing(stages):
         print(line)

@@ -101,7 +101,7 @@ class ModelSizes:
         return _FLOAT * self.architecture.lora_weights(rank, first_block)
 
     def tokens(self, batch: Sequences) -> int:
-        """The packed path computes a shared prefix once. The plain path pads."""
+        """The packed path computes a shared prefix once. The unpacked path pads."""
         if not self.packs:
             return len(batch) * max(map(len, batch))
         return sum(map(len, batch)) - sum(shared_length(*pair) for pair in pairwise(sorted(batch)))

@@ -30,7 +30,7 @@ from router_core.serving.server import create_app
 PACKED = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma4", "mistral", "mixtral", "phi3", "gpt_oss"]
 TRAINED = [*PACKED, "qwen3_5"]
 OTHER_PACKED = ["phi", "qwen2_moe", "mistral3", "gpt2"]
-OTHER_PLAIN = ["qwen3_5_vision", "qwen3_next", "llama4", "gemma3n", "lfm2", "mamba"]
+OTHER_UNPACKED = ["qwen3_5_vision", "qwen3_next", "llama4", "gemma3n", "lfm2", "mamba"]
 
 
 async def served_replies(bundle, requests):
@@ -106,7 +106,7 @@ def test_a_family_goes_through_train_and_serve(tiny, family, tmp_path, prefect_a
     assert check_serving(bundle, [row["question"] for row in tested]) == [row["expert"] for row in tested]
 
 
-@pytest.mark.parametrize("family", [*OTHER_PACKED, *OTHER_PLAIN])
+@pytest.mark.parametrize("family", [*OTHER_PACKED, *OTHER_UNPACKED])
 def test_other_families_train_and_serve_too(tiny, family, tmp_path):
     samples, _ = handmade_bundle(tiny(family), tmp_path, pooler="average")
     backbone, bundle = backbone_of(tiny(family)), tmp_path / "out"

@@ -31,9 +31,9 @@ def facts(printed):
     return found
 
 
-def chats(folder, tools=TOOLS):
+def chats(folder, tools=TOOLS, count=60):
     rows = []
-    for n in range(60):
+    for n in range(count):
         chat = booking(8)
         chat[1]["content"] = f"Please book tennis court number {n} for me tomorrow morning."
         chat[-1] |= {"weight": int(n > 0)}
@@ -61,7 +61,7 @@ def test_the_summary_agrees_with_the_plan(cli, tiny, plan, tmp_path):
 
 
 def test_too_many_tools_stop_the_run_and_the_advice_works(cli, plan, tmp_path):
-    model, path = save_model("llama", tmp_path / "model", context=8192), chats(tmp_path, TOOLS * 25)
+    model, path = save_model("llama", tmp_path / "model", context=8192), chats(tmp_path, TOOLS * 25, 20)
     with pytest.raises(InputError, match=r"chats: 100% of the rows would be cut") as stopped:
         plan([path], model)
     (advice,) = re.findall(r"Pass (.*?)\. ", str(stopped.value))
@@ -88,7 +88,7 @@ def test_long_answers_stop_the_run_only_if_they_are_many(plan, tiny, tmp_path):
 
 def test_rows_that_no_limit_can_fit_get_other_advice(plan, tiny, tmp_path):
     with pytest.raises(InputError, match="context of 512 tokens is too short"):
-        plan([chats(tmp_path, TOOLS * 25)], tiny("llama"))
+        plan([chats(tmp_path, TOOLS * 25, 20)], tiny("llama"))
 
 
 def test_what_a_template_cannot_do_is_said(plan, tmp_path, caplog):

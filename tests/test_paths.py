@@ -1,4 +1,4 @@
-"""The choice between the packed and the plain path, and the memory that attention takes."""
+"""The choice between the packed and the unpacked path, and the memory that attention takes."""
 
 import logging
 from dataclasses import replace
@@ -45,7 +45,7 @@ def test_a_broken_packed_path_falls_back_and_says_so(tiny, fault, dtype, monkeyp
     method, broken, reason = FAULTS[fault]
     monkeypatch.setattr(Packing, method, broken)
     backbone = load_backbone(sound.config)
-    assert not backbone.packs and "plain path" in caplog.text and reason in caplog.text
+    assert not backbone.packs and "unpacked path" in caplog.text and reason in caplog.text
     if dtype == "float32":
         for own, other in zip(read_states(backbone, prompts, [2])[2], expected, strict=True):
             assert_near(own.states, other.states)
@@ -57,7 +57,7 @@ def test_a_window_that_only_a_mask_applies_is_noticed(tiny, monkeypatch):
     assert not load_backbone(config).packs
 
 
-def test_the_attention_pooler_works_on_the_plain_path_where_a_block_has_attention(tiny):
+def test_the_attention_pooler_works_on_the_unpacked_path_where_a_block_has_attention(tiny):
     backbone, reference = backbone_of(tiny("qwen3_5")), reference_model(tiny("qwen3_5"))
     prompts = [backbone.prompter.question(sample) for sample in SAMPLES]
     for prompt, found in zip(prompts, read_states(backbone, prompts, [1], attention=True)[1], strict=True):

@@ -36,7 +36,7 @@ class Backbone:
     prompter: Prompter
     model: Any
     packs: bool = True
-    """False on the plain path, where batches are padded and run through the model's own attention."""
+    """False on the unpacked path, where batches are padded and run through the model's own attention."""
 
     @property
     def blocks(self) -> torch.nn.ModuleList:
@@ -128,14 +128,14 @@ def with_checked_path(backbone: Backbone) -> Backbone:
     """Take the packed path only if it passes the self-check, and say which path runs."""
     if not backbone.blocks:
         return backbone
-    plain, fault = replace(backbone, packs=False), backbone.architecture.obstacle
+    unpacked, fault = replace(backbone, packs=False), backbone.architecture.obstacle
     if fault is None:
         ids = backbone.prompter.tokenizer.encode(_PROBE)[:16]
-        batches = (side.pack([ids, ids[:3] + ids[:6:-1]]) for side in (backbone, plain))
+        batches = (side.pack([ids, ids[:3] + ids[:6:-1]]) for side in (backbone, unpacked))
         fault = packing_fault(backbone.model, backbone.blocks, backbone.architecture.windowed, *batches)
     if fault:
-        logger.info("%s runs on the slower, plain path, because %s.", backbone.config.model, fault)
-        return plain
+        logger.info("%s runs on the slower, unpacked path, because %s.", backbone.config.model, fault)
+        return unpacked
     logger.info("%s runs on the packed path.", backbone.config.model)
     return backbone
 

@@ -37,7 +37,7 @@ class Packing:
     causal: bool
     owned: list[range] | None = None
     """If long prefixes are shared: the positions of each sequence that no earlier sequence has."""
-    plain: bool = False
+    unpacked: bool = False
     """Whether the model runs with its own attention."""
     record: bool = False
     """Whether attention should fill in `received`. Hooks turn it on for individual blocks."""
@@ -70,17 +70,23 @@ class Packing:
 
     @classmethod
     def padded(
-        cls, sequences: Sequence[list[int]], pad_id: int, device: torch.device, causal: bool, plain: bool
+        cls, sequences: Sequence[list[int]], pad_id: int, device: torch.device, causal: bool, unpacked: bool
     ) -> Self:
-        """For an encoder, where every token sees the whole sequence, and for the plain path."""
+        """For an encoder, where every token sees the whole sequence, and for the unpacked path."""
         ids = _pad(sequences, -1, device)
         places = torch.arange(ids.numel(), device=device)
         return cls(
-            ids.where(ids >= 0, pad_id), None, places.view_as(ids), places, ids >= 0, causal, plain=plain
+            ids.where(ids >= 0, pad_id),
+            None,
+            places.view_as(ids),
+            places,
+            ids >= 0,
+            causal,
+            unpacked=unpacked,
         )
 
     def model_inputs(self) -> dict[str, Any]:
-        if self.plain:  # a causal model never sees the padding, so it needs no mask
+        if self.unpacked:  # a causal model never sees the padding, so it needs no mask
             mask = {} if self.causal else {"attention_mask": self.real.long()}
             return {"input_ids": self.input_ids, "use_cache": False, **mask}
         return {
@@ -147,7 +153,7 @@ class _Watched:
 
 @torch.no_grad()
 def packing_fault(
-    model: Any, blocks: torch.nn.ModuleList, windowed: list[bool], packed: Packing, plain: Packing
+    model: Any, blocks: torch.nn.ModuleList, windowed: list[bool], packed: Packing, unpacked: Packing
 ) -> str | None:
     """What is wrong with the packed path, if anything. Both batches hold the same sequences."""
     expected: list[Tensor] = []
@@ -160,7 +166,7 @@ def packing_fault(
         errors.append(error.flatten()[packed.real.flatten()[packed.owners]].quantile(_QUANTILE).item())
         states.copy_(right)  # so that rounding errors do not add up over the blocks
 
-    _run(model, blocks, plain.model_inputs(), lambda _, states: expected.append(states.clone()))
+    _run(model, blocks, unpacked.model_inputs(), lambda _, states: expected.append(states.clone()))
     try:
         with using_attention(model):
             _run(model, blocks, packed.model_inputs() | {"layout": layout}, compare)

@@ -88,7 +88,7 @@ def _run(
         for layer in layers:
             hooks.enter_context(backbone.blocks[layer].register_forward_pre_hook(before))
             hooks.enter_context(backbone.blocks[layer].register_forward_hook(partial(after, layer)))
-        if attention and packing.plain:  # only eager attention returns its weights
+        if attention and packing.unpacked:  # only eager attention returns its weights
             hooks.enter_context(using_attention(backbone.model, "eager"))
             for module in (part for layer in layers for part in backbone.blocks[layer].children()):
                 hooks.enter_context(module.register_forward_hook(attended))
