@@ -15,7 +15,6 @@ from storage.warehouse import run_results
 
 needs_browser = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 
-N = 10_000
 MARKUP = "<!--<script></script><script>window.ran=1</script><img src=x onerror=window.ran=1> {{ 1 }} &amp;"
 NAMES = {"c0": "मौसम", "c1": MARKUP[:60]}
 LANGUAGES = ["en", "hi", "zh", "<b>", "ar"]
@@ -30,39 +29,55 @@ SPECIAL = {
     3: {"question": "x" * 300_000},
     4: {"history": CHAT},
     5: {"question": "Pick", "choices": ["red", "green"], "answer": "green", "format": "mcq"},
-    9001: {"question": "आज मौसम कैसा है"},
-    9002: {"question": "明天会下雨吗"},
-    9003: {"question": "Die GRÖSSE der Straße"},
-    9004: {"question": "هل ستمطر غدا"},
-    9005: {"answer": "ΟΔΟΣ 날씨 ＡＢＣＤ"},
-    9006: {"question": "मसम"},
+    901: {"question": "आज मौसम कैसा है"},
+    902: {"question": "明天会下雨吗"},
+    903: {"question": "Die GRÖSSE der Straße"},
+    904: {"question": "هل ستمطر غدا"},
+    905: {"answer": "ΟΔΟΣ 날씨 ＡＢＣＤ"},
+    906: {"question": "मसम"},
 }
-# The last 1,000 rows are scored by chrF, and one has no verdict.
-EXPERT = [float(n % 3 > 0) if n < 9000 else n % 10 / 10 for n in range(N - 1)] + [None]
-SINGLE = [float(n % 4 > 0) for n in range(N)]
+GRADED_FROM = 900  # these rows are scored by chrF
+
+
+def expert_scores(size):
+    """The last row has no verdict."""
+    return [float(n % 3 > 0) if n < GRADED_FROM else n % 10 / 10 for n in range(size - 1)] + [None]
+
+
+def single_scores(size):
+    return [float(n % 4 > 0) for n in range(size)]
 
 
 def scored(scores, said):
     return [
-        row | {"scorer": "exact" if n < 9000 else "chrf", "answer": f"{said} said {n}"}
+        row | {"scorer": "exact" if n < GRADED_FROM else "chrf", "answer": f"{said} said {n}"}
         for n, row in enumerate(answers(scores))
     ]
 
 
+@pytest.fixture(scope="module", params=[1000, pytest.param(10_000, marks=pytest.mark.long)])
+def size(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
+def workspace(tmp_path_factory, size):
     folder = tmp_path_factory.mktemp("rows")
     samples = [
-        sample(n, language=LANGUAGES[n % 5], unit=f"u{n % 50}", **SPECIAL.get(n, {})) for n in range(N)
+        sample(n, language=LANGUAGES[n % 5], unit=f"u{n % 50}", **SPECIAL.get(n, {})) for n in range(size)
     ]
     mapped = [
         {"sample_id": s.sample_id, "x": n, "y": n % 7, "cluster": 0} for n, s in enumerate(samples[10:40])
     ]
     epochs = [{"epoch": epoch, "split": "train", "loss": 1 / epoch, "cosine": 0.5} for epoch in (1, 2)]
     tables = [
-        ("answers", {"system": "routed", **ROUTED}, scored(EXPERT, "expert")),
-        ("answers", {"system": "base"}, scored([0.0] * N, "base")),
-        ("answers", {"system": "single_adapter", "regime": "all_layers"}, scored(SINGLE, "single")),
+        ("answers", {"system": "routed", **ROUTED}, scored(expert_scores(size), "expert")),
+        ("answers", {"system": "base"}, scored([0.0] * size, "base")),
+        (
+            "answers",
+            {"system": "single_adapter", "regime": "all_layers"},
+            scored(single_scores(size), "single"),
+        ),
         *((table, ROUTED, mapped) for table in ("points", "assignments")),
         ("funnel_curves", {"layer": 1}, epochs),
     ]
@@ -99,16 +114,22 @@ def shown(page):
     return [int(name[-5:]) for name in page.locator("#row-list .id bdi").all_text_contents()]
 
 
-def assert_lists(page, wanted):
-    assert shown(page) == wanted[:10]
-    assert f" of {len(wanted):,} that match, among 10,000." in page.inner_text("#row-count")
-
-
 @needs_browser
-def test_ten_thousand_rows_can_be_searched_filtered_and_paged(opened):
+def test_the_rows_can_be_searched_filtered_and_paged(opened, size):
+    def assert_lists(page, wanted):
+        assert shown(page) == wanted[:10]
+        assert f" of {len(wanted):,} that match, among {size:,}." in page.inner_text("#row-count")
+
+    experts, singles, end = expert_scores(size), single_scores(size), size - 10
     with opened() as page:
-        assert (shown(page), page.inner_text("#row-count")) == ([*range(10)], "Rows 1 to 10 of 10,000.")
-        for button, first in [("Next", 10), ("Last", 9990), ("Next", 9990), ("Previous", 9980), ("First", 0)]:
+        assert (shown(page), page.inner_text("#row-count")) == ([*range(10)], f"Rows 1 to 10 of {size:,}.")
+        for button, first in [
+            ("Next", 10),
+            ("Last", end),
+            ("Next", end),
+            ("Previous", end - 10),
+            ("First", 0),
+        ]:
             page.locator(f"#rows button[value={button}]").first.press("Enter")
             assert shown(page) == [*range(first, first + 10)]
             assert page.evaluate("document.activeElement.value") == button
@@ -117,14 +138,14 @@ def test_ten_thousand_rows_can_be_searched_filtered_and_paged(opened):
         assert shown(page) == [*range(50, 100)]
         page.select_option("#row-size", "10")
 
-        searches = {"मौसम": 9001, "下雨": 9002, "strasse größe": 9003, "ستمطر": 9004, "οδός 날씨 abcd": 9005}
+        searches = {"मौसम": 901, "下雨": 902, "strasse größe": 903, "ستمطر": 904, "οδός 날씨 abcd": 905}
         searches |= {
-            "मसम": 9006,
+            "मसम": 906,
             "ZEPPELIN": 4,
             "book_flight": 4,
             "green": 5,
             "</script>": 1,
-            "test-07777": 7777,
+            "test-00777": 777,
         }
         for words, number in searches.items():
             page.fill("#row-search", words)
@@ -136,15 +157,16 @@ def test_ten_thousand_rows_can_be_searched_filtered_and_paged(opened):
         def where(expert, single=(True, False), threshold=0.5):
             return [
                 n
-                for n in range(N - 1)
-                if (EXPERT[n] >= (threshold if n >= 9000 else 1)) == expert and bool(SINGLE[n]) in single
+                for n in range(size - 1)
+                if (experts[n] >= (threshold if n >= GRADED_FROM else 1)) == expert
+                and bool(singles[n]) in single
             ]
 
         for label, wanted in {
             "Experts (2): right": where(True),
             "Experts (2): wrong": where(False),
-            "Experts (2): unscored": [N - 1],
-            "One adapter: wrong": [*range(0, N, 4)],
+            "Experts (2): unscored": [size - 1],
+            "One adapter: wrong": [*range(0, size, 4)],
             "Experts (2): right, One adapter: wrong": where(True, [False]),
             "Experts (2): wrong, One adapter: right": where(False, [True]),
         }.items():
