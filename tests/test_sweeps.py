@@ -132,9 +132,8 @@ def test_auto_k_is_chosen_on_the_first_layer_and_gives_every_layer_enough_rows(c
 
 def test_a_second_reducer_is_a_sweep_on_the_same_vectors(config, tmp_path):
     config["partition"]["reducer"] = ["none", "umap"]
-    stages = {
-        row["stage"]: row["tasks"] for row in forecast(StudyConfig.parse(config), str(tmp_path), None).stages
-    }
+    planned = forecast(StudyConfig.parse(config), str(tmp_path / "workspace"), None)
+    stages = {row["stage"]: row["tasks"] for row in planned.stages}
     assert [stages[name] for name in ("funnel", "reduced", "partition", "head", "adapter")] == [1, 2, 2, 1, 3]
 
 
