@@ -61,8 +61,11 @@ class Scripted:
         assert streamed == whole and not self._replies
         return whole
 
-    async def route(self, prompt):
+    async def route(self, prompt, cache_salt=""):
         return ROUTE
+
+    async def healthy(self):
+        return True
 
     async def stream(self, request):
         self.requests.append(request)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -100,6 +101,17 @@ def ask(client, question, stream=False, **options):
         return reply.choices[0].message.content, reply.route["expert_id"]
     chunks = list(reply)
     return "".join(chunk.choices[0].delta.content or "" for chunk in chunks), chunks[0].route["expert_id"]
+
+
+def check_replies(client, folder, questions, max_tokens=8):
+    def one(numbered):
+        return ask(client, numbered[1], stream=numbered[0] % 2 == 0, max_tokens=max_tokens)
+
+    with ThreadPoolExecutor(len(questions)) as pool:
+        replies = list(pool.map(one, enumerate(questions)))
+    assert [expert for _, expert in replies] == [*questions.values()]
+    for (text, expert), question in zip(replies, questions, strict=True):
+        assert text in reference_texts(folder, expert, question, max_tokens)
 
 
 def metric(text, name):

@@ -25,6 +25,7 @@ def completion(content, finish="stop", **message):
 class Seen:
     body: dict
     key: str
+    headers: dict = field(default_factory=dict)
     at: float = field(default_factory=time.monotonic)
 
     @property
@@ -59,7 +60,7 @@ def endpoint(reply, ready=None):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            request = Seen(body, self.headers["Authorization"])
+            request = Seen(body, self.headers["Authorization"], dict(self.headers))
             if "ready" in request.fields:
                 answer = ready or {"ready": True}
             else:

@@ -15,7 +15,18 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from pydantic import BaseModel
-from serving import VLLM, ask, base_of, chat, reference, reference_text, routed_questions, served, stock_vllm
+from serving import (
+    VLLM,
+    ask,
+    base_of,
+    chat,
+    check_replies,
+    reference,
+    reference_text,
+    routed_questions,
+    served,
+    stock_vllm,
+)
 from tiny import backbone_of, reference_model
 
 from router_core import Router
@@ -86,13 +97,13 @@ def talking(bundle, tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=["embedded", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("plugin", "upstream"))],
+    params=["embedded", *(pytest.param(name, marks=pytest.mark.vllm) for name in ("inside", "upstream"))],
 )
 def client(request, talking):
     with ExitStack() as stack:
         flags = []
-        if request.param == "plugin":
-            flags = ["--engine=vllm", f"--vllm-executable={VLLM}"]
+        if request.param == "inside":
+            flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--vllm-routing=inside"]
         if request.param == "upstream":
             vllm = stack.enter_context(stock_vllm(base_of(talking), talking.with_name("log"), *SERVING_FLAGS))
             flags = [f"--upstream={vllm.base_url}"]
@@ -110,6 +121,18 @@ def complete(client, messages, stream=False, **options):
     return state.current_completion_snapshot
 
 
+def test_concurrent_replies_equal_peft(client, talking, trained):
+    check_replies(client, talking, routed_questions(trained, each=2))
+
+
+def test_a_schema_that_proves_too_complex_in_mid_reply_gets_a_400(client):
+    hard = {"type": "string", "pattern": "^(a?){1000}a{1000}$"}
+    schema = {"type": "array", "prefixItems": [{"const": "first"}, hard], "minItems": 2}
+    format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    with pytest.raises(openai.BadRequestError, match="could not be followed"):
+        complete(client, chat("hello"), response_format=format, max_tokens=40)
+
+
 def test_cached_tokens_are_reported_and_belong_to_one_expert(client):
     def cached(expert, question):
         reply = complete(client, [*SYSTEM, *chat(question)], model=expert, max_tokens=2)
@@ -119,6 +142,21 @@ def test_cached_tokens_are_reported_and_belong_to_one_expert(client):
     assert 128 <= cached("c0", "Snow?") < 230
     response = client.responses.create(model="c1", input=[*SYSTEM, *chat("Hail?")], max_output_tokens=2)
     assert 128 <= response.usage.input_tokens_details.cached_tokens < response.usage.input_tokens
+
+
+@pytest.mark.parametrize("model", ["auto", "c2"])
+def test_a_prompt_is_cached_only_for_its_own_salt(client, model):
+    messages = [{"role": "system", "content": f"For {model}. {SYSTEM[0]['content']}"}, *chat("Sleet?")]
+
+    def cached(salt, responses=False):
+        options = {"model": model, "extra_body": {"cache_salt": salt and f"{model}/{salt}"}}
+        if responses:
+            usage = client.responses.create(input=messages, max_output_tokens=1, **options).usage
+            return usage.input_tokens_details.cached_tokens
+        return complete(client, messages, max_tokens=1, **options).usage.prompt_tokens_details.cached_tokens
+
+    assert [cached("a"), cached("b"), cached("c", responses=True), cached(None)] == [0] * 4
+    assert min(cached("a"), cached("b", responses=True), cached(None)) >= 128
 
 
 def calls_of(message):
@@ -203,7 +241,8 @@ def test_the_choice_of_tools(client):
         assert call in CALLS
 
 
-def test_200_sampled_replies_follow_their_schemas(client):
+@pytest.mark.parametrize("count", [60, pytest.param(200, marks=pytest.mark.long)])
+def test_sampled_replies_follow_their_schemas(client, count):
     def one(seed):
         schema = SCHEMAS[seed % len(SCHEMAS)]
         format = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
@@ -218,8 +257,8 @@ def test_200_sampled_replies_follow_their_schemas(client):
         return None
 
     with ThreadPoolExecutor(16) as pool:
-        finished = list(filter(None, pool.map(one, range(200))))
-    assert len(finished) >= 150 and len(set(finished)) >= 60
+        finished = list(filter(None, pool.map(one, range(count))))
+    assert len(finished) >= 0.75 * count and len(set(finished)) >= 0.3 * count
 
 
 def test_the_clients_parse_helpers(client):

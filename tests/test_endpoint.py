@@ -141,6 +141,29 @@ def test_a_key_is_sent_but_never_kept_or_shown(ask, tmp_path, monkeypatch, caplo
     assert "secret" not in f"{outcomes}{caught.value}{caplog.messages}{stored}"
 
 
+def test_openais_variables_go_only_to_the_host_that_they_are_for(ask, monkeypatch):
+    def secrets(request):
+        return {value for value in request.headers.values() if "secret" in value}
+
+    monkeypatch.setenv("OPENAI_ORG_ID", "secret-org")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "secret-project")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team : secret-team\nauthorization: Bearer secret-token")
+    monkeypatch.setenv("FUNNEL_ROUTER_ENDPOINT_KEY", "own")
+    with (
+        endpoint(echo) as (other, strange),
+        endpoint(lambda _: Raw(307, headers={"Location": f"{other}/chat/completions"})) as (home, seen),
+    ):
+        ask(other, [1])
+        monkeypatch.setenv("OPENAI_BASE_URL", home)
+        ask(other, [2])
+        ask(home, [3])
+    assert [(request.key, secrets(request)) for request in strange] == [
+        *[("Bearer own", set())] * 2,
+        (None, set()),
+    ]
+    assert secrets(seen[0]) >= {"secret-org", "secret-project", "secret-team"}
+
+
 @pytest.mark.parametrize(
     "settings",
     [

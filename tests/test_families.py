@@ -29,6 +29,8 @@ from router_core.serving.server import create_app
 
 PACKED = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3", "gemma4", "mistral", "mixtral", "phi3", "gpt_oss"]
 TRAINED = [*PACKED, "qwen3_5"]
+# The others go through `train` only in the long tests, and get a handmade bundle in the quick ones.
+QUICK = ["gemma4", "gpt_oss", "qwen3_5"]
 OTHER_PACKED = ["phi", "qwen2_moe", "mistral3", "gpt2"]
 OTHER_UNPACKED = ["qwen3_5_vision", "qwen3_next", "llama4", "gemma3n", "lfm2", "mamba"]
 
@@ -84,8 +86,10 @@ def check_states_and_loss(model, adapter):
     assert_near(losses, torch.stack(wanted))
 
 
-@pytest.mark.parametrize("family", TRAINED)
-def test_a_family_goes_through_train_and_serve(tiny, family, tmp_path, prefect_api):
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.long) for f in TRAINED]
+)
+def test_a_family_goes_through_train_and_serve(tiny, family, tmp_path):
     config, bundle, workspace = shared_config(tiny), tmp_path / "bundle", tmp_path / "workspace"
     config["backbone"]["model"] = tiny(family)
     config["sources"][0]["limit"] = 160
@@ -106,11 +110,11 @@ def test_a_family_goes_through_train_and_serve(tiny, family, tmp_path, prefect_a
     assert check_serving(bundle, [row["question"] for row in tested]) == [row["expert"] for row in tested]
 
 
-@pytest.mark.parametrize("family", [*OTHER_PACKED, *OTHER_UNPACKED])
+@pytest.mark.parametrize("family", [*(f for f in TRAINED if f not in QUICK), *OTHER_PACKED, *OTHER_UNPACKED])
 def test_other_families_train_and_serve_too(tiny, family, tmp_path):
     samples, _ = handmade_bundle(tiny(family), tmp_path, pooler="average")
     backbone, bundle = backbone_of(tiny(family)), tmp_path / "out"
-    assert backbone.packs == (family in OTHER_PACKED)
+    assert backbone.packs == (family in PACKED + OTHER_PACKED)
     check_answers(tiny(family), bundle, samples)
     check_states_and_loss(tiny(family), tmp_path / "b")
     assert check_serving(bundle, [sample.question for sample in samples]) == ["c0", "c1"] * 3

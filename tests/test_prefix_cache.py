@@ -29,19 +29,17 @@ def parts_of(ids, owner=0):
     return {"k": sums * torch.arange(6).view(1, 2, 1, 3), "states": -sums}
 
 
-def test_the_cache_gives_back_only_what_the_same_owner_stored_for_the_same_tokens():
+def test_the_cache_gives_back_only_what_the_same_owner_stored_for_the_same_tokens_and_salt():
     cache, draw, hits = PrefixCache(30 * PAGE_MB), random.Random(0), 0
     for _ in range(300):
-        owner, ids = (
-            draw.randrange(3),
-            [token for _ in range(draw.randint(4, 9)) for token in [draw.randrange(2)] * 20],
-        )
-        past = cache.load(owner, ids)
+        owner, salt = draw.choice([(0, ""), (1, ""), (0, "5")])
+        ids = [token for _ in range(draw.randint(4, 9)) for token in [draw.randrange(2)] * 20]
+        past, parts = cache.load(owner, ids, salt), parts_of(ids, owner + int(salt or 0))
         hits += bool(past.length)
         for name, part in past.parts.items():
-            assert torch.equal(part, parts_of(ids, owner)[name][..., : past.length, :])
-        cache.store(owner, ids, parts_of(ids, owner))
-        assert cache.known(owner, ids) == len(ids) // PAGE * PAGE and cache.bytes <= cache.budget
+            assert torch.equal(part, parts[name][..., : past.length, :])
+        cache.store(owner, ids, salt, parts)
+        assert cache.known(owner, ids, salt) == len(ids) // PAGE * PAGE and cache.bytes <= cache.budget
     assert 100 < hits < 290
 
 
@@ -51,20 +49,21 @@ def test_the_oldest_prompt_loses_its_end_first_and_one_that_is_too_long_keeps_it
         ([n] * PAGE * pages for n, pages in enumerate((8, 8, 20))),
     )
     for ids in (old, new):
-        cache.store(0, ids, parts_of(ids))
-    assert (cache.known(0, old), cache.known(0, new)) == (6 * PAGE, 8 * PAGE)
-    cache.store(0, huge, parts_of(huge))
-    assert (cache.known(0, huge), cache.known(0, new)) == (14 * PAGE, 0)
+        cache.store(0, ids, "", parts_of(ids))
+    assert (cache.known(0, old, ""), cache.known(0, new, "")) == (6 * PAGE, 8 * PAGE)
+    cache.store(0, huge, "", parts_of(huge))
+    assert (cache.known(0, huge, ""), cache.known(0, new, "")) == (14 * PAGE, 0)
 
 
 def test_a_guess_is_the_expert_of_the_longest_prefix_if_that_is_most_of_the_prompt():
     guesses, system = Guesses(), [0] * 128
-    guesses.learn(system + [1] * 32, "c1")
-    guesses.learn(system + [2] * 32, "c2")
+    guesses.learn(system + [1] * 32, "", "c1")
+    guesses.learn(system + [2] * 32, "", "c2")
     found = [
-        guesses.guess(ids) for ids in (system + [1] * 50, system + [3] * 50, system + [3] * 200, [0] * 64)
+        guesses.guess(ids, "") for ids in (system + [1] * 50, system + [3] * 50, system + [3] * 200, [0] * 64)
     ]
     assert found == ["c1", "c2", None, None]
+    assert guesses.guess(system + [1] * 50, "another") is None
 
 
 @pytest.mark.parametrize("family", CAUSAL)
@@ -86,7 +85,7 @@ def test_every_family_routes_and_answers_from_a_warm_cache_as_without_one(tiny, 
     assert not reused[0] and sum(reused) >= 3
 
 
-@pytest.mark.parametrize("megabytes", [64, 1, 0])
+@pytest.mark.parametrize("megabytes", [1, *(pytest.param(size, marks=pytest.mark.long) for size in (64, 0))])
 def test_the_server_answers_alike_with_a_large_cache_a_full_one_and_none(tiny, tmp_path, megabytes):
     chats = long_chats(handmade_bundle(tiny("llama"), tmp_path, SYSTEM)[0])
     with served(tmp_path / "out", f"--cache-mb={megabytes}") as client:
@@ -102,7 +101,8 @@ def test_a_router_for_another_engine_has_only_its_lower_blocks_and_reads_only_ne
     prompt = core.backbone.prompter.question(as_sample(split_chat(chats[0]), []))
     cold, warm = core.route_cached(prompt), core.route_cached(prompt)
     assert cold.expert_id == warm.expert_id == "c0"
-    assert read == [len(prompt.ids), (len(prompt.ids) - 1) % PAGE + 1]
+    core.route_cached(prompt, "another salt")
+    assert read == [len(prompt.ids), (len(prompt.ids) - 1) % PAGE + 1, len(prompt.ids)]
 
 
 def test_the_lower_blocks_route_with_the_trunk(shared):

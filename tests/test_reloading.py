@@ -52,7 +52,8 @@ def point(home, folder):
     (home / "current").symlink_to(folder)
 
 
-def test_2000_requests_across_ten_reloads_each_come_wholly_from_one_bundle(server, bundles, home):
+@pytest.mark.parametrize(("requests", "times"), [(150, 2), pytest.param(2000, 10, marks=pytest.mark.long)])
+def test_requests_across_reloads_each_come_wholly_from_one_bundle(server, bundles, home, requests, times):
     names = [
         "requests_total",
         'requests_total{status="200"',
@@ -63,9 +64,9 @@ def test_2000_requests_across_ten_reloads_each_come_wholly_from_one_bundle(serve
     ]
     before = [*map(server.metric, names)]
     reloads = server.metric('reloads_total{result="loaded"')
-    sent = server.check_reloads(home / "bundle", bundles, requests=2000, reloads=10)
+    sent = server.check_reloads(home / "bundle", bundles, requests, times)
     assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [sent] * len(names)
-    assert server.metric('reloads_total{result="loaded"') == reloads + 10
+    assert server.metric('reloads_total{result="loaded"') == reloads + times
 
     until(lambda: server.metric('logged_requests_total{result="written"') == server.metric("requests_total"))
     rows = [*map(json.loads, (home / "requests.jsonl").read_bytes().splitlines())][-sent:]

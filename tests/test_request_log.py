@@ -147,7 +147,7 @@ def test_a_request_that_its_client_abandons_is_not_learned(server):
         "type": "http",
         "method": "POST",
         "path": "/v1/chat/completions",
-        "headers": [],
+        "headers": [(b"content-type", b"application/json")],
         "query_string": b"",
     }
     asyncio.run(server.http.app(scope, receive, None))

@@ -11,22 +11,22 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+from reloads import put
 from serving import ask, chat, metric, reference_text, routed_questions, served
 from tiny import backbone_of
 
-from flows.export import export
 from router_core import InputError
 from router_core.bundle.folder import Bundle
 from router_core.engines import EngineOptions, start_service
 from router_core.errors import EngineError
 from router_core.inference.chat import split_chat
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.request import Delta, GenerationRequest
+from router_core.inference.request import Delta, GenerationRequest, forced_route
 from router_core.serving.config import ServerOptions
 from router_core.serving.reply_text import TextStream
 from router_core.serving.server import create_app
 from router_core.vllm.adapters import adapter_copies
-from router_core.vllm.client import VllmClient, adapter_name
+from router_core.vllm.client import News, VllmClient, adapter_name
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.outside import OutsideEngine, StockVllm, memory_share
 from router_core.vllm.process import _while_running
@@ -156,7 +156,8 @@ def test_everything_but_health_needs_the_key(client, http):
     assert http.get("/v1/nothing").json()["error"]["code"] == "unknown_url"
 
 
-def test_500_requests_from_16_clients_with_hang_ups(client, http, trained, bundle):
+@pytest.mark.parametrize("count", [100, pytest.param(500, marks=pytest.mark.long)])
+def test_many_requests_from_16_clients_with_hang_ups(client, http, trained, bundle, count):
     questions = routed_questions(trained, each=5)
     expected = {q: (reference_text(bundle(), expert, q), expert) for q, expert in questions.items()}
 
@@ -172,15 +173,15 @@ def test_500_requests_from_16_clients_with_hang_ups(client, http, trained, bundl
             assert all(pool.map(one, range(count)))
         return settled_metrics(http)
 
-    before, after = load(100), load(500)
+    before, after = load(100), load(count)
 
     def growth(name):
         return metric(after, name) - metric(before, name)
 
-    assert growth("funnel_router_requests_total") == 500
+    assert growth("funnel_router_requests_total") == count
     assert metric(after, 'funnel_router_requests_total{status="5') == 0
-    assert growth('funnel_router_requests_total{status="499"') > 50
-    assert growth('funnel_router_tokens_total{kind="completion"') < 500 * 12  # abandoned replies were dropped
+    assert growth('funnel_router_requests_total{status="499"') > count / 10
+    assert growth('funnel_router_tokens_total{kind="completion"') < count * 12  # abandoned replies ended
     assert growth("process_resident_memory_bytes") < 10e6
 
 
@@ -284,7 +285,7 @@ def test_the_death_of_vllm_ends_the_server_with_its_log(tmp_path):
 
 
 def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_the_engines(
-    trained, bundle, tmp_path, caplog
+    bundle, tmp_path, caplog
 ):
     core, loaded = LoadedBundle(Bundle.open(shutil.copytree(bundle(), tmp_path / "bundle"))), {}
 
@@ -293,6 +294,9 @@ def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_th
 
         async def models(self):
             return [{"id": core.backbone.config.model}]
+
+        async def complete(self, *_):
+            yield News([5], "stop", [])
 
         async def load_adapter(self, name, folder):
             if not folder.is_relative_to(self.readable):
@@ -305,9 +309,15 @@ def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_th
         assert "--host 127.0.0.1 --port 8001" in engine.launch_command()
         vllm.client.readable = tmp_path
         asyncio.run(engine.connect())
-        assert "vLLM cannot read" in caplog.text and len(loaded) == 3
+        assert "vLLM reads the adapters from" in caplog.text and len(loaded) == 3
+        request = GenerationRequest(
+            core.backbone.prompter.chat([], "hello", []), 1, forced_route(core.bundle, "c0")
+        )
+        assert asyncio.run(anext(engine.stream(request))).tokens == [5]
 
-        export(tmp_path / "bundle", str(trained), representation="funnel", regime="all_layers")
+        put(bundle("funnel", "all_layers"), tmp_path / "bundle")
+        with pytest.raises(EngineError, match="which was replaced"):
+            asyncio.run(anext(engine.stream(request)))
         with pytest.raises(EngineError, match="replaced while in use"):
             asyncio.run(engine.connect())
         del vllm.client.readable

@@ -1,9 +1,11 @@
-"""Against a real vLLM: `make test-vllm`."""
+"""Against a real vLLM. Each start takes about a minute, so most of these are long tests.
+
+`make test-vllm` also runs test_api.py and test_vllm_reloading.py, which cover each way of routing.
+"""
 
 import re
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -15,10 +17,10 @@ from serving import (
     ask,
     base_of,
     chat,
+    check_replies,
     metric,
     reference,
     reference_text,
-    reference_texts,
     routed_questions,
     served,
     stock_vllm,
@@ -53,30 +55,21 @@ def private_tmp(monkeypatch):
         yield Path(folder)
 
 
-def check_replies(client, folder, questions, max_tokens=8):
-    def one(numbered):
-        return ask(client, numbered[1], stream=numbered[0] % 2 == 0, max_tokens=max_tokens)
-
-    with ThreadPoolExecutor(len(questions)) as pool:
-        replies = list(pool.map(one, enumerate(questions)))
-    assert [expert for _, expert in replies] == [*questions.values()]
-    for (text, expert), question in zip(replies, questions, strict=True):
-        assert text in reference_texts(folder, expert, question, max_tokens)
-
-
 def check_through_preemption(client, folder, questions, vllm):
     before = metric(vllm.get("/metrics").text, "vllm:num_preemptions_total")
     check_replies(client, folder, questions, LONG)
     assert metric(vllm.get("/metrics").text, "vllm:num_preemptions_total") > before
 
 
+@pytest.mark.long
 def test_the_embedded_engine_gives_the_same_long_replies(trained, bundle):
     with served(bundle()) as client:
         check_replies(client, bundle(), routed_questions(trained, each=3), LONG)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("representation", ["funnel", "average", "attention"])
-def test_the_plugin_equals_peft_concurrently_and_through_preemption(trained, bundle, representation):
+def test_routing_inside_equals_peft_concurrently_and_through_preemption(trained, bundle, representation):
     folder, questions = bundle(representation), routed_questions(trained, representation, each=3)
     flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--max-reply-tokens=160"]
     with served(folder, *flags, *(f"--vllm-arg={flag}" for flag in SMALL_CACHE)) as client:
@@ -95,7 +88,8 @@ def test_the_plugin_equals_peft_concurrently_and_through_preemption(trained, bun
     assert not private.exists()
 
 
-def test_the_plugin_runs_the_trunk_and_starts_again_for_a_fallback_without_it(base_fallback):
+@pytest.mark.long
+def test_routing_inside_runs_the_trunk_and_starts_again_for_a_fallback_without_it(base_fallback):
     folder, questions = base_fallback / "bundle", routed_questions(base_fallback / "workspace", each=3)
     flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--max-reply-tokens=160"]
     with served(folder, *flags, *(f"--vllm-arg={flag}" for flag in SMALL_CACHE)) as client:
@@ -104,14 +98,16 @@ def test_the_plugin_runs_the_trunk_and_starts_again_for_a_fallback_without_it(ba
         assert ask(client, "hello", model="trunk") == (reference_text(folder, "trunk", "hello"), "trunk")
 
 
-def test_the_plugin_starts_again_if_a_prompt_was_split_before_it_had_a_route(trained, bundle):
+@pytest.mark.long
+def test_routing_inside_starts_again_if_a_prompt_was_split_before_it_had_a_route(trained, bundle):
     folder, questions = bundle("attention"), routed_questions(trained, "attention", each=3)
     flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--vllm-arg=--long-prefill-token-threshold=8"]
     with served(folder, *flags) as client:
         check_replies(client, folder, questions)
 
 
-def test_the_plugin_equals_peft_when_steps_of_single_tokens_are_replayed(shared, tmp_path, monkeypatch):
+@pytest.mark.long
+def test_routing_inside_equals_peft_when_steps_of_single_tokens_are_replayed(shared, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setenv("RECORDED_BATCH_SIZES", str(tmp_path))
     # With chunks of one token, a step that routes has the shape of a decoding step too.
@@ -122,11 +118,13 @@ def test_the_plugin_equals_peft_when_steps_of_single_tokens_are_replayed(shared,
     assert len(list(tmp_path.iterdir())) > 1
 
 
+@pytest.mark.long
 def test_an_upstream_serves_branches_as_ordinary_adapters(shared, upstream):
     with served(shared / "bundle", f"--upstream={upstream.base_url}") as client:
         check_replies(client, shared / "bundle", routed_questions(shared / "workspace", fallback="trunk"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("regime", ["plugin", "all_layers"])
 def test_an_upstream_equals_peft_concurrently_and_through_preemption(trained, bundle, upstream, regime):
     # The second bundle's experts have the first one's ids and other weights, as after retraining.
@@ -140,6 +138,7 @@ def test_an_upstream_equals_peft_concurrently_and_through_preemption(trained, bu
         assert ask(client, "hello", model="c0") == (reference_text(folder, "c0", "hello"), "c0")
 
 
+@pytest.mark.long
 def test_an_exported_adapter_has_pefts_log_probabilities_in_stock_vllm(bundle, upstream):
     adapter = {"lora_name": "plain", "lora_path": str(bundle() / "experts/c2")}
     upstream.post("/v1/load_lora_adapter", json=adapter).raise_for_status()
@@ -169,6 +168,7 @@ def test_a_study_gets_the_same_answers_from_vllm(trained, tiny, tmp_path):
     assert answers[0] == answers[1] != []
 
 
+@pytest.mark.long
 def test_a_study_launches_its_own_judge_and_tagger_and_leaves_none_running(
     tiny, tmp_path, prefect_api, private_tmp
 ):
@@ -185,8 +185,9 @@ def test_a_study_launches_its_own_judge_and_tagger_and_leaves_none_running(
     assert not list(private_tmp.glob("funnel-router-*"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["mistral", "qwen2_full", "qwen3", "gemma2", "gemma3"])
-def test_the_plugin_equals_peft_on_other_families_with_cold_and_warm_caches(tmp_path, family):
+def test_routing_inside_equals_peft_on_other_families_with_cold_and_warm_caches(tmp_path, family):
     model = save_model(family, tmp_path / "model", head_dim=32)
     chats = long_chats(handmade_bundle(model, tmp_path, SYSTEM)[0])
     flags = [
@@ -200,6 +201,7 @@ def test_the_plugin_equals_peft_on_other_families_with_cold_and_warm_caches(tmp_
     assert first[0] == 0 and min(again) > 0.5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["inside", "outside"])
 def test_replies_equal_peft_while_vllm_and_the_router_evict_their_caches(tiny, tmp_path, way):
     chats = long_chats(handmade_bundle(tiny("llama"), tmp_path, SYSTEM)[0])

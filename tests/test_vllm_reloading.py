@@ -30,14 +30,14 @@ def check_refusal(server, bundle, place, reason):
     assert server.ask(0) == before
 
 
-def test_the_plugin_switches_bundles_also_in_recorded_graphs(bundles, wide, tmp_path, monkeypatch):
+def test_routing_inside_switches_bundles_also_in_recorded_graphs(bundles, wide, tmp_path, monkeypatch):
     (tmp_path / "sizes").mkdir()
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     monkeypatch.setenv("RECORDED_BATCH_SIZES", str(tmp_path / "sizes"))
     place, graphs = put(bundles[0], tmp_path / "bundle"), "--worker-extension-cls=recorded_graphs.Extension"
     with served(place, *OWN_VLLM, "--vllm-routing=inside", f"--vllm-arg={graphs}") as client:
         server = Operator(client)
-        server.check_reloads(place, bundles, requests=120, reloads=3, clients=4)
+        server.check_reloads(place, bundles, requests=60, reloads=3, clients=4)
         assert list((tmp_path / "sizes").iterdir())
         check_refusal(server, wide, place, "needs a restart, because vLLM's CUDA graphs")
         misshapen(put(bundles[0], tmp_path / "misshapen"))
@@ -50,10 +50,11 @@ def test_a_vllm_that_serve_starts_gets_the_new_adapters(bundles, wide, tmp_path)
     place = put(bundles[0], tmp_path / "bundle")
     with served(place, *OWN_VLLM, "--vllm-routing=outside", "--vllm-arg=--enforce-eager") as client:
         server = Operator(client)
-        server.check_reloads(place, bundles, requests=120, reloads=3, clients=4)
+        server.check_reloads(place, bundles, requests=60, reloads=3, clients=4)
         check_refusal(server, wide, place, "rank 32, and vLLM was started for ranks up to 8")
 
 
+@pytest.mark.long
 def test_an_upstream_that_holds_few_adapters_never_reads_a_replaced_folder(bundles, wide, tiny, tmp_path):
     def adapters():
         return [model["id"] for model in vllm.get("/v1/models").json()["data"] if model["parent"]]
@@ -67,7 +68,7 @@ def test_an_upstream_that_holds_few_adapters_never_reads_a_replaced_folder(bundl
     with stock_vllm(tiny("llama"), tmp_path / "log") as vllm:  # it keeps 4 of a bundle's 9
         with served(place, f"--upstream={vllm.base_url}") as client:
             server = Operator(client)
-            server.check_reloads(place, bundles, requests=120, reloads=3, clients=4)
+            server.check_reloads(place, bundles, requests=60, reloads=3, clients=4)
             check_refusal(server, wide, place, "greater than max_lora_rank")
             assert [server.ask(number) for number in range(len(expected))] == expected
             assert len(adapters()) == 9

@@ -24,7 +24,9 @@ def serve(
         str | None,
         Option(metavar="URL", help="Only route here, and generate on the vLLM server at this URL."),
     ] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[
+        str, Option(help="The address to listen on. Beyond loopback it needs an API key, or --no-api-key.")
+    ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8000,
     model: opt.BaseCopy = None,
     device: opt.Device = "auto",
@@ -70,12 +72,25 @@ def serve(
             metavar="FILE", help="Append each chat and its reply to this .jsonl file, which `train` reads."
         ),
     ] = None,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Let anyone who can reach a --host beyond loopback use the server.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="Without an API key, answer to this name too, besides localhost and IP addresses. "
+            "Can be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
         raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
     if vllm_routing != "auto" and engine != "vllm":
         raise InputError("--vllm-routing needs --engine vllm.")
+    if vllm_arg and engine != "vllm":
+        raise InputError("--vllm-arg needs --engine vllm.")
     if quantization and (upstream is not None or engine == "vllm"):
         raise InputError("--quantization is for --engine transformers. Give vLLM its own --quantization.")
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
@@ -107,6 +122,12 @@ def serve(
     )
     request_log = None if log_requests is None else Path(log_requests).expanduser()
     options = ServerOptions(
-        max_requests, max_prompt_tokens, allow_origin or (), ignore_option or (), request_log
+        max_requests,
+        max_prompt_tokens,
+        allow_origin or (),
+        ignore_option or (),
+        request_log,
+        no_api_key,
+        allow_host or (),
     )
     run_server(opened, engine_options, options, host, port, open_bundle)

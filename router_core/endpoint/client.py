@@ -146,12 +146,20 @@ class Endpoint:
             server = vllm_server(vllm, model, _CONTEXT, [], {}, watched=False)
             self._socket = (await self._exit_stack.enter_async_context(server)).socket
         transport = httpx2.AsyncHTTPTransport(uds=str(self._socket)) if self._socket else None
+        url, key = (
+            config.url or "http://vllm/v1",
+            self._api_key() or "none",
+        )  # or it would send OPENAI_API_KEY
         return openai.AsyncOpenAI(
-            base_url=config.url or "http://vllm/v1",
-            api_key=self._api_key() or "none",  # with no key, the client would send OPENAI_API_KEY
+            base_url=url,
+            api_key=key,
+            # This takes the place of one in OPENAI_CUSTOM_HEADERS.
+            default_headers={} if _is_openai(httpx2.URL(url)) else {"Authorization": f"Bearer {key}"},
             timeout=config.timeout,
             max_retries=config.retries,
-            http_client=openai.DefaultAsyncHttpxClient(transport=transport),
+            http_client=openai.DefaultAsyncHttpxClient(
+                transport=transport, event_hooks={"request": [_keep_openai_headers_home]}
+            ),
         )
 
     def _api_key(self) -> str:
@@ -198,6 +206,21 @@ class Endpoint:
         return Outcome(
             outcome.value, outcome.failure, outcome.detail and self._redact_key(outcome.detail)[:300]
         )
+
+
+def _is_openai(url: httpx2.URL) -> bool:
+    """Whether it is the host that the OPENAI_ variables are for."""
+    home = httpx2.URL(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
+    return (url.scheme, url.host, url.port) == (home.scheme, home.host, home.port)
+
+
+async def _keep_openai_headers_home(request: httpx2.Request) -> None:
+    """OpenAI's client adds them from the environment for any URL, and also after a redirect."""
+    if not _is_openai(request.url):
+        custom = re.findall(r"(?m)^(.*?):", os.environ.get("OPENAI_CUSTOM_HEADERS", ""))
+        names = {"openai-organization", "openai-project", *(name.strip().lower() for name in custom)}
+        for name in names - {"authorization"}:
+            request.headers.pop(name, None)
 
 
 def _parse_response(body: str, schema: dict[str, Any]) -> Outcome:

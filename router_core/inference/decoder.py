@@ -50,7 +50,7 @@ class Decoder:
             cleanup.callback(self._bank.select, [], [])
             select({})
             if router and unrouted:
-                prompts = {generation.past: generation.request.prompt for generation in unrouted}
+                prompts = {g.past: (g.request.prompt, g.request.cache_salt) for g in unrouted}
                 cleanup.enter_context(router.watching(layout, prompts, select))
             last_tokens = torch.tensor(layout.ends, device=model.device) - 1
             logits = model(**layout.model_inputs(), logits_to_keep=last_tokens).logits[0]
@@ -69,9 +69,11 @@ class Decoder:
         ]
 
     def _stretch(self, generation: Generation) -> Stretch:
-        past, seat = generation.past, generation.seat
+        past, seat, request = generation.past, generation.seat, generation.request
         if generation.route and not past.length:  # the last token must run, for its logits
-            generation.past = self._cache.load(generation.route.expert_id, generation.request.prompt.ids[:-1])
+            generation.past = self._cache.load(
+                generation.route.expert_id, request.prompt.ids[:-1], request.cache_salt
+            )
             generation.cached_tokens = generation.past.length
         elif generation.tokens and (seat is None or past.length == seat.slab.capacity):
             generation.seat = self._slabs.seat(seat.past(past.length) if seat else past)
@@ -85,7 +87,7 @@ class Decoder:
         if past.length < len(prompt.ids):
             return Delta(route, [], None)
         if not generation.tokens:
-            self._cache.store(route.expert_id, prompt.ids, past.parts)
+            self._cache.store(route.expert_id, prompt.ids, generation.request.cache_salt, past.parts)
         return generation.draw(logits, self._backbone.prompter.stops)
 
 

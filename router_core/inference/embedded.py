@@ -11,7 +11,7 @@ from router_core.backbone.prompts import Prompt
 from router_core.errors import EngineError
 from router_core.inference.generation import Generation
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.request import Delta, GenerationRequest, Route, in_thread
+from router_core.inference.request import Delta, DeviceThread, GenerationRequest, Route
 
 logger = logging.getLogger(__name__)
 
@@ -22,14 +22,14 @@ class EmbeddedEngine:
     """Long prompts are read in chunks. While other requests run, the chunks get half of the time."""
 
     def __init__(self, core: LoadedBundle, thread: ThreadPoolExecutor) -> None:
-        self._core, self._thread = core, thread
+        self._core, self._thread = core, DeviceThread(thread, core.probe)
         self._outboxes: dict[Generation, asyncio.Queue[Delta | EngineError]] = {}
         self._work = asyncio.Event()
         on_cpu = core.backbone.model.device.type == "cpu"
         self._chunk_tokens = _CPU_CHUNK_TOKENS if on_cpu else core.backbone.config.batch_tokens
 
-    async def route(self, prompt: Prompt) -> Route:
-        return await in_thread(self._thread, self._core.route_cached, prompt)
+    async def route(self, prompt: Prompt, cache_salt: str = "") -> Route:
+        return await self._thread.run(self._core.route_cached, prompt, cache_salt)
 
     async def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         generation = Generation(request, self._chunk_tokens if request.long and request.route else None)
@@ -45,7 +45,7 @@ class EmbeddedEngine:
             self._outboxes.pop(generation, None)
 
     async def healthy(self) -> bool:
-        return True
+        return await self._thread.healthy()
 
     async def run(self) -> None:
         while await self._work.wait():
@@ -74,9 +74,9 @@ class EmbeddedEngine:
         started = time.perf_counter()
         results: list[Delta | EngineError]
         try:
-            deltas = await asyncio.get_running_loop().run_in_executor(self._thread, self._core.step, batch)
+            deltas = await self._thread.run(self._core.step, batch)
             results = [generation.failure or delta for generation, delta in zip(batch, deltas, strict=True)]
-        except Exception as error:  # such as out of memory: this batch fails, and the next one starts clean
+        except EngineError as error:  # such as out of memory: this batch fails, and the next one starts clean
             logger.exception("A step failed for %d requests: %s", len(batch), error)
             results = [EngineError("The model failed on this request.") for _ in batch]
         for generation, result in zip(batch, results, strict=True):

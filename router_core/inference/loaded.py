@@ -22,7 +22,7 @@ from router_core.inference.decoder import Decoder, UnpackedDecoder, make_decoder
 from router_core.inference.generation import Generation, has_room
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import SHORT_PROMPT, PrefixCache
-from router_core.inference.request import Delta, Route
+from router_core.inference.request import Delta, GenerationRequest, Route
 from router_core.inference.selector import Selector
 from router_core.pooling.config import EncoderConfig
 from router_core.pooling.encoder import encode, load_encoder
@@ -77,7 +77,7 @@ class LoadedBundle:
         Bundles with the same base model can share their `models`.
         """
         manifest, layer = bundle.manifest, bundle.manifest.routing.layer
-        self.bundle, models = bundle, models or Models()
+        self.bundle, self._generates, models = bundle, generates, models or Models()
         trained, template = base_config(manifest, model, device, dtype), manifest.prompting.template
         served = trained.parse(trained.model_dump() | {"quantization": quantization or trained.quantization})
         lower = 0 if layer is None else layer + 1
@@ -130,12 +130,12 @@ class LoadedBundle:
                 ]
             return [self.selector.from_states(states[own], texts[own]) for own in rows]
 
-    def route_cached(self, prompt: Prompt) -> Route:
+    def route_cached(self, prompt: Prompt, cache_salt: str = "") -> Route:
         """As `route`, but it reads and fills the prefix cache."""
         if self._router is None:
             return self.route([prompt])[0]
         with self._lock, self._with_trunk():
-            return self._router.route(prompt)
+            return self._router.route(prompt, cache_salt)
 
     def encode(self, texts: Sequence[str]) -> torch.Tensor:
         return torch.from_numpy(encode(self._encoder, texts, batch_size=32))
@@ -144,9 +144,9 @@ class LoadedBundle:
         """Generate one token for each, after routing those that have no route yet."""
         with self._lock:
             for generation in generations:  # with a route, it can start from its expert's cache
-                prompt = generation.request.prompt
-                if generation.route is None and self._router and self._routes_first(self._router, prompt):
-                    generation.route = self.route_cached(prompt)
+                prompt, salt = generation.request.prompt, generation.request.cache_salt
+                if generation.route is None and self._routes_first(prompt, salt):
+                    generation.route = self.route_cached(prompt, salt)
             unrouted = [generation for generation in generations if generation.route is None]
             if unrouted and not self._in_prefill:
                 for generation, route in zip(
@@ -155,12 +155,22 @@ class LoadedBundle:
                     generation.route = route
             return self.decoder.step(generations)
 
+    def probe(self) -> None:
+        """Use the device as little as a request can."""
+        prompt = self.backbone.prompter.chat([], "Hello", [])
+        if self._generates:
+            self.step([Generation(GenerationRequest(prompt, 1))])
+        else:
+            self.route([prompt])
+
     def has_room(self, batch: Sequence[Generation]) -> bool:
         return has_room(batch, self.backbone.config.batch_tokens)
 
-    def _routes_first(self, router: PrefillRouter, prompt: Prompt) -> bool:
+    def _routes_first(self, prompt: Prompt, salt: str) -> bool:
+        if self._router is None:
+            return False
         if self._in_prefill:
-            return router.knows_most_of(prompt)
+            return self._router.knows_most_of(prompt, salt)
         return self._cache.budget > 0 and len(prompt.ids) >= SHORT_PROMPT
 
     @contextmanager

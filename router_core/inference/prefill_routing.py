@@ -28,13 +28,13 @@ class PrefillRouter:
         self.bundle, self._backbone, self._selector, self._cache = bundle, backbone, selector, cache
         self._block = backbone.blocks[layer]
 
-    def knows_most_of(self, prompt: Prompt) -> bool:
-        return is_mostly_known(self._cache.known(_ROUTER, prompt.ids[:-1]), prompt.ids)
+    def knows_most_of(self, prompt: Prompt, salt: str) -> bool:
+        return is_mostly_known(self._cache.known(_ROUTER, prompt.ids[:-1], salt), prompt.ids)
 
     @torch.no_grad()
-    def route(self, prompt: Prompt) -> Route:
+    def route(self, prompt: Prompt, salt: str) -> Route:
         """Run only the blocks up to the routing layer, and only on the tokens that are not cached."""
-        past, routes = self._cache.load(_ROUTER, prompt.ids[:-1]), []
+        past, routes = self._cache.load(_ROUTER, prompt.ids[:-1], salt), []
         stretch = Stretch(prompt.ids[past.length :], past, keeps_queries=True)
         layout = StepLayout([stretch], self._backbone.model.device)
 
@@ -42,15 +42,22 @@ class PrefillRouter:
             routes.append(found[past])
             raise StopForward
 
-        with self.watching(layout, {past: prompt}, stop), self._backbone.packed(), suppress(StopForward):
+        with (
+            self.watching(layout, {past: (prompt, salt)}, stop),
+            self._backbone.packed(),
+            suppress(StopForward),
+        ):
             self._backbone.model(**layout.model_inputs())
         return routes[0]
 
     @contextmanager
     def watching(
-        self, layout: StepLayout, prompts: Mapping[Past, Prompt], report: Callable[[dict[Past, Route]], None]
+        self,
+        layout: StepLayout,
+        prompts: Mapping[Past, tuple[Prompt, str]],
+        report: Callable[[dict[Past, Route]], None],
     ) -> Iterator[None]:
-        """`report` gets the routes of these prompts right after the routing layer."""
+        """Each prompt comes with its cache salt. `report` gets the routes right after the routing layer."""
 
         def before(*_: Any) -> None:
             layout.record = self._selector.needs_attention
@@ -60,12 +67,13 @@ class PrefillRouter:
             for stretch, new in zip(
                 layout.stretches, block_states(output).split(layout.lengths), strict=True
             ):
-                if prompt := prompts.get(past := stretch.past):
+                if (past := stretch.past) in prompts:
+                    prompt, salt = prompts[past]
                     states = past.extend("states", new)
                     routes[past] = self._selector.from_prefill(
                         states, layout.received.get(past), prompt.turns
                     )
-                    self._cache.store(_ROUTER, prompt.ids, past.parts)
+                    self._cache.store(_ROUTER, prompt.ids, salt, past.parts)
                     past.parts.pop("states")
                     past.parts.pop("q", None)
             report(routes)

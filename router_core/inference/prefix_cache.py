@@ -1,7 +1,8 @@
 """Keep what was computed for the starts of earlier prompts, in a bounded amount of memory.
 
 A prompt is split into pages of 16 tokens. A page is found by a hash of all tokens up to its end, and by its
-owner: the weights that computed it. So one owner never reads another's pages.
+owner: the weights that computed it. So one owner never reads another's pages. The hash starts with the
+client's salt, so a hit tells a client nothing about prompts that were sent with another salt.
 """
 
 import hashlib
@@ -20,9 +21,9 @@ SHORT_PROMPT = 128
 """Below this many tokens, routing inside the prefill costs less than any use of the router's cache."""
 
 
-def page_hashes(ids: Sequence[int]) -> list[bytes]:
+def page_hashes(ids: Sequence[int], salt: str) -> list[bytes]:
     """One for each full page."""
-    running, hashes = hashlib.sha256(), []
+    running, hashes = hashlib.sha256(hashlib.sha256(salt.encode()).digest()), []
     for stop in range(PAGE, len(ids) + 1, PAGE):
         running.update(array("q", ids[stop - PAGE : stop]))
         hashes.append(running.digest())
@@ -43,12 +44,12 @@ class PrefixCache:
         self._pages: OrderedDict[tuple[Hashable, bytes], Tensor] = OrderedDict()  # each [PAGE, all features]
         self._shapes: dict[Hashable, dict[Hashable, tuple[torch.Size, torch.dtype]]] = {}
 
-    def known(self, owner: Hashable, ids: Sequence[int]) -> int:
+    def known(self, owner: Hashable, ids: Sequence[int], salt: str) -> int:
         """How many of these tokens `load` would cover."""
-        return PAGE * len(self._found(owner, ids))
+        return PAGE * len(self._found(owner, ids, salt))
 
-    def load(self, owner: Hashable, ids: Sequence[int]) -> Past:
-        if not (found := self._found(owner, ids)):
+    def load(self, owner: Hashable, ids: Sequence[int], salt: str) -> Past:
+        if not (found := self._found(owner, ids, salt)):
             return Past()
         rows, shapes = torch.cat(found), self._shapes[owner]
         columns = rows.split([shape.numel() for shape, _ in shapes.values()], dim=1)
@@ -58,14 +59,14 @@ class PrefixCache:
         }
         return Past(len(rows), parts)
 
-    def store(self, owner: Hashable, ids: Sequence[int], parts: dict[Hashable, Tensor]) -> None:
+    def store(self, owner: Hashable, ids: Sequence[int], salt: str, parts: dict[Hashable, Tensor]) -> None:
         """The `parts` of a `Past` that covers `ids`. An owner must always give the same names."""
         if not self.budget or len(ids) < self._shortest:
             return
         by_token = {name: part.movedim(-2, 0) for name, part in parts.items()}
         shapes = self._shapes.setdefault(owner, {n: (p.shape[1:], p.dtype) for n, p in by_token.items()})
         page_bytes = PAGE * sum(part[0].nbytes for part in by_token.values())
-        keys = [(owner, digest) for digest in page_hashes(ids)[: int(self.budget // page_bytes)]]
+        keys = [(owner, digest) for digest in page_hashes(ids, salt)[: int(self.budget // page_bytes)]]
         for key in filter(self._pages.__contains__, keys):
             self._pages.move_to_end(key)
         for number, key in reversed([*enumerate(keys)]):
@@ -77,6 +78,6 @@ class PrefixCache:
             while self.bytes > self.budget:
                 self.bytes -= self._pages.popitem(last=False)[1].nbytes
 
-    def _found(self, owner: Hashable, ids: Sequence[int]) -> list[Tensor]:
-        keys = [(owner, digest) for digest in page_hashes(ids)] if self._pages else []
+    def _found(self, owner: Hashable, ids: Sequence[int], salt: str) -> list[Tensor]:
+        keys = [(owner, digest) for digest in page_hashes(ids, salt)] if self._pages else []
         return [self._pages[key] for key in takewhile(self._pages.__contains__, keys)]

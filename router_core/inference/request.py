@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
@@ -62,6 +63,8 @@ class GenerationRequest:
     grammar: "Grammar | None" = None
     long: bool = False
     """Whether the prompt should be read in chunks, so that other requests go on. It needs a `route`."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached work. It is empty or has 64 hex digits."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Delta:
 
 
 class Engine(Protocol):
-    async def route(self, prompt: "Prompt") -> Route: ...
+    async def route(self, prompt: "Prompt", cache_salt: str = "") -> Route: ...
 
     def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         """Stream the reply. Closing the generator cancels the request."""
@@ -93,12 +96,28 @@ class Engine(Protocol):
     async def healthy(self) -> bool: ...
 
 
-async def in_thread(thread: Executor, work: Callable[..., T], *arguments: object) -> T:
-    """Run an engine's blocking work."""
-    try:
-        return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
-    except Exception as error:  # such as out of memory, or a replaced bundle; not the request's fault
-        raise EngineError(str(error) or type(error).__name__) from error
+class DeviceThread:
+    """Runs an engine's blocking work, and knows whether its device still works.
+
+    Running out of memory spoils one step, but a CUDA error spoils all later ones. The `probe` tells which.
+    """
+
+    def __init__(self, thread: Executor, probe: Callable[[], object]) -> None:
+        self._thread, self._probe, self._suspect = thread, probe, False
+
+    async def run(self, work: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except Exception as error:  # not the request's fault
+            self._suspect = True
+            raise EngineError(str(error) or type(error).__name__) from error
+
+    async def healthy(self) -> bool:
+        if self._suspect:
+            with suppress(EngineError):
+                await self.run(self._probe)
+                self._suspect = False
+        return not self._suspect
 
 
 def forced_route(bundle: Bundle, expert: str) -> Route | None:

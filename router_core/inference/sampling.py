@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from router_core.errors import EngineError
+from router_core.errors import EngineError, EngineRefusal
 from router_core.inference.request import LOWEST_LOGPROB, GenerationRequest, Logprobs
 
 _GREEDY_BELOW = 1e-5  # a temperature
@@ -20,7 +20,7 @@ class Sampler:
     def __call__(self, logits: Tensor, generated: list[int]) -> int:
         token = self._draw(self._adjusted(self._allowed(logits), generated))
         if self._matcher and not self._matcher.consume_token(token):
-            raise EngineError(f"The schema could not be followed: {self._matcher.get_error()[:300]}")
+            raise EngineRefusal(f"The schema could not be followed: {self._matcher.get_error()[:300]}")
         return token
 
     def logprobs(self, logits: Tensor, token: int) -> list[Logprobs]:

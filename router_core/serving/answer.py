@@ -143,7 +143,7 @@ class Answer:
         written = (await asyncio.to_thread(vocabulary.encode, said))[0] if said else []
         written += toolbox.format.opening if calling else ()
         if len(written) >= prepared.max_tokens:
-            self._route = self._route or await self._service.engine.route(prepared.routed_by)
+            self._route = self._route or await prepared.route(self._service.engine)
             self._observe(Delta(self._route, [], "length"))
             self.tokens = prepared.max_tokens
             yield Piece(finish="length")
@@ -168,8 +168,10 @@ class Answer:
             prepared.max_tokens - len(written),
         )
         if written and self._route is None:  # those tokens must not change the route
-            self._route = await self._service.engine.route(prepared.routed_by)
-        request = GenerationRequest(prompt, limit, self._route, self._sampling, grammar, prepared.long)
+            self._route = await prepared.route(self._service.engine)
+        request = GenerationRequest(
+            prompt, limit, self._route, self._sampling, grammar, prepared.long, prepared.question.cache_salt
+        )
         self._runs += 1
         async with aclosing(self._service.engine.stream(request)) as deltas:
             async for delta in deltas:

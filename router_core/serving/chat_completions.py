@@ -33,6 +33,7 @@ class ChatRequest(RequestBody):
             self.stops,
             self.max_completion_tokens or self.max_tokens,
             self.n or 1,
+            cache_salt=self.hashed_salt,
         )
 
 

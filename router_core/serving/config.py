@@ -18,6 +18,10 @@ class ServerOptions:
     ignored: Sequence[str] = ()
     """Unsupported options of a request that are ignored instead of refused."""
     request_log: Path | None = None
+    keyless: bool = False
+    """Whether it may listen beyond loopback without an API key."""
+    hosts: Sequence[str] = ()
+    """The names that it answers to without an API key, besides localhost and IP addresses."""
 
     def __post_init__(self) -> None:
         if self.request_log and self.request_log.suffix.lower() not in (".jsonl", ".ndjson"):
@@ -30,6 +34,12 @@ class ServerOptions:
                 raise InputError(
                     "--allow-origin takes * or an origin in lower case without a path, such as "
                     f"https://app.example.com, not {origin!r}."
+                )
+        for host in self.hosts:
+            if not re.fullmatch(r"[a-z\d_.-]+", host):
+                raise InputError(
+                    "--allow-host takes a name in lower case without a port, such as llm.example.com, "
+                    f"not {host!r}."
                 )
         for name in self.ignored:
             if name not in UNSUPPORTED:

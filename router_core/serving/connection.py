@@ -7,12 +7,41 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from router_core.serving.api_errors import ApiError
 
 T = TypeVar("T")
 
 _BODY_TIMEOUT = 30  # seconds
+_PATIENCE = 30  # ticks
+_TICK = 1.0  # seconds
+
+
+class ImpatientProtocol(H11Protocol):
+    """Drops a client that keeps the server waiting for a request's headers, or for a reply to be read.
+
+    The waits of one request add up, so it does not help to read a little now and then. uvicorn has no such
+    limit, and ASGI cannot close a connection whose reply is still in the buffer.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watching = self.loop.create_task(self._watch())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watching.cancel()
+        super().connection_lost(exc)
+
+    async def _watch(self) -> None:
+        request, waited = self.cycle, 0
+        while waited <= _PATIENCE:
+            await asyncio.sleep(_TICK)
+            if self.cycle is not request:
+                request, waited = self.cycle, 0
+            if request is None or request.response_complete or self.transport.get_write_buffer_size():
+                waited += 1
+        self.transport.abort()
 
 
 class Connection:

@@ -27,7 +27,7 @@ from router_core.serving.config import ServerOptions
 from router_core.serving.connection import Connection
 from router_core.serving.metrics import Metrics
 from router_core.serving.preparing import Prepared
-from router_core.serving.question import RequestBody
+from router_core.serving.question import Question, RequestBody
 from router_core.serving.reply_writer import ReplyChoice, ReplyWriter, origin_of
 from router_core.serving.request_log import Ending, LoggedRequest, RequestLog
 from router_core.serving.responses import ResponsesRequest, ResponsesWriter
@@ -58,7 +58,7 @@ class Handlers:
         self.current, self.metrics = current, metrics
         self._running, self._max_requests = 0, options.max_requests
         self._log = RequestLog(options.request_log, metrics) if options.request_log else None
-        # Large bodies have their own thread, so that small ones never wait for them.
+        # Large bodies and schemas have their own thread, so that other requests never wait for them.
         self._threads = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def routes(self) -> list[Route]:
@@ -92,17 +92,22 @@ class Handlers:
         finally:
             self._running -= count
 
-    async def _handle(self, connection: Connection, body: bytes, api: _Api, served: ServedBundle) -> int:
-        started, arrived, large = time.perf_counter(), time.time(), len(body) > _LARGE_BODY
-
-        def read() -> tuple[RequestBody, Prepared]:
+    async def _prepare(self, body: bytes, api: _Api, served: ServedBundle) -> tuple[RequestBody, Prepared]:
+        def read() -> tuple[RequestBody, Question]:
             request = api.kind.read(body)
             served.other_options.check(request.other_options)
-            if (question := request.question()).choices > self._max_requests:
-                raise invalid("n", f"At most {self._max_requests} replies are generated at once.")
-            return request, served.preparers[large](question)
+            return request, request.question()
 
-        request, prepared = await asyncio.get_running_loop().run_in_executor(self._threads[large], read)
+        in_thread, slow = asyncio.get_running_loop().run_in_executor, len(body) > _LARGE_BODY
+        request, question = await in_thread(self._threads[slow], read)
+        if question.choices > self._max_requests:
+            raise invalid("n", f"At most {self._max_requests} replies are generated at once.")
+        slow = slow or question.schema is not None or bool(question.tools)
+        return request, await in_thread(self._threads[slow], served.preparers[slow], question)
+
+    async def _handle(self, connection: Connection, body: bytes, api: _Api, served: ServedBundle) -> int:
+        started, arrived = time.perf_counter(), time.time()
+        request, prepared = await self._prepare(body, api, served)
         fingerprint, service = served.fingerprint, served.service
         writer = (
             api.writer(request, prepared, fingerprint, served.grammars.token_bytes) if api.writer else None
@@ -112,9 +117,7 @@ class Handlers:
         with self._slots(prepared.question.choices - 1 if writer else 0):
             try:
                 if writer is None:
-                    origin["route"] = route = asdict(
-                        prepared.forced or await service.engine.route(prepared.routed_by)
-                    )
+                    origin["route"] = route = asdict(await prepared.route(service.engine))
                     found = {"object": "route", **route, "system_fingerprint": fingerprint}
                     await connection.send_json(json.dumps(found))
                 else:
@@ -123,7 +126,7 @@ class Handlers:
             except asyncio.CancelledError:
                 ending = "cancelled"
                 raise
-            except EngineError as failure:
+            except (EngineError, ApiError) as failure:
                 return await _report(failure, connection, writer)
             finally:
                 seconds = time.perf_counter() - started
@@ -138,12 +141,15 @@ class Handlers:
         return 200
 
 
-async def _report(failure: EngineError, connection: Connection, writer: ReplyWriter | None) -> int:
+async def _report(failure: EngineError | ApiError, connection: Connection, writer: ReplyWriter | None) -> int:
     """Raise the client's error, or end the stream with it and return its status."""
-    logger.warning("%s", failure)
-    error = ApiError(502, "engine_error", "The engine failed on this request; the server's log says why.")
-    if isinstance(failure, EngineRefusal):
+    if isinstance(failure, ApiError):
+        error = failure
+    elif isinstance(failure, EngineRefusal):
         error = ApiError(400, "invalid_request", str(failure))
+    else:
+        error = ApiError(502, "engine_error", "The engine failed on this request; the server's log says why.")
+    logger.warning("%s", failure)
     if writer is None or not connection.streaming:
         raise error from None
     await connection.send_events(writer.failure(error), last=True)
@@ -174,7 +180,7 @@ class _Responder:
         writer, prepared = self._writer, self._writer.prepared
         route = prepared.forced
         if route is None and (prepared.long or prepared.question.choices > 1):
-            route = await self._service.engine.route(prepared.routed_by)
+            route = await prepared.route(self._service.engine)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for number in range(prepared.question.choices):

@@ -15,7 +15,8 @@ from router_core.engines import Service
 from router_core.errors import InputError
 from router_core.inference.chat import SplitChat, as_sample, split_chat
 from router_core.inference.grammar import Grammar, Grammars
-from router_core.inference.request import Route, forced_route
+from router_core.inference.request import Engine, Route, forced_route
+from router_core.inference.schema_trial import Trials
 from router_core.serving.api_errors import ApiError, blaming, invalid
 from router_core.serving.config import ServerOptions
 from router_core.serving.question import Question
@@ -48,6 +49,9 @@ class Prepared:
     def allows_prose(self) -> bool:
         return not (self.grammar or self.toolbox.must_call)
 
+    async def route(self, engine: Engine) -> Route:
+        return self.forced or await engine.route(self.routed_by, self.question.cache_salt)
+
 
 class Preparer:
     def __init__(
@@ -74,9 +78,10 @@ class Preparer:
         wanted = min(question.max_tokens or service.max_reply_tokens, service.max_reply_tokens)
         with blaming(question.messages_field):
             prompt, routed_by = self._prompts(question, wanted)
-        toolbox = Toolbox(question.tools, question.tool_choice, self._grammars, self._call_format)
+        trials = Trials()
+        toolbox = Toolbox(question.tools, question.tool_choice, self._grammars, trials, self._call_format)
         with blaming(question.schema_field):
-            grammar = None if question.schema is None else self._grammars.compile(question.schema)
+            grammar = None if question.schema is None else self._grammars.compile(question.schema, trials)
         return Prepared(
             question,
             prompt,

@@ -1,5 +1,6 @@
 """What a client asks for, in a form that does not depend on the API that it used."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -37,6 +38,7 @@ class Question:
     messages_field: str = "messages"
     """For errors: the API's name for the messages."""
     schema_field: str = "response_format"
+    cache_salt: str = ""
 
 
 class RequestBody(BaseModel):
@@ -61,6 +63,7 @@ class RequestBody(BaseModel):
     stop: _Stop | Annotated[list[_Stop], Field(max_length=4)] | None = None
     stream: bool | None = None
     stream_options: Json | None = None
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -78,6 +81,11 @@ class RequestBody(BaseModel):
     @property
     def stops(self) -> list[str]:
         return [*filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or [])]
+
+    @property
+    def hashed_salt(self) -> str:
+        """vLLM takes only short salts, and not every character."""
+        return hashlib.sha256(self.cache_salt.encode()).hexdigest() if self.cache_salt else ""
 
     @property
     def other_options(self) -> Json:

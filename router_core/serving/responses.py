@@ -50,6 +50,7 @@ class ResponsesRequest(RequestBody):
             may_drop_turns=self.truncation == "auto",
             messages_field="input",
             schema_field="text.format",
+            cache_salt=self.hashed_salt,
         )
 
 
@@ -147,7 +148,7 @@ class ResponsesWriter(ReplyWriter):
         return self._event(response["status"], response=response)
 
     def failure(self, error: ApiError) -> str:
-        reason = {"code": "server_error", "message": str(error)}
+        reason = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
         return self._event("failed", response=self._body("failed") | {"error": reason})
 
     @property

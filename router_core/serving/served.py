@@ -36,7 +36,7 @@ class ServedBundle:
         self.other_options = OtherOptions(bool(prompter.config.thinking), options.ignored)
         spare = Prompter(prompter.config, prompter.architecture, prompter.template)
         self.preparers = [Preparer(service, own, self.grammars, options) for own in (prompter, spare)]
-        """One for small bodies and one for large ones, each with its own tokenizer."""
+        """One for quick requests and one for slow ones, each with its own tokenizer."""
         created = int((bundle.folder / MANIFEST).stat().st_mtime)
         self.cards = {
             name: {"id": name, "object": "model", "created": created, "owned_by": "funnel-router"}

@@ -2,13 +2,11 @@
 
 import asyncio
 import logging
-import os
-import secrets
 import signal
 import socket
 from collections.abc import Callable
 from contextlib import aclosing, closing, suppress
-from ipaddress import ip_address
+from dataclasses import replace
 from typing import Any
 
 import uvicorn
@@ -16,21 +14,19 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from router_core.bundle.folder import Bundle
 from router_core.engines import EngineOptions, Service, start_engine
-from router_core.errors import InputError
+from router_core.serving.access import api_key, guarded, listen
 from router_core.serving.api_errors import ApiError, error_response
 from router_core.serving.config import ServerOptions
+from router_core.serving.connection import ImpatientProtocol
 from router_core.serving.handlers import Handlers
 from router_core.serving.metrics import Metrics
 from router_core.serving.served import Reloader, ServedBundle
 
 logger = logging.getLogger(__name__)
-
-KEY_VARIABLE = "FUNNEL_ROUTER_API_KEY"
 
 
 def create_app(service: Service, options: ServerOptions, key: str | None) -> ASGIApp:
@@ -59,7 +55,7 @@ def _app(handlers: Handlers, options: ServerOptions, key: str | None) -> ASGIApp
     @app.get("/health")
     async def health() -> Response:
         if not await current().service.engine.healthy():
-            return error_response(ApiError(503, "engine_unavailable", "The engine is not responding."))
+            return error_response(ApiError(503, "engine_unavailable", "The engine does not work."))
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
@@ -70,20 +66,19 @@ def _app(handlers: Handlers, options: ServerOptions, key: str | None) -> ASGIApp
     async def unknown(request: Request, error: HTTPException) -> Response:
         return error_response(ApiError(error.status_code, "unknown_url", error.detail))
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        given = dict(scope["headers"]).get(b"authorization", b"")
-        allowed = (
-            not key or scope["path"] == "/health" or secrets.compare_digest(given, f"Bearer {key}".encode())
-        )
-        refusal = ApiError(401, "invalid_api_key", "The API key is missing or wrong.")
-        await (app if allowed else error_response(refusal))(scope, receive, send)
+    return guarded(app, options, key)
 
-    if not options.origins:
-        return guarded
-    # Outside the key's check: a browser's preflight request has no key, and a page must see a 401.
-    return CORSMiddleware(
-        guarded, options.origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
+
+def http_server(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        http=ImpatientProtocol,
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        timeout_graceful_shutdown=30,
     )
+    return uvicorn.Server(config)
 
 
 def serve(
@@ -98,19 +93,13 @@ def serve(
 
     SIGHUP switches to the bundle that `reopen` gives.
     """
-    key = os.environ.get(KEY_VARIABLE)
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError as error:
-        raise InputError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+    key = api_key(options)
+    listener = listen(host, port, beyond_loopback=bool(key) or options.keyless)
+    options = replace(options, hosts=[*options.hosts, host.lower()]) if host and ":" not in host else options
     # Connections inherit this option. Without it, each reply on a keep-alive connection waits 40 ms for an
     # ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     address, port = listener.getsockname()[:2]
-    if not key and not ip_address(address).is_loopback:
-        logger.warning("Anyone who can reach %s can use this server. Set %s.", address, KEY_VARIABLE)
 
     async def run() -> None:
         metrics, hung_up = Metrics(), asyncio.Event()
@@ -122,12 +111,8 @@ def serve(
             ):
                 await bundles.start(bundle)
                 bundles.reload_when(hung_up, reopen)
-                app = _app(handlers, options, key)
-                config = uvicorn.Config(
-                    app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=30
-                )
                 logger.info("Serving at http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
-                await uvicorn.Server(config).serve([listener])
+                await http_server(_app(handlers, options, key)).serve([listener])
 
     # uvicorn re-raises a signal after it has stopped. The default handler would then exit without cleaning
     # up, and leave vLLM running.

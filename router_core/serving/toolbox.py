@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from router_core.backbone.prompts import Prompter
 from router_core.data.calls import Call, call_places
 from router_core.errors import InputError
 from router_core.inference.grammar import Grammar, Grammars
+from router_core.inference.schema_trial import Trials
 from router_core.inference.schemas import in_declared_order, moved, without_value_rules
 from router_core.serving.api_errors import blaming, invalid
 from router_core.serving.question import Json, ToolChoice, function_of
@@ -97,7 +99,9 @@ class CallFormat:
 
 
 class Toolbox:
-    def __init__(self, tools: list[Json], choice: ToolChoice, grammars: Grammars, format: CallFormat) -> None:
+    def __init__(
+        self, tools: list[Json], choice: ToolChoice, grammars: Grammars, trials: Trials, format: CallFormat
+    ) -> None:
         self.tools, self.choice, self.format, self._grammars = tools, choice, format, grammars
         functions = {function["name"]: function for function in (function_of(t, "tools") for t in tools)}
         if unknown := {*(choice.names or ())} - functions.keys():
@@ -111,24 +115,28 @@ class Toolbox:
         self.finder = CallFinder(tools, self.names) if self.names and choice.mode != "named" else None
         """None if the model is not free to write a call."""
         self._compiled: dict[tuple[str, ...], Grammar] = {}
-        with blaming("tools"):  # now, so that a bad schema is refused before any reply starts
-            for name in filter(self._is_strict, self.names):
-                self.grammar((name,))
-            if self.must_call:
-                self.grammar(self.names)
+        self._trials, self._compiling = trials, threading.Lock()
+        for name in filter(self._is_strict, self.names):  # now, so that a bad one is refused before any reply
+            self.grammar((name,))
+        if self.must_call:
+            self.grammar(self.names)
 
     def grammar(self, names: tuple[str, ...]) -> Grammar:
         """For one call to one of these tools."""
-        if names not in self._compiled:
-            key, definitions, calls = self.format.arguments_key, {}, []
-            for number, name in enumerate(names):
-                place = f"#/$defs/tool{number}"
-                definitions[f"tool{number}"] = moved(self._enforceable(name), place)
-                properties = {"name": {"const": name}, key: {"$ref": place}}
-                calls.append(_CLOSED | {"properties": properties, "required": ["name", key]})
-            schema = {"$defs": definitions, "anyOf": calls}
-            self._compiled[names] = self._grammars.compile(schema, not all(map(self._is_strict, names)))
-        return self._compiled[names]
+        with self._compiling, blaming("tools"):
+            if names not in self._compiled:
+                lenient = not all(map(self._is_strict, names))
+                self._compiled[names] = self._grammars.compile(self._schema(names), self._trials, lenient)
+            return self._compiled[names]
+
+    def _schema(self, names: tuple[str, ...]) -> Json:
+        key, definitions, calls = self.format.arguments_key, {}, []
+        for number, name in enumerate(names):
+            place = f"#/$defs/tool{number}"
+            definitions[f"tool{number}"] = moved(self._enforceable(name), place)
+            properties = {"name": {"const": name}, key: {"$ref": place}}
+            calls.append(_CLOSED | {"properties": properties, "required": ["name", key]})
+        return {"$defs": definitions, "anyOf": calls}
 
     def accepts(self, call: Call) -> bool:
         """Whether a call that was written freely can be sent as it is."""
@@ -149,7 +157,7 @@ class Toolbox:
             return schema
         for attempt in (schema, without_value_rules(schema)):
             with suppress(InputError):
-                self._grammars.compile(attempt, lenient=True)
+                self._grammars.compile(attempt, self._trials, lenient=True)
                 return attempt
         return {"type": "object"}
 

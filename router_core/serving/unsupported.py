@@ -44,7 +44,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 # Labels and hints. No reply's text depends on them.
 _HARMLESS = {
-    *("cache_salt", "metadata", "prediction", "request_id", "safety_identifier", "session_id", "user"),
+    *("metadata", "prediction", "request_id", "safety_identifier", "session_id", "user"),
     *(
         "include_obfuscation",
         "include_usage",

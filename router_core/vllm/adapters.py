@@ -23,6 +23,23 @@ from router_core.vllm.client import VllmClient, adapter_name
 logger = logging.getLogger(__name__)
 
 
+class WatchedAdapter:
+    """An adapter that vLLM knows by this `name`, and may read again from a folder that is not ours."""
+
+    def __init__(self, expert: str, folder: Path, name: str) -> None:
+        self._expert, self._folder, self._name = expert, folder, name
+        self._checked: list[tuple[int, int]] = []
+
+    def check(self) -> None:
+        """Raise if other weights would answer under its name. If the files are gone, vLLM says so itself."""
+        with suppress(OSError):
+            found = [(self._folder / name).stat() for name in ADAPTER_FILES]
+            stamps = [(file.st_ino, file.st_ctime_ns) for file in found]
+            if stamps != self._checked and adapter_name(self._expert, self._folder) != self._name:
+                raise EngineError(f"vLLM reads {self._folder}, which was replaced. Send SIGHUP to reload.")
+            self._checked = stamps
+
+
 class AdapterCopies:
     """Each copy is a folder with the adapter's name in vLLM. Bundles share the adapters that are equal."""
 
@@ -65,12 +82,17 @@ class AdapterCopies:
                     with suppress(EngineError):  # vLLM has stopped or restarted
                         await client.unload_adapter(name)
 
-    async def load(self, bundle: Bundle, copies: Mapping[str, Path], client: VllmClient) -> None:
-        """Load those that vLLM lacks. If it cannot read the copies, it gets the bundle's own folders."""
+    async def load(
+        self, bundle: Bundle, copies: Mapping[str, Path], client: VllmClient
+    ) -> dict[str, WatchedAdapter]:
+        """Load those that vLLM lacks. If it cannot read the copies, it gets the bundle's own folders.
+
+        Returns the adapters that vLLM reads from the bundle, by id.
+        """
+        own = {expert: folder.resolve() for expert, folder in bundle.adapter_folders().items()}
         async with self._lock:
-            known = {model["id"]: model.get("root") for model in await client.models()}
+            known = {model["id"]: model.get("root") or "" for model in await client.models()}
             self._ours |= {copy.name for copy in copies.values() if known.get(copy.name) == str(copy)}
-            uncopied = False
             for expert, copy in copies.items():
                 if copy.name in known:
                     continue
@@ -79,14 +101,21 @@ class AdapterCopies:
                     self._ours.add(copy.name)
                 except EngineError:
                     await asyncio.to_thread(bundle.check)
-                    await client.load_adapter(copy.name, bundle.adapter_folders()[expert].resolve())
-                    uncopied = True
-        if uncopied:
+                    await client.load_adapter(copy.name, own[expert])
+                    known[copy.name] = str(own[expert])
+        roots = {expert: Path(known.get(copy.name, copy)) for expert, copy in copies.items()}
+        watched = {
+            expert: WatchedAdapter(expert, root, copies[expert].name)
+            for expert, root in roots.items()
+            if root.resolve() == own[expert]
+        }
+        if watched:
             logger.warning(
-                "vLLM cannot read %s, so it reads the adapters from %s. Do not replace that folder while it "
-                "is served, or set TMPDIR to a folder that vLLM can read.",
-                *(self._folder, bundle.folder.resolve()),
+                "vLLM reads the adapters from %s. If you replace that folder, requests fail until SIGHUP. To "
+                "avoid that, serve a link to it, or let vLLM load adapters from TMPDIR.",
+                bundle.folder.resolve(),
             )
+        return watched
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """A client for vLLM's HTTP API. Prompts are sent as token ids, so vLLM never templates or tokenizes them."""
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +33,10 @@ class News(NamedTuple):
 
 class UnknownModel(EngineError):
     """vLLM does not have the model or adapter, as after a restart."""
+
+
+class _GaveUp(EngineError):
+    """vLLM ended a reply that it had begun."""
 
 
 def adapter_name(expert_id: str, folder: Path) -> str:
@@ -99,10 +105,25 @@ class VllmClient(httpx.AsyncClient):
             "return_tokens_as_token_ids": True,
             "stop_token_ids": stops,
             "return_token_ids": True,
+            "cache_salt": request.cache_salt or None,
             "stream": True,
             "stream_options": {"include_usage": True},
             **fields,
         }
+        grammar, tokens = request.grammar, []
+        try:
+            async with aclosing(self._news(body, request.sampling.logprobs)) as replies:
+                async for news in replies:
+                    tokens += news.tokens
+                    if grammar and news.finish == "stop":
+                        await asyncio.to_thread(grammar.check_reply, tokens)
+                    yield news
+        except _GaveUp:
+            if grammar:
+                await asyncio.to_thread(grammar.check_limits, tokens)
+            raise
+
+    async def _news(self, body: dict[str, Any], logprobs: int | None) -> AsyncGenerator[News, None]:
         try:
             async with self.stream("POST", "/v1/completions", json=body) as response:
                 await _check(response)
@@ -112,14 +133,12 @@ class VllmClient(httpx.AsyncClient):
                         continue
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
-                        raise EngineError(f"vLLM failed: {event['error']}")
+                        raise _GaveUp(f"vLLM failed: {event['error']}")
                     for choice in event["choices"]:
                         finish = choice.get("finish_reason")
                         if finish not in (None, "stop", "length"):
-                            raise EngineError(f"vLLM ended the reply with {finish!r}.")
-                        news = News(
-                            choice["token_ids"] or [], finish, _logprobs(choice, request.sampling.logprobs)
-                        )
+                            raise _GaveUp(f"vLLM ended the reply with {finish!r}.")
+                        news = News(choice["token_ids"] or [], finish, _logprobs(choice, logprobs))
                         if finish:
                             last = news
                         else:

@@ -1,6 +1,7 @@
 """The engine that routes inside vLLM's prefill. The part that runs in vLLM's process is `worker.py`."""
 
 import asyncio
+import hashlib
 import json
 import os
 import re
@@ -35,13 +36,13 @@ class Guesses:
     def __init__(self) -> None:
         self._experts: OrderedDict[bytes, str] = OrderedDict()
 
-    def guess(self, ids: Sequence[int]) -> str | None:
+    def guess(self, ids: Sequence[int], salt: str) -> str | None:
         """The last expert of the longest known prefix. None if a wrong guess would waste too much work."""
-        known = list(takewhile(self._experts.__contains__, page_hashes(ids)))
+        known = list(takewhile(self._experts.__contains__, page_hashes(ids, salt)))
         return self._experts[known[-1]] if is_mostly_known(PAGE * len(known), ids) else None
 
-    def learn(self, ids: Sequence[int], expert_id: str) -> None:
-        for page in reversed(page_hashes(ids)):  # so a prompt's last pages are dropped first
+    def learn(self, ids: Sequence[int], salt: str, expert_id: str) -> None:
+        for page in reversed(page_hashes(ids, salt)):  # so a prompt's last pages are dropped first
             self._experts[page] = expert_id
             self._experts.move_to_end(page)
         while len(self._experts) > _MOST_PAGES:
@@ -53,6 +54,7 @@ class InsideEngine(asyncio.DatagramProtocol):
 
     vLLM's prefix cache is split by a `cache_salt`. A request that runs with one expert throughout has that
     expert's id and its bundle's key as its salt. One that changes its adapter on the way has its own salt.
+    The client's salt is part of both.
     """
 
     def __init__(self, bundle: Bundle, key: str, stops: list[int], vllm: "InsideVllm") -> None:
@@ -68,8 +70,8 @@ class InsideEngine(asyncio.DatagramProtocol):
         if waiting and not waiting.done():
             waiting.set_result((report["route"] and Route(**report["route"]), report["chunked"]))
 
-    async def route(self, prompt: Prompt) -> Route:
-        async with aclosing(self._routed(GenerationRequest(prompt, 1))) as deltas:
+    async def route(self, prompt: Prompt, cache_salt: str = "") -> Route:
+        async with aclosing(self._routed(GenerationRequest(prompt, 1, cache_salt=cache_salt))) as deltas:
             return (await anext(deltas))[0].route
 
     async def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
@@ -95,11 +97,10 @@ class InsideEngine(asyncio.DatagramProtocol):
 
         That happens after a wrong guess, if the expert lacks the trunk, or if vLLM read the prompt in chunks.
         """
-        for guess in dict.fromkeys([self._guesses.guess(request.prompt.ids), None]):
+        ids, salt = request.prompt.ids, request.cache_salt
+        turns = json.dumps([(span.start, span.stop, text_ends(text)) for span, text in request.prompt.turns])
+        for guess in dict.fromkeys([self._guesses.guess(ids, salt), None]):
             ticket, route, valid = secrets.token_hex(8), None, True
-            turns = json.dumps(
-                [(span.start, span.stop, text_ends(text)) for span, text in request.prompt.turns]
-            )
             extra = {"ticket": ticket, "turns": turns} | ({"expert": guess} if guess else {})
             reported = self._waiting[ticket] = asyncio.get_running_loop().create_future()
             try:
@@ -114,7 +115,7 @@ class InsideEngine(asyncio.DatagramProtocol):
                             if self._caches and (
                                 likely := route.expert_id if continues else self._bundle.trunk_id
                             ):
-                                self._guesses.learn(request.prompt.ids, likely)
+                                self._guesses.learn(ids, salt, likely)
                         yield Delta(route, *news), valid
                     else:
                         return
@@ -125,9 +126,10 @@ class InsideEngine(asyncio.DatagramProtocol):
         raise EngineError("vLLM generated tokens, but its worker reported no route.")
 
     def _complete(
-        self, request: GenerationRequest, salt: str, extra: dict[str, str]
+        self, request: GenerationRequest, weights: str, extra: dict[str, str]
     ) -> AsyncGenerator[News, None]:
-        salt, extra = f"{self._key}-{salt}", extra | {"bundle": self._key}
+        salt = hashlib.sha256(f"{self._key}/{weights}/{request.cache_salt}".encode()).hexdigest()
+        extra = extra | {"bundle": self._key, "salt": request.cache_salt}
         return self._client.complete(None, request, self._stops, cache_salt=salt, vllm_xargs=extra)
 
     async def healthy(self) -> bool:

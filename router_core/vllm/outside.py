@@ -3,6 +3,7 @@
 This takes two passes, but only public APIs. That vLLM is the user's upstream, or one that we start.
 """
 
+import asyncio
 import re
 import shlex
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -19,8 +20,8 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import BASE
 from router_core.errors import EngineError, InputError
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.request import Delta, GenerationRequest, Route, in_thread
-from router_core.vllm.adapters import AdapterCopies, adapter_copies
+from router_core.inference.request import Delta, DeviceThread, GenerationRequest, Route
+from router_core.vllm.adapters import AdapterCopies, WatchedAdapter, adapter_copies
 from router_core.vllm.client import (
     SERVING_FLAGS,
     UnknownModel,
@@ -64,9 +65,10 @@ class StockVllm:
 
 class OutsideEngine:
     def __init__(self, core: LoadedBundle, vllm: StockVllm, copies: Mapping[str, Path]) -> None:
-        self._core, self._client, self._thread = core, vllm.client, vllm.thread
+        self._core, self._client, self._thread = core, vllm.client, DeviceThread(vllm.thread, core.probe)
         self._adapters, self._copies = vllm.adapters, copies
         self._names = {expert: copy.name for expert, copy in copies.items()}
+        self._uncopied: dict[str, WatchedAdapter] = {}
         self.context = core.backbone.architecture.context
 
     async def connect(self) -> None:
@@ -80,21 +82,23 @@ class OutsideEngine:
         self._names[BASE] = base["id"]
         self.context = min(self.context, base.get("max_model_len") or self.context)
         try:
-            await self._adapters.load(self._core.bundle, self._copies, self._client)
+            self._uncopied = await self._adapters.load(self._core.bundle, self._copies, self._client)
         except InputError as error:  # the folder was replaced, which is not the fault of a request
             raise EngineError(str(error)) from None
 
-    async def route(self, prompt: Prompt) -> Route:
-        return await in_thread(self._thread, self._core.route_cached, prompt)
+    async def route(self, prompt: Prompt, cache_salt: str = "") -> Route:
+        return await self._thread.run(self._core.route_cached, prompt, cache_salt)
 
     async def stream(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        route = request.route or await self.route(request.prompt)
+        route = request.route or await self.route(request.prompt, request.cache_salt)
+        expert, stops = route.expert_id, self._core.backbone.prompter.stops
         for last_try in (False, True):
             try:
-                replies = self._client.complete(
-                    self._names[route.expert_id], request, self._core.backbone.prompter.stops
-                )
-                async with aclosing(replies):
+                await self._check_weights(expert)
+                async with aclosing(self._client.complete(self._names[expert], request, stops)) as replies:
+                    first = await anext(replies)
+                    await self._check_weights(expert)  # by now vLLM has read them
+                    yield Delta(route, *first)
                     async for news in replies:
                         yield Delta(route, *news)
                 return
@@ -103,8 +107,12 @@ class OutsideEngine:
                     raise
                 await self.connect()  # vLLM has restarted and lost the adapters
 
+    async def _check_weights(self, expert: str) -> None:
+        if adapter := self._uncopied.get(expert):
+            await asyncio.to_thread(adapter.check)
+
     async def healthy(self) -> bool:
-        return await self._client.healthy()
+        return await self._thread.healthy() and await self._client.healthy()
 
     def launch_command(self) -> str:
         """The command that starts a vLLM with the bundle's adapters already loaded."""

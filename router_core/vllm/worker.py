@@ -104,6 +104,7 @@ class _Request:
     """None once the route is reported, so that the prefill after a preemption does not route again."""
     turns: list[UserTurn]
     ids: list[int]
+    salt: str
     seen: Past = field(default_factory=Past)
     """Until it is routed: the states of its tokens so far, and their queries and keys if they are needed."""
 
@@ -165,7 +166,12 @@ class RoutedWorker(Worker):
             extra = new.sampling_params.extra_args or {"expert": "base"}
             turns = [UserTurn(slice(*span), text) for *span, text in json.loads(extra.get("turns", "[]"))]
             request = _Request(
-                extra.get("bundle"), extra.get("expert"), extra.get("ticket"), turns, new.prompt_token_ids
+                extra.get("bundle"),
+                extra.get("expert"),
+                extra.get("ticket"),
+                turns,
+                new.prompt_token_ids,
+                extra.get("salt", ""),
             )
             self._requests.setdefault(new.req_id, request)
         self._scheduled = scheduler_output.num_scheduled_tokens
@@ -225,7 +231,9 @@ class RoutedWorker(Worker):
         """The `earlier` tokens were in earlier chunks, or in vLLM's prefix cache."""
         attention = bundle.block.self_attn
         known = (
-            request.seen if request.seen.length >= earlier else bundle.cache.load(None, request.ids[:earlier])
+            request.seen
+            if request.seen.length >= earlier
+            else bundle.cache.load(None, request.ids[:earlier], request.salt)
         )
         if known.length < earlier:
             return self._report(bundle, request, None, chunked=True)
@@ -244,7 +252,9 @@ class RoutedWorker(Worker):
         route = bundle.selector.from_prefill(parts["states"], received, request.turns)
         self._report(bundle, request, route, bool(earlier))
         # Not on the GPU, whose memory vLLM has already shared out.
-        return bundle.cache.store(None, request.ids, {name: part.cpu() for name, part in parts.items()})
+        return bundle.cache.store(
+            None, request.ids, request.salt, {name: part.cpu() for name, part in parts.items()}
+        )
 
     def _report(self, bundle: HostedBundle, request: _Request, route: Route | None, chunked: bool) -> None:
         report = json.dumps({"ticket": request.ticket, "route": route and asdict(route), "chunked": chunked})
