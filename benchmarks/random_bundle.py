@@ -11,10 +11,11 @@ from safetensors.torch import save
 
 from benchmarks.routing_head import K, random_head
 from router_core.backbone.model import Backbone
+from router_core.bundle.draft import Draft, DraftExpert
 from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import pin
 from router_core.bundle.manifest import HEAD, NGRAMS, Prompting, Routing, Trunk, pooler_file
-from router_core.bundle.writing import ExpertFolder, write_bundle
+from router_core.bundle.publishing import publish
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.files import block_of
@@ -41,7 +42,7 @@ def random_bundle(
     """`voters` is the number of training rows in the routing head."""
     torch.manual_seed(seed)
     layer, width = routing_layer(backbone), backbone.architecture.width
-    experts = [ExpertFolder(name, name, folder / name) for name in (TRUNK, *CLUSTERS)]
+    experts = [DraftExpert(name, name, folder / name) for name in (TRUNK, *CLUSTERS)]
     with new_adapter(backbone, settings, 0) as adapter:
         for expert in experts:
             for name, weight in adapter.named_parameters():
@@ -66,7 +67,7 @@ def random_bundle(
     limits = backbone.config.model_dump(include={"span", "max_tokens", "max_answer_tokens"})
     prompting = Prompting(template=backbone.prompter.template, **limits)
     trunk, out = Trunk(expert=TRUNK, first_branch_block=layer + 1), folder / "bundle"
-    return Bundle(out, write_bundle(out, pin(backbone.config), prompting, routing, files, experts, (), trunk))
+    return publish(Draft(pin(backbone.config), prompting, routing, trunk, files, experts), out, force=True)
 
 
 def _random_ngrams() -> dict[str, np.ndarray]:

@@ -13,11 +13,12 @@ from flows.runtime.building import build_poolers, build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import Run, start_run
 from router_core.bundle.profile import Profiles
+from router_core.bundle.publishing import check_replaceable, publish
 from router_core.data.sample import Split
 from router_core.errors import InputError
 from router_core.evaluation.profiles import profile_experts, score_experts
 from storage.tables import read_table
-from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, with_typical_first
+from tasks.stages.bundle import BundleRouter, stored_expert, with_typical_first
 from tasks.stages.evaluation.feedback import (
     Feedback,
     FitHeadToScores,
@@ -28,7 +29,7 @@ from tasks.stages.evaluation.feedback import (
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.experts.systems import Expert, System
+from tasks.stages.experts.systems import Answerer, System
 
 # Adapters may differ by topic, which the Funnel keeps, or by language, which the average keeps.
 _DEFAULT_REPRESENTATIONS = ["funnel", "average"]
@@ -36,7 +37,9 @@ Adapters = dict[str, ImportedAdapter]  # by their id in the bundle
 
 
 @managed_flow("adopt", run_name="{config.name}")
-def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "workspace") -> str:
+def adopt(
+    config: StudyConfig, adapters: list[str], out: str, workspace: str = "workspace", force: bool = False
+) -> str:
     """Each adapter is a PEFT folder or a Hub id, optionally with `NAME=` in front. Returns the run's id.
 
     Args:
@@ -44,8 +47,9 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
         adapters: At least two adapters of that base model.
         out: The folder to write the bundle to.
         workspace: The folder or s3:// URL for results and cached work.
+        force: Replace a bundle that is at `out`.
     """
-    plan, imported = plan_adoption(config, adapters, out, workspace)
+    plan, imported = plan_adoption(config, adapters, out, workspace, force)
     warn_of_cluster_settings(config, "adopt")
     config = plan.config
 
@@ -81,21 +85,23 @@ def adopt(config: StudyConfig, adapters: list[str], out: str, workspace: str = "
             turns=config.turns,
         )
         experts = [
-            BundleExpert(i, adapter.name, adapter.artifact(run.workspace)) for i, adapter in imported.items()
+            stored_expert(i, adapter.name, adapter.artifact(run.workspace)) for i, adapter in imported.items()
         ]
-        assemble_bundle(Path(out), router, experts, profiles=_profiles(run, head, test, config.seed))
+        publish(router.draft(experts, _profiles(run, head, test, config.seed)), Path(out), force=force)
     return run.id
 
 
 def plan_adoption(
-    config: StudyConfig, adapters: list[str], out: str, workspace: str
+    config: StudyConfig, adapters: list[str], out: str, workspace: str, force: bool
 ) -> tuple[Plan, Adapters]:
     check_out(out, workspace)
+    if not force:
+        check_replaceable(Path(out), None)
     if len(adapters) < 2:
         raise InputError(f"Routing needs at least 2 adapters to choose from, not {len(adapters)}.")
     explicit = "representations" in config.model_fields_set or config.experts.representations
     if not explicit:
-        config = config.model_copy(update={"representations": _DEFAULT_REPRESENTATIONS})
+        config = config.changed({"representations": _DEFAULT_REPRESENTATIONS})
     check_servable(config.representations)
     plan = plan_without_clusters(config)
     if explicit and len(config.representations) > 1 and not plan.has_validation_rows:
@@ -121,7 +127,7 @@ def _score_adapters(plan: Plan, imported: Adapters, split: Split) -> Feedback:
     """Every adapter answers every question of the split."""
     samples = plan.samples
     systems = [
-        System(f"{adapter.name} {split}", {}, samples, {expert_id: Expert(Subset(samples), adapter)}, split)
+        System(f"{adapter.name} {split}", {}, samples, {expert_id: Answerer(Subset(samples), adapter)}, split)
         for expert_id, adapter in imported.items()
     ]
     scores = plan.evaluator(systems)

@@ -19,7 +19,7 @@ COMMANDS = {
     "Use a bundle": ["serve", "route", "describe", "evaluate"],
     "Update a bundle": ["add-expert", "edit", "compare"],
     "Run a study": ["study", "export", "latency", "synthesize", "agreement"],
-    "Read results and free disk space": ["report", "sql", "gc"],
+    "Read results and free disk space": ["config", "report", "sql", "gc"],
 }
 
 

@@ -7,25 +7,16 @@ from typing import Any
 
 from flows.config import recorded_config
 from flows.planning.checks import check_servable
-from router_core.bundle.manifest import BASE, Trunk
-from router_core.bundle.naming import cluster_titles
+from flows.shipping import router_of
+from router_core.bundle.manifest import BASE
+from router_core.bundle.publishing import publish
 from router_core.errors import InputError
-from router_core.evaluation.profiles import ScoredAnswers, profile_experts, score_experts
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from storage.artifacts import Artifact
-from storage.ledgers import first_ledger
+from storage.ledgers import trained_with
 from storage.runs import RecordedRun, find_study
-from storage.tables import read_samples, read_table
 from storage.workspace import Workspace
-from tasks.stages.bundle import (
-    BundleExpert,
-    BundleRouter,
-    assemble_bundle,
-    check_built_from,
-    intact,
-    with_typical_first,
-)
-from tasks.stages.experts.budget import Placement
+from tasks.stages.bundle import TrainedExperts
 from tasks.stages.experts.given_bundle import BundleRoutes
 from tasks.stages.trunk import TRUNK
 
@@ -45,82 +36,52 @@ def export(
     k: int | None = None,
     regime: str | None = None,
     examples: int = 0,
+    force: bool = False,
 ) -> None:
     """`run` is a run's id, or a name for the latest run with that name.
 
     The other options select the experts. Give only those that the study has several values of.
+    With `force`, another bundle at `out` is replaced.
     """
     space = Workspace.open(workspace)
     study = find_study(space, run)
-    recorded = study.run["config"]
-    config = recorded_config(recorded).resolve()
     adapters = _select_adapters(study, (representation, layer, k, regime))
-    selected, fallback = next(iter(adapters.values())), config.routing.fallback or BASE
+    written = publish(_recorded_experts(space, study, adapters).draft(examples), Path(out), force=force)
+    names = ", ".join(expert.name for expert in written.manifest.experts)
+    logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
+
+
+def _recorded_experts(workspace: Workspace, study: RecordedRun, adapters: dict[str, Entry]) -> TrainedExperts:
+    config, selected = recorded_config(study.run["config"]).resolve(), next(iter(adapters.values()))
     check_servable([selected["representation"]])
 
-    clusters = [f"c{cluster}" for cluster in range(selected["k"])]
-    general = dict.fromkeys(
-        name for name in (TRUNK, fallback) if name in adapters or name == fallback != BASE
-    )
-    expert_ids = [*clusters, *general]
-    if missing := [expert_id for expert_id in expert_ids if expert_id not in adapters]:
+    def artifacts(stage: str, **columns: Any) -> list[Artifact]:
+        entries = (
+            e for e in study.artifacts if e["stage"] == stage and {c: e.get(c) for c in columns} == columns
+        )
+        return [Artifact(workspace, stage, entry["key"]) for entry in entries]
+
+    router = router_of(config, artifacts("head", partition_id=selected["partition_id"])[0], selected)
+    needed = {*router.clusters, router.fallback, TRUNK if router.trunk else BASE} - {BASE}
+    if missing := sorted(needed - adapters.keys()):
         raise InputError(
             f"The run {config.name!r} has not finished training {', '.join(missing)} (its state is "
             f"{study.run['state']}), so there is no whole bundle to export. Run it again to train the rest."
         )
-
-    def artifacts(stage: str, **columns: Any) -> list[Artifact]:
-        entries = (e for e in study.artifacts if e["stage"] == stage and columns.items() <= e.items())
-        return [intact(Artifact(space, stage, entry["key"])) for entry in entries]
-
-    head, partition = (
-        artifacts(stage, partition_id=selected["partition_id"])[0] for stage in ("head", "partition")
+    scores = artifacts("scores", system="routed", **{key: selected[key] for key in _SELECTORS})
+    rivals = [
+        found for k in (selected["k"], None) for found in artifacts("scores", system=SINGLE_ADAPTER, k=k)
+    ]
+    return TrainedExperts(
+        router=router,
+        samples=artifacts("samples")[0],
+        partition=artifacts("partition", partition_id=selected["partition_id"])[0],
+        adapters={name: Artifact(workspace, "adapter", entry["key"]) for name, entry in adapters.items()},
+        tags=artifacts("tags"),
+        scores=next(iter(scores), None),
+        one_adapter_scores=next(iter(rivals), None),
+        trained_with=trained_with(study.run["config"]),
     )
-    check_built_from(head, partition)
-    expert_of = {row["sample_id"]: clusters[row["cluster"]] for row in read_table(partition, "assignments")}
-    samples = read_samples(artifacts("samples")[0])
-    train = [sample for sample in samples if sample.split == "train"]
-    tags = {
-        row["sample_id"]: row["topic"] for tagged in artifacts("tags") for row in read_table(tagged, "tags")
-    }
-
-    members = {i: [sample for sample in train if expert_of[sample.sample_id] == i] for i in clusters}
-    members = with_typical_first(members, head, examples)
-    titles = cluster_titles(members)
-    routed = _scored_answers(space, study, system="routed", **{key: selected[key] for key in _SELECTORS})
-    single = _scored_answers(space, study, system=SINGLE_ADAPTER, k=selected["k"])
-    single = single or _scored_answers(space, study, system=SINGLE_ADAPTER, k=None)
-    profiles = profile_experts(members, score_experts(samples, routed, single), tags, [*general])
-
-    experts = []
-    for expert_id in expert_ids:
-        adapter = intact(Artifact(space, "adapter", adapters[expert_id]["key"]))
-        for source in (partition, *artifacts("adapter", expert=TRUNK)[:1]):
-            check_built_from(adapter, source)
-        questions = [sample.question for sample in members.get(expert_id, [])[:examples]]
-        experts.append(BundleExpert(expert_id, titles.get(expert_id, "general"), adapter, questions))
-
-    # The encoder's plugin experts are above a layer too, but its router reads none.
-    name = selected["representation"]
-    routing_layer = None if name == "encoder" else selected["layer"]
-    first_block = Placement(selected["regime"], selected["layer"]).first_block
-    trunk = Trunk(expert=TRUNK, first_branch_block=first_block) if TRUNK in adapters else None
-    router = BundleRouter(
-        config.backbone, config.encoder, head, name, routing_layer, clusters, fallback, trunk, config.turns
-    )
-    ledger = first_ledger(recorded, samples, expert_of).to_file()
-    manifest = assemble_bundle(Path(out), router, experts, ledger, profiles)
-    written = ", ".join(expert.name for expert in manifest.experts)
-    logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), written)
-
-
-def _scored_answers(space: Workspace, study: RecordedRun, **columns: Any) -> ScoredAnswers:
-    """A system's test answers. Empty if the run has none, because a bundle does not need them."""
-    for entry in study.artifacts:
-        matches = entry["stage"] == "scores" and all(entry.get(key) == columns[key] for key in columns)
-        if matches and (scores := Artifact(space, "scores", entry["key"])).is_intact():
-            return {row["sample_id"]: row for row in read_table(scores, "answers")}
-    return {}
 
 
 def _select_adapters(study: RecordedRun, wanted: tuple[Any, ...]) -> dict[str, Entry]:

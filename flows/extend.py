@@ -7,23 +7,23 @@ from pathlib import Path
 from flows.config import StudyConfig
 from flows.pipeline import pipeline
 from flows.planning.checks import check_out, warn_of_cluster_settings
-from flows.planning.from_bundle import with_bundle_settings
+from flows.planning.from_bundle import open_source, with_bundle_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from flows.planning.steps import Steps
 from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
-from router_core.bundle.adding import Addition, extend_bundle, free_id, read_reference
+from router_core.bundle.adding import Addition, extended_draft, free_id, read_reference
 from router_core.bundle.folder import Bundle
 from router_core.bundle.naming import cluster_titles
-from router_core.bundle.writing import ExpertFolder
+from router_core.bundle.publishing import check_replaceable, publish
 from router_core.evaluation.profiles import profile_experts, score_experts, typical_first
-from storage.adapters import adapter_folder
 from storage.ledgers import find_ledger
+from tasks.stages.bundle import stored_expert
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.experts.systems import Expert, System, TrainedAdapter
+from tasks.stages.experts.systems import Answerer, System, TrainedAdapter
 from tasks.stages.pooling.vectors import read_novelty
 from tasks.stages.trunk import BundleTrunk
 
@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AddedExpert(Addition):
+    expert: str
+    """Its name."""
     run_id: str
 
 
@@ -43,6 +45,7 @@ def add_expert(
     workspace: str = "workspace",
     name: str | None = None,
     adapter: str | None = None,
+    force: bool = False,
 ) -> AddedExpert:
     """Train the expert on the config's sources, unless `adapter` names a finished one.
 
@@ -53,9 +56,10 @@ def add_expert(
         workspace: The folder or s3:// URL for results and cached work.
         name: The new expert's name. Default: one that describes its data.
         adapter: A PEFT folder or a Hub id, to use in place of training.
+        force: Replace a bundle at `out` even if it is not the one that is extended.
     """
-    opened = Bundle.open(bundle).with_turns(config.routing.turns)
-    plan, imported = plan_addition(config, opened, out, workspace, adapter)
+    opened = open_source(bundle, out)
+    plan, imported = plan_addition(config, opened, out, workspace, adapter, force)
     warn_of_cluster_settings(config, "add-expert")
     config, samples, expert_id = plan.config, plan.samples, free_id(opened)
 
@@ -68,7 +72,7 @@ def add_expert(
             "added",
             {"system": "added", "regime": regime},
             samples,
-            {expert_id: Expert(Subset(samples), lora)},
+            {expert_id: Answerer(Subset(samples), lora)},
         )
         ((scores, columns),) = plan.evaluator([system])
 
@@ -87,12 +91,10 @@ def add_expert(
         title = name or cluster_titles({expert_id: rows})[expert_id]
         earlier = find_ledger(opened, run.workspace)
         ledger = earlier.with_expert(expert_id, rows) if earlier else None
-        with adapter_folder(lora.artifact(run.workspace)) as folder:
-            expert = ExpertFolder(expert_id, title, folder)
-            added = extend_bundle(
-                opened, Path(out), expert, vectors, splits, config.routing, profiles, ledger
-            )
-    return AddedExpert(**vars(added), run_id=run.id)
+        expert = stored_expert(expert_id, title, lora.artifact(run.workspace))
+        draft, added = extended_draft(opened, expert, vectors, splits, config.routing, profiles, ledger)
+        written = publish(draft, Path(out), force=force)
+    return AddedExpert(**vars(added), expert=written.names[expert_id], run_id=run.id)
 
 
 def _new_expert(config: StudyConfig, bundle: Bundle, steps: Steps) -> TrainedAdapter:
@@ -107,9 +109,12 @@ def _new_expert(config: StudyConfig, bundle: Bundle, steps: Steps) -> TrainedAda
 
 
 def plan_addition(
-    config: StudyConfig, bundle: Bundle, out: str, workspace: str, adapter: str | None
+    config: StudyConfig, bundle: Bundle, out: str, workspace: str, adapter: str | None, force: bool
 ) -> tuple[Plan, ImportedAdapter | None]:
     check_out(out, workspace)
+    if not force:
+        check_replaceable(Path(out), bundle)
     read_reference(bundle)
+    bundle = bundle.with_turns(config.routing.turns)
     plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle))
     return plan, ImportedAdapter.of(adapter, "added", plan.config.backbone) if adapter else None

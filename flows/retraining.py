@@ -5,31 +5,32 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from flows.gate import PREVIOUS, bundle_scores, compare_scores, destination, given_bundle
 from flows.planning.retraining import Retraining
+from flows.quality_check import PREVIOUS, bundle_scores, compare_scores, given_bundle, publish_checked
 from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.run import Run
-from router_core.bundle.deriving import derive_bundle
+from router_core.bundle.draft import Draft
+from router_core.bundle.folder import Bundle
 from router_core.bundle.profile import read_profiles
+from router_core.bundle.publishing import publish
 from router_core.data.known_rows import prompt_part, row_hash
 from router_core.data.sample import Sample, StudySample
 from router_core.evaluation.profiles import renewed_profiles, score_experts
 from router_core.experts.examples import training_items
 from router_core.retraining.changes import Change, find_changes, outdated, reasons_to_start_afresh
-from storage.ledgers import recipe_of
-from tasks.stages.bundle import BundleExpert
+from storage.ledgers import trained_with
+from tasks.stages.bundle import stored_expert
 from tasks.stages.evaluation.answers import SystemAnswers
 from tasks.stages.evaluation.verdicts import check_judge
+from tasks.stages.experts.branches import RetrainedBranch, steps_and_replay
 from tasks.stages.experts.given_bundle import BundleRoutes, BundleSubset
-from tasks.stages.experts.retrained import RetrainedBranch, steps_and_replay
-from tasks.stages.experts.systems import Expert, System
+from tasks.stages.experts.systems import Answerer, System
 from tasks.stages.trunk import BundleTrunk
 
 Rows = Mapping[str, Sequence[StudySample]]  # each expert's training rows
 
 
-def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
-    """Returns the folder that the new bundle went to."""
+def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     plan, bundle, ledger = job.plan, job.bundle, job.ledger
 
     # The old router gives each new row its expert.
@@ -53,7 +54,7 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
         i: _branch(job, BundleSubset(routes, i), rows[i], changes[i])
         for i in outdated(changes, ledger, plan.config.retrain.min_growth)
     }
-    experts = {i: Expert(branch.subset, branch) for i, branch in branches.items()}
+    experts = {i: Answerer(branch.subset, branch) for i, branch in branches.items()}
     system = System("routed", {"system": "routed"}, plan.samples, experts)
     own_answers = plan.evaluator.answer([system])[0].by_expert if experts else {}
     ((scores, columns),) = plan.evaluator.score([SystemAnswers(system, {**previous.answers, **own_answers})])
@@ -65,20 +66,25 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> str:
     learned: dict[str, frozenset[str]] = {
         i: c.rows if i in branches else c.learned for i, c in changes.items()
     }
-    recipe = recipe_of(plan.recorded_config() | {"split_rule": ledger.recipe.split_rule})
+    recipe = trained_with(plan.recorded_config() | {"split_rule": ledger.recipe.split_rule})
     updated = ledger.model_copy(update={"recipe": recipe}).with_rows(samples, learned)
     _note_changes(run, job, changes, list(branches))
     _note_fit(run, job, train, [s for s in train if route_of[s.sample_id][1]], set(updated.later))
-    place = out if force else destination(run, plan, scores, out, previous)
-    comparison = compare_scores(run, ledger, previous, scores)
-    if place == out and comparison and comparison.is_worse:
-        sentence = comparison.sentence(f"The bundle at {out}", f"the {PREVIOUS} one")
-        run.note("fresh_start" if Path(out).resolve() == bundle.folder.resolve() else "worse", sentence)
-    adapters = [BundleExpert(i, b.name, b.artifact(run.workspace)).folder() for i, b in branches.items()]
+
+    adapters = [stored_expert(i, b.name, b.artifact(run.workspace)) for i, b in branches.items()]
     tested = score_experts(samples, scores.load(run.workspace))
     profiles = renewed_profiles(read_profiles(bundle), rows, tested, branches)
-    derive_bundle(bundle, Path(place), adapters, updated.to_file(), profiles)
-    return place
+    draft = Draft.derived_from(bundle, adapters, updated.to_file(), profiles)
+    written = (
+        publish(draft, Path(out), force=True)
+        if force
+        else publish_checked(run, plan, draft, scores, out, previous)
+    )
+    comparison = compare_scores(run, ledger, previous, scores)
+    if written.folder == Path(out).absolute() and comparison and comparison.is_worse:
+        sentence = comparison.sentence(f"The bundle at {out}", f"the {PREVIOUS} one")
+        run.note("fresh_start" if Path(out).resolve() == bundle.folder.resolve() else "worse", sentence)
+    return written
 
 
 def _branch(
@@ -106,9 +112,9 @@ def _branch(
         settings.model_copy(update={"learning_rate": rate}),
         first_block,
         steps,
-        replay,
         config.seed,
         expert.name,
+        replay,
         new_ids,
     )
 

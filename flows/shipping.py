@@ -1,26 +1,28 @@
-"""Never ship worse: if the experts do not beat one adapter on the validation split, ship that adapter."""
+"""What `train` ships: the experts if they beat one adapter on the validation split, and else that adapter."""
 
 import logging
-from pathlib import Path
 
+from flows.config import StudyConfig
 from flows.planning.plan import Plan
 from flows.planning.steps import Steps
 from flows.runtime.run import Run
-from router_core.bundle.manifest import Trunk
-from router_core.evaluation.profiles import profile_experts, score_experts
+from router_core.bundle.manifest import BASE, Trunk
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.partition.config import PartitionConfig
 from router_core.pooling.poolers import find_pooler
 from router_core.pooling.restyling import RESTYLED_SHARE
-from storage.ledgers import first_ledger
-from storage.tables import read_table
-from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle, with_typical_first
+from storage.artifacts import Artifact
+from storage.ledgers import trained_with
+from tasks.engine.step import Columns
+from tasks.stages.bundle import BundleRouter, TrainedExperts
 from tasks.stages.evaluation.single_adapter import choose_to_ship
+from tasks.stages.experts.budget import Placement
 from tasks.stages.partition.choices import Decide
 from tasks.stages.partition.clusters import Reduced, cluster
 from tasks.stages.partition.head import fit_heads
 from tasks.stages.pooling.states import States
 from tasks.stages.pooling.vectors import PooledVectors
+from tasks.stages.trunk import TRUNK
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +33,35 @@ def ships_experts(decide: Decide, plan: Plan, steps: Steps) -> bool:
     if not steps.single_adapters:
         logger.info("single_adapter is not among the baselines, so the experts are shipped without a check.")
         return True
-    routed = next(system for system in steps.systems if system.columns["system"] == "routed")
-    return decide(choose_to_ship(routed, steps.single_adapters[0], plan.evaluator)) != SINGLE_ADAPTER
+    return decide(choose_to_ship(steps.routed, steps.single_adapters[0], plan.evaluator)) != SINGLE_ADAPTER
 
 
-def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: int) -> None:
+def the_experts(run: Run, plan: Plan, steps: Steps) -> TrainedExperts:
+    workspace, columns = run.workspace, steps.routed.columns
+    head = next(
+        head for head in steps.heads if head.partition.columns["partition_id"] == columns["partition_id"]
+    )
+    return TrainedExperts(
+        router=router_of(plan.config, head.artifact(workspace), columns),
+        samples=plan.samples.artifact(workspace),
+        partition=head.partition.artifact(workspace),
+        adapters={about["expert"]: step.artifact(workspace) for step, about in steps.routed.adapters()},
+        tags=[step.artifact(workspace) for step in steps.tags],
+        scores=steps.scores_of("routed").artifact(workspace),
+        one_adapter_scores=steps.scores_of(SINGLE_ADAPTER).artifact(workspace)
+        if steps.single_adapters
+        else None,
+        trained_with=trained_with(plan.recorded_config(steps.training)),
+    )
+
+
+def the_one_adapter(run: Run, plan: Plan, steps: Steps) -> TrainedExperts:
     """The adapter is the bundle's only expert, and its trunk. So `add-expert` can branch from it later.
 
-    The router has one cluster. It still flags a prompt that is far from the training data.
+    This builds a router with one cluster. It still flags a prompt that is far from the training data.
     """
-    config, adapter, layer = plan.config, steps.single_adapters[0], steps.training.layers[0]
+    config, workspace = plan.config, run.workspace
+    adapter, layer = steps.single_adapters[0], steps.training.layers[0]
     restyle = RESTYLED_SHARE if config.has_trunk else 0.0
     states = States(plan.samples, config.backbone, layer, adapter, restyle=restyle, turns=plan.turns)
     vectors = PooledVectors(states, find_pooler("average"))
@@ -50,19 +71,41 @@ def ship_single_adapter(run: Run, plan: Plan, steps: Steps, out: str, examples: 
     run.record_plan([head])
     run.build([head])
 
-    trunk = Trunk(expert=SINGLE_ADAPTER, first_branch_block=layer + 1)
-    routing = "average", layer, [SINGLE_ADAPTER], SINGLE_ADAPTER, trunk, config.turns
-    router = BundleRouter(config.backbone, config.encoder, head.artifact(run.workspace), *routing)
-    train, test = plan.samples.of_split(run.workspace, "train"), plan.samples.of_split(run.workspace, "test")
-    members = with_typical_first({SINGLE_ADAPTER: train}, router.head, examples)
-    answers = next(step for step, columns in steps.scores if columns["system"] == SINGLE_ADAPTER)
-    tagged = (row for step in steps.tags for row in read_table(step.artifact(run.workspace), "tags"))
-    tags = {row["sample_id"]: row["topic"] for row in tagged}
-    profiles = profile_experts(members, score_experts(test, answers.load(run.workspace)), tags)
-    questions = [row.question for row in members[SINGLE_ADAPTER][:examples]]
-    expert = BundleExpert(SINGLE_ADAPTER, "general", adapter.artifact(run.workspace), questions)
-    samples = plan.samples.load(run.workspace)
-    expert_of = {sample.sample_id: SINGLE_ADAPTER for sample in samples}
-    ledger = first_ledger(plan.recorded_config(steps.training), samples, expert_of)
-    assemble_bundle(Path(out), router, [expert], ledger.to_file(), profiles)
-    logger.info("Wrote the bundle %s with one adapter.", out)
+    router = BundleRouter(
+        backbone=config.backbone,
+        encoder=config.encoder,
+        head=head.artifact(workspace),
+        representation="average",
+        layer=layer,
+        clusters=[SINGLE_ADAPTER],
+        fallback=SINGLE_ADAPTER,
+        trunk=Trunk(expert=SINGLE_ADAPTER, first_branch_block=layer + 1),
+        turns=config.turns,
+    )
+    return TrainedExperts(
+        router=router,
+        samples=plan.samples.artifact(workspace),
+        partition=head.partition.artifact(workspace),
+        adapters={SINGLE_ADAPTER: adapter.artifact(workspace)},
+        tags=[step.artifact(workspace) for step in steps.tags],
+        scores=steps.scores_of(SINGLE_ADAPTER).artifact(workspace),
+        one_adapter_scores=None,
+        trained_with=trained_with(plan.recorded_config(steps.training)),
+    )
+
+
+def router_of(config: StudyConfig, head: Artifact, columns: Columns) -> BundleRouter:
+    """For the set of experts that has these columns in SQL."""
+    first_block = Placement(columns["regime"], columns["layer"]).first_block
+    return BundleRouter(
+        backbone=config.backbone,
+        encoder=config.encoder,
+        head=head,
+        representation=columns["representation"],
+        # The encoder's plugin experts are above a layer too, but its router reads none.
+        layer=None if columns["representation"] == "encoder" else columns["layer"],
+        clusters=[f"c{number}" for number in range(columns["k"])],
+        fallback=config.routing.fallback or BASE,
+        trunk=Trunk(expert=TRUNK, first_branch_block=first_block) if config.has_trunk else None,
+        turns=config.turns,
+    )

@@ -1,21 +1,25 @@
 """The engineer's flow: run the pipeline for one set of experts, and write them as a bundle."""
 
 import logging
+from pathlib import Path
 
 from pydantic import NonNegativeInt
 
 from flows.config import StudyConfig, TrainConfig
-from flows.export import export
-from flows.gate import destination
-from flows.planning.checks import check_one_bundle, check_out, check_refused_folder, warn_of_retrain_settings
+from flows.planning.checks import check_one_bundle, check_out, warn_of_retrain_settings
+from flows.planning.from_bundle import open_source
 from flows.planning.plan import Plan, plan_study
 from flows.planning.retraining import Retraining, plan_retraining
+from flows.quality_check import check_comparable, publish_checked
 from flows.retraining import retrain
 from flows.runtime.building import build_study
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import Run, start_run
-from flows.shipping import ship_single_adapter, ships_experts
+from flows.shipping import ships_experts, the_experts, the_one_adapter
 from flows.unchanged import written_bundle
+from router_core.bundle.folder import Bundle
+from router_core.bundle.publishing import publish
+from router_core.evaluation.selection import SINGLE_ADAPTER
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +41,7 @@ def train(
         workspace: The folder or s3:// URL for results and cached work.
         examples: How many training questions per expert to copy into the bundle.
         from_bundle: Retrain this bundle, and keep its router and names. It may be the same as `out`.
-        force: Replace the bundle at `out` even with a clearly worse one.
+        force: Replace the bundle at `out` without comparing the two.
     """
     if from_bundle and examples:
         logger.warning("--from keeps the bundle's own examples, so it ignores --examples.")
@@ -48,24 +52,23 @@ def train(
         "study", plan.config.name, plan.recorded_config(), workspace, plan.config.compute, out
     ) as run:
         if isinstance(job, Retraining):
-            place = retrain(run, job, out, force)
+            written = retrain(run, job, out, force)
         else:
-            place = _train_afresh(run, plan, out, workspace, examples, force)
-        run.record_written(written_bundle(place, examples))
+            written = _train_afresh(run, plan, out, examples, force)
+        run.record_written(written_bundle(written, examples))
+        names = ", ".join(expert.name for expert in written.manifest.experts)
+        logger.info("Wrote the bundle %s with the experts %s.", written.folder, names)
     return run.id
 
 
-def _train_afresh(run: Run, plan: Plan, out: str, workspace: str, examples: int, force: bool) -> str:
-    """Returns the folder that the bundle went to."""
+def _train_afresh(run: Run, plan: Plan, out: str, examples: int, force: bool) -> Bundle:
     steps = build_study(run, plan)
-    system = "routed" if ships_experts(run.decide, plan, steps) else "single_adapter"
-    scores = next(scores for scores, columns in steps.scores if columns["system"] == system)
-    place = out if force else destination(run, plan, scores, out)
-    if system == "routed":
-        export(place, workspace, run=run.id, examples=examples)
+    if ships_experts(run.decide, plan, steps):
+        trained, scores = the_experts(run, plan, steps), steps.scores_of("routed")
     else:
-        ship_single_adapter(run, plan, steps, place, examples)
-    return place
+        trained, scores = the_one_adapter(run, plan, steps), steps.scores_of(SINGLE_ADAPTER)
+    draft = trained.draft(examples)
+    return publish(draft, Path(out), force=True) if force else publish_checked(run, plan, draft, scores, out)
 
 
 def plan_training(
@@ -76,6 +79,8 @@ def plan_training(
         check_one_bundle(config.resolve())
         warn_of_retrain_settings(config)
     check_out(out, workspace)
+    source = open_source(from_bundle, out) if from_bundle else None
+    job = plan_retraining(config, source, workspace) if source else plan_study(config, None)
     if not force:
-        check_refused_folder(out, workspace)
-    return plan_retraining(config, from_bundle, workspace) if from_bundle else plan_study(config, None)
+        check_comparable(job.plan if isinstance(job, Retraining) else job, out, workspace, source)
+    return job

@@ -23,9 +23,8 @@ class _Changed(Exception):
     pass
 
 
-def written_bundle(out: str, examples: int) -> dict[str, Any]:
+def written_bundle(bundle: Bundle, examples: int) -> dict[str, Any]:
     """What a run records about its bundle."""
-    bundle = Bundle.open(Path(out))
     return {"fingerprint": bundle.fingerprint, "examples": examples, "experts": bundle.names}
 
 
@@ -53,7 +52,7 @@ def _wrote(earlier: RecordedRun, out: str, examples: int) -> bool:
     return (
         (run["state"], run.get("bundle")) == ("completed", str(Path(out).resolve()))
         and run["packages"] == installed_packages()
-        and earlier.written == [written_bundle(out, examples)]
+        and earlier.written == [written_bundle(Bundle.open(Path(out)), examples)]
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from router_core.bundle.folder import Bundle
-from router_core.bundle.ledger import Ledger, Recipe
+from router_core.bundle.ledger import Ledger, TrainedWith
 from router_core.bundle.manifest import HEAD
 from router_core.data.known_rows import row_hash
 from router_core.data.sample import StudySample
@@ -17,12 +17,12 @@ from storage.tables import read_samples, read_table
 from storage.workspace import Workspace
 
 
-def recipe_of(config: Mapping[str, Any]) -> Recipe:
+def trained_with(config: Mapping[str, Any]) -> TrainedWith:
     """From a run's recorded config, which any release may have written."""
     scorer = None if config.get("scorer") == "by_format" else config.get("scorer")
     first_release = "chat_format" not in config["backbone"]
     judged = config["judge"].get("url") or config["judge"].get("launch")
-    return Recipe(
+    return TrainedWith(
         seed=config["seed"],
         split_rule=config.get("split_rule", "questions" if first_release else "conversations"),
         max_cut_rows=config["backbone"].get("max_cut_rows", 1),
@@ -33,15 +33,13 @@ def recipe_of(config: Mapping[str, Any]) -> Recipe:
     )
 
 
-def first_ledger(
-    config: Mapping[str, Any], rows: Sequence[StudySample], expert_of: Mapping[str, str]
-) -> Ledger:
+def first_ledger(recipe: TrainedWith, rows: Sequence[StudySample], expert_of: Mapping[str, str]) -> Ledger:
     """For a new bundle. `expert_of` has the id of each training row's expert, by sample id."""
     learned = defaultdict(set)
     for row in rows:
         if row.split == "train":
             learned[expert_of[row.sample_id]].add(row_hash(row))
-    return Ledger(recipe=recipe_of(config)).with_rows(rows, learned)
+    return Ledger(recipe=recipe).with_rows(rows, learned)
 
 
 def find_ledger(bundle: Bundle, workspace: Workspace) -> Ledger | None:
@@ -59,11 +57,11 @@ def find_ledger(bundle: Bundle, workspace: Workspace) -> Ledger | None:
                 samples and samples.is_intact()
             ):
                 continue
-            rows = read_samples(samples)
+            rows, recipe = read_samples(samples), trained_with(found.run["config"])
             if bundle.manifest.routing.clusters == [SINGLE_ADAPTER]:
-                return first_ledger(found.run["config"], rows, {r.sample_id: SINGLE_ADAPTER for r in rows})
+                return first_ledger(recipe, rows, {r.sample_id: SINGLE_ADAPTER for r in rows})
             if partition and partition.is_intact():
                 assigned = read_table(partition, "assignments")
                 expert_of = {row["sample_id"]: f"c{row['cluster']}" for row in assigned}
-                return first_ledger(found.run["config"], rows, expert_of)
+                return first_ledger(recipe, rows, expert_of)
     return None

@@ -3,18 +3,19 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from serving import chat, reference_reply
 from tiny import DEMO_ROWS, backbone_of
 
 from router_core import Router, Sample
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch
+from router_core.bundle.draft import Draft, DraftExpert
 from router_core.bundle.identity import pin
 from router_core.bundle.manifest import Prompting, Routing
-from router_core.bundle.writing import ExpertFolder, write_bundle
+from router_core.bundle.publishing import publish
 from router_core.experts.config import LoraSettings
-from router_core.experts.training import train_adapter
+from router_core.experts.training import AdapterSpec, train_adapter
 from router_core.partition.head import NoveltyVectors, RoutingHead
 from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler
@@ -26,11 +27,11 @@ def handmade_bundle(model, folder, history=(), pooler="attention"):
     """It is in `folder / "out"`, and sends its six samples to c0 and c1 in turn."""
     backbone = backbone_of(model, max_tokens=400, max_answer_tokens=100)
     samples = [Sample(row["question"], row["answer"], history=[*history]) for row in DEMO_ROWS[::161]]
-    experts = [ExpertFolder("c0", "x", folder / "a"), ExpertFolder("c1", "x", folder / "b")]
+    experts = [DraftExpert("c0", "x", folder / "a"), DraftExpert("c1", "x", folder / "b")]
     for expert, rank, first_block in zip(experts, (4, 12), (3, 1), strict=True):
         settings = LoraSettings(rank=rank, learning_rate=0.03)
         train_adapter(
-            backbone, samples, [], settings, first_block=first_block, steps=2, seed=0, folder=expert.adapter
+            backbone, AdapterSpec(samples, [], settings, first_block, steps=2, seed=0), expert.adapter
         )
     texts = read_states(
         backbone,
@@ -41,7 +42,6 @@ def handmade_bundle(model, folder, history=(), pooler="attention"):
     vectors = Pooler(find_pooler(pooler))(TokenBatch.of(texts))
     general = NoveltyVectors.average(TokenBatch.of(texts))
     head = RoutingHead.fit(vectors, torch.eye(2)[torch.arange(6) % 2], general, general, 0)
-    save_file(head.tensors(), folder / "head")
     routing = Routing(
         representation=pooler,
         layer=0,
@@ -50,11 +50,11 @@ def handmade_bundle(model, folder, history=(), pooler="attention"):
         clusters=["c0", "c1"],
         fallback="base",
     )
-    files = {"head.safetensors": folder / "head"}
+    files = {"head.safetensors": save(head.tensors())}
     limits = backbone.config.model_dump(include={"span", "max_tokens", "max_answer_tokens"})
     prompting = Prompting(template=backbone.prompter.template, **limits)
-    manifest = write_bundle(folder / "out", pin(backbone.config), prompting, routing, files, experts)
-    return samples, manifest
+    draft = Draft(pin(backbone.config), prompting, routing, None, files, experts)
+    return samples, publish(draft, folder / "out").manifest
 
 
 def long_chats(samples):

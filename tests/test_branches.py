@@ -14,30 +14,22 @@ from tiny import CAUSAL, backbone_of, reference_model
 from router_core import Sample
 from router_core.experts.adapters import branch_of, saved_adapter
 from router_core.experts.batches import mix_in, share_steps
-from router_core.experts.best_checkpoint import BestCheckpoint
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples
 from router_core.experts.loss import Fit, measure_fit, reply_losses
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.optimizer import OPTIMIZER
-from router_core.experts.training import Branching, train_adapter
+from router_core.experts.training import AdapterSpec, Branching, train_adapter
+from router_core.experts.validation import BestCheckpoint
 
 YES, NO = ([Sample(f"question {n}", answer) for n in range(8)] for answer in ("yes", "no"))
 
 
 def train(backbone, folder, rows=SAMPLES, validation=SAMPLES, steps=3, first_block=0, dropout=0, **options):
     settings = LoraSettings(learning_rate=1e-2, dropout=dropout, checkpoint_seconds=0)
-    return train_adapter(
-        backbone,
-        rows,
-        validation,
-        settings,
-        first_block=first_block,
-        steps=steps,
-        seed=0,
-        folder=folder,
-        **options,
-    )
+    store = options.pop("store", None)
+    spec = AdapterSpec(rows, validation, settings, first_block, steps, seed=0, **options)
+    return train_adapter(backbone, spec, folder, store=store)
 
 
 def weights(folder):

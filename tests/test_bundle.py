@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from tiny import DEMO_ROWS, reference_model, save_model, write_jsonl
 
 from flows.export import export
 from router_core import InputError, Router
-from router_core.bundle.folder import Bundle
 from router_core.vllm.client import adapter_name
 
 
@@ -33,7 +31,7 @@ def test_a_bundle_is_relocatable_json_and_safetensors_without_training_text(trai
     content = b"".join(path.read_bytes() for path in files)
     assert str(trained).encode() not in content
     assert not any(row["question"].encode() in content for row in DEMO_ROWS)
-    assert manifest(copy)["format_version"] == 2  # the first release would render its chats differently
+    assert manifest(copy)["format_version"] == 4
     assert [(e["id"], e["rank"], e["layers"]) for e in manifest(copy)["experts"]] == [
         (f"c{c}", 16, [2, 3]) for c in range(3)
     ]
@@ -69,7 +67,7 @@ def test_an_ambiguous_export_lists_the_choices(trained, tmp_path):
 
 
 def test_export_replaces_a_bundle_but_never_a_users_file(trained, copy):
-    export(copy, str(trained), representation="average", regime="plugin")
+    export(copy, str(trained), representation="average", regime="plugin", force=True)
     assert not (copy / "funnel.safetensors").exists()
     (copy / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match=r"more than a bundle \(notes.txt\)"):
@@ -86,7 +84,7 @@ def test_export_replaces_a_bundle_but_never_a_users_file(trained, copy):
             "c1/adapter_model.* does not match",
         ),
         ("head.safetensors", None, "head.safetensors is missing"),
-        ("bundle.json", None, "not a bundle"),
+        ("bundle.json", None, "no bundle at"),
         ("bundle.json", lambda data: data[:50], "bundle.json cannot be read"),
         ("bundle.json", lambda data: data.replace(b'"id": "c1"', b'"id": "../c1"'), "experts.1.id"),
         (
@@ -114,23 +112,9 @@ def test_a_damaged_or_newer_bundle_is_refused_with_the_reason(copy, name, change
 
 def test_a_loaded_router_never_takes_the_experts_of_a_newer_export(trained, copy):
     router = Router.load(copy)
-    export(copy, str(trained), representation="average", regime="plugin")
+    export(copy, str(trained), representation="average", regime="plugin", force=True)
     with pytest.raises(InputError, match="replaced while in use"):
         router.generate("hello")
-
-
-def test_a_failed_swap_keeps_the_old_bundle(trained, copy, monkeypatch):
-    rename = Path.rename
-
-    def failing(path, target):
-        if path.name == "new":
-            raise KeyboardInterrupt
-        return rename(path, target)
-
-    monkeypatch.setattr(Path, "rename", failing)
-    with pytest.raises(KeyboardInterrupt):
-        export(copy, str(trained), representation="average", regime="plugin")
-    assert Bundle.open(copy).manifest.routing.representation == "funnel"
 
 
 def test_a_copy_of_the_base_model_is_accepted_and_a_fine_tune_is_not(bundle, tmp_path):

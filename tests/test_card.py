@@ -9,10 +9,10 @@ from tiny import DEMO_ROWS
 
 from router_core.bundle.card import card_body, front_matter
 from router_core.bundle.card_file import write_card
-from router_core.bundle.deriving import derive_bundle
+from router_core.bundle.draft import Draft
 from router_core.bundle.folder import Bundle
 from router_core.bundle.profile import ExpertProfile
-from router_core.bundle.writing import check_destination
+from router_core.bundle.publishing import check_destination, publish
 from router_core.errors import InputError
 
 
@@ -81,12 +81,12 @@ def test_the_hubs_files_neither_damage_a_bundle_nor_get_lost(shared, tmp_path, c
     (first / "README.md").write_text(text := (first / "README.md").read_text() + "Ask Support.")
     assert Bundle.open(first).fingerprint == Bundle.open(shared / "bundle").fingerprint
     for source, out in ((first, first), (first, second), (shared / "bundle", second)):
-        derive_bundle(Bundle.open(source), out)
+        publish(Draft.derived_from(Bundle.open(source)), out)
         assert (out / "README.md").read_text() == text
         assert (out / ".gitattributes").read_text() == "*.safetensors filter=lfs"
 
     (second / "README.md").write_text(text + " Or not.")
-    derive_bundle(Bundle.open(first), second)
+    publish(Draft.derived_from(Bundle.open(first)), second)
     assert (second / "README.md").read_text().endswith("Or not.")
     assert "edited too" in caplog.text
     (second / "README.md").unlink()

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from router_core import Sample
-from router_core.bundle.ledger import Ledger, Recipe
+from router_core.bundle.ledger import Ledger, TrainedWith
 from router_core.data.known_rows import keep_splits, row_hash
 from router_core.data.splits import draw_samples
 from router_core.evaluation.comparison import Comparison, Pair
 from router_core.retraining.changes import find_changes, outdated, reasons_to_start_afresh
-from tasks.stages.experts.retrained import steps_and_replay
+from tasks.stages.experts.branches import steps_and_replay
 
 
 def hashes(topic, count, answer="a"):
@@ -19,7 +19,9 @@ def hashes(topic, count, answer="a"):
 
 def ledger_of(learned, waiting=()):
     train = [*(row for rows in learned.values() for row in rows), *waiting]
-    return Ledger(recipe=Recipe(), splits={"train": train, "validation": [], "test": []}, learned=learned)
+    return Ledger(
+        recipe=TrainedWith(), splits={"train": train, "validation": [], "test": []}, learned=learned
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def test_a_row_keeps_its_split_through_a_correction_an_absence_and_another_seed(
 
     samples = [Sample(f"What about the number {number}?", "a") for number in range(200)]
     first = drawn(samples, 0)
-    ledger = Ledger(recipe=Recipe()).with_rows(first, {})
+    ledger = Ledger(recipe=TrainedWith()).with_rows(first, {})
     ledger = ledger.with_rows(keep_splits(drawn(samples[:50], 1), ledger.splits), {})
     repeats = [replace(sample, question=sample.question.upper()) for sample in samples]
     later = drawn([*(replace(sample, answer="b") for sample in samples), *repeats], 1)
@@ -80,13 +82,14 @@ def test_when_a_fresh_start_is_better(later, unfit, reasons):
         (8, 0, 1000, "loses to"),  # one broken expert among many
         (0, 8, 100, "beats"),
         (6, 0, 0, "loses to"),
-        (3, 0, 0, "too few"),
+        (3, 0, 0, "too few"),  # but enough to keep the old bundle
+        (1, 0, 4, "too few"),
     ],
 )
 def test_the_verdict_on_two_bundles(lost, won, tied, verdict):
     scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * tied
     found = Comparison.of([Pair(*pair, str(n)) for n, pair in enumerate(scores)])
-    assert verdict in found.sentence("A", "B") and found.is_worse == (verdict == "loses to")
+    assert verdict in found.sentence("A", "B") and found.is_worse == (lost > 1 and not won)
 
 
 @pytest.mark.parametrize("greeting", ["Hello!", "Hello, customer {}!"])
@@ -101,14 +104,14 @@ def test_a_stock_opening_does_not_pull_chats_into_one_split(greeting):
             ]
         return draw_samples({"s": samples}, {}, 0)
 
-    ledger = Ledger(recipe=Recipe()).with_rows(chats(200), {})
+    ledger = Ledger(recipe=TrainedWith()).with_rows(chats(200), {})
     assert keep_splits(chats(300), ledger.splits) == chats(300)
 
 
 def test_an_added_expert_takes_over_the_rows_that_fitted_none():
     rows = draw_samples({"s": [Sample(f"Question number {n}?", "a") for n in range(100)]}, {}, 0)
     train = [row for row in rows if row.split == "train"]
-    ledger = Ledger(recipe=Recipe()).with_rows(train[:50], {"c0": map(row_hash, train[:50])})
+    ledger = Ledger(recipe=TrainedWith()).with_rows(train[:50], {"c0": map(row_hash, train[:50])})
     ledger = ledger.with_rows(train, ledger.learned)
     unfit = [replace(train[49], split="test"), replace(train[50], split="test"), *train[51:]]
     added = ledger.with_expert("c1", unfit)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 from prefect.utilities.schema_tools import validate
@@ -180,3 +182,13 @@ def test_a_removed_setting_is_refused_but_a_record_that_names_it_opens(setting):
     with pytest.raises(InputError, match="unknown key"):
         StudyConfig.parse(values)
     assert recorded_config(values).backbone.model == "m"
+
+
+def test_a_runs_printed_config_is_resolved_and_repeats_the_run(cli, shared, tmp_path):
+    printed = cli("config", "--workspace", shared / "workspace")
+    values = yaml.safe_load(printed)
+    assert (values["routing"]["fallback"], values["funnel"]["ngrams"]) == ("trunk", True)
+    assert values["backbone"]["revision"] and values["backbone"]["max_tokens"]
+    (tmp_path / "again.yaml").write_text(printed)
+    plan = cli("plan", tmp_path / "again.yaml", "--workspace", shared / "workspace", "--format=json")
+    assert json.loads(plan)["adapters"][-1]["to build"] == 0

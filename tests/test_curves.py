@@ -27,7 +27,7 @@ def curves(folder):
 
 @pytest.fixture
 def watched(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("router_core.experts.curves._MIN_INTERVAL", 2)
+    monkeypatch.setattr("router_core.experts.validation._MIN_INTERVAL", 2)
 
     def run(name, workspace=None, **options):
         with recording_curves(workspace or Workspace.create(str(tmp_path / name)), STEP):

@@ -1,14 +1,12 @@
 """A bundle that is made from another keeps all that it is not told to change."""
 
-import json
-
 import pytest
 
-from router_core.bundle.deriving import derive_bundle
+from router_core.bundle.draft import Draft, DraftExpert
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import LEDGER, Manifest
 from router_core.bundle.profile import ExpertProfile, ExpertScore, read_profiles
-from router_core.bundle.writing import ExpertFolder
+from router_core.bundle.publishing import publish
 from router_core.errors import InputError
 
 
@@ -17,14 +15,14 @@ def with_aliases(manifest, *aliases):
     return manifest.model_copy(update={"experts": [first, *manifest.experts[1:]]})
 
 
-def test_a_copy_is_the_same_bundle_without_the_keys_of_later_versions(shared, tmp_path):
+def derive_bundle(source, out, *changes, **named):
+    return publish(Draft.derived_from(source, *changes, **named), out).manifest
+
+
+def test_a_copy_is_the_same_bundle(shared, tmp_path):
     source = Bundle.open(shared / "bundle")
     derive_bundle(source, tmp_path)
     assert Bundle.open(tmp_path).fingerprint == source.fingerprint
-    stored = json.loads((tmp_path / "bundle.json").read_text())
-    assert stored["format_version"] == 2
-    assert "dropped" not in stored["routing"]
-    assert "aliases" not in stored["experts"][0]
 
 
 def test_a_replaced_adapter_keeps_its_names_and_the_other_files(shared, tmp_path):
@@ -32,7 +30,7 @@ def test_a_replaced_adapter_keeps_its_names_and_the_other_files(shared, tmp_path
     profile = ExpertProfile(rows=5, scores=[ExpertScore(scorer="exact", n=3, score=1.0)])
     profiles, named = {"c0": profile, "c1": profile}, with_aliases(source.manifest, "old")
     before = derive_bundle(source, tmp_path, files={LEDGER: b"rows"}, profiles=profiles, manifest=named)
-    other = ExpertFolder("c0", "unused", source.adapter_folders()["c1"])
+    other = DraftExpert("c0", "unused", source.adapter_folders()["c1"])
     after = derive_bundle(Bundle.open(tmp_path), tmp_path, [other])
 
     assert (after.format_version, after.experts) == (4, named.experts)

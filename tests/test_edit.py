@@ -12,12 +12,12 @@ from tiny import DEMO_ROWS
 
 from router_core import InputError, Router
 from router_core.bundle.adding import free_id
-from router_core.bundle.deriving import derive_bundle
+from router_core.bundle.draft import Draft, DraftExpert
+from router_core.bundle.editing import merge_adapters
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import GATES, HEAD, LEDGER
-from router_core.bundle.merging import merge_adapters
 from router_core.bundle.profile import read_profiles
-from router_core.bundle.writing import ExpertFolder
+from router_core.bundle.publishing import publish
 from router_core.experts.files import block_of
 
 QUESTIONS = [found["question"] for found in DEMO_ROWS[3::12]]
@@ -26,7 +26,7 @@ QUESTIONS = [found["question"] for found in DEMO_ROWS[3::12]]
 @pytest.fixture
 def edit(cli, shared, tmp_path):
     def run(*flags, source=shared / "bundle"):
-        cli("edit", source, "--out", tmp_path / "new", *flags)
+        cli("edit", source, "--out", tmp_path / "new", "--force", *flags)
         return Bundle.open(tmp_path / "new")
 
     return run
@@ -125,11 +125,10 @@ def test_an_added_expert_can_be_merged_and_dropped(edit, shared, tmp_path):
     gate = {name: torch.zeros(1, width) for name in ("weights", "centres")}
     gate |= {"biases": torch.ones(1), "radii": torch.tensor([torch.inf])}  # it claims every prompt
     routing = source.manifest.routing.model_copy(update={"added": ["c4"]})
-    expert, added = ExpertFolder("c4", "extra", source.adapter_folders()["c0"]), tmp_path / "added"
+    expert, added = DraftExpert("c4", "extra", source.adapter_folders()["c0"]), tmp_path / "added"
     files = {GATES: save(gate), LEDGER: b"rows"}
-    derive_bundle(
-        source, added, [expert], files, manifest=source.manifest.model_copy(update={"routing": routing})
-    )
+    manifest = source.manifest.model_copy(update={"routing": routing})
+    publish(Draft.derived_from(source, [expert], files, manifest=manifest), added)
 
     for flag, expected in {
         "--merge=c0,c1": ("c4", False),

@@ -15,9 +15,9 @@ from router_core.experts.adapters import new_adapter, saved_adapter
 from router_core.experts.batches import repeat_shuffled
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples
-from router_core.experts.generation import generate
 from router_core.experts.loss import measure_fit, reply_losses
-from router_core.experts.training import train_adapter
+from router_core.experts.training import AdapterSpec, train_adapter
+from router_core.inference.answering import answer_samples
 
 SAMPLES = [Sample(row["question"], row["answer"]) for row in DEMO_ROWS[::137]]
 
@@ -25,7 +25,7 @@ SAMPLES = [Sample(row["question"], row["answer"]) for row in DEMO_ROWS[::137]]
 def train(backbone, folder, samples=SAMPLES, first_block=2, steps=3, **settings):
     settings = LoraSettings(**{"learning_rate": 1e-2, **settings})
     return train_adapter(
-        backbone, samples, samples, settings, first_block=first_block, steps=steps, seed=0, folder=folder
+        backbone, AdapterSpec(samples, samples, settings, first_block, steps, seed=0), folder
     )
 
 
@@ -123,9 +123,8 @@ def test_an_expert_learns_its_answers_and_where_to_stop(tiny, tmp_path, dtype):
     backbone = backbone_of(tiny("llama"), max_answer_tokens=12, dtype=dtype)
     samples = [Sample("rain?", "no"), Sample("play a long song", "music on")]
     losses = train(backbone, tmp_path, samples, first_block=0, steps=50, batch_size=2)
-    with saved_adapter(backbone, tmp_path):
-        assert generate(backbone, samples, batch_size=2) == ["no", "music on"]
-    assert generate(backbone, samples, batch_size=2) != ["no", "music on"]
+    assert answer_samples(backbone, tmp_path, samples, batch_size=2) == ["no", "music on"]
+    assert answer_samples(backbone, None, samples, batch_size=2) != ["no", "music on"]
     assert losses.validation_loss < measure_fit(backbone, to_examples(backbone.prompter, samples), 2).loss / 4
 
 
@@ -135,8 +134,7 @@ def test_batched_answers_equal_stock_peft_one_by_one(tiny, family, tmp_path):
     backbone, samples = backbone_of(model, max_answer_tokens=6), SAMPLES[:3]
     first_block = backbone.architecture.depth - 2
     losses = train(backbone, tmp_path, samples, first_block, steps=2, batch_size=2, learning_rate=3e-3)
-    with saved_adapter(backbone, tmp_path):
-        answers = generate(backbone, samples, batch_size=3)
+    answers = answer_samples(backbone, tmp_path, samples, batch_size=3)
 
     reference, examples = (
         PeftModel.from_pretrained(reference_model(model), tmp_path),
@@ -145,6 +143,6 @@ def test_batched_answers_equal_stock_peft_one_by_one(tiny, family, tmp_path):
     assert losses.validation_loss == pytest.approx(plain_loss(reference, examples).item(), rel=1e-3)
     for answer, example in zip(answers, examples, strict=True):
         ids = torch.tensor([example.ids[: example.learned[0]]])
-        stops = backbone.model.generation_config.eos_token_id
+        stops = backbone.prompter.stops
         output = reference.generate(input_ids=ids, max_new_tokens=6, do_sample=False, eos_token_id=stops)
         assert answer == backbone.prompter.tokenizer.decode(output[0, ids.shape[1] :], True).strip()

@@ -15,7 +15,7 @@ from flows.config_file import PRESETS
 from router_core import InputError, Router, Sample
 from router_core.experts.config import LoraSettings
 from router_core.experts.imported import ImportedLora
-from router_core.experts.training import train_adapter
+from router_core.experts.training import AdapterSpec, train_adapter
 from router_core.partition.gates import Gates
 from router_core.partition.head import Decisions
 
@@ -48,8 +48,8 @@ def skilled(tiny, tmp_path_factory):
     for number, skill in enumerate(WORDS):
         samples = [Sample(question, skill) for kind in WORDS for question in questions(kind, 16, seed=1)]
         lora = LoraSettings(rank=4 + 2 * number, learning_rate=0.02, dropout=0)
-        options = {"first_block": 2 - number % 2, "steps": 40, "seed": 0, "folder": folder / skill}
-        train_adapter(backbone_of(tiny("llama")), samples, [], lora, **options)
+        spec = AdapterSpec(samples, [], lora, first_block=2 - number % 2, steps=40, seed=0)
+        train_adapter(backbone_of(tiny("llama")), spec, folder / skill)
     return folder
 
 

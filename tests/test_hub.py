@@ -125,13 +125,13 @@ def test_a_snapshot_of_links_can_be_edited_and_given_to_vllm(hub, bundles, cli):
 
 
 def test_a_local_path_wins_and_never_reaches_the_hub(hub, bundles):
-    with pytest.raises(InputError, match="not a bundle"):
+    with pytest.raises(InputError, match="no bundle at"):
         Bundle.open(Path("acme/support"))
-    with pytest.raises(InputError, match="not a bundle"):
+    with pytest.raises(InputError, match="no bundle at"):
         written_bundle("acme/support", 0)  # as for `train --out`
     put(bundles[1], Path("acme/support"))
     assert fingerprint("acme/support") == fingerprint(bundles[1])
-    with pytest.raises(InputError, match=r"not a bundle.* local path.* Hub, write hf://acme/suport"):
+    with pytest.raises(InputError, match=r"no bundle at.* local path.* Hub, write hf://acme/suport"):
         Router.load("acme/suport")
     for path in ("bundel", "./other/bundel", "/other/bundel", "other/more/bundel", "../bundel"):
         with pytest.raises(InputError, match=r"it has no bundle\.json\.$"):

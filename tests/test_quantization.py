@@ -17,7 +17,7 @@ from flows.train import train
 from router_core import InputError, Router
 from router_core.backbone.states import read_states
 from router_core.experts.config import LoraSettings
-from router_core.experts.training import train_adapter
+from router_core.experts.training import AdapterSpec, train_adapter
 
 
 def four_bit(model):
@@ -25,6 +25,9 @@ def four_bit(model):
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     return tf.AutoModelForCausalLM.from_pretrained(model, quantization_config=config, device_map="cpu")
+
+
+ONE_STEP = AdapterSpec(SAMPLES[:2], [], LoraSettings(), first_block=0, steps=1, seed=0)
 
 
 def rounded(model):
@@ -79,8 +82,7 @@ def test_nf4_learns_as_a_model_with_the_rounded_weights_does(wide, tmp_path):
     plain = rounded(wide)
     small, settings, learned = backbone_of(wide, quantization="nf4"), LoraSettings(dropout=0), []
     for name, backbone in {"small": small, "plain": replace(small, model=plain)}.items():
-        options = {"first_block": 0, "steps": 3, "seed": 0, "folder": tmp_path / name}
-        train_adapter(backbone, SAMPLES, [], settings, **options)
+        train_adapter(backbone, AdapterSpec(SAMPLES, [], settings, 0, steps=3, seed=0), tmp_path / name)
         weights = load_file(tmp_path / name / "adapter_model.safetensors")
         learned.append(torch.cat([weights[key].flatten() for key in sorted(weights) if "lora_B" in key]))
     assert torch.cosine_similarity(*learned, dim=0) > 0.99
@@ -88,12 +90,9 @@ def test_nf4_learns_as_a_model_with_the_rounded_weights_does(wide, tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma3n", "mamba"])
 def test_layers_whose_weights_a_model_reads_directly_are_not_quantised(tiny, family, tmp_path):
-    backbone, options = (
-        backbone_of(tiny(family), quantization="nf4"),
-        {"first_block": 0, "steps": 1, "seed": 0},
-    )
+    backbone = backbone_of(tiny(family), quantization="nf4")
     assert "Linear4bit" in str(backbone.blocks)
-    assert train_adapter(backbone, SAMPLES[:2], [], LoraSettings(), folder=tmp_path, **options).train_loss > 0
+    assert train_adapter(backbone, ONE_STEP, tmp_path).train_loss > 0
 
 
 def test_a_bundle_at_full_precision_is_served_in_nf4_with_the_same_routes(shared):
@@ -146,12 +145,9 @@ def test_mxfp4_experts_are_unpacked_and_trained_through(tmp_path):
     save_file(weights, path, {"format": "pt"})
     settings = json.loads((path := path.with_name("config.json")).read_text())
     path.write_text(json.dumps(settings | {"quantization_config": {"quant_method": "mxfp4"}}))
-    backbone, options = (
-        backbone_of(model),
-        {"first_block": 0, "steps": 1, "seed": 0, "folder": tmp_path / "a"},
-    )
+    backbone = backbone_of(model)
     assert (backbone.blocks[0].mlp.experts.down_proj == 2**-5).all()  # the code 2 is 1, and 127 is no scaling
-    assert train_adapter(backbone, SAMPLES[:2], [], LoraSettings(), **options).train_loss > 0
+    assert train_adapter(backbone, ONE_STEP, tmp_path / "a").train_loss > 0
 
 
 def test_vllm_takes_its_own_quantization_flag(cli):

@@ -105,7 +105,7 @@ def test_a_link_can_be_pointed_elsewhere_and_the_models_and_metrics_follow(serve
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (shutil.rmtree, "is not a bundle"),
+        (shutil.rmtree, "no bundle at"),
         (lambda folder: (folder / "head.safetensors").write_bytes(b"x"), "does not match its recorded hash"),
         (lambda folder: edited(folder, lambda m: m["prompting"].update(template="{% if")), "template"),
         (lambda folder: edited(folder, lambda m: m["base"].update(quantization="nf4")), "needs a restart"),

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from tiny import DEMO_ROWS, backbone_of
 
-import router_core.experts.gradients as gradients
+import router_core.experts.optimizer as gradients
 import router_core.experts.training as lora
 import router_core.pooling.funnel as funnel
 from router_core import Sample
@@ -70,8 +70,8 @@ class Pairs:
 def adapter(tiny, tmp_path):
     def train(store=None, **changes):
         settings = LoraSettings(**{"learning_rate": 0.01, "dropout": 0.3, "checkpoint_seconds": 0} | changes)
-        options = {"first_block": 2, "steps": 6, "seed": 0, "folder": tmp_path, "store": store}
-        losses = lora.train_adapter(backbone_of(tiny("llama")), SAMPLES, SAMPLES, settings, **options)
+        spec = lora.AdapterSpec(SAMPLES, SAMPLES, settings, first_block=2, steps=6, seed=0)
+        losses = lora.train_adapter(backbone_of(tiny("llama")), spec, tmp_path, store=store)
         return {k: v.clone() for k, v in load_file(tmp_path / "adapter_model.safetensors").items()}, vars(
             losses
         )

@@ -1,13 +1,15 @@
-"""`train --from`, the gate and `compare`, on copies of the bundle of the `shared` fixture."""
+"""`train --from`, the quality check and `compare`, on copies of the bundle of the `shared` fixture."""
 
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from studies import shared_config, values
 from tiny import DEMO_ROWS, write_jsonl
 
+import flows.retraining
 from flows.cli import app
 from flows.config import TrainConfig
 from flows.train import plan_training, train
@@ -159,7 +161,7 @@ def test_the_new_rows_alone_are_refused_and_unused_settings_are_named(seen, tiny
     assert (job.plan.config.experts.batch_size, job.plan.config.experts.learning_rate) == (2, 0.01)
 
 
-def test_the_gate_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, capsys):
+def test_the_check_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, capsys):
     first, config = Bundle.open("bundle").fingerprint, shared_config(tiny) | {"scorer": "chrf"}
     config["experts"]["baselines"] = []
     shutil.copytree("bundle", "first")
@@ -179,7 +181,7 @@ def test_the_gate_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, ca
 
     equal = config | {"routing": config["routing"] | {"false_alarms": 0.14}}  # the same adapters
     train(TrainConfig.parse(equal), "bundle")
-    assert "shows no clear difference" in notes()["gate"] and "refused" not in notes()
+    assert "shows no clear difference" in notes()["checked"] and "refused" not in notes()
     assert Bundle.open("bundle").fingerprint != first
 
     train(TrainConfig.parse(untrained), "bundle", force=True)
@@ -209,3 +211,58 @@ def test_after_an_edit_a_merged_expert_is_retrained_and_compare_counts_the_dropp
     dropped = sum(route.expert_id == "c2" for route in routes)
     assert found["moved"] == [{"from": names["c2"], "to": names["trunk"], "prompts": dropped}]
     assert found["overall"]["n"] == len(routes)
+
+
+def rewrite_manifest(change):
+    manifest = json.loads(Path("bundle/bundle.json").read_text())
+    change(manifest)
+    Path("bundle/bundle.json").write_text(json.dumps(manifest))
+
+
+def lose_model():
+    rewrite_manifest(lambda manifest: manifest["base"].update(model="./gone", revision="r", fingerprint="f"))
+
+
+def lose_ledger():
+    rewrite_manifest(lambda manifest: manifest["files"].pop("ledger.json"))
+    Path("bundle/ledger.json").unlink()
+
+
+@pytest.mark.parametrize(
+    ("harm", "topics", "message"),
+    [
+        (lose_model, None, "cannot run"),
+        (lambda: Path("bundle/head.safetensors").write_bytes(b""), None, "cannot run.* damaged"),
+        (lose_ledger, None, "does not list its training rows"),
+        (lambda: None, {"weather"}, r"lack \d+ of the \d+ questions"),
+    ],
+)
+def test_a_bundle_that_cannot_be_compared_stops_train_before_any_work(seen, tiny, harm, topics, message):
+    harm()
+    rows = [row for row in seen if not topics or row["topic"] in topics]
+    config = retraining(tiny, rows, encoder={"model": tiny("xlm_roberta")})
+    with pytest.raises(InputError, match=f"{message}.* --force"):
+        train(config, "bundle", "fresh")
+    assert not Path("fresh").exists()
+    assert plan_training(config, "bundle", "fresh", force=True).train_rows
+
+
+def test_an_edit_during_a_retraining_is_not_lost(seen, tiny, cli, monkeypatch):
+    check = flows.retraining.publish_checked
+
+    def edit_first(*arguments):
+        cli("edit", "bundle", "--out=bundle", "--rename=c0=mine")
+        return check(*arguments)
+
+    monkeypatch.setattr(flows.retraining, "publish_checked", edit_first)
+    with pytest.raises(InputError, match="Another command changed the bundle"):
+        train(retraining(tiny, seen), "bundle", from_bundle="bundle")
+    assert Bundle.open("bundle").names["c0"] == "mine"
+
+
+@pytest.mark.parametrize(("out", "deployment"), [("models/bundle", None), ("next", "an id")])
+def test_a_missing_folder_is_not_taken_for_a_hub_id(seen, tiny, monkeypatch, out, deployment):
+    monkeypatch.setattr("flows.planning.from_bundle.deployment", SimpleNamespace(id=deployment))
+    monkeypatch.setattr("router_core.bundle.folder.download", lambda _: pytest.fail("it went to the Hub"))
+    with pytest.raises(InputError, match="There is no bundle at models/bundle"):
+        plan_training(retraining(tiny, seen), out, "workspace", "models/bundle")

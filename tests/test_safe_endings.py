@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from studies import small_config, values, written
@@ -15,61 +14,8 @@ from flows.train import train
 from router_core import InputError, Router
 
 
-@pytest.fixture
-def old(bundle, tmp_path):
-    """A Funnel bundle, which the tests replace with an average-pooled one."""
-    return shutil.copytree(bundle(), tmp_path / "bundle")
-
-
-def replace(old, trained):
-    export(old, str(trained), representation="average", regime="plugin")
-
-
 def no_space(*_, **__):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-@pytest.mark.parametrize(("renames", "kept"), [(1, "old"), (2, "new")])
-def test_ctrl_c_after_either_rename_leaves_a_whole_bundle(trained, old, monkeypatch, renames, kept):
-    rename, done = Path.rename, []
-
-    def interrupted(path, target):
-        done.append(rename(path, target))
-        if len(done) == renames:
-            raise KeyboardInterrupt
-        return done[-1]
-
-    monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        replace(old, trained)
-    assert Router.load(old).generate("hello")
-    assert (old / "funnel.safetensors").exists() == (kept == "old")
-    assert list(old.parent.iterdir()) == [old]
-
-
-def test_a_second_ctrl_c_keeps_the_old_bundle_and_loading_says_where(trained, old, monkeypatch):
-    rename = Path.rename
-
-    def interrupted(path, target):
-        if Path(target) == old:
-            raise KeyboardInterrupt
-        return rename(path, target)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "rename", interrupted)
-        replace(old, trained)
-    with pytest.raises(InputError, match="Move the previous bundle back from") as caught:
-        Router.load(old)
-    Path(str(caught.value).rpartition(" from ")[2].removesuffix(".")).rename(old)
-    assert (old / "funnel.safetensors").exists() and Router.load(old).generate("hello")
-
-
-def test_a_full_disk_at_out_is_named_and_keeps_the_old_bundle(trained, old, monkeypatch):
-    before = (old / "bundle.json").read_text()
-    monkeypatch.setattr(shutil, "copyfile", no_space)
-    with pytest.raises(InputError, match=f"Cannot write '{old}': No space left"):
-        replace(old, trained)
-    assert (old / "bundle.json").read_text() == before and list(old.parent.iterdir()) == [old]
 
 
 def test_train_blames_a_full_disk_at_out_on_out_and_a_rerun_trains_nothing(tiny, tmp_path, monkeypatch):
@@ -82,7 +28,7 @@ def test_train_blames_a_full_disk_at_out_on_out_and_a_rerun_trains_nothing(tiny,
         monkeypatch.context() as patch,
         pytest.raises(InputError, match=r"Cannot write '.*out': No space left"),
     ):
-        patch.setattr(shutil, "copyfile", no_space)
+        patch.setattr("tasks.stages.bundle.write_whole", no_space)
         train(*arguments)
     before = written(tmp_path / "w")
     train(*arguments)

@@ -10,6 +10,7 @@ from flows.commands.launching import import_flows, launching, run_name, with_sco
 from flows.commands.summary import print_summary
 from flows.config_file import train_config
 from router_core.bundle.folder import Bundle
+from router_core.bundle.hub import locate_source
 
 
 @reads_data
@@ -28,10 +29,11 @@ def add_expert(
     workspace: opt.WorkspacePath = "workspace",
     overrides: opt.Overrides = None,
     scorer: opt.Scorer = None,
+    force: opt.Force = False,
     **reading: Any,
 ) -> None:
     """Add an expert for new data to a bundle. It reports how many old prompts move to the new expert."""
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(locate_source(bundle, out))
     base = model or opened.manifest.base.model
     config = train_config(files, base, with_scorer(overrides, scorer), name=run_name("add", out), **reading)
 
@@ -39,8 +41,8 @@ def add_expert(
     from flows.extend import add_expert as flow
     from flows.extend import plan_addition
 
-    with launching(workspace, lambda: plan_addition(config, opened, out, workspace, adapter)):
-        added = flow(config, bundle, out, workspace, name, adapter)
+    with launching(workspace, lambda: plan_addition(config, opened, out, workspace, adapter, force)):
+        added = flow(config, bundle, out, workspace, name, adapter, force)
     print_summary(workspace, added.run_id, "scores")
     moved = ", ".join(f"{count} from {expert}" for expert, count in added.moved.items())
     print(f"The expert {added.expert} gets {added.reached} of the {added.new_prompts} new test prompts.")

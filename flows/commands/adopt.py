@@ -23,6 +23,7 @@ def adopt(
     workspace: opt.WorkspacePath = "workspace",
     overrides: opt.Overrides = None,
     scorer: opt.Scorer = None,
+    force: opt.Force = False,
     **reading: Any,
 ) -> None:
     """Make a bundle from existing adapters, routed by how well each answers your data."""
@@ -34,6 +35,6 @@ def adopt(
     from flows.adopt import adopt as flow
     from flows.adopt import plan_adoption
 
-    with launching(workspace, lambda: plan_adoption(config, adapter, out, workspace)):
-        run_id = flow(config, adapter, out, workspace)
+    with launching(workspace, lambda: plan_adoption(config, adapter, out, workspace, force)):
+        run_id = flow(config, adapter, out, workspace, force)
     print_summary(workspace, run_id, "choices", "scores", verdict=True)

@@ -21,14 +21,16 @@ def edit(
     drop: Annotated[
         list[str] | None, Option(metavar="A", help="Remove an expert. Its prompts go to the fallback.")
     ] = None,
+    force: opt.Force = False,
 ) -> None:
     """Rename, merge or drop experts. Their old names keep working. Each option can be repeated."""
     opened = Bundle.open(bundle)
     edits = Edits.parse(opened.manifest, rename or [], merge or [], drop or [])
     with loading_libraries():
-        from router_core.bundle.editing import edit_bundle
+        from router_core.bundle.editing import edited_draft
+        from router_core.bundle.publishing import publish
 
-    written = Bundle(Path(out), edit_bundle(opened, Path(out), edits))
+    written = publish(edited_draft(opened, edits), Path(out), force=force)
     old, new, fallback = opened.names, written.names, written.manifest.routing.fallback
     for expert_id, name in edits.names.items():
         print(f"Renamed {old[expert_id]} to {name}.")

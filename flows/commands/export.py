@@ -22,6 +22,7 @@ def export(
         Regime | None, Option(help="Adapters above the routing layer (plugin), or on all layers.")
     ] = None,
     examples: opt.Examples = 0,
+    force: opt.Force = False,
 ) -> None:
     """Write a study's experts as a bundle. If it trained several sets, select one with the options."""
     with loading_libraries():
@@ -36,4 +37,5 @@ def export(
         k=k,
         regime=regime,
         examples=examples,
+        force=force,
     )

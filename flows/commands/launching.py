@@ -77,7 +77,7 @@ def train_bundle(
 
 
 def exit_if_refused(workspace: str, run_id: str) -> None:
-    from flows.gate import REFUSED
+    from flows.quality_check import REFUSED
     from storage.runs import RunRecord
     from storage.workspace import Workspace
 

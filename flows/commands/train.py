@@ -10,6 +10,7 @@ from flows.commands.launching import exit_if_refused, run_name, train_bundle, wi
 from flows.commands.summary import print_summary
 from flows.config_file import train_config
 from router_core.bundle.folder import Bundle
+from router_core.bundle.hub import locate_source
 from router_core.errors import InputError
 
 
@@ -40,7 +41,7 @@ def train(
 ) -> None:
     """Train a bundle of experts on your data, and compare it with one adapter."""
     if not model and from_bundle:
-        model = Bundle.open(from_bundle).manifest.base.model
+        model = Bundle.open(locate_source(from_bundle, out)).manifest.base.model
     if not model:
         raise InputError("Name the base model with --model, or a bundle to retrain with --from.")
     config = train_config(

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from flows.config import StudyConfig, Until
 from router_core.backbone.architecture import Architecture
-from router_core.bundle.manifest import MANIFEST
-from router_core.bundle.writing import check_destination
+from router_core.bundle.publishing import check_destination
 from router_core.data.sample import StudySample
-from router_core.errors import InputError, error_context
+from router_core.errors import InputError
 from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scorers import find_scorer
 from router_core.evaluation.scoring import check_formats, score_answer
@@ -186,18 +185,6 @@ def check_out(out: str, workspace: str) -> None:
     check_destination(Path(out))
     if "://" not in workspace and Path(workspace).resolve().is_relative_to(Path(out).resolve()):
         raise InputError(f"--out {out} would hold the workspace {workspace}. Keep the two apart.")
-
-
-def refused_folder(out: str) -> Path:
-    """Where a bundle goes that the gate does not let replace `out`."""
-    folder = Path(out)
-    return folder.with_name(f"{folder.name}-refused")
-
-
-def check_refused_folder(out: str, workspace: str) -> None:
-    if (Path(out) / MANIFEST).exists():
-        with error_context("A bundle that is worse than the one at --out would be kept beside it"):
-            check_out(str(refused_folder(out)), workspace)
 
 
 def warn_of_retrain_settings(config: StudyConfig) -> None:

@@ -1,15 +1,22 @@
-"""The settings that a bundle decides for a run that builds on it."""
+"""The bundle that a run builds on, and the settings that it decides."""
 
 import logging
+
+from prefect.runtime import deployment
 
 from flows.config import StudyConfig
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.prompts import Prompter
 from router_core.bundle.folder import Bundle
+from router_core.bundle.hub import locate_source
 from router_core.bundle.identity import base_config, encoder_config
 from router_core.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+
+def open_source(place: str, out: str) -> Bundle:
+    return Bundle.open(locate_source(place, out, unattended=deployment.id is not None))
 
 
 def with_bundle_settings(config: StudyConfig, bundle: Bundle) -> StudyConfig:

@@ -39,7 +39,7 @@ from tasks.stages.trunk import BundleTrunk
 
 logger = logging.getLogger(__name__)
 
-Endpoint = TypeVar("Endpoint", bound=EndpointConfig)
+Configured = TypeVar("Configured", bound=EndpointConfig)
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ def _with_other_models(config: StudyConfig, tagged: bool, judged: bool) -> Study
     )
 
 
-def pin_endpoint(endpoint: Endpoint) -> Endpoint:
+def pin_endpoint(endpoint: Configured) -> Configured:
     """If we launch the endpoint's model ourselves, fill in its exact revision."""
     if not endpoint.launched:
         return endpoint

@@ -7,8 +7,7 @@ from flows.config import TrainConfig
 from flows.planning.from_bundle import with_bundle_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from router_core.bundle.folder import Bundle
-from router_core.bundle.ledger import Ledger, Recipe
-from router_core.data.known_rows import prompts_of, row_hash
+from router_core.bundle.ledger import Ledger, TrainedWith
 from router_core.errors import InputError
 from router_core.evaluation.scorers import SCORERS
 from router_core.partition.config import RoutingConfig
@@ -52,8 +51,7 @@ class Retraining:
         return {earlier: now for earlier, now in found.items() if now and now in self.routed_experts}
 
 
-def plan_retraining(config: TrainConfig, source: str, workspace: str) -> Retraining:
-    bundle = Bundle.open(source)
+def plan_retraining(config: TrainConfig, bundle: Bundle, workspace: str) -> Retraining:
     ledger = find_ledger(bundle, Workspace.at(workspace)) or _guessed_ledger(bundle)
     if unused := _unused_settings(config):
         logger.warning("--from keeps the bundle's router and trunk, so it ignores %s.", ", ".join(unused))
@@ -63,11 +61,10 @@ def plan_retraining(config: TrainConfig, source: str, workspace: str) -> Retrain
     plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle), ledger)
 
     job = Retraining(plan, bundle, ledger)
-    learned = prompts_of(row for earlier in job.owners for row in ledger.learned[earlier])
-    missing = len(learned - prompts_of(map(row_hash, plan.samples.rows)))
-    if missing > config.retrain.max_missing * len(learned):
+    missing, learned = ledger.count_missing(plan.samples.rows, job.owners)
+    if missing > config.retrain.max_missing * learned:
         raise InputError(
-            f"The files lack {missing} of the {len(learned)} questions that the bundle was trained on. "
+            f"The files lack {missing} of the {learned} questions that the bundle was trained on. "
             "--from takes all the data, so give the old files too. If those rows are meant to go, add "
             "--set retrain.max_missing=1."
         )
@@ -81,10 +78,12 @@ def _guessed_ledger(bundle: Bundle) -> Ledger:
         "will change."
     )
     first_release = bundle.manifest.prompting.chat_format == "plain"
-    return Ledger(recipe=Recipe(split_rule="questions", max_cut_rows=1) if first_release else Recipe())
+    return Ledger(
+        recipe=TrainedWith(split_rule="questions", max_cut_rows=1) if first_release else TrainedWith()
+    )
 
 
-def _with_recipe(config: TrainConfig, recipe: Recipe) -> TrainConfig:
+def _with_recipe(config: TrainConfig, recipe: TrainedWith) -> TrainConfig:
     taken_over = {
         "seed": recipe.seed,
         "backbone.max_cut_rows": recipe.max_cut_rows,

@@ -5,25 +5,33 @@ from dataclasses import dataclass
 from tasks.engine.step import Columns, Step
 from tasks.stages.evaluation.compute import Compute
 from tasks.stages.evaluation.scores import Scores
+from tasks.stages.experts.adapters import ChosenAdapter
 from tasks.stages.experts.budget import LoraTraining
-from tasks.stages.experts.chosen import ChosenAdapter
 from tasks.stages.experts.systems import System, TrainedAdapter
 from tasks.stages.partition.clusters import Partition, Points
 from tasks.stages.partition.head import FitHeadToClusters
-from tasks.stages.trunk import Trunk
+from tasks.stages.trunk import TrunkStep
 
 
 @dataclass(frozen=True)
 class Steps:
     """The steps whose results a study shows. The others, such as hidden states, are inputs of these."""
 
-    trunk: Trunk | None
+    trunk: TrunkStep | None
     partitions: list[Partition]
     heads: list[FitHeadToClusters]
     training: LoraTraining
     systems: list[System]
     scores: list[tuple[Scores, Columns]]
     tags: list[Step]
+
+    @property
+    def routed(self) -> System:
+        """The first set of experts. `train` has only one."""
+        return next(system for system in self.systems if system.columns["system"] == "routed")
+
+    def scores_of(self, system: str) -> Scores:
+        return next(scores for scores, columns in self.scores if columns["system"] == system)
 
     @property
     def adapters(self) -> list[tuple[TrainedAdapter, Columns]]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import GenerationConfig
 
 from router_core.backbone.architecture import Architecture, read_architecture
 from router_core.backbone.attention import using_attention
@@ -114,13 +113,6 @@ def load_backbone(
             model.set_attn_implementation("eager")  # the fused kernel does not support soft-capping
         # transformers passes a slice of the states, which a CPU multiplies up to 400 times more slowly.
         model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
-        # Use greedy decoding: a model's own sampling settings and penalties would distort comparisons.
-        model.generation_config = GenerationConfig(
-            do_sample=False,
-            eos_token_id=prompter.stops,
-            pad_token_id=prompter.end_of_turn,
-            max_new_tokens=prompter.max_answer_tokens,
-        )
     return with_checked_path(Backbone(config, architecture, prompter, model.eval().requires_grad_(False)))
 
 

@@ -3,17 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 
 import torch
 from safetensors.torch import load, save
 
-from router_core.bundle.deriving import derive_bundle
+from router_core.bundle.draft import Draft, DraftExpert
 from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger
 from router_core.bundle.manifest import GATES, HEAD, REFERENCE
 from router_core.bundle.profile import Profiles
-from router_core.bundle.writing import ExpertFolder
 from router_core.data.sample import Split
 from router_core.errors import InputError
 from router_core.partition.config import RoutingConfig
@@ -25,7 +23,6 @@ from router_core.partition.head import NoveltyVectors, RoutingHead
 class Addition:
     """What adding an expert changed. The counts are of test prompts, which the gate was not fitted on."""
 
-    expert: str
     new_prompts: int
     reached: int
     """How many of the new prompts go to the new expert."""
@@ -48,16 +45,15 @@ def free_id(bundle: Bundle) -> str:
     return next(f"c{number}" for number in count(len(bundle.manifest.experts)) if f"c{number}" not in taken)
 
 
-def extend_bundle(
+def extended_draft(
     bundle: Bundle,
-    out: Path,
-    expert: ExpertFolder,
+    expert: DraftExpert,
     novelty: NoveltyVectors,
     splits: list[Split],
     config: RoutingConfig,
     profiles: Profiles | None = None,
     ledger: Ledger | None = None,
-) -> Addition:
+) -> tuple[Draft, Addition]:
     """`novelty` and `splits` describe the new expert's rows."""
     routing, old = bundle.manifest.routing, read_reference(bundle)
     experts = dict(enumerate([*routing.clusters, *routing.added]))
@@ -77,17 +73,17 @@ def extend_bundle(
         name: save({key: torch.cat([part[key] for part in own]) for key in own[0]})
         for name, own in parts.items()
     }
-    extended = routing.model_copy(update={"added": [*routing.added, expert.id]})
-    wanted = bundle.manifest.model_copy(update={"routing": extended})
-    manifest = derive_bundle(
-        bundle, out, [expert], {**files, **(ledger.to_file() if ledger else {})}, profiles, wanted
+    extended = routing.model_copy(
+        update={"added": [*routing.added, expert.id], "turns": config.turns or routing.turns}
     )
+    wanted = bundle.manifest.model_copy(update={"routing": extended})
+    files |= ledger.to_file() if ledger else {}
+    draft = Draft.derived_from(bundle, [expert], files, profiles, wanted)
 
     experts[FALLBACK] = routing.fallback
     routes, names = old.route[moved & old.rows("test")].tolist(), bundle.names
     left = Counter(names.get(experts[route], names[routing.fallback]) for route in routes)
-    return Addition(
-        manifest.experts[-1].name,
+    return draft, Addition(
         int(new.rows("test").sum()),
         int(reached[new.rows("test")].sum()),
         int(old.rows("test").sum()),

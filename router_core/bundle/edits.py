@@ -1,4 +1,4 @@
-"""Renaming, merging and dropping experts, as changes to the manifest. `editing.py` writes the result."""
+"""Renaming, merging and dropping experts, as changes to the manifest. `editing.py` merges the adapters."""
 
 import unicodedata
 from collections.abc import Sequence

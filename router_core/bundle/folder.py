@@ -9,6 +9,7 @@ from typing import Self
 
 from router_core.bundle.hub import download, hub_hint, locate
 from router_core.bundle.manifest import BASE, Manifest, read_manifest
+from router_core.bundle.replacing import recover
 from router_core.errors import InputError
 
 
@@ -21,6 +22,7 @@ class Bundle:
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Read a bundle from a folder or from the Hugging Face Hub, and check each of its files."""
         folder = place if isinstance(place := locate(path), Path) else download(place)
+        recover(folder)
         try:
             bundle = cls(folder.absolute(), read_manifest(folder))
         except InputError as error:

@@ -25,6 +25,15 @@ def locate(path: str | os.PathLike[str]) -> Path | str:
     return _SCHEME + path if id and not os.path.lexists(id["owner"]) else Path(path)
 
 
+def locate_source(path: str, out: str, unattended: bool = False) -> Path | str:
+    """For the bundle that a command builds on. A folder that is missing must not fetch a stranger's bundle.
+
+    So it is local if the command writes to it, or runs `unattended`. `hf://` still names the Hub.
+    """
+    is_local = not path.startswith(_SCHEME) and (unattended or Path(path) == Path(out))
+    return Path(path) if is_local else locate(path)
+
+
 def hub_hint(path: str | os.PathLike[str]) -> str:
     """For a local path that does not exist, and that may have been meant as an id."""
     if not isinstance(path, str) or not (id := _ID.fullmatch(path)) or os.path.lexists(path):

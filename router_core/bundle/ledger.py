@@ -1,6 +1,6 @@
 """`ledger.json`: hashes of the rows that a bundle has seen, and how it was trained on them.
 
-Serving never reads it. `train --from`, the gate and `compare` do.
+Serving never reads it. `train --from`, the quality check and `compare` do.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ from router_core.data.units import SplitRule, short_hash
 from router_core.settings import Seed, Settings
 
 
-class Recipe(Settings):
+class TrainedWith(Settings):
     """The settings that a retraining takes over, unless it is given others."""
 
     seed: Seed = 0
@@ -33,7 +33,7 @@ class Recipe(Settings):
 class Ledger(Settings):
     """Each row is a `row_hash`."""
 
-    recipe: Recipe
+    recipe: TrainedWith
     first_rows: NonNegativeInt = 0
     """The number of rows that the router and the trunk were trained on. 0 if they are unknown."""
     splits: dict[Split, list[str]] = Field(default={split: [] for split in SPLITS}, min_length=len(SPLITS))
@@ -63,6 +63,11 @@ class Ledger(Settings):
     def trained_prompts(self) -> set[str]:
         """A score on these says nothing about new prompts."""
         return prompts_of(self.splits["train"])
+
+    def count_missing(self, rows: Iterable[StudySample], experts: Iterable[str]) -> tuple[int, int]:
+        """Of the questions that these experts learned: how many `rows` lack, and how many there are."""
+        learned = prompts_of(row for expert_id in experts for row in self.learned[expert_id])
+        return len(learned - prompts_of(map(row_hash, rows))), len(learned)
 
     def with_rows(self, rows: Sequence[StudySample], learned: Mapping[str, Iterable[str]]) -> Self:
         """The ledger after a run on `rows`. `learned` has the rows of all its experts."""

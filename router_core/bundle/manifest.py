@@ -1,6 +1,5 @@
 """`bundle.json`, which describes a bundle, and the names of the files beside it."""
 
-import glob
 import json
 from pathlib import Path
 from typing import Literal, Self
@@ -8,14 +7,13 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from router_core.backbone.config import Quantization
-from router_core.bundle.replacing import PREVIOUS, staging_prefix
 from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.errors import InputError
 from router_core.experts.files import ADAPTER_FILES
 from router_core.pooling.config import BUILT_IN_REPRESENTATIONS
 from router_core.settings import Settings
 
-FORMAT_VERSION = 4  # the highest that this release reads
+FORMAT_VERSION = 4  # what this release writes. It reads all earlier ones too
 MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
 PROJECTION, NGRAMS = "encoder.safetensors", "ngrams.safetensors"
@@ -155,9 +153,7 @@ def read_manifest(folder: Path) -> Manifest:
         if version <= FORMAT_VERSION:
             return Manifest.parse(values)
     except (FileNotFoundError, NotADirectoryError):
-        left = sorted(folder.resolve().parent.glob(f"{glob.escape(staging_prefix(folder))}*/{PREVIOUS}"))
-        hint = f" Replacing it was interrupted. Move the previous bundle back from {left[0]}." if left else ""
-        raise InputError(f"{str(folder)!r} is not a bundle: it has no {MANIFEST}.{hint}") from None
+        raise InputError(f"There is no bundle at {folder}: it has no {MANIFEST}.") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"The bundle {str(folder)!r} is damaged: {MANIFEST} cannot be read ({error})."

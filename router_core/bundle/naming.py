@@ -49,7 +49,7 @@ def unique_names(titles: Iterable[str], taken: set[str]) -> list[str]:
     return names
 
 
-def endpoints_of(sample: StudySample) -> list[str]:
+def functions_of(sample: StudySample) -> list[str]:
     return _called(sample.answer) if sample.format == "call" else []
 
 
@@ -92,7 +92,7 @@ class Contrast:
 
     def _name_words(self, cluster: str, siblings: Sequence[str]) -> list[str]:
         rows = self._rows[cluster]
-        calling = 2 * sum(bool(endpoints_of(row)) for row in rows) >= len(rows)
+        calling = 2 * sum(bool(functions_of(row)) for row in rows) >= len(rows)
         found = self._distinctive(cluster, siblings, _CANDIDATES, from_calls=True) if calling else []
         return found or self._distinctive(cluster, siblings, _CANDIDATES, from_calls=False)
 
@@ -116,7 +116,7 @@ class Contrast:
         leading = {topic: count for topic, count in topics[:2] if 2 * count >= topics[0][1]}
         if sum(leading.values()) >= len(rows) * (1 / 2 if len(leading) == 1 else 2 / 3):
             return " ".join(leading)
-        endpoints = shared_counts((endpoints_of(row), row.unit) for row in rows)
+        endpoints = shared_counts((functions_of(row), row.unit) for row in rows)
         return next((name for name, count in endpoints.items() if 3 * count >= 2 * len(rows)), None)
 
     def _language(self, cluster: str) -> str:
@@ -127,7 +127,7 @@ class Contrast:
     def _origin(self, cluster: str) -> str:
         """For a cluster without a telling word: its main endpoints, or its source."""
         rows = self._rows[cluster]
-        endpoints = shared_counts((endpoints_of(row), row.unit) for row in rows)
+        endpoints = shared_counts((functions_of(row), row.unit) for row in rows)
         ((source, _),) = Counter(sorted(row.source for row in rows)).most_common(1)
         return " ".join(_fitting(endpoints, 2)) if 2 * sum(endpoints.values()) >= len(rows) else source
 
@@ -174,5 +174,5 @@ def _opening(row: StudySample) -> str:
 
 def _call_text(row: StudySample) -> str:
     """The words of the endpoints. Those are nearly always English, so an English question joins them."""
-    names = regex.sub(r"(?<=\p{Ll})(?=\p{Lu})|[_.]", " ", ", ".join(endpoints_of(row)))
+    names = regex.sub(r"(?<=\p{Ll})(?=\p{Lu})|[_.]", " ", ", ".join(functions_of(row)))
     return f"{names}, {_opening(row)}" if _is_english(row.language) else names

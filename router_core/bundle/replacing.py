@@ -1,37 +1,93 @@
-"""Replace a folder so that an interruption at any point leaves the old content or the new."""
+"""Replace a bundle's folder so that a kill at any point leaves the old bundle or the new one, whole.
+
+Beside the folder NAME there are `.NAME.lock` and `.NAME.previous`, the bundle that was last replaced.
+During a swap there are also `.NAME.new` and `.NAME.replaced`.
+"""
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import mkdtemp
 
-PREVIOUS = "old"
+from filelock import FileLock
+
+from router_core.bundle.manifest import MANIFEST, read_manifest
+from router_core.errors import InputError
 
 
-def staging_prefix(folder: Path) -> str:
-    return f".{folder.resolve().name}.staging-"
+def previous_folder(folder: Path) -> Path:
+    return _beside(folder, "previous")
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder. If the block succeeds, that folder takes the place of `folder`.
-
-    The swap takes two renames. If the process is killed between them, the old content is in the staging
-    folder, and `read_manifest` says where.
-    """
-    folder = folder.resolve()
+    """Lock `folder`, and yield an empty one. If the block succeeds, it takes the place and the modes."""
+    folder, new = folder.resolve(), _beside(folder, "new")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    # Not a TemporaryDirectory: its cleanup would also run after an interrupted restore, and delete both.
-    staging = Path(mkdtemp(dir=folder.parent, prefix=staging_prefix(folder)))
-    new, previous = staging / "new", staging / PREVIOUS
+    with FileLock(_beside(folder, "lock")):
+        _settle(folder)
+        try:
+            new.mkdir(0o700 if folder.exists() else 0o777)  # the old one may be private
+            yield new
+            if folder.exists():
+                _copy_modes(folder, new)
+                folder.rename(_beside(folder, "replaced"))
+            new.rename(folder)
+        finally:
+            _settle(folder)
+
+
+def recover(folder: Path) -> None:
+    """Finish or undo a swap that was killed. If one is under way, wait for it."""
+    with suppress(OSError):  # a reader may have no right to write there
+        if _beside(folder, "replaced").exists():
+            with FileLock(_beside(folder, "lock")):
+                _settle(folder.resolve())
+
+
+def _settle(folder: Path) -> None:
+    """Only `.NAME.new` is ever deleted, so a kill in here leaves no half bundle under another name."""
+    scrap, replaced, previous = (_beside(folder, part) for part in ("new", "replaced", "previous"))
+    if replaced.exists() and not folder.exists():
+        replaced.rename(folder)
+    _delete(scrap)
+    if replaced.exists():
+        if _is_worth_keeping(replaced, folder):
+            if previous.exists():
+                previous.rename(scrap)
+            replaced.rename(previous)
+        else:
+            replaced.rename(scrap)
+        _delete(scrap)
+
+
+def _is_worth_keeping(replaced: Path, folder: Path) -> bool:
+    """A run that changes nothing must not push out the bundle from before the last change."""
+    if not (replaced / MANIFEST).exists():
+        return False
     try:
-        new.mkdir()
-        yield new
-        if folder.exists():
-            folder.rename(previous)
-        new.rename(folder)
-    finally:
-        if previous.exists() and not folder.exists():
-            previous.rename(folder)
-        shutil.rmtree(staging, ignore_errors=True)
+        return read_manifest(replaced) != read_manifest(folder)
+    except InputError:
+        return True
+
+
+def _copy_modes(old: Path, new: Path) -> None:
+    """A file or folder that the old bundle lacks gets the mode of its manifest or of its own folder."""
+    for path in [*new.rglob("*"), new]:
+        for model in (old / path.relative_to(new), old if path.is_dir() else old / MANIFEST):
+            if model.exists():
+                shutil.copymode(model, path)
+                break
+
+
+def _delete(folder: Path) -> None:
+    if folder.exists():
+        for path in [folder, *folder.rglob("*")]:
+            if path.is_dir() and not path.is_symlink():
+                path.chmod(0o700)  # it may have been made read-only
+        shutil.rmtree(folder)
+
+
+def _beside(folder: Path, part: str) -> Path:
+    place = folder.resolve()
+    return place.parent / f".{place.name}.{part}"

@@ -1,12 +1,14 @@
-"""Compare two bundles or systems by their scores on the same questions."""
+"""Is it worse? One paired comparison for what `train` ships, the quality check, `compare` and the report."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple, Self
 
 from router_core.evaluation.bootstrap import MIN_UNITS, bootstrap_mean
+
+RowScores = Mapping[str, float | None]  # by sample id. A score is None if the judge gave no verdict
 
 _TELLING_LOSSES = 5  # so many losses, and no win, have a chance of 3% between equal bundles
 _RELATIONS = {
@@ -49,9 +51,21 @@ class Comparison:
         old, new = fmean(p.old for p in pairs), fmean(p.new for p in pairs)
         return cls(gain.n, old, new, gain.score, gain.ci_low, gain.ci_high, verdict)
 
+    @classmethod
+    def between(cls, old: RowScores, new: RowScores, units: Mapping[str, str], seed: int) -> Self | None:
+        """On the rows in `units` that both sides have a score for. None if there is no such row."""
+        sides = ((old.get(name), new.get(name), unit) for name, unit in sorted(units.items()))
+        pairs = [Pair(a, b, unit) for a, b, unit in sides if a is not None and b is not None]
+        return cls.of(pairs, seed) if pairs else None
+
     @property
     def is_worse(self) -> bool:
-        return self.verdict == "worse"
+        """Also if the questions are too few for a verdict: to keep the old side is then the safe choice."""
+        return self.ci_high < 0
+
+    @property
+    def standard_error(self) -> float:
+        return (self.ci_high - self.ci_low) / (2 * 1.96)
 
     def sentence(self, new: str, old: str, measure: str = "mean score") -> str:
         """`new` and `old` name the two sides."""

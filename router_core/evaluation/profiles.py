@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from router_core.bundle.naming import Clusters, Contrast, endpoints_of, shared_counts
+from router_core.bundle.naming import Clusters, Contrast, functions_of, shared_counts
 from router_core.bundle.profile import ExpertProfile, ExpertScore, Profiles, question_digest
 from router_core.data.languages import UNKNOWN
 from router_core.data.sample import StudySample
-from router_core.evaluation.bootstrap import MIN_UNITS, bootstrap_mean
+from router_core.evaluation.bootstrap import MIN_UNITS
+from router_core.evaluation.comparison import Comparison, Pair
 
 TYPICAL, LISTED = 5, 10
 ScoredAnswers = Mapping[str, Mapping[str, Any]]  # by sample id: its `expert`, `scorer` and `score`
@@ -78,7 +79,7 @@ def _counted(rows: Sequence[StudySample], tags: Mapping[str, str | None]) -> Exp
         rows=len(rows),
         languages=dict(Counter(sorted(row.language or UNKNOWN for row in rows)).most_common()),
         topics=leading([[row.topic] for row in rows]),
-        endpoints=leading([endpoints_of(row) for row in rows]),
+        endpoints=leading([functions_of(row) for row in rows]),
         tags=leading([[tags.get(row.sample_id)] for row in rows]),
     )
 
@@ -100,7 +101,7 @@ def score_experts(
         if one_adapter:
             values["one_adapter"] = fmean(other)
             if len({*units}) >= MIN_UNITS:
-                gain = bootstrap_mean([a - b for a, b, _ in rows], units, 0)
+                gain = Comparison.of([Pair(b, a, unit) for a, b, unit in rows])
                 values |= {"ci_low": gain.ci_low, "ci_high": gain.ci_high}
         scores[expert_id].append(ExpertScore.parse(values))
     return dict(scores)

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from statistics import fmean
 
-from router_core.evaluation.bootstrap import MIN_UNITS, bootstrap_mean
+from router_core.evaluation.bootstrap import MIN_UNITS
+from router_core.evaluation.comparison import Comparison, RowScores
 from router_core.partition.selection import Candidate
 
 EXPERTS, SINGLE_ADAPTER = "experts", "single_adapter"
-# By sample id. A score is None if the judge gave no verdict.
-RowScores = Mapping[str, float | None]
 
 
 def choose_rate(scores: Mapping[str, RowScores], losses: Mapping[str, float]) -> list[Candidate]:
@@ -31,21 +30,19 @@ def choose_what_to_ship(
     A 95% interval would need a validation split of thousands of rows to confirm a gain of 0.03.
     """
     ids = _scored_by_all(experts, single)
-    ours, theirs = ([side[name] or 0.0 for name in ids] for side in (experts, single))
-    if len({units[name] for name in ids}) < MIN_UNITS:
+    gain = Comparison.between(single, experts, {name: units[name] for name in ids}, seed)
+    if gain is None or len({units[name] for name in ids}) < MIN_UNITS:
         pays, reason = False, f"{len(ids)} validation questions are too few to show that routing pays"
     else:
-        gain = bootstrap_mean(
-            [a - b for a, b in zip(ours, theirs, strict=True)], [units[i] for i in ids], seed
-        )
-        pays = gain.score > (error := (gain.ci_high - gain.ci_low) / (2 * 1.96))
+        pays = gain.difference > gain.standard_error
         reason = (
-            f"routing {'pays' if pays else 'does not pay'}: on {len(ids)} validation questions the experts "
-            f"score {gain.score:+.3f} against one adapter, with a standard error of {error:.3f}"
+            f"routing {'pays' if pays else 'does not pay'}: on {gain.n} validation questions the experts "
+            f"score {gain.difference:+.3f} against one adapter, with a standard error of "
+            f"{gain.standard_error:.3f}"
         )
     return [
-        Candidate(name, fmean(own or [0.0]), chosen, reason if chosen else "")
-        for name, own, chosen in ((EXPERTS, ours, pays), (SINGLE_ADAPTER, theirs, not pays))
+        Candidate(EXPERTS, gain.new if gain else 0.0, pays, reason if pays else ""),
+        Candidate(SINGLE_ADAPTER, gain.old if gain else 0.0, not pays, "" if pays else reason),
     ]
 
 

@@ -1,19 +1,52 @@
-"""The loss of an adapter: cross-entropy on the answer tokens only."""
+"""The loss on the answer tokens, without holding the logits of a whole batch."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from router_core.backbone.blocks import StopForward
 from router_core.backbone.model import Backbone
+from router_core.backbone.packing import Packing
 from router_core.experts.examples import Example, in_parts
-from router_core.experts.logits import OutputLayer, run_blocks
 from router_core.experts.lower_states import LowerStates
+from router_core.experts.replacing import replaced_forwards
 
 MAX_LOGITS = 2**25  # at a time: 128 MB in float32, or 128 tokens of Gemma's vocabulary
+OutputLayer = Callable[[Tensor], Tensor]  # from states [tokens, d] to float32 logits [tokens, vocabulary]
+
+
+def run_blocks(backbone: Backbone, packing: Packing) -> tuple[Tensor, OutputLayer]:
+    """Return the states [slots, d] that enter the output layer, and the rest of the forward pass.
+
+    Families scale or cap their logits in their own ways. So the rest is the model's own forward pass once
+    more, in which the decoder only repeats its result.
+    """
+    model, inputs, seen = backbone.model, packing.model_inputs(), dict[str, Any]()
+    decoder = model.get_submodule(backbone.architecture.blocks.rpartition(".")[0])
+    head = model.get_output_embeddings()
+
+    def stop(_: Any, arguments: tuple[Tensor, ...]) -> None:
+        seen["states"] = arguments[0]
+        raise StopForward
+
+    def output_layer(states: Tensor) -> Tensor:
+        with (
+            replaced_forwards({decoder: lambda *_, **__: seen["decoded"]} if "decoded" in seen else {}),
+            head.register_forward_pre_hook(lambda *_: states[None], prepend=True),
+        ):
+            return model(**inputs).logits[0].float()
+
+    with (
+        decoder.register_forward_hook(lambda _, __, output: seen.update(decoded=output)),
+        head.register_forward_pre_hook(stop, prepend=True),
+        suppress(StopForward),
+    ):
+        model(**inputs)
+    return seen["states"].flatten(0, 1), output_layer
 
 
 class Fit(NamedTuple):

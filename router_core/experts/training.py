@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,6 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
+from peft import PeftModel
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
@@ -19,19 +21,18 @@ from router_core.data.sample import Sample
 from router_core.errors import InputError
 from router_core.experts.adapters import branch_of, new_adapter
 from router_core.experts.batches import mix_in, repeat_shuffled
-from router_core.experts.best_checkpoint import (
+from router_core.experts.config import LoraSettings
+from router_core.experts.examples import Example, examples_of, to_examples, training_items
+from router_core.experts.loss import measure_fit
+from router_core.experts.lower_states import LowerStates
+from router_core.experts.optimizer import Gradients, branch_optimizer, new_optimizer, save_optimizer
+from router_core.experts.validation import (
     MAX_VALIDATION_ROWS,
     MIN_ROWS_TO_REJECT,
     BestCheckpoint,
+    Curves,
     steps_to_check,
 )
-from router_core.experts.config import LoraSettings
-from router_core.experts.curves import Curves
-from router_core.experts.examples import Example, examples_of, to_examples, training_items
-from router_core.experts.gradients import Gradients
-from router_core.experts.loss import measure_fit
-from router_core.experts.lower_states import LowerStates
-from router_core.experts.optimizer import branch_optimizer, new_optimizer, save_optimizer
 from router_core.memory import AdaptiveBatchSize
 from router_core.progress import progress
 
@@ -51,82 +52,75 @@ class Losses:
 
 @dataclass(frozen=True)
 class Branching:
-    """What a branch starts from, and what keeps it from forgetting the other clusters."""
+    """What a branch starts from, and the rows that keep it from forgetting what that has learned."""
 
     trunk: Path
-    other_rows: Sequence[Sample] = ()
-    other_share: float = 0.0
+    replayed: Sequence[Sample] = ()
+    replay_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class AdapterSpec:
+    """Everything that decides an adapter's weights, except for the base model."""
+
+    train: Sequence[Sample]
+    validation: Sequence[Sample]
+    settings: LoraSettings
+    first_block: int
+    """The blocks from this one up are trained."""
+    steps: int
+    seed: int
+    branching: Branching | None = None
+    is_trunk: bool = False
+    """A trunk also saves the optimiser's state."""
+    later_steps: int = 0
+    """A trunk stops so many steps before its rate reaches zero, because its branches finish the schedule."""
+    keep_best: bool = False
+    """Whether to save the weights that do best on the validation rows, and not the last ones."""
 
 
 def train_adapter(
     backbone: Backbone,
-    train: Sequence[Sample],
-    validation: Sequence[Sample],
-    settings: LoraSettings,
-    *,
-    first_block: int,
-    steps: int,
-    seed: int,
+    spec: AdapterSpec,
     folder: Path,
     label: str = "lora",
     store: CheckpointStore | None = None,
-    branching: Branching | None = None,
-    is_trunk: bool = False,
-    later_steps: int = 0,
-    keep_best: bool = False,
 ) -> Losses:
-    """Train the blocks from `first_block` up, and save the adapter as a PEFT folder.
-
-    A trunk stops `later_steps` before its rate reaches zero, because its branches finish the schedule. With
-    `keep_best`, the saved weights are those that do best on the validation rows.
-    """
-    torch.manual_seed(seed)
-    items = training_items(backbone.config, train)
-    rows = repeat_shuffled(items, seed)
-    if branching and branching.other_rows and branching.other_share:
-        others = training_items(backbone.config, branching.other_rows)
-        rows = mix_in(rows, repeat_shuffled(others, seed), branching.other_share)
-    lower = LowerStates(backbone, first_block) if branching and first_block else None
-    lower = lower if lower and lower.is_exact() else None
-    validation = validation[:MAX_VALIDATION_ROWS] if keep_best or is_trunk else validation
+    """Train the adapter, and save it as a PEFT folder. With a `store`, a stopped training resumes."""
+    torch.manual_seed(spec.seed)
+    settings, steps, lower = spec.settings, spec.steps, _lower_states(backbone, spec)
+    validation = spec.validation[:MAX_VALIDATION_ROWS] if spec.keep_best or spec.is_trunk else spec.validation
     held_out = to_examples(backbone.prompter, validation)
     validate = partial(
         AdaptiveBatchSize(settings.batch_size, "examples").run,
         partial(measure_fit, backbone, held_out, lower=lower),
     )
+    items = training_items(backbone.config, spec.train)
     checks = steps_to_check(steps, math.ceil(len(items) / settings.batch_size))
 
-    with (
-        branch_of(backbone, branching.trunk, first_block)
-        if branching
-        else new_adapter(backbone, settings, first_block)
-    ) as adapter:
-        optimizer = (
-            branch_optimizer(backbone, settings, branching.trunk)
-            if branching
-            else new_optimizer(backbone, settings)
-        )
+    with _attached(backbone, spec) as (adapter, optimizer):
         weights = optimizer.param_groups[0]["params"]
-        best = BestCheckpoint(weights, validate) if keep_best and held_out else None
+        best = BestCheckpoint(weights, validate) if spec.keep_best and held_out else None
         checkpoints = Checkpoints(
             store, settings.checkpoint_seconds, [*weights, *(best.weights if best else ())], optimizer
         )
-        position = checkpoints.restore()
-        losses: list[float] = position["losses"] if position else []
+        position = checkpoints.restore() or {"losses": [], "best": None}
+        losses: list[float] = position["losses"]
         done, started = len(losses), time.perf_counter()
-        if position:
+        if done:
             logger.info("%s: resuming after step %d", label, done)
-        if best and position:
+        if best and done:
             best.position = position["best"]
-        elif best and branching and (len(validation) >= MIN_ROWS_TO_REJECT or not steps):
+        elif best and _may_keep_the_trunk(spec):
             best.check(0)
         curves = Curves(backbone, held_out, steps, settings.batch_size)
-        curves.start(losses, position.get("validated", []) if position else [])
+        curves.start(losses, position.get("validated", []))
 
-        batches = _batches(backbone, islice(rows, done * settings.batch_size, None), settings.batch_size)
+        rows = islice(_in_training_order(backbone, items, spec), done * settings.batch_size, None)
+        batches = _batches(backbone, rows, settings.batch_size)
         with progress(label, steps, "step", done) as bar:
             for loss in training_steps(
-                backbone, batches, settings, steps, optimizer, done, lower, later_steps
+                backbone, batches, settings, steps, optimizer, done, lower, spec.later_steps
             ):
                 if not math.isfinite(loss):
                     raise InputError(
@@ -137,7 +131,7 @@ def train_adapter(
                     best.check(len(losses))
                 curves.add(len(losses), loss)
                 checkpoints.save_if_due(
-                    {"losses": losses, "best": best.position if best else None, "validated": curves.validated}
+                    {"losses": losses, "best": best and best.position, "validated": curves.validated}
                 )
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
@@ -150,11 +144,49 @@ def train_adapter(
             validation_loss, kept_step = best.position["loss"], best.position["step"]
         else:
             validation_loss, kept_step = validate().loss if held_out else None, steps
-        adapter.save_pretrained(str(folder), save_embedding_layers=False)
-        if is_trunk:
-            save_optimizer(backbone, optimizer, folder)
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+        _save(backbone, adapter, optimizer if spec.is_trunk else None, folder)
     return Losses(fmean(losses[-math.ceil(steps / 10) :]) if losses else None, validation_loss, kept_step)
+
+
+def _lower_states(backbone: Backbone, spec: AdapterSpec) -> LowerStates | None:
+    """A branch's lower blocks do not change, so their output is cached, where that gives the same result."""
+    if not (spec.branching and spec.first_block):
+        return None
+    lower = LowerStates(backbone, spec.first_block)
+    return lower if lower.is_exact() else None
+
+
+@contextmanager
+def _attached(backbone: Backbone, spec: AdapterSpec) -> Iterator[tuple[PeftModel, torch.optim.Optimizer]]:
+    if spec.branching:
+        with branch_of(backbone, spec.branching.trunk, spec.first_block) as adapter:
+            yield adapter, branch_optimizer(backbone, spec.settings, spec.branching.trunk)
+    else:
+        with new_adapter(backbone, spec.settings, spec.first_block) as adapter:
+            yield adapter, new_optimizer(backbone, spec.settings)
+
+
+def _may_keep_the_trunk(spec: AdapterSpec) -> bool:
+    return spec.branching is not None and (len(spec.validation) >= MIN_ROWS_TO_REJECT or not spec.steps)
+
+
+def _in_training_order(
+    backbone: Backbone, items: list[list[Sample]], spec: AdapterSpec
+) -> Iterator[list[Sample]]:
+    own, branching = repeat_shuffled(items, spec.seed), spec.branching
+    if not (branching and branching.replayed and branching.replay_share):
+        return own
+    replayed = repeat_shuffled(training_items(backbone.config, branching.replayed), spec.seed)
+    return mix_in(own, replayed, branching.replay_share)
+
+
+def _save(
+    backbone: Backbone, adapter: PeftModel, optimizer: torch.optim.Optimizer | None, folder: Path
+) -> None:
+    adapter.save_pretrained(str(folder), save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+    if optimizer:
+        save_optimizer(backbone, optimizer, folder)
 
 
 def training_steps(

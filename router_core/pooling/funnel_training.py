@@ -27,9 +27,9 @@ from router_core.progress import progress
 logger = logging.getLogger(__name__)
 
 
-class Recipe(Protocol):
+class Objective(Protocol):
     weights: list[Tensor]
-    """The recipe's own tensors, which a checkpoint must include."""
+    """Its own tensors, which a checkpoint must include."""
 
     def measure(
         self, batch: list[SampleStates], training: bool, micro_batch_size: int
@@ -84,7 +84,7 @@ def train_funnel(
     assert config.epochs and config.learning_rate
     torch.manual_seed(seed)
     student = Funnel(data.width, config.width).to(device)
-    recipe: Recipe = (
+    objective: Objective = (
         Alignment(student, config, device)
         if targets is None
         else Distillation(student, targets, Scale.of(data.pairs("train")), config.dropout, device)
@@ -95,10 +95,10 @@ def train_funnel(
     def measure(batch: list[SampleStates], training: bool, micro_batch_size: int) -> tuple[float, float]:
         optimizer.zero_grad()
         with torch.set_grad_enabled(training):
-            return recipe.measure(batch, training, micro_batch_size)
+            return objective.measure(batch, training, micro_batch_size)
 
     checkpoints = Checkpoints(
-        store, config.checkpoint_seconds, [*student.parameters(), *recipe.weights], optimizer
+        store, config.checkpoint_seconds, [*student.parameters(), *objective.weights], optimizer
     )
     # `passes` holds [pairs done, summed loss, summed cosine] for each pass over a split. `shuffle` is the
     # random state at the start of the latest pass.
@@ -124,16 +124,16 @@ def train_funnel(
                     raise InputError(f"The Funnel diverged in epoch {epoch}. Lower funnel.learning_rate.")
                 if training:
                     epochs_done = epoch - 1 + (sums[0] + len(batch) / 2) / data.count(split)
-                    optimizer.param_groups[0]["lr"] = config.learning_rate * recipe.lr_factor(
+                    optimizer.param_groups[0]["lr"] = config.learning_rate * objective.lr_factor(
                         epochs_done / config.epochs
                     )
                     optimizer.step()
-                    recipe.after_step()
+                    objective.after_step()
                 sums[:] = sums[0] + len(batch), sums[1] + loss * len(batch), sums[2] + cosine * len(batch)
                 checkpoints.save_if_due(position)
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update(len(batch))
-    recipe.finish()
+    objective.finish()
     curves = [
         Epoch(epoch, split, loss / pairs, cosine / pairs)
         for (epoch, split), (pairs, loss, cosine) in zip(passes, position["passes"], strict=True)

@@ -11,8 +11,10 @@ from safetensors.numpy import load
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
+from router_core.bundle.draft import DraftExpert
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import Trunk
+from router_core.bundle.publishing import publish
 from router_core.engines import EngineOptions, start_service
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
@@ -27,7 +29,7 @@ from router_core.vllm.outside import leaving_room
 from storage.tables import read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
-from tasks.stages.bundle import BundleExpert, BundleRouter, assemble_bundle
+from tasks.stages.bundle import BundleRouter
 from tasks.stages.partition.clusters import CENTROIDS
 from tasks.stages.partition.head import FitHeadToClusters
 
@@ -137,10 +139,8 @@ class Latency(Step):
             ids[0],
             Trunk(expert=ids[0], first_branch_block=0) if self.with_trunk else None,
         )
-        assemble_bundle(
-            folder / head.key, router, [BundleExpert(name, "", folder / "adapter") for name in ids]
-        )
-        return Bundle.open(folder / head.key)
+        draft = router.draft([DraftExpert(name, "", folder / "adapter") for name in ids])
+        return publish(draft, folder / head.key)
 
 
 def _nearest_centroid(head: FitHeadToClusters, workspace: Workspace) -> Callable[[np.ndarray], object] | None:

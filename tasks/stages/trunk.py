@@ -3,37 +3,31 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import Backbone, shared_backbone
+from router_core.backbone.model import Backbone
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import Expert
 from router_core.errors import InputError
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.files import ADAPTER_FILES, adapter_digest
-from router_core.experts.training import train_adapter
+from router_core.experts.training import AdapterSpec
 from router_core.settings import AddedLater
 from storage.adapters import adapter_folder
-from storage.tables import write_table
 from storage.workspace import Workspace
-from tasks.engine.sinks import KeyedBySinks
 from tasks.engine.step import Step
+from tasks.stages.adapter_step import AdapterStep, train_and_validation
 from tasks.stages.data.samples import Samples
 
 TRUNK = "trunk"
 
 
 @dataclass(frozen=True)
-class FullAdapter(KeyedBySinks, Step):
-    stage = "adapter"
-    version = 1
-    weight = "gpu"
-    resumable = True
-    ignores = frozenset({"span"})
+class FullAdapter(AdapterStep):
     first_block: ClassVar[int] = 0
 
     samples: Samples
@@ -47,33 +41,18 @@ class FullAdapter(KeyedBySinks, Step):
     later_steps: Annotated[int, AddedLater(0)] = 0
     """The steps that its branches will take. The learning rate reaches zero only after them."""
 
-    @property
-    def label(self) -> str:
-        return f"lora {self.name}"
-
-    @property
-    def rank(self) -> int:
-        return self.settings.rank
-
     def build(self, workspace: Workspace, out: Path) -> None:
-        train, validation = (self.samples.of_split(workspace, split) for split in ("train", "validation"))
-        losses = train_adapter(
-            shared_backbone(self.backbone),
-            train,
-            validation,
-            self.settings,
+        spec = AdapterSpec(
+            *train_and_validation(self.samples.load(workspace)),
+            settings=self.settings,
             first_block=0,
             steps=self.steps,
             seed=self.seed,
-            folder=out,
-            label=self.label,
-            store=self.checkpoint(workspace),
             is_trunk=self.is_trunk,
             later_steps=self.later_steps,
             keep_best=not self.is_trunk,
         )
-        sizes = {"train_rows": len(train), "validation_rows": len(validation)}
-        write_table(out, "adapters", [{"first_block": 0, "steps": self.steps, **sizes, **asdict(losses)}])
+        self.train(spec, workspace, out)
 
 
 @dataclass(frozen=True)
@@ -109,7 +88,7 @@ class BundleTrunk(Step):
             raise InputError("The bundle changed during the run. Run it again.")
 
 
-Trunk = FullAdapter | BundleTrunk
+TrunkStep = FullAdapter | BundleTrunk
 
 
 @contextmanager

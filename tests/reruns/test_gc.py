@@ -6,7 +6,7 @@ import pytest
 from rerun import EXPERTS, RESULTS, rebuilt
 from studies import values, written
 
-import tasks.stages.experts.adapters
+import tasks.stages.adapter_step
 from router_core import InputError
 from storage.workspace import SCRATCH_PREFIX
 
@@ -31,7 +31,7 @@ def test_gc_shows_then_removes_what_no_latest_execution_needs(cli, workspace, co
 def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
     cli, workspace, config, monkeypatch
 ):
-    train = tasks.stages.experts.adapters.train_adapter
+    train = tasks.stages.adapter_step.train_adapter
 
     def stop_at_last(*arguments, label, store, **options):
         if label.endswith("c2"):
@@ -43,7 +43,7 @@ def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
 
     config["experts"]["steps"] = 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tasks.stages.experts.adapters, "train_adapter", stop_at_last)
+        patch.setattr(tasks.stages.adapter_step, "train_adapter", stop_at_last)
         rebuilt(workspace, config)
     cli("gc", "--workspace", workspace, "--delete")
     assert len(list(workspace.glob("checkpoints/*"))) == 1

@@ -11,7 +11,7 @@ import pytest
 from rerun import OMISSIONS, RESULTS, rebuilt
 from studies import stages_built, values, written
 
-import tasks.stages.experts.adapters
+import tasks.stages.adapter_step
 import tasks.stages.partition.clusters
 from router_core import InputError
 from router_core.errors import TasksFailed
@@ -41,7 +41,7 @@ def test_a_torn_prefect_result_costs_nothing(workspace, config):
 
 @pytest.mark.real_run
 def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(workspace, config, monkeypatch):
-    train, tries = tasks.stages.experts.adapters.train_adapter, []
+    train, tries = tasks.stages.adapter_step.train_adapter, []
 
     def fail_first(*arguments, label, **options):
         if label.endswith("c0"):
@@ -54,7 +54,7 @@ def test_one_failed_adapter_lets_the_others_finish_and_a_rerun_trains_only_it(wo
         monkeypatch.context() as patch,
         pytest.raises(TasksFailed, match=r"lora funnel L1 plugin c0: .*pre-empted"),
     ):
-        patch.setattr(tasks.stages.experts.adapters, "train_adapter", fail_first)
+        patch.setattr(tasks.stages.adapter_step, "train_adapter", fail_first)
         rebuilt(workspace, config)
     assert len(tries) == 3
     assert values(workspace, "SELECT state, error LIKE '%plugin c0%' FROM runs") == [("failed", True)]

@@ -65,7 +65,7 @@ class Samples(Step):
         }
 
     def __getstate__(self) -> dict[str, object]:
-        """Send a worker only the recipe. It reads the rows from the workspace."""
+        """Send a worker only the key. It reads the rows from the workspace."""
         return {name: value for name, value in vars(self).items() if name not in ("loaded", "rows", "known")}
 
     def build(self, workspace: Workspace, out: Path) -> None:

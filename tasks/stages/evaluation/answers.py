@@ -1,4 +1,4 @@
-"""Generate each expert's answers to its questions."""
+"""Generate each expert's answers to its questions, with the decoder that serves or with vLLM."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from router_core.data.sample import Split, StudySample
 from router_core.evaluation.automatic import choose_scorers
 from router_core.evaluation.scoring import majority_answer
 from router_core.experts.config import ExpertsConfig
-from router_core.experts.generation import generate
+from router_core.inference.answering import answer_samples
 from router_core.memory import AdaptiveBatchSize
 from router_core.settings import AddedLater
 from router_core.vllm.config import VllmConfig
@@ -25,12 +25,10 @@ from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
-from tasks.stages.experts.adapters import ImportedAdapter
-from tasks.stages.experts.chosen import ChosenAdapter
+from tasks.stages.experts.adapters import ChosenAdapter, ImportedAdapter
 from tasks.stages.experts.given_bundle import BundleAnswers, BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
-from tasks.stages.experts.systems import Expert, System, TrainedAdapter
-from tasks.stages.trunk import with_adapter
+from tasks.stages.experts.systems import Answerer, System, TrainedAdapter
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,8 @@ class Answers(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         samples, backbone = self.questions(workspace), shared_backbone(self.backbone)
-        with with_adapter(backbone, self.adapter, workspace):
-            answer = partial(generate, backbone, samples, label=self.label)
+        with self.adapter_folder(workspace) as adapter:
+            answer = partial(answer_samples, backbone, adapter, samples, label=self.label)
             _write(out, samples, AdaptiveBatchSize(self.batch_size, "prompts").run(answer))
 
     def questions(self, workspace: Workspace) -> list[StudySample]:
@@ -134,7 +132,7 @@ def generate_answers(
     vllm: VllmConfig,
     from_data: bool = False,
 ) -> list[SystemAnswers]:
-    def answer(system: System, expert: Expert) -> Answers:
+    def answer(system: System, expert: Answerer) -> Answers:
         size = config.generation_batch_size
         common = expert.questions, backbone, expert.adapter, size, system.split, system.limit
         return (

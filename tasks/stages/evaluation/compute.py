@@ -8,7 +8,7 @@ from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step, with_inputs
 from tasks.stages.evaluation.scores import Scores
-from tasks.stages.experts.chosen import ChosenAdapter
+from tasks.stages.experts.adapters import ChosenAdapter
 from tasks.stages.trunk import FullAdapter
 
 _ROUTER_STAGES = {"states", "targets", "funnel", "pooler", "vectors", "reduced", "partition", "head"}

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from router_core.data.sample import Split, StudySample
 from router_core.endpoint.config import EndpointConfig
 from router_core.evaluation.bootstrap import bootstrap_mean
+from router_core.evaluation.comparison import RowScores
 from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scorers import graded_scorers
 from router_core.evaluation.scoring import SourceScorers, score_answer, side_scores
@@ -59,6 +60,9 @@ class Scores(Step):
             else:
                 row["scorer"], row["score"] = automatic[sample.source].score(sample, row["answer"])
         write_scores(out, samples, given, self.seed)
+
+    def by_row(self, workspace: Workspace) -> RowScores:
+        return {name: row["score"] for name, row in self.load(workspace).items()}
 
     def load(self, workspace: Workspace) -> dict[str, dict[str, Any]]:
         """Each question's scored answer."""

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from router_core.evaluation.selection import SINGLE_ADAPTER, RowScores, choose_rate, choose_what_to_ship
+from router_core.evaluation.selection import SINGLE_ADAPTER, choose_rate, choose_what_to_ship
 from router_core.partition.selection import Candidate
 from storage.tables import read_table
 from storage.workspace import Workspace
 from tasks.stages.evaluation.evaluator import Evaluator
 from tasks.stages.evaluation.scores import Scores
+from tasks.stages.experts.adapters import ChosenAdapter
 from tasks.stages.experts.budget import LoraTraining
-from tasks.stages.experts.chosen import ChosenAdapter
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.experts.systems import Expert, System
+from tasks.stages.experts.systems import Answerer, System
 from tasks.stages.partition.choices import Choice
 from tasks.stages.trunk import FullAdapter
 
@@ -30,7 +30,7 @@ class RateChoice(Choice):
             rate: read_table(adapter.artifact(workspace), "adapters")[0]["validation_loss"]
             for rate, adapter in self.adapters.items()
         }
-        return choose_rate({rate: _row_scores(own, workspace) for rate, own in self.scores.items()}, losses)
+        return choose_rate({rate: own.by_row(workspace) for rate, own in self.scores.items()}, losses)
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,7 @@ class ShipChoice(Choice):
     def candidates(self, workspace: Workspace) -> list[Candidate]:
         experts, single = self.experts, self.single[self.adapter.value(workspace)]
         units = {row.sample_id: row.unit for row in experts.samples.of_split(workspace, "validation")}
-        return choose_what_to_ship(
-            _row_scores(experts, workspace), _row_scores(single, workspace), units, experts.seed
-        )
+        return choose_what_to_ship(experts.by_row(workspace), single.by_row(workspace), units, experts.seed)
 
 
 def train_single_adapter(training: LoraTraining, evaluate: Evaluator, can_validate: bool) -> list[System]:
@@ -67,7 +65,7 @@ def train_single_adapter(training: LoraTraining, evaluate: Evaluator, can_valida
             for r in rates
         }
         choice = RateChoice(adapters, _validation_scores(adapters, evaluate)) if len(adapters) > 1 else None
-        expert = Expert(Subset(samples), ChosenAdapter(adapters, choice, name))
+        expert = Answerer(Subset(samples), ChosenAdapter(adapters, choice, name))
         columns = {"system": SINGLE_ADAPTER, "k": k, "regime": "all_layers"}
         systems.append(System(name, columns, samples, {SINGLE_ADAPTER: expert}))
     return systems
@@ -80,7 +78,7 @@ def choose_to_ship(routed: System, single: ChosenAdapter, evaluate: Evaluator) -
 def _validation_scores(adapters: dict[str, FullAdapter], evaluate: Evaluator) -> dict[str, Scores]:
     return {
         rate: _validate(
-            System(a.name, {}, a.samples, {SINGLE_ADAPTER: Expert(Subset(a.samples), a)}), evaluate
+            System(a.name, {}, a.samples, {SINGLE_ADAPTER: Answerer(Subset(a.samples), a)}), evaluate
         )
         for rate, a in adapters.items()
     }
@@ -89,7 +87,3 @@ def _validation_scores(adapters: dict[str, FullAdapter], evaluate: Evaluator) ->
 def _validate(system: System, evaluate: Evaluator) -> Scores:
     name = f"{system.name} validation"
     return evaluate([replace(system, name=name, split="validation", limit=MAX_VALIDATION_QUESTIONS)])[0][0]
-
-
-def _row_scores(scores: Scores, workspace: Workspace) -> RowScores:
-    return {name: row["score"] for name, row in scores.load(workspace).items()}

@@ -1,37 +1,32 @@
-"""Train one LoRA adapter, or import one that was trained elsewhere."""
+"""The adapters that are not branches: trained alone, imported from elsewhere, or picked among several."""
 
 import logging
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Self
 
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import shared_backbone
 from router_core.errors import InputError
 from router_core.experts.batches import balance_sources
 from router_core.experts.config import LoraSettings
 from router_core.experts.imported import ImportedLora
-from router_core.experts.training import train_adapter
-from storage.tables import write_table
+from router_core.experts.training import AdapterSpec
+from storage.adapters import refer_to
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
-from tasks.engine.sinks import KeyedBySinks
 from tasks.engine.step import Step
+from tasks.stages.adapter_step import AdapterStep, train_and_validation
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.subsets import Subset
+from tasks.stages.partition.choices import Choice
+from tasks.stages.trunk import FullAdapter
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Adapter(KeyedBySinks, Step):
-    stage = "adapter"
-    version = 1
-    weight = "gpu"
-    resumable = True
-    ignores = frozenset({"span"})
-
+class Adapter(AdapterStep):
     subset: Annotated[Subset, RenamedFrom("domain")]
     backbone: BackboneConfig
     settings: LoraSettings
@@ -42,38 +37,14 @@ class Adapter(KeyedBySinks, Step):
     even_sources: bool = False
 
     @property
-    def label(self) -> str:
-        return f"lora {self.name}"
-
-    @property
-    def rank(self) -> int:
-        return self.settings.rank
-
-    @property
     def samples(self) -> Samples:
         return self.subset.samples
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        rows = self.subset.load(workspace)
-        train, validation = ([row for row in rows if row.split == split] for split in ("train", "validation"))
-        losses = train_adapter(
-            shared_backbone(self.backbone),
-            balance_sources(train) if self.even_sources else train,
-            validation,
-            self.settings,
-            first_block=self.first_block,
-            steps=self.steps,
-            seed=self.seed,
-            folder=out,
-            label=self.label,
-            store=self.checkpoint(workspace),
-        )
-        sizes = {"train_rows": len(train), "validation_rows": len(validation)}
-        write_table(
-            out,
-            "adapters",
-            [{"first_block": self.first_block, "steps": self.steps, **sizes, **asdict(losses)}],
-        )
+        train, validation = train_and_validation(self.subset.load(workspace))
+        train = balance_sources(train) if self.even_sources else train
+        spec = AdapterSpec(train, validation, self.settings, self.first_block, self.steps, self.seed)
+        self.train(spec, workspace, out)
 
 
 @dataclass(frozen=True)
@@ -106,3 +77,31 @@ class ImportedAdapter(Step):
         if lora.digest != self.digest:
             raise InputError(f"The adapter {self.place!r} changed during the run. Run it again.")
         lora.save(out, self.backbone.model)
+
+
+@dataclass(frozen=True)
+class ChosenAdapter(Step):
+    """The one that a choice picks. It is a step, so that later steps' keys are known before the choice."""
+
+    stage = "chosen"
+    version = 1
+
+    candidates: dict[str, FullAdapter]
+    choice: Choice | None
+    """None if there is only one candidate."""
+    name: str = field(compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"pick {self.name}"
+
+    @property
+    def rank(self) -> int:
+        return max(candidate.rank for candidate in self.candidates.values())
+
+    def value(self, workspace: Workspace) -> str:
+        """The chosen one's key in `candidates`."""
+        return self.choice.load(workspace)["value"] if self.choice else next(iter(self.candidates))
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        refer_to(self.candidates[self.value(workspace)].artifact(workspace), out)

@@ -1,55 +1,47 @@
-"""Continue the trunk on one cluster's rows, above the routing layer only."""
+"""Continue an adapter above the routing layer: the trunk on one cluster's rows, or a bundle's expert."""
 
 import logging
+import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import shared_backbone
 from router_core.data.sample import StudySample
 from router_core.experts.batches import share_steps
 from router_core.experts.config import LoraSettings
-from router_core.experts.training import Branching, train_adapter
+from router_core.experts.training import AdapterSpec, Branching
 from storage.adapters import drop_lower_blocks
-from storage.tables import write_table
 from storage.workspace import Workspace
-from tasks.engine.sinks import KeyedBySinks
-from tasks.engine.step import Step
+from tasks.engine.keys import RenamedFrom
+from tasks.stages.adapter_step import AdapterStep, train_and_validation
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.given_bundle import BundleSubset
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.trunk import Trunk
+from tasks.stages.trunk import TrunkStep
 
 logger = logging.getLogger(__name__)
 
+_MIN_RETRAINING_STEPS = 8
+
 
 @dataclass(frozen=True)
-class Branch(KeyedBySinks, Step):
+class Branch(AdapterStep):
     """Its artifact has only the upper blocks. `storage.adapters` joins them with the trunk's lower ones."""
 
-    stage = "adapter"
-    version = 1
-    weight = "gpu"
-    resumable = True
-    ignores = frozenset({"span"})
     keeps_best: ClassVar[bool] = True
 
-    trunk: Trunk
+    trunk: TrunkStep
     subset: Subset | BundleSubset
     backbone: BackboneConfig
     settings: LoraSettings
     first_block: int
     shared_steps: int
     """The steps of all of the partition's branches. They are shared out by cluster size."""
-    other_share: float
     seed: int
     name: str = field(compare=False)
-
-    @property
-    def label(self) -> str:
-        return f"lora {self.name}"
+    replay_share: Annotated[float, RenamedFrom("other_share")] = 0
 
     @property
     def rank(self) -> int:
@@ -66,36 +58,26 @@ class Branch(KeyedBySinks, Step):
         return share_steps(self.shared_steps, [1] * (partition.k if partition else 1))[cluster]
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        rows, steps = self.subset.load(workspace), self._exact_steps(workspace)
-        train, validation = ([row for row in rows if row.split == split] for split in ("train", "validation"))
-        own, others = self.lessons(train, workspace)
+        train, validation = train_and_validation(self.subset.load(workspace))
+        new, replayed = self.new_and_replayed(train)
         with self.trunk.artifact(workspace).on_disk() as trunk:
-            losses = train_adapter(
-                shared_backbone(self.backbone),
-                own,
+            spec = AdapterSpec(
+                new,
                 validation,
-                self.settings,
+                settings=self.settings,
                 first_block=self.first_block,
-                steps=steps,
+                steps=self._exact_steps(workspace),
                 seed=self.seed,
-                folder=out,
-                label=self.label,
-                store=self.checkpoint(workspace),
-                branching=Branching(trunk, others, self.other_share),
+                branching=Branching(trunk, replayed, self.replay_share),
                 keep_best=self.keeps_best,
             )
+            losses = self.train(spec, workspace, out)
         drop_lower_blocks(out, self.trunk.artifact(workspace), self.first_block)
         if not losses.kept_step:
             logger.info("%s does not improve on the trunk, so it keeps the trunk's weights.", self.label)
-        sizes = {"steps": steps, "train_rows": len(train), "validation_rows": len(validation)}
-        write_table(out, "adapters", [{"first_block": self.first_block, **sizes, **asdict(losses)}])
 
-    def lessons(
-        self, train: list[StudySample], workspace: Workspace
-    ) -> tuple[list[StudySample], list[StudySample]]:
-        """From its training rows: those that it learns, and those that `other_share` mixes in."""
-        own = {row.sample_id for row in train}
-        return train, [row for row in self.samples.of_split(workspace, "train") if row.sample_id not in own]
+    def new_and_replayed(self, train: list[StudySample]) -> tuple[list[StudySample], list[StudySample]]:
+        return train, []
 
     def _exact_steps(self, workspace: Workspace) -> int:
         if (partition := self.subset.partition) is None:
@@ -105,3 +87,34 @@ class Branch(KeyedBySinks, Step):
         return share_steps(self.shared_steps, [sizes[c] for c in range(partition.k)])[
             self.subset.cluster or 0
         ]
+
+
+@dataclass(frozen=True)
+class RetrainedBranch(Branch):
+    """One of a bundle's experts, trained on its changed rows and a replay of its others.
+
+    Its `trunk` is the adapter that it starts from.
+    """
+
+    # A correction rarely shows on validation rows, so a check on them would drop it by chance.
+    keeps_best: ClassVar[bool] = False
+
+    new_ids: frozenset[str] = field(default=frozenset(), compare=False)
+    """The samples that it has not learned. They follow from the ledger, which is in the subset's key."""
+
+    def new_and_replayed(self, train: list[StudySample]) -> tuple[list[StudySample], list[StudySample]]:
+        new = [row for row in train if row.sample_id in self.new_ids]
+        return (new, [row for row in train if row.sample_id not in self.new_ids]) if new else (train, [])
+
+
+def steps_and_replay(
+    new: int, old: int, passes: float, batch_size: int, merged: bool = False
+) -> tuple[int, float]:
+    """From the numbers of new and old examples: the steps, and the share of old examples in them.
+
+    All old examples are replayed after a merge, or if rows were only removed.
+    """
+    taught = passes * new
+    wanted = old if merged or not new else min(taught, old)
+    replayed = max(wanted, _MIN_RETRAINING_STEPS * batch_size - taught) if old else 0
+    return max(1, math.ceil((taught + replayed) / batch_size)), replayed / (taught + replayed)

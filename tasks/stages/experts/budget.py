@@ -10,7 +10,7 @@ from tasks.stages.data.samples import Samples
 from tasks.stages.experts.adapters import Adapter
 from tasks.stages.experts.branches import Branch
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.trunk import TRUNK, FullAdapter, Trunk
+from tasks.stages.trunk import TRUNK, FullAdapter, TrunkStep
 
 
 @dataclass(frozen=True)
@@ -74,22 +74,12 @@ class LoraTraining:
             self.samples, self.backbone, self.lora, steps, self.seed, True, TRUNK, total - steps
         )
 
-    def branch(self, trunk: Trunk, subset: Subset, first_block: int, name: str) -> Branch:
+    def branch(self, trunk: TrunkStep, subset: Subset, first_block: int, name: str) -> Branch:
         """It starts at the learning rate at which the trunk stops."""
         total = self.total_steps(self.trunk_k or 1)
         steps = trunk.later_steps if isinstance(trunk, FullAdapter) else total
         settings = self.at_rate(self.config.branch_rate * self.lora.learning_rate * max(steps, 1) / total)
-        return Branch(
-            trunk,
-            subset,
-            self.backbone,
-            settings,
-            first_block,
-            steps,
-            0,
-            self.seed,
-            name,
-        )
+        return Branch(trunk, subset, self.backbone, settings, first_block, steps, self.seed, name)
 
     def adapter(self, subset: Subset, first_block: int, name: str, k: int | None = None) -> Adapter:
         """An adapter without a trunk. With `k`, it trains for as long as a system of `k` experts."""

@@ -9,10 +9,9 @@ from router_core.experts.config import Baseline
 from router_core.partition.config import RoutingConfig
 from tasks.engine.step import Columns
 from tasks.stages.data.samples import Samples
-from tasks.stages.experts.adapters import Adapter, ImportedAdapter
+from tasks.stages.experts.adapters import Adapter, ChosenAdapter, ImportedAdapter
 from tasks.stages.experts.branches import Branch
 from tasks.stages.experts.budget import LoraTraining, Placement
-from tasks.stages.experts.chosen import ChosenAdapter
 from tasks.stages.experts.given_bundle import BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.partition.head import FitHeadToClusters
@@ -21,7 +20,9 @@ from tasks.stages.trunk import TRUNK, FullAdapter
 TrainedAdapter = Adapter | Branch | FullAdapter
 
 
-class Expert(NamedTuple):
+class Answerer(NamedTuple):
+    """One expert of a system, or a baseline's one adapter, with the questions that it gets."""
+
     questions: Subset | RoutedSubset | BundleSubset
     adapter: TrainedAdapter | ImportedAdapter | ChosenAdapter | None
     """None means the base model."""
@@ -34,7 +35,7 @@ class System:
     name: str
     columns: Columns
     samples: Samples
-    experts: Mapping[str, Expert]
+    experts: Mapping[str, Answerer]
     """By id. It is empty for the `majority` baseline, which uses no model."""
     split: Split = "test"
     limit: int | None = None
@@ -87,33 +88,33 @@ def _routed_system(
         own = members(cluster), place.first_block, f"{name} c{cluster}"
         return training.branch(trunk, *own) if trunk else training.adapter(*own)
 
-    experts = {f"c{c}": Expert(questions(c), adapter(c)) for c in range(partition.k)}
+    experts = {f"c{c}": Answerer(questions(c), adapter(c)) for c in range(partition.k)}
     # A fallback adapter belongs to the system, and to its bundle, even if no test question reaches it.
     if config.fallback == "trunk":
-        experts[TRUNK] = Expert(questions(None), trunk)
+        experts[TRUNK] = Answerer(questions(None), trunk)
     elif config.fallback and config.fallback != "base":
-        experts[config.fallback] = Expert(
+        experts[config.fallback] = Answerer(
             questions(None), _multi_task(config.fallback, partition.k, place, training)
         )
     elif config.method == "head":
-        experts["base"] = Expert(questions(None), None)
+        experts["base"] = Answerer(questions(None), None)
     return System(name, {"system": "routed", **partition.columns, **vars(place)}, samples, experts)
 
 
 def _baseline(baseline: Baseline, training: LoraTraining) -> Iterator[System]:
     samples, columns = training.samples, {"system": baseline}
     if baseline == "base":
-        yield System(baseline, columns, samples, {baseline: Expert(Subset(samples), None)})
+        yield System(baseline, columns, samples, {baseline: Answerer(Subset(samples), None)})
     elif baseline == "majority":
         yield System(baseline, columns, samples, {})
     else:
         for k in training.ks if baseline == "multi_task_equal_compute" else [None]:
             for place in training.placements(None):
                 name = training.name(baseline, k, place)
-                experts: dict[str, Expert] = (
+                experts: dict[str, Answerer] = (
                     _by_source(name, place, training)
                     if baseline == "by_source"
-                    else {baseline: Expert(Subset(samples), _multi_task(baseline, k, place, training))}
+                    else {baseline: Answerer(Subset(samples), _multi_task(baseline, k, place, training))}
                 )
                 yield System(name, {**columns, "k": k, **vars(place)}, samples, experts)
 
@@ -126,11 +127,11 @@ def _multi_task(baseline: Baseline, k: int | None, place: Placement, training: L
     )
 
 
-def _by_source(name: str, place: Placement, training: LoraTraining) -> dict[str, Expert]:
+def _by_source(name: str, place: Placement, training: LoraTraining) -> dict[str, Answerer]:
     # With only one source, its adapter has the multi-task adapter's key, and is trained only once.
     samples, several = training.samples, len(training.samples.sources) > 1
     subsets = {source: Subset(samples, source if several else None) for source in samples.sources}
     return {
-        source: Expert(subset, training.adapter(subset, place.first_block, f"{name} {source}"))
+        source: Answerer(subset, training.adapter(subset, place.first_block, f"{name} {source}"))
         for source, subset in subsets.items()
     }

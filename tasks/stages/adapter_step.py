@@ -1,0 +1,51 @@
+"""The base of every step that trains a LoRA adapter: a trunk, a branch, a baseline or a retrained expert."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.model import shared_backbone
+from router_core.data.sample import StudySample
+from router_core.experts.config import LoraSettings
+from router_core.experts.training import AdapterSpec, Losses, train_adapter
+from storage.tables import write_table
+from storage.workspace import Workspace
+from tasks.engine.sinks import KeyedBySinks
+from tasks.engine.step import Step
+
+
+class AdapterStep(KeyedBySinks, Step):
+    """A subclass is a dataclass with at least the three fields below. Its `build` calls `train`."""
+
+    stage = "adapter"
+    version = 1
+    weight = "gpu"
+    resumable = True
+    ignores = frozenset({"span"})
+
+    backbone: BackboneConfig
+    settings: LoraSettings
+    name: str
+
+    @property
+    def label(self) -> str:
+        return f"lora {self.name}"
+
+    @property
+    def rank(self) -> int:
+        return self.settings.rank
+
+    def train(self, spec: AdapterSpec, workspace: Workspace, out: Path) -> Losses:
+        """Write the adapter into `out`, with its row of the `adapters` table."""
+        store = self.checkpoint(workspace)
+        losses = train_adapter(shared_backbone(self.backbone), spec, out, label=self.label, store=store)
+        replayed = spec.branching.replayed if spec.branching else ()
+        sizes = {"train_rows": len(spec.train) + len(replayed), "validation_rows": len(spec.validation)}
+        row = {"first_block": spec.first_block, "steps": spec.steps, **sizes, **asdict(losses)}
+        write_table(out, "adapters", [row])
+        return losses
+
+
+def train_and_validation(rows: Sequence[StudySample]) -> tuple[list[StudySample], list[StudySample]]:
+    return [row for row in rows if row.split == "train"], [row for row in rows if row.split == "validation"]
