@@ -1,24 +1,23 @@
-"""Each release's files, unpacked in the working folder: all their paths are relative."""
+"""Each release's files, unpacked in the working folder: the paths that they read are relative."""
+
+import shutil
 
 import pytest
 from released import RELEASES, Release
 from stub import Raw, endpoint
 
 
-@pytest.fixture(params=[release.version for release in RELEASES])
-def version(request):
+@pytest.fixture(params=RELEASES)
+def commit(request):
     return request.param
 
 
 @pytest.fixture
-def release(version):
-    return Release(version)
-
-
-@pytest.fixture
-def unpacked(release, tmp_path, monkeypatch):
-    release.unpack(tmp_path)
+def release(commit, once, tmp_path, monkeypatch):
+    release = Release(commit)
+    shutil.copytree(once(commit, release.unpack), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    return release
 
 
 @pytest.fixture

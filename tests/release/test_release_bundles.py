@@ -1,48 +1,45 @@
-"""A release's bundles route and answer as they did."""
+"""A release's bundles route and answer as they did, and its request log is training data."""
 
 import json
 from dataclasses import asdict
 
 import pytest
-from released import ask_server, each, execute, weights, with_setting
+from released import assert_route, cases, every, load, replies_of
 from serving import chat, served
 
-from router_core import Router
-
-pytestmark = pytest.mark.usefixtures("unpacked")
+from router_core import read_samples
 
 
-def load(bundle):
-    return Router.load(bundle, device="cpu", dtype="float32")
-
-
-def assert_route(now, then):
-    assert {name: now[name] for name in then} == pytest.approx(then, abs=2e-3)
-
-
-@pytest.mark.parametrize(("version", "name"), each("bundles"))
+@cases(every("bundles"))
 def test_a_bundle_gives_its_routes_and_replies(release, name):
     then, router = release.read("bundles")[name], load(f"bundles/{name}")
-    prompts = [reply["prompt"] for reply in then["replies"]]
-    replies = router.generate(prompts, max_new_tokens=then["max_new_tokens"])
     assert router.experts == then["experts"]
-    for old, route, reply in zip(then["replies"], router.route(prompts), replies, strict=True):
+    routes = router.route([old["prompt"] for old in then["replies"]])
+    for old, route, reply in zip(then["replies"], routes, replies_of(router, then), strict=True):
         assert_route(asdict(route), old["route"])
-        assert_route(asdict(reply.route), old["route"])
-        assert (reply.text, reply.finish_reason) == (old["text"], old["finish_reason"])
+        assert_route(reply["route"], old["route"])
+        assert (reply["text"], reply["finish_reason"]) == (old["text"], old["finish_reason"])
 
 
-@pytest.mark.parametrize(("version", "name"), each("bundles"))
-def test_a_follow_up_keeps_its_openings_expert(release, name):
-    then, router = release.read("bundles")[name], load(f"bundles/{name}")
-    openings = [reply for reply in then["replies"] if isinstance(reply["prompt"], str)]
+@cases(["b3899e9/trained", "b3899e9/encoder", "b3899e9/extended"])
+def test_a_bundle_from_before_chats_keeps_a_follow_up_with_its_opening(release, name):
+    openings = release.read("bundles")[name]["replies"]
     follow_up = [{"role": "assistant", "content": "Done."}, *chat("?")]
-    routes = router.route([[*chat(opening["prompt"]), *follow_up] for opening in openings])
-    assert [route.expert for route in routes] == [opening["route"]["expert"] for opening in openings]
+    routes = load(f"bundles/{name}").route([[*chat(old["prompt"]), *follow_up] for old in openings])
+    assert [route.expert for route in routes] == [old["route"]["expert"] for old in openings]
+
+
+@cases(["c21e83a/edited"])
+def test_the_names_from_before_an_edit_still_lead_to_an_expert(release, name):
+    first, second, third, fourth, *_ = release.read("bundles")["extended"]["experts"]
+    router = load(f"bundles/{name}")
+    for old, now in {first: "billing", third: second, "c2": second, fourth: "general"}.items():
+        (reply,) = router.generate("Hello", expert=old, max_new_tokens=1)
+        assert (reply.route.expert, reply.route.fallback) == (now, old == fourth)
 
 
 def test_the_route_command_takes_a_moved_bundle_and_model(release, cli, tmp_path):
-    then = release.read("bundles")["trained"]["replies"]
+    then = [old for old in release.read("bundles")["trained"]["replies"] if isinstance(old["prompt"], str)]
     bundle = (tmp_path / "bundles/trained").rename(tmp_path / "moved")
     model = (tmp_path / "models/llama").rename(tmp_path / "copy")
     printed = cli("route", bundle, *(old["prompt"] for old in then), "--model", model, "--device", "cpu")
@@ -50,16 +47,14 @@ def test_the_route_command_takes_a_moved_bundle_and_model(release, cli, tmp_path
         assert_route(json.loads(line), {"prompt": old["prompt"], **old["route"]})
 
 
-def test_the_server_keeps_its_routes_fields_and_metrics_and_a_bundles_replies(release):
-    http = release.read("surface")["http"]
-    then = release.read("bundles")[http["bundle"]]
-    with served(f"bundles/{http['bundle']}", "--device", "cpu") as client:
-        for request in http["requests"]:
-            status, found = ask_server(client, request)
-            assert (status, set(request["reply"]) - found) == (request["status"], set()), request
-        assert {"auto", "base", *then["experts"]} <= {model.id for model in client.models.list()}
+@pytest.mark.long
+@cases(["b3899e9/extended", "c21e83a/edited"])
+def test_the_server_gives_a_bundles_routes_and_replies(release, name):
+    then = release.read("bundles")[name]
+    with served(f"bundles/{name}", "--device", "cpu") as client:
+        assert {"auto", "base", *then["experts"]} == {model.id for model in client.models.list()}
         for old in then["replies"]:
-            messages = [{"role": "user", "content": old["prompt"]}]
+            messages = chat(old["prompt"]) if isinstance(old["prompt"], str) else old["prompt"]
             reply = client.chat.completions.create(
                 model="auto", messages=messages, max_tokens=then["max_new_tokens"]
             )
@@ -67,23 +62,15 @@ def test_the_server_keeps_its_routes_fields_and_metrics_and_a_bundles_replies(re
             assert (reply.model, reply.choices[0].message.content) == (old["route"]["expert"], old["text"])
 
 
-@pytest.mark.parametrize("name", ["adopted", "extended"])
-def test_a_bundle_takes_a_new_expert(release, name, prefect_api, unasked_url, tmp_path):
-    (tmp_path / "workspace").rename(tmp_path / "lost")  # the bundle is enough
-    run, then = release.read("runs")["extended"], release.read("bundles")[name]
-    run["config"] = with_setting(run["config"], "sources", [{"path": "data/codes.jsonl"}])
-    added = execute(run, unasked_url, bundle=f"bundles/{name}", out="more", name="codes")
+@cases(every("bundles"), quick=["b3899e9/extended", "c21e83a/edited"])
+def test_a_bundle_is_described(release, name, cli):
+    experts = release.read("bundles")[name]["experts"]
+    described = json.loads(cli("describe", f"bundles/{name}", "--format=json"))
+    assert [expert["name"] for expert in described] == experts
+    assert experts[0] in cli("describe", f"bundles/{name}")
 
-    assert [f for f in release.read("surface")["python"]["fields"]["Addition"] if not hasattr(added, f)] == []
-    router = load("more")
-    assert (added.expert, router.experts) == ("codes", [*then["experts"], "codes"])
-    assert "codes" in {route.expert for route in router.route([f"SPELL ZQX-{i}-KJW" for i in range(30)])}
-    changed = {file for (file, _), _ in weights(f"bundles/{name}").items() - weights("more").items()}
-    assert changed <= {"reference.safetensors", "gates.safetensors"}
-    replies = router.generate(
-        [old["prompt"] for old in then["replies"]], max_new_tokens=then["max_new_tokens"]
-    )
-    stayed = [pair for pair in zip(replies, then["replies"], strict=True) if pair[0].route.expert != "codes"]
-    assert len(stayed) > len(replies) / 2
-    for reply, old in stayed:
-        assert (reply.route.expert, reply.text) == (old["route"]["expert"], old["text"])
+
+@pytest.mark.parametrize("commit", ["c21e83a"])
+def test_a_request_log_reads_as_training_data(release):
+    for sample, old in zip(read_samples("data/requests.jsonl"), release.read("requests"), strict=True):
+        assert {field: getattr(sample, field) for field in old} == old

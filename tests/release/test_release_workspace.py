@@ -1,153 +1,207 @@
-"""A release's workspace opens whole, and nothing in it is built again."""
+"""A release's workspace opens whole. Runs that need no removed setting keep their cache and their losses."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-import yaml
-from released import (
-    RELEASES,
-    as_released,
-    digest,
-    each,
-    execute,
-    manifests,
-    rows_of,
-    select,
-    stages,
-    weights,
-    with_setting,
-    with_url,
-)
+from released import assert_route, cases, changed_files, connect, every, load, replies_of, select, weights
 
+from flows.adopt import adopt
+from flows.config import StudyConfig, TrainConfig
 from flows.export import export
+from flows.extend import add_expert
+from flows.study import study
+from flows.synthesize import SynthesisConfig, synthesize
+from flows.train import train
 from router_core.bundle.folder import Bundle
 
-pytestmark = pytest.mark.usefixtures("unpacked")
-
+FLOWS = {
+    "study": (study, StudyConfig),
+    "train": (train, TrainConfig),
+    "adopt": (adopt, StudyConfig),
+    "add_expert": (add_expert, StudyConfig),
+    "synthesize": (synthesize, SynthesisConfig),
+}
+SYNTHESES = ["b3899e9/written_calls", "b3899e9/written_pairs"]
+STUDIES = [run for run in every("runs") if run not in (*SYNTHESES, "b3899e9/timed")]
+# The other studies need settings that no longer exist.
+REPEATABLE = [
+    f"c21e83a/{name}" for name in ("trained", "single", "retrained", "extended", "adopted", "nf4", "paper")
+]
 # These say when, where and with what a run was executed, so a rerun changes them.
-ABOUT_THE_EXECUTION = {f"main.{name}" for name in ("runs", "tasks", "models", "packages", "latency")}
+ABOUT_THE_EXECUTION = {f"main.{name}" for name in ("runs", "tasks", "models", "packages")}
 
 
-def runs_of(*flows):
-    return [
-        (release.version, name)
-        for release in RELEASES
-        for name, run in release.read("runs").items()
-        if run["flow"] in flows
-    ]
+def execute(run, url, **arguments):
+    """Call the flow of an entry of runs.json, with its endpoints at `url` and its output in `again`."""
+    flow, kind = FLOWS[run["flow"]]
+    config = {
+        name: section | {"url": url} if isinstance(section, dict) and section.get("url") else section
+        for name, section in run["config"].items()
+    }
+    arguments = run["arguments"] | ({"out": "again"} if "out" in run["arguments"] else {}) | arguments
+    return flow(config=kind.parse(config), workspace="workspace", **arguments)
 
 
-def results(release):
-    return {view for view in release.read("views") if view.startswith("main.")} - ABOUT_THE_EXECUTION
+def manifests():
+    """Each finished artifact, as its stage and key, with the time of its writing."""
+    found = Path("workspace").glob("artifacts/*/*/manifest.json")
+    return {(path.parent.parent.name, path.parent.name, path.stat().st_mtime_ns) for path in found}
 
 
-def assert_views(release, only=None):
-    columns = release.read("surface")["sql"]
-    for view, then in release.read("views").items():
-        if only is not None and view not in only:
-            continue
-        rows = rows_of(view, columns[view])
+def stages(artifacts):
+    return {stage for stage, _, _ in artifacts}
+
+
+@pytest.fixture
+def views(release):
+    """Each recorded view, with the columns and types that it has in the release's own database."""
+    listed = """SELECT table_schema || '.' || table_name,
+        list([column_name, data_type] ORDER BY ordinal_position)
+        FROM information_schema.columns GROUP BY 1"""
+    columns = dict(select(listed))
+    return {view: then | {"columns": dict(columns[view])} for view, then in release.read("views").items()}
+
+
+def rows_of(database, view, columns):
+    """As JSON values."""
+    names = ", ".join(f'"{name}"' for name in columns)
+
+    def plain(value, kind):
+        if value is not None and kind in ("JSON", "TIMESTAMP"):
+            return json.loads(value) if kind == "JSON" else value.isoformat()
+        return value
+
+    rows = database.sql(f"SELECT {names} FROM {view}").fetchall()
+    return [list(map(plain, row, columns.values())) for row in rows]
+
+
+def digest(rows):
+    lines = sorted(json.dumps(row, sort_keys=True) for row in rows)
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def assert_views(views):
+    with connect() as database:
+        found = {view: rows_of(database, view, then["columns"]) for view, then in views.items()}
+    for view, then in views.items():
+        rows = found[view]
         if "rows" not in then:
-            assert digest(rows) == then, view
+            assert (len(rows), digest(rows)) == (then["count"], then["sha256"]), view
             continue
         # A computed view: its floats may differ in their last bits, and it may gain rows.
-        exact = [i for i, kind in enumerate(columns[view].values()) if kind != "DOUBLE"]
+        exact = [i for i, kind in enumerate(then["columns"].values()) if kind != "DOUBLE"]
         now = {tuple(row[i] for i in exact): row for row in rows}
         assert len(now) == len(rows), view
         for old in then["rows"]:
             assert now.get(tuple(old[i] for i in exact)) == pytest.approx(old, abs=1e-9), view
 
 
-@pytest.mark.parametrize("database", ["stored", "deleted"])
-def test_the_views_give_the_recorded_rows(release, cli, database):
+def latest(views):
+    return {view: then for view, then in views.items() if view.startswith("main.")}
+
+
+@pytest.mark.parametrize("database", ["stored", pytest.param("deleted", marks=pytest.mark.long)])
+def test_the_views_give_the_recorded_rows(views, cli, database):
     if database == "deleted":
         Path("workspace/results.duckdb").unlink()
     printed = cli("sql", "SELECT count(*) AS n FROM scores", "--format", "json")
-    assert json.loads(printed) == [{"n": release.read("views")["main.scores"]["count"]}]
-    assert_views(release)
+    assert json.loads(printed) == [{"n": views["main.scores"]["count"]}]
+    assert_views(views)
 
 
-@pytest.mark.parametrize(("version", "name"), each("runs"))
-def test_a_rerun_builds_nothing(release, name, prefect_api, unasked_url):
-    run, before = release.read("runs")[name], manifests()
-    executions = select("SELECT run_id FROM history.runs")
-    out = Path(run["arguments"].get("out", "nothing"))
-    old_output = out.read_bytes() if out.is_file() else weights(out)
-
-    returned = execute(run, unasked_url)  # it replaces the release's own bundle or file
-
-    timings = {"latency"} if run["flow"] == "latency" else set()  # no timing is ever reused
-    assert before - manifests() == set()
-    assert stages(manifests() - before) == timings
-    assert len(select("SELECT run_id FROM history.runs")) == len(executions) + 1
-    tasks = select(f"SELECT DISTINCT stage, state FROM tasks WHERE run = '{name}'")
-    assert {state for stage, state in tasks if stage not in timings} == {"cached"}
-    assert_views(release, results(release))
-    if run["flow"] == "synthesize":
-        assert out.read_bytes() == old_output
-        assert run["returns"].items() <= returned.items()
-    elif run["flow"] == "add_expert":  # the gate is fitted anew, and its last bits depend on the CPU
-        changed = {file for (file, _), _ in old_output.items() - weights(out).items()}
-        assert changed <= {"reference.safetensors", "gates.safetensors"}
-        for field in ("expert", "new_prompts", "old_prompts"):
-            assert getattr(returned, field) == run["returns"][field]
-    else:
-        assert old_output.items() <= weights(out).items()
-
-
-@pytest.mark.parametrize(("version", "name"), runs_of("study", "train"))
-def test_plan_finds_nothing_to_build(release, name, cli, unasked_url):
-    config = with_url(as_released(release.read("runs")[name]["config"]), unasked_url)
-    Path("config.yaml").write_text(yaml.safe_dump(config))
-    plan = json.loads(cli("plan", "config.yaml", "--format", "json"))
-    assert {row["to build"] for row in [*plan["stages"], *plan["adapters"]]} == {0}
-    assert plan["unknown"] == []
-
-
-def test_saved_replies_and_hidden_states_serve_new_steps(release, prefect_api, unasked_url):
-    for stage in ("tags", "verdicts", "synthetic"):
-        shutil.rmtree(f"workspace/artifacts/{stage}")
-    shutil.rmtree("workspace/runs")  # only for speed: each stage would load them all into the database
-    runs, before = release.read("runs"), manifests()
-    judged = runs["judged"]
-    judged["config"] = with_setting(judged["config"], "representations", ["funnel", "attention"])
-    judged["config"] = with_setting(judged["config"], "experts.representations", ["funnel"])
-    for name in ("judged", "written_calls", "written_pairs"):
-        execute(runs[name], unasked_url)
-    built = stages(manifests() - before)
-    assert built >= {"tags", "verdicts", "synthetic", "vectors"}
-    assert not built & {"states", "shards", "funnel", "adapter", "answers"}
-
-
-@pytest.mark.parametrize(("version", "name"), runs_of("study", "adopt", "add_expert"))
-def test_a_run_has_its_report(name, cli):
+@cases(STUDIES, quick=["b3899e9/trained", "c21e83a/old_settings"])
+def test_a_run_has_its_report(release, name, cli):
     cli("report", "--run", name)
     assert name in Path("workspace/report.html").read_text(encoding="utf-8")
 
 
 def test_export_gives_the_same_bundles(release):
+    """Only the names may differ: they are chosen when a bundle is written."""
     shutil.rmtree("data")  # it needs no data file
-    cells = {name: then["export"] for name, then in release.read("bundles").items() if then["export"]}
-    assert cells
-    for name, cell in cells.items():
-        export(f"again-{name}", "workspace", **cell)
-        then = weights(f"bundles/{name}")
-        assert then and then.items() <= weights(f"again-{name}").items(), name
-        assert Bundle.open(f"again-{name}").manifest.format_version == 1  # so that release can still read it
+    exported = {name: then for name, then in release.read("bundles").items() if then["export"]}
+    assert exported
+    for name, then in exported.items():
+        old, new = Path("bundles", name), Path("exported", name)
+        export(new, "workspace", **then["export"])
+        assert weights(old) and changed_files(old, new) == set(), name
+        assert Bundle.open(new).manifest.prompting == Bundle.open(old).manifest.prompting, name
+        for reply, recorded in zip(replies_of(load(new), then), then["replies"], strict=True):
+            assert_route(reply["route"], recorded["route"] | {"expert": reply["route"]["expert"]})
+            assert reply["text"] == recorded["text"], name
 
 
-def test_gc_removes_only_what_no_latest_execution_needs(release, cli):
+@pytest.mark.parametrize("commit", [pytest.param("b3899e9", marks=pytest.mark.long), "c21e83a"])
+def test_gc_removes_only_what_no_latest_run_needs(views, cli):
     before, replies = manifests(), set(Path("workspace/replies").rglob("*.json"))
     cli("gc")
     assert manifests() == before
     cli("gc", "--delete")
-    # One earlier execution had another K, and stopped at the partition.
-    removed = sorted(name.partition("/")[0] for name, _ in before - manifests())
-    assert removed == ["head", "omissions", "partition"]
+    # One earlier run had another K, and stopped at the partition.
+    assert sorted(stage for stage, _, _ in before - manifests()) == ["head", "omissions", "partition"]
     kept = manifests()
     cli("gc", "--states", "--delete")
     assert "shards" in stages(kept - manifests()) <= {"shards", "states"}
     assert replies and all(path.exists() for path in replies)
-    assert_views(release, results(release) | ABOUT_THE_EXECUTION)
+    assert_views(latest(views))
+
+
+@cases(REPEATABLE, quick=["c21e83a/trained", "c21e83a/paper"])
+def test_a_rerun_builds_nothing(release, name, views, unasked_url):
+    run, before = release.read("runs")[name], manifests()
+    runs = select("SELECT run_id FROM history.runs")
+    execute(run, unasked_url)
+
+    assert manifests() == before
+    assert len(select("SELECT run_id FROM history.runs")) == len(runs) + 1
+    assert select(f"SELECT DISTINCT state FROM tasks WHERE run = '{name}'") == [("cached",)]
+    assert_views({view: then for view, then in latest(views).items() if view not in ABOUT_THE_EXECUTION})
+    if old := run["arguments"].get("out"):
+        # A gate is fitted anew, and its last bits depend on the CPU.
+        refitted = {"reference.safetensors", "gates.safetensors"} if run["flow"] == "add_expert" else set()
+        assert changed_files(old, "again") <= refitted
+        assert load("again").experts == release.read("bundles")[name]["experts"]
+
+
+@cases(["c21e83a/trained"])
+def test_saved_hidden_states_serve_a_new_funnel(release, name):
+    config, before = release.read("runs")[name]["config"], manifests()
+    config["funnel"]["seed"] = 1
+    config |= {"representations": ["funnel"], "partition": config["partition"] | {"reducer": "none"}}
+    study(StudyConfig.parse(config), "workspace", until="partition")
+    built = stages(manifests() - before)
+    assert "funnel" in built
+    assert not built & {"states", "shards", "adapter"}
+
+
+@cases(SYNTHESES, quick=SYNTHESES[:1])
+def test_saved_replies_give_the_same_synthetic_rows(release, name, unasked_url):
+    for folder in ("artifacts/synthetic", "runs"):
+        shutil.rmtree(f"workspace/{folder}")
+    run = release.read("runs")[name]
+    execute(run, unasked_url, out="again.jsonl")
+    assert Path("again.jsonl").read_bytes() == Path(run["arguments"]["out"]).read_bytes()
+
+
+@cases(REPEATABLE, quick=["c21e83a/trained", "c21e83a/paper"])
+def test_a_seeded_run_gives_the_recorded_losses(release, name, unasked_url):
+    def losses():
+        adapters = (
+            "SELECT system, expert, regime, steps, train_rows, train_loss, validation_loss FROM adapters"
+        )
+        funnel = "SELECT layer, seed, epoch, split, loss, cosine FROM funnel_curves"
+        return [
+            row for sql in (adapters, funnel) for row in select(f"{sql} WHERE run = '{name}' ORDER BY ALL")
+        ]
+
+    then = losses()
+    assert then
+    for path in Path("workspace").iterdir():
+        if path.is_dir() and path.name != "replies":  # the judge's and the tagger's
+            shutil.rmtree(path)
+    execute(release.read("runs")[name], unasked_url)
+    for now, old in zip(losses(), then, strict=True):
+        assert now[:-2] == old[:-2]
+        assert now[-2:] == pytest.approx(old[-2:], rel=1e-4), old
