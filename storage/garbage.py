@@ -13,7 +13,7 @@ from typing import Any
 from router_core.errors import InputError
 from storage.artifacts import Artifact
 from storage.locks import lock
-from storage.runs import RecordedRun, all_runs
+from storage.runs import RecordedRun, all_runs, run_ids
 from storage.shards import STAGE as SHARDS
 from storage.shards import Shards
 from storage.warehouse import publish
@@ -22,7 +22,6 @@ from storage.workspace import SCRATCH_PREFIX, Workspace
 logger = logging.getLogger(__name__)
 
 _KEY = "[0-9a-f]{24}"
-_RUN_ID = r"\d{8}T\d{6}-[0-9a-f]{6}"
 _ANY_BUNDLE = object()
 
 
@@ -48,8 +47,8 @@ def collect(workspace: Workspace, states: bool, delete: bool) -> list[Garbage]:
 
 
 def _refuse_if_damaged(workspace: Workspace) -> None:
-    for run_id in workspace.names_in("runs"):
-        if re.fullmatch(_RUN_ID, run_id) and not _is_whole(workspace, f"runs/{run_id}"):
+    for run_id in run_ids(workspace):
+        if not _is_whole(workspace, f"runs/{run_id}"):
             raise InputError(
                 f"{workspace.path(f'runs/{run_id}')} is damaged, so what it needs is unknown. Run it again, "
                 "and remove that folder."

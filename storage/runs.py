@@ -5,6 +5,7 @@ A run is identified by its id. Its name is a label that many runs can share.
 
 import logging
 import platform
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from storage.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_ANY_BUNDLE = object()
+_RUN_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]{6}")
 
 
 @dataclass(frozen=True)
@@ -108,21 +109,15 @@ class RunRecord:
         self.workspace.write_json(f"{self._folder}/{number:04}.json", event)
 
 
+def run_ids(workspace: Workspace) -> list[str]:
+    """Any other name in `runs/` is the user's."""
+    return [name for name in workspace.names_in("runs") if _RUN_ID.fullmatch(name)]
+
+
 def all_runs(workspace: Workspace) -> list[RecordedRun]:
     """The oldest first."""
-    runs = (RunRecord(workspace, run_id).read() for run_id in workspace.names_in("runs"))
+    runs = (RunRecord(workspace, run_id).read() for run_id in run_ids(workspace))
     return sorted(filter(None, runs), key=lambda found: found.run["started"])
-
-
-def current_runs(workspace: Workspace) -> list[RecordedRun]:
-    """The runs that no later run has replaced. A run replaces one with the same name, flow and bundle."""
-    current: dict[tuple[Any, ...], RecordedRun] = {}
-    for found in all_runs(workspace):
-        name, bundle = (found.run["run"], found.run["flow"]), found.run.get("bundle")
-        current.pop((*name, _ANY_BUNDLE), None)
-        current.pop((*name, bundle), None)
-        current[*name, bundle if found.stands_apart else _ANY_BUNDLE] = found
-    return list(current.values())
 
 
 def find_study(workspace: Workspace, name_or_id: str | None) -> RecordedRun:

@@ -3,17 +3,21 @@
 import shutil
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from safetensors.torch import load, save
 from tiny import DEMO_ROWS
 
 from router_core.bundle.card import card_body, front_matter
 from router_core.bundle.card_file import write_card
 from router_core.bundle.draft import Draft
 from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import HEAD
 from router_core.bundle.profile import ExpertProfile
 from router_core.bundle.publishing import check_destination, publish
 from router_core.errors import InputError
+from router_core.partition.head import conformal_threshold
 
 
 def test_the_card_has_the_experts_and_no_local_path(shared):
@@ -33,7 +37,7 @@ def test_the_front_matter_is_valid_and_users_text_stays_text(shared, revision, e
     languages = {"no": 5, "pt-BR": 4, "unknown": 3, "x: [y": 2}
     profiles = {"c0": ExpertProfile(rows=14, languages=languages, words=[odd + "\n# h"])}
     manifest = manifest.model_copy(update={"base": base})
-    card = ModelCard(f"---\n{front_matter(manifest, profiles)}---\n{card_body(manifest, profiles)}")
+    card = ModelCard(f"---\n{front_matter(manifest, profiles)}---\n{card_body(manifest, profiles, True)}")
     assert (card.data.base_model, card.data.language) == (expected, ["no", "pt"])
     cells = [token.children for token in MarkdownIt().enable("table").parse(card.text) if token.children]
     assert [("text", odd + " # h")] in [[(part.type, part.content) for part in cell] for cell in cells]
@@ -97,3 +101,11 @@ def test_a_folder_with_only_a_readme_is_not_a_bundle_to_replace(tmp_path):
     (tmp_path / "README.md").write_text("Mine")
     with pytest.raises(InputError, match="more than a bundle"):
         check_destination(tmp_path)
+
+
+def test_the_card_promises_a_fallback_only_if_the_router_has_one(shared, tmp_path):
+    source = Bundle.open(shared / "bundle")
+    head = load(source.read(HEAD)) | {"threshold": conformal_threshold(torch.rand(32), 0.03)}
+    publish(Draft.derived_from(source, files={HEAD: save(head)}), tmp_path / "few")
+    cards = [(folder / "README.md").read_text() for folder in (source.folder, tmp_path / "few")]
+    assert ["training data goes to" in card for card in cards] == [True, False]

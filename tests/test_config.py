@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -192,3 +193,18 @@ def test_a_runs_printed_config_is_resolved_and_repeats_the_run(cli, shared, tmp_
     (tmp_path / "again.yaml").write_text(printed)
     plan = cli("plan", tmp_path / "again.yaml", "--workspace", shared / "workspace", "--format=json")
     assert json.loads(plan)["adapters"][-1]["to build"] == 0
+
+
+def test_one_key_is_not_sent_to_two_hosts(config_file, monkeypatch):
+    urls = ["judge.url=http://127.0.0.1:1/v1", "tagger.url=http://localhost:1/v1"]
+    monkeypatch.setenv("FUNNEL_ROUTER_ENDPOINT_KEY", "secret")
+    with pytest.raises(InputError, match="both would get the key"):
+        plan_study(load_config(config_file, urls), None)
+    assert plan_study(load_config(config_file, [*urls, "tagger.key_variable=OTHER"]), None).train_rows
+
+
+def test_a_deployment_does_not_take_a_missing_folder_for_a_hub_data_set(monkeypatch):
+    monkeypatch.setattr("flows.planning.plan.deployment", SimpleNamespace(id="an id"))
+    monkeypatch.setattr("router_core.data.source.download", lambda *_: pytest.fail("it went to the Hub"))
+    with pytest.raises(InputError, match="There is no data at exports/chats"):
+        plan_study(StudyConfig.parse(MINIMAL | {"sources": [{"path": "exports/chats"}]}), None)

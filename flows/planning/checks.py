@@ -1,12 +1,15 @@
 """What is checked before a run starts. Each check raises `InputError` with the cause and the remedy."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from flows.config import StudyConfig, Until
 from router_core.backbone.architecture import Architecture
 from router_core.bundle.publishing import check_destination
+from router_core.data.locations import on_hub
 from router_core.data.sample import StudySample
 from router_core.errors import InputError
 from router_core.evaluation.judge import JUDGE
@@ -69,6 +72,27 @@ def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: 
             f"The source {min(untrained)!r} has no training rows, so it cannot have its own adapter. "
             "Take by_source out of experts.baselines."
         )
+
+
+def check_keys(config: StudyConfig) -> None:
+    """A key goes only to the host that it is for."""
+    judge, tagger = config.judge, config.tagger
+    hosts = {urlsplit(url).hostname for url in (judge.url, tagger.url) if url}
+    if len(hosts) > 1 and judge.key_variable == tagger.key_variable and os.environ.get(judge.key_variable):
+        raise InputError(
+            f"The judge and the tagger are on different hosts, and both would get the key in "
+            f"{judge.key_variable}. Give one of them another `key_variable`."
+        )
+
+
+def check_deployed_sources(config: StudyConfig) -> None:
+    """Nobody watches a deployment's run, so a missing folder must not become a stranger's data set."""
+    for source in config.sources:
+        if source.path and "://" not in source.path and on_hub(source.path):
+            raise InputError(
+                f"There is no data at {source.path}. In a deployment, name a data set on the Hub as "
+                f"hf://datasets/{source.path}."
+            )
 
 
 def check_own_code(config: StudyConfig, poolers: Sequence[Extension], rows: Sequence[StudySample]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
+from prefect.runtime import deployment
 
 from flows.config import StudyConfig, Until
 from flows.planning import checks
@@ -125,6 +126,9 @@ class Plan:
 def plan_study(config: StudyConfig, until: Until | None, earlier: Ledger | None = None) -> Plan:
     """Raises `InputError` for anything that would stop the study later and can be known now."""
     check_compute(config.compute)
+    checks.check_keys(config)
+    if deployment.id:
+        checks.check_deployed_sources(config)
     plan = make_plan(config, until, earlier)
     if not config.compute.ray_address:  # Ray's workers have their own software
         check_quantization(plan.config.backbone, read_architecture(plan.config.backbone))

@@ -48,7 +48,7 @@ Each folder in `experts/` is also an ordinary PEFT adapter.
 ## Limits
 
 - The bundle does not contain the base model, and works only with those exact weights. Their licence applies.
-- A prompt that is unlike the training data goes to {fallback}. That check misses some.
+- {unlike}
 - The scores are on held-out rows of the training data's kind. They do not measure safety.
 - Adapters can memorise their training text.
 """
@@ -69,7 +69,8 @@ def front_matter(manifest: Manifest, profiles: Profiles) -> str:
     return yaml.safe_dump(values, sort_keys=False)
 
 
-def card_body(manifest: Manifest, profiles: Profiles) -> str:
+def card_body(manifest: Manifest, profiles: Profiles, flags_outliers: bool) -> str:
+    """`flags_outliers` is whether the router has a limit beyond which a prompt goes to the fallback."""
     model, count = _hub_id(manifest.base), len(manifest.experts)
     names = {expert.id: expert.name for expert in manifest.experts}
     experts, scores = [], []
@@ -78,7 +79,8 @@ def card_body(manifest: Manifest, profiles: Profiles) -> str:
         facts = [str(own.rows or ""), shares(own.languages, own.rows), ", ".join(own.words)]
         experts.append([expert.name, expert.id, ", ".join(expert.aliases), *facts])
         scores += [[expert.name, *score.cells()] for score in own.scores]
-    fallback = names.get(manifest.routing.fallback)
+    name = names.get(manifest.routing.fallback)
+    fallback = f"the expert {_text(name)}" if name else "the base model"
     return _BODY.format(
         title="Routed LoRA experts" if count > 1 else "One LoRA adapter",
         base=_text(model) if model else "a base model that was loaded from a local folder",
@@ -89,7 +91,9 @@ def card_body(manifest: Manifest, profiles: Profiles) -> str:
         scores=_scores(scores),
         flag="" if model else " --model FOLDER",
         argument="" if model else ', model="FOLDER"',
-        fallback=f"the expert {_text(fallback)}" if fallback else "the base model",
+        unlike=f"A prompt that is unlike the training data goes to {fallback}. That check misses some."
+        if flags_outliers
+        else "No prompt is recognised as unlike the training data. The nearest expert answers it.",
     )
 
 

@@ -18,6 +18,7 @@ from router_core.bundle.manifest import (
     AUTO,
     BASE,
     FORMAT_VERSION,
+    HEAD,
     MANIFEST,
     PROFILE,
     Expert,
@@ -116,7 +117,10 @@ class Draft:
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
         earlier = [replaced, self.source.folder] if self.source else [replaced]
-        write_card(folder, front_matter(manifest, profiles), card_body(manifest, profiles), earlier)
+        has_limit = bool(load_file(folder / HEAD)["threshold"].isfinite())  # it needs enough validation rows
+        write_card(
+            folder, front_matter(manifest, profiles), card_body(manifest, profiles, has_limit), earlier
+        )
         return manifest
 
     def _write_files(self, folder: Path) -> None:
