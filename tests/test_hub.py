@@ -13,9 +13,9 @@ from huggingface_hub import constants
 from reloads import QUESTIONS, Operator, alone, put, two_bundles
 from serving import served
 
-from flows.unchanged import written_bundle
 from router_core import InputError, Router
 from router_core.bundle.folder import Bundle
+from router_core.bundle.hub import locate_source
 from router_core.vllm.adapters import adapter_copies
 
 
@@ -128,7 +128,7 @@ def test_a_local_path_wins_and_never_reaches_the_hub(hub, bundles):
     with pytest.raises(InputError, match="no bundle at"):
         Bundle.open(Path("acme/support"))
     with pytest.raises(InputError, match="no bundle at"):
-        written_bundle("acme/support", 0)  # as for `train --out`
+        Bundle.open(locate_source("acme/support", out="acme/support"))
     put(bundles[1], Path("acme/support"))
     assert fingerprint("acme/support") == fingerprint(bundles[1])
     with pytest.raises(InputError, match=r"no bundle at.* local path.* Hub, write hf://acme/suport"):
