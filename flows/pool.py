@@ -11,20 +11,24 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import httpx
+import psutil
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Crashed
 from prefect.variables import Variable
 
 from flows.runtime.report_links import VARIABLE, serving_reports
-from router_core.processes import process_group
+from router_core.processes import OWNER, process_group
 
 Deployments = dict[str, dict[str, Any]]  # by `flow/name`
 
 POOL = "gpu"
 _PREFECT = [sys.executable, "-m", "prefect"]
+_RUN_ID = "PREFECT__FLOW_RUN_ID"
 _GRACE_SECONDS = 20  # a busy worker can miss its signal
 _EDITABLE = {
     *("description", "tags", "paused", "job_variables", "enforce_parameter_schema"),
@@ -39,6 +43,7 @@ def main() -> None:
     url = f"http://127.0.0.1:{options.port}"
     os.environ["PREFECT_API_URL"] = f"{url}/api"
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+    os.environ[OWNER] = str(os.getpid())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -58,7 +63,10 @@ def main() -> None:
             _deploy(client)
         with _running("worker", "start", "--pool", POOL, "--limit", "1") as worker:  # a run takes all devices
             print(f"The Prefect UI is at {url}. Ctrl-C stops it and the worker.", flush=True)
-            sys.exit(worker.wait())
+            try:
+                sys.exit(worker.wait())
+            except KeyboardInterrupt:
+                _end_runs(client, worker)
 
 
 def _options() -> argparse.Namespace:
@@ -90,6 +98,39 @@ def _deploy(client: SyncPrefectClient) -> None:
             "Warning: prefect.yaml has replaced these values. --keep-deployments leaves them as they are."
         )
         print(warning, *lines, sep="\n  ", flush=True)
+
+
+def _end_runs(client: SyncPrefectClient, worker: subprocess.Popen[bytes]) -> None:
+    """Prefect's worker would leave them running. They need it for their output, and the server to report."""
+    worker.send_signal(signal.SIGSTOP)  # or it would start the next run
+    try:
+        runs = _runs_of(worker)
+        for process in runs:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while _runs_of(worker) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        for process, run_id in runs.items():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # each run has its own process group
+            state = client.read_flow_run(run_id).state
+            if not (state and state.is_final()):
+                client.set_flow_run_state(run_id, Crashed(message="The pool was stopped."), force=True)
+            print("A run was stopped. Its finished work is kept, so run it again for the rest.", flush=True)
+    finally:
+        worker.terminate()
+        worker.send_signal(signal.SIGCONT)
+
+
+def _runs_of(worker: subprocess.Popen[bytes]) -> dict[psutil.Process, UUID]:
+    """The processes of the runs that have not yet exited."""
+    runs = {}
+    for child in psutil.Process(worker.pid).children():
+        with suppress(psutil.Error):
+            if child.status() != psutil.STATUS_ZOMBIE and (run_id := child.environ().get(_RUN_ID)):
+                runs[child] = UUID(run_id)
+    return runs
 
 
 def _run(*command: str) -> None:

@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("real_run") and "prefect_api" not in item.fixturenames:
             item.fixturenames.insert(0, "prefect_api")
         if _shares_a_local_fixture(item):  # so that only one process builds it
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+            item.add_marker(pytest.mark.xdist_group(item.cls.__name__ if item.cls else item.path.stem))
 
 
 def _shares_a_local_fixture(item):

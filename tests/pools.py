@@ -1,8 +1,9 @@
 """`make pool` on free ports, and what Prefect's API says about its runs."""
 
+import sqlite3
 import sys
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -57,6 +58,11 @@ class Pool:
         due = {"type": "SCHEDULED", "state_details": {"scheduled_time": now}}
         self.post(f"/flow_runs/{run[0]['id']}/set_state", state=due, force=True)
         return run[0]["id"]
+
+    def stored_state(self, run_id):
+        """From the server's database, for when the server has stopped."""
+        with closing(sqlite3.connect(self.folder / "home/prefect.db")) as database:
+            return database.execute("SELECT state_type FROM flow_run WHERE id = ?", [run_id]).fetchone()[0]
 
     def ended(self, run_id):
         """The run with its `log`, `tasks` and `artifacts`, once its process has ended too."""

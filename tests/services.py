@@ -49,6 +49,12 @@ def family(process):
     return []
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def kill(process):
     """With all that it has started, as when a machine goes."""
     for member in family(process):
@@ -58,6 +64,8 @@ def kill(process):
 
 @contextmanager
 def running(command, log, environment=(), **options):
+    # If the tests run as a shell's background job, their children would ignore Ctrl-C.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with (
         log.open("w") as output,
         subprocess.Popen(

@@ -20,7 +20,7 @@ from playwright.sync_api import sync_playwright
 from pools import started_pool
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from services import BIN, family, kill, ray_cluster, running, s3_server, until
+from services import BIN, family, is_alive, kill, ray_cluster, running, s3_server, until
 from stub import a_call, endpoint
 from studies import small_config, tables, values, written
 from tiny import DEMO_ROWS, write_jsonl
@@ -33,6 +33,7 @@ from router_core import read_samples
 pytestmark = pytest.mark.operations
 
 KILLS = int(os.environ.get("FUNNEL_ROUTER_KILLS", 4))
+DEPLOYMENTS = Path(__file__).parents[1] / "prefect.yaml"
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["flows.study", "transformers.models.llama.modeling_llama"])
 
@@ -133,7 +134,7 @@ def test_two_ray_nodes_on_s3_give_the_same_tables_though_one_is_killed(
 def pool(config, tmp_path_factory, prefect_api):
     """The shipped deployments, with a tiny model and small settings."""
     folder = tmp_path_factory.mktemp("pool")
-    project = yaml.safe_load((Path(__file__).parents[1] / "prefect.yaml").read_text())
+    project = yaml.safe_load(DEPLOYMENTS.read_text())
     sources = [{"path": str(write_jsonl(folder / "week.jsonl", DEMO_ROWS[::5]))}]
     with endpoint(a_call) as (url, _):
         experts = {"total_steps": 6, "single_adapter_rates": 0.01, "ship": "experts"}
@@ -277,13 +278,34 @@ class TestThePool:
             "  train/new-bundle: parameters.out was 'mine', and is now 'workspace/bundle'.",
         ]
 
-    def test_stopping_it_leaves_no_process(self, pool):
-        members = family(pool.process)
-        pool.process.terminate()
-        assert pool.process.wait(60) == 0
-        assert not psutil.wait_procs(members, 30)[1] or all(
-            m.status() == "zombie" for m in members if m.is_running()
-        )
+    def test_stopping_it_ends_its_run_and_leaves_no_process(self, pool, config):
+        assert_run_ends_with(pool, config, signal.SIGTERM)
+
+
+def assert_run_ends_with(pool, config, stop):
+    endless = config | {"funnel": config["funnel"] | {"epochs": 10**5}}
+    run_id = pool.start("study/nightly", parameters={"config": endless, "workspace": "stopped"})
+    pool.wait(lambda: list(pool.folder.glob("stopped/checkpoints/*")))
+    waiting, members = pool.start("study/nightly", parameters={"config": config}), family(pool.process)
+    try:
+        pool.process.send_signal(stop)
+        assert pool.process.wait(120) == (-stop if stop == signal.SIGKILL else 0)
+        assert until(lambda: not any(map(is_alive, members)), 30)
+    finally:
+        for member in filter(is_alive, members):
+            kill(member)
+    assert "Broken pipe" not in pool.log and "--force" not in pool.log
+    if stop != signal.SIGKILL:
+        assert (pool.stored_state(run_id), pool.stored_state(waiting)) == ("CRASHED", "SCHEDULED")
+        assert values(pool.folder / "stopped", "SELECT state FROM history.runs") == [("interrupted",)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_a_run_ends_with_its_pool(config, tmp_path, prefect_api, stop):
+    shutil.copy(DEPLOYMENTS, tmp_path)
+    with started_pool(tmp_path) as pool:
+        assert_run_ends_with(pool, config, stop)
 
 
 @pytest.mark.parametrize(("on_signal", "code"), [("sleep 1; exit 7", 7), ("", -signal.SIGKILL)])
@@ -328,4 +350,4 @@ def test_a_killed_server_leaves_no_vllm(tmp_path):
         )
         until(lambda: len(family(process)) == 4)
         process.kill()
-    assert until(lambda: not worker.is_running() or worker.status() == "zombie", 30)
+    assert until(lambda: not is_alive(worker), 30)

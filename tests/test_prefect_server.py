@@ -100,12 +100,7 @@ def start(tmp_path, tiny, prefect_api):
         (tmp_path / "study.json").write_text(json.dumps(small_config(tmp_path, tiny("llama"), **changes)))
         environment = {MARK: uuid.uuid4().hex, "PREFECT_HOME": prefect_home(tmp_path / "home")}
         environment |= {"PREFECT_API_URL": api} if api else {}
-        # If the tests run as a shell's background job, their children would ignore Ctrl-C.
-        options = {
-            "start_new_session": True,
-            "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        }
-        with running(command, tmp_path / "log", environment, cwd=tmp_path, **options) as process:
+        with running(command, tmp_path / "log", environment, cwd=tmp_path, start_new_session=True) as process:
             run = Run(process, tmp_path, environment[MARK])
             try:
                 yield run

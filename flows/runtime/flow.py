@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from flows.runtime.outage import surviving_outages
 from flows.runtime.server import prefect_server
 from router_core.errors import InputError
+from router_core.processes import end_with_owner
 from router_core.settings import list_faults
 from tasks.engine.monitoring import forward_logs, is_explained
 
@@ -66,6 +67,7 @@ def _run(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
     context = FlowRunContext.get()
     if not (context and context.flow and unwrap(context.flow.fn) is function):  # called as `flow.fn`
         return function(**parameters)
+    end_with_owner()  # which is `make pool`, if that started the run
     forward_logs()
     return _final_state(lambda: function(**checked(function, parameters)))
 
