@@ -173,7 +173,7 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def trained(run_once, tiny):
-    """The workspace of a study with every representation and both regimes, scored as it is served."""
+    """The workspace of a study on the default recipe, with every representation and both regimes."""
     from studies import served_config
 
     from flows.config import StudyConfig

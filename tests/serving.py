@@ -26,7 +26,7 @@ VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
 TIE = 5e-5  # gaps between a tiny model's logits were seen to move by 2.5e-5 from AVX2 to AVX-512
 
 
-def routed_questions(workspace, representation="funnel", each=2, fallback="base"):
+def routed_questions(workspace, representation="funnel", each=2, fallback="trunk"):
     """Questions for each expert and for the fallback, with the expert id that the study gave them.
 
     Held-out questions come first, because a run with a trunk routes restyled copies of the others.

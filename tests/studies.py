@@ -91,9 +91,8 @@ def served_config(tiny):
         "encoder": {"model": tiny("xlm_roberta")},
         "partition": {"k": [3], "reducer": "none"},
         "experts": {
-            "recipe": "independent",
-            "steps": 2,
-            "learning_rate": 0.02,
+            "steps": 8,
+            "learning_rate": 0.01,
             "baselines": [],
             "regimes": ["plugin", "all_layers"],
         },

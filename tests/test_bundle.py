@@ -89,7 +89,7 @@ def test_export_replaces_a_bundle_but_never_a_users_file(trained, copy):
         ("bundle.json", lambda data: data.replace(b'"id": "c1"', b'"id": "../c1"'), "experts.1.id"),
         (
             "bundle.json",
-            lambda data: data.replace(b'"fallback": "base"', b'"fallback": "x"'),
+            lambda data: data.replace(b'"fallback": "trunk"', b'"fallback": "x"'),
             "the expert 'x'",
         ),
         ("bundle.json", lambda data: data.replace(b'"layer": 1', b'"layer": -1'), "routing.layer"),
@@ -142,7 +142,7 @@ def test_route_takes_arguments_or_lines(cli, trained, bundle, monkeypatch):
     printed = cli("route", bundle(), *questions)
     lines = [json.loads(line) for line in printed.splitlines()]
     assert {line["prompt"]: line["expert_id"] for line in lines} == questions
-    assert all(line["fallback"] == (line["expert"] == "base") for line in lines)
+    assert all(line["fallback"] == (line["expert"] == "general") for line in lines)
     monkeypatch.setattr("sys.stdin", io.StringIO("\r\n\n".join(questions)))
     assert cli("route", bundle()) == printed
 

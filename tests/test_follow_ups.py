@@ -184,7 +184,7 @@ def test_sql_route_and_generate_agree_on_chats(chats_study, chats_config, repres
     export(tmp_path / "bundle", str(chats_study), representation=representation)
     found = rows(
         chats_study,
-        f"""SELECT sample_id, if(fallback, 'base', 'c' || cluster) AS expert, confidence FROM routes
+        f"""SELECT sample_id, if(fallback, 'trunk', 'c' || cluster) AS expert, confidence FROM routes
             WHERE representation = '{representation}'""",
     )
     by_id = {row.sample_id: row for row in plan_study(StudyConfig.parse(chats_config), None).samples.rows}
@@ -192,7 +192,7 @@ def test_sql_route_and_generate_agree_on_chats(chats_study, chats_config, repres
     router = Router.load(tmp_path / "bundle")
     routes = router.route(samples)
 
-    assert set(experts) == {"c0", "c1", "base"}
+    assert set(experts) == {"c0", "c1", "trunk"}
     assert [route.expert_id for route in routes] == experts
     assert [r.confidence for r in routes] == pytest.approx([row["confidence"] for row in found], abs=0.05)
     assert [reply.route.expert_id for reply in router.generate(samples[:80], max_new_tokens=1)] == experts[

@@ -107,7 +107,7 @@ def test_a_router_for_another_engine_has_only_its_lower_blocks_and_reads_only_ne
 
 def test_the_lower_blocks_route_with_the_trunk(shared):
     core = LoadedBundle(Bundle.open(shared / "bundle"), generates=False)
-    questions = routed_questions(shared / "workspace", fallback="trunk")
+    questions = routed_questions(shared / "workspace")
     prompts = [core.backbone.prompter.chat([], question, []) for question in questions]
     for routes in (core.route(prompts), map(core.route_cached, prompts)):
         assert [route.expert_id for route in routes] == list(questions.values())

@@ -265,7 +265,7 @@ def test_an_unsure_prompt_falls_back_in_every_command(bundle, cli, tmp_path):
     near = sorted((q for q in questions if not routes[q].fallback), key=lambda q: routes[q].confidence)
     unsure, sure = near[0], near[-1]
     flag = f"--min-confidence={(routes[unsure].confidence + routes[sure].confidence) / 2}"
-    expected = ["base", routes[sure].expert]
+    expected = ["general", routes[sure].expert]
 
     assert [
         json.loads(line)["expert"] for line in cli("route", bundle(), unsure, sure, flag).splitlines()
@@ -279,7 +279,7 @@ def test_an_unsure_prompt_falls_back_in_every_command(bundle, cli, tmp_path):
             for q in (unsure, sure)
         ]
     assert [(reply.model, reply.route["fallback"]) for reply in replies] == [
-        ("base", True),
+        ("general", True),
         (expected[1], False),
     ]
 

@@ -30,7 +30,7 @@ def test_a_reloaded_bundle_routes_as_the_study_did(trained, bundle, representati
     )
     routes = Router.load(bundle(representation)).route([row["question"] for row in expected])
     assert [r.expert_id for r in routes] == [
-        "base" if e["fallback"] else f"c{e['cluster']}" for e in expected
+        "trunk" if e["fallback"] else f"c{e['cluster']}" for e in expected
     ]
     assert [r.fallback for r in routes] == [row["fallback"] for row in expected]
     assert [r.confidence for r in routes] == pytest.approx([row["confidence"] for row in expected], abs=0.05)
@@ -91,7 +91,7 @@ def test_threads_and_a_failed_request_leave_output_and_routes_as_they_were(train
     router, questions = Router.load(bundle("funnel", "all_layers")), list(routed_questions(trained))
     routes, serial = router.route(questions), [router.generate(question)[0].text for question in questions]
     assert (
-        len({router.generate(questions[0], expert=name)[0].text for name in [*router.experts, "base"]}) == 4
+        len({router.generate(questions[0], expert=name)[0].text for name in [*router.experts, "base"]}) == 5
     )
 
     def fail(*_):

@@ -68,7 +68,7 @@ def test_it_listens_on_loopback_and_a_listed_name_forces_its_expert(client, bund
     assert client.base_url.host == "127.0.0.1"
     auto, *names = [model.id for model in client.models.list()]
     assert auto == client.models.retrieve("auto").id == "auto"
-    for name, expert in zip(names, ["c0", "c1", "c2", "base"], strict=True):
+    for name, expert in zip(names, ["c0", "c1", "c2", "trunk", "base"], strict=True):
         reply = client.chat.completions.create(model=name, messages=chat("hello"), max_completion_tokens=8)
         assert (reply.model, reply.choices[0].message.content) == (
             name,

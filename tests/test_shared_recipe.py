@@ -52,7 +52,7 @@ def passes_through_block_0(router, prompts):
 
 
 def test_each_expert_is_a_peft_adapter_and_one_prefill_serves_them_all(shared):
-    folder, asked = shared / "bundle", routed_questions(shared / "workspace", fallback="trunk")
+    folder, asked = shared / "bundle", routed_questions(shared / "workspace")
     router = Router.load(folder)
     expected = [reference_text(folder, expert, question) for question, expert in asked.items()]
     assert [reply.text for reply in router.generate(list(asked))] == expected
@@ -68,7 +68,7 @@ def test_each_expert_is_a_peft_adapter_and_one_prefill_serves_them_all(shared):
 
 
 def test_the_server_gives_the_same_replies(shared):
-    folder, asked = shared / "bundle", routed_questions(shared / "workspace", fallback="trunk")
+    folder, asked = shared / "bundle", routed_questions(shared / "workspace")
     with served(folder) as client:
         assert [ask(client, q) for q in asked] == [
             (reference_text(folder, e, q), e) for q, e in asked.items()
@@ -140,7 +140,7 @@ def test_an_added_expert_branches_from_the_bundles_trunk(cli, shared, tmp_path):
 
 
 def test_the_base_model_as_fallback_gets_a_prefill_of_its_own(base_fallback):
-    folder, asked = base_fallback / "bundle", routed_questions(base_fallback / "workspace")
+    folder, asked = base_fallback / "bundle", routed_questions(base_fallback / "workspace", fallback="base")
     router = Router.load(folder)
     replies = router.generate(list(asked))
     assert [reply.text for reply in replies] == [reference_text(folder, e, q) for q, e in asked.items()]

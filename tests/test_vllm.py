@@ -90,7 +90,8 @@ def test_routing_inside_equals_peft_concurrently_and_through_preemption(trained,
 
 @pytest.mark.long
 def test_routing_inside_runs_the_trunk_and_starts_again_for_a_fallback_without_it(base_fallback):
-    folder, questions = base_fallback / "bundle", routed_questions(base_fallback / "workspace", each=3)
+    folder = base_fallback / "bundle"
+    questions = routed_questions(base_fallback / "workspace", each=3, fallback="base")
     flags = ["--engine=vllm", f"--vllm-executable={VLLM}", "--max-reply-tokens=160"]
     with served(folder, *flags, *(f"--vllm-arg={flag}" for flag in SMALL_CACHE)) as client:
         check_replies(client, folder, questions)
@@ -114,14 +115,14 @@ def test_routing_inside_equals_peft_when_steps_of_single_tokens_are_replayed(sha
     arguments = ["--worker-extension-cls=recorded_graphs.Extension", "--long-prefill-token-threshold=1"]
     flags = ["--engine=vllm", f"--vllm-executable={VLLM}", *(f"--vllm-arg={flag}" for flag in arguments)]
     with served(shared / "bundle", *flags) as client:
-        check_replies(client, shared / "bundle", routed_questions(shared / "workspace", fallback="trunk"))
+        check_replies(client, shared / "bundle", routed_questions(shared / "workspace"))
     assert len(list(tmp_path.iterdir())) > 1
 
 
 @pytest.mark.long
 def test_an_upstream_serves_branches_as_ordinary_adapters(shared, upstream):
     with served(shared / "bundle", f"--upstream={upstream.base_url}") as client:
-        check_replies(client, shared / "bundle", routed_questions(shared / "workspace", fallback="trunk"))
+        check_replies(client, shared / "bundle", routed_questions(shared / "workspace"))
 
 
 @pytest.mark.long
