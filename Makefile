@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest -n 2 --durations=25 -ra
 
-.PHONY: install reference demo pool test test-operations test-vllm lint
+.PHONY: install reference demo pool test test-operations test-vllm test-long lint
 
 install: $(READY)
 
@@ -21,15 +22,19 @@ pool: $(READY)
 	$(BIN)/python -m flows.pool
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(PYTEST)
 
-# Real servers and real kills: make test-operations FUNNEL_ROUTER_KILLS=20 for the long form
+# Real servers and real kills
 test-operations: $(READY)
-	$(BIN)/pytest -m operations -n 2
+	$(PYTEST) -m 'operations and not long'
 
 # Against a real vLLM 0.33.0: make test-vllm FUNNEL_ROUTER_VLLM=path/to/bin/vllm
 test-vllm: $(READY)
-	$(BIN)/pytest -m vllm -n 2
+	$(PYTEST) -m 'vllm and not long'
+
+# The exhaustive forms of all three. vLLM's need FUNNEL_ROUTER_VLLM, and FUNNEL_ROUTER_KILLS=20 gives more kills.
+test-long: $(READY)
+	$(PYTEST) -m 'long$(if $(FUNNEL_ROUTER_VLLM),, and not vllm)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,8 +12,7 @@ EXTRAS = tomllib.loads(PROJECT.read_text())["project"]["optional-dependencies"]
 @pytest.mark.operations
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_each_extra_resolves(extra):
+    """This needs a package index."""
     command = [find_uv_bin(), "pip", "compile", PROJECT, f"--extra={extra}", "--python-platform=linux"]
     result = subprocess.run(command, capture_output=True, text=True)
-    if "Failed to fetch" in result.stderr:
-        pytest.skip("the package index cannot be reached")
     assert result.returncode == 0, result.stderr

@@ -68,7 +68,10 @@ def events(workspace):
     return len(list(workspace.glob("runs/*/*.json")))
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=() if seed == KILLS // 2 else pytest.mark.long) for seed in range(KILLS)],
+)
 def test_a_kill_at_any_moment_loses_nothing(config, undisturbed, tmp_path, prefect_api, seed):
     (expected, total), draw = undisturbed, random.Random(seed)
     # One kill in each part of a run, however fast the machine is.
@@ -170,6 +173,7 @@ def result(run):
 class TestThePool:
     """One server and one worker. The last test stops them."""
 
+    @pytest.mark.long
     def test_a_scheduled_run_completes_and_the_next_computes_nothing(self, pool, undisturbed):
         workspace = pool.folder / "workspace"
         first = pool.ended(pool.start_next_scheduled("study/nightly"))
@@ -223,12 +227,14 @@ class TestThePool:
         assert (run["name"], run["state_name"]) == ("retrain-bundle", "Completed")
         assert manifest.read_text() != before and "ignore" not in run["log"]
 
+    @pytest.mark.long
     def test_latency_shows_its_timings(self, pool):
         run = pool.ended(pool.start("latency/routing-latency"))
         timings = json.loads(run["artifacts"]["funnel-router-latency"]["data"])
         assert {"none", "funnel"} <= {row["method"] for row in timings}
         assert "### Latency" in result(run) and "### Scores" not in result(run)
 
+    @pytest.mark.long
     def test_synthesize_says_what_it_wrote(self, pool):
         run, out = pool.ended(pool.start("synthesize/synthetic-data")), pool.folder / "function_calls.jsonl"
         assert f"Wrote 3 rows to `{out}`" in result(run) and len(read_samples(out)) == 3
@@ -240,7 +246,11 @@ class TestThePool:
                 {"sources": [{"path": "absent.jsonl"}]},
                 r"absent\.jsonl: cannot be read \(No such file or directory\)\.",
             ),
-            ({"partition": {"k": [0]}}, r"partition\.k\.0: Input should be greater than 0, not 0"),
+            pytest.param(
+                {"partition": {"k": [0]}},
+                r"partition\.k\.0: Input should be greater than 0, not 0",
+                marks=pytest.mark.long,
+            ),
         ],
         ids=["missing file", "K of 0"],
     )

@@ -173,6 +173,7 @@ def test_train_writes_its_bundle_though_the_temporary_server_dies(start, tiny, t
     assert "Traceback" not in run.log and "| prefect" not in run.log
 
 
+@pytest.mark.long
 def test_a_python_call_with_workers_returns_though_the_users_server_dies(start, own_server, tmp_path):
     """The workers start after the server has died. A copy of a flow must behave like the flow."""
     server, api = own_server
@@ -216,7 +217,12 @@ def test_training_does_not_wait_for_a_frozen_server_and_a_killed_call_leaves_no_
 
 
 @pytest.mark.parametrize(
-    "stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=["kill", "terminate", "ctrl-c"]
+    "stop",
+    [
+        signal.SIGKILL,
+        *(pytest.param(stop, marks=pytest.mark.long) for stop in (signal.SIGTERM, signal.SIGINT)),
+    ],
+    ids=["kill", "terminate", "ctrl-c"],
 )
 def test_a_stopped_run_with_workers_leaves_no_process(start, stop):
     with start(STUDY_COMMAND, funnel=ENDLESS, compute={"workers": 2}) as run:
