@@ -26,10 +26,11 @@ def sql(cli, tmp_path):
     return lambda query, format: cli("sql", query, "--workspace", tmp_path, "--format", format)
 
 
-def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny):
+@pytest.mark.parametrize("reducer", ["none", pytest.param("umap", marks=pytest.mark.long)])
+def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny, reducer):
     settings = [f"backbone.model={tiny('llama')}", "layers=1", "sources.0.limit=150", "funnel.epochs=1"]
     settings += ["backbone.max_answer_tokens=64", "experts.steps=1"]
-    settings += [f"encoder.model={tiny('xlm_roberta')}"]
+    settings += [f"encoder.model={tiny('xlm_roberta')}", f"partition.reducer={reducer}"]
     done = subprocess.run(
         [COMMAND, "demo", *(part for setting in settings for part in ("--set", setting))],
         cwd=tmp_path,

@@ -12,7 +12,7 @@ import torch
 import yaml
 from scipy.cluster.hierarchy import fcluster, ward
 from sklearn.metrics import adjusted_rand_score
-from studies import rows, small_config, stages_built, values, written
+from studies import rows, small_config, stages_built, values, write_report, written
 from tiny import DEMO_ROWS, backbone_of, reference_model, write_jsonl
 
 from flows.config import StudyConfig
@@ -88,7 +88,6 @@ def vectors_of(workspace, name):
     raise AssertionError(name)
 
 
-@pytest.mark.real_run
 def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(
     cli, mine, tiny, tmp_path, prefect_api
 ):
@@ -103,6 +102,7 @@ def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(
     workspace = tmp_path / "w"
     printed = cli("study", tmp_path / "c.yaml", "--workspace", workspace)
     assert "Experts (3)" in printed and "max_pool" in printed and "Ridge" in printed
+    write_report(workspace)
     assert "the base model: length" in (workspace / "report.html").read_text()
 
     members = rows(
@@ -164,7 +164,11 @@ def test_train_and_evaluate_take_a_scorer_from_a_module_in_the_current_folder(
 ):
     monkeypatch.chdir(tmp_path)
     data = write_jsonl(tmp_path / "data.jsonl", DEMO_ROWS[::7])
-    settings = ["representations=average", "partition.k=2", "experts={steps: 1, ship: experts}"]
+    settings = [
+        "representations=average",
+        "partition={k: 2, reducer: none}",
+        "experts={steps: 1, ship: experts}",
+    ]
     flags = [
         f"--set={setting}"
         for setting in (*settings, "backbone.max_answer_tokens=4", "backbone.max_cut_rows=1")

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import yaml
 from studies import served_config, values, written
 from transformers import LlamaForCausalLM
@@ -12,6 +13,7 @@ from router_core.backbone.model import release_backbone
 from router_core.engines import start_service
 
 
+@pytest.mark.xdist_group("test_study")  # UMAP compiles for half a minute in each process that uses it
 def test_every_method_and_stage_is_timed_and_the_study_stays_visible(
     cli, trained, tiny, tmp_path, monkeypatch
 ):

@@ -90,6 +90,7 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
 
 def test_export_takes_the_funnel_that_the_experts_were_trained_with(tiny, tmp_path, prefect_api):
     config = small_config(tmp_path, tiny("llama"), layers=[0, 2])
+    config["experts"]["steps"], config["partition"]["k"] = 1, [2]
     for name, seeds in (("rerun", [0]), ("rerun", [1, 0]), ("fresh", [1])):
         study(StudyConfig.parse(config | {"seeds": seeds}), str(tmp_path / name))
     for layer in (0, 2):
@@ -173,7 +174,7 @@ def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(
     assert not values(workspace, f"FROM history.adapters WHERE run_id = '{run_id}'")
 
 
-@pytest.mark.parametrize("stop", [KeyboardInterrupt, ValueError])
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, pytest.param(ValueError, marks=pytest.mark.long)])
 @pytest.mark.real_run
 def test_each_run_keeps_its_report_and_a_stopped_one_replaces_none(
     cli, tiny, tmp_path, prefect_api, monkeypatch, stop

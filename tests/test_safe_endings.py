@@ -48,7 +48,9 @@ def test_a_report_that_cannot_be_drawn_does_not_fail_the_run(tiny, tmp_path, mon
     assert f"(RuntimeError: no canvas). Try `funnel-router report --run {run_id}`" in caplog.text
 
 
-@pytest.mark.parametrize(("failing", "missing"), [(2, "c1"), (4, "multi_task")])
+@pytest.mark.parametrize(
+    ("failing", "missing"), [(2, "c1"), pytest.param(4, "multi_task", marks=pytest.mark.long)]
+)
 def test_export_after_a_failed_adapter_names_it(tiny, tmp_path, monkeypatch, failing, missing):
     from peft import PeftModel
 

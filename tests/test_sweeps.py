@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 from sklearn.metrics import adjusted_rand_score
-from studies import rows, small_config, stages_built, values, written
+from studies import rows, small_config, stages_built, values, write_report, written
 from tiny import DEMO_ROWS, write_jsonl
 
 from flows.config import StudyConfig
@@ -41,7 +41,7 @@ def run(config, workspace, until="partition"):
     return stages_built(workspace, before)
 
 
-@pytest.mark.parametrize("recipe", ["distilled", "encoder_free"])
+@pytest.mark.parametrize("recipe", ["distilled", pytest.param("encoder_free", marks=pytest.mark.long)])
 def test_shuffling_the_topics_changes_no_assignment_and_no_choice(config, tmp_path, recipe):
     config |= AUTO | {"funnel": config["funnel"] | {"recipe": recipe}}
     if recipe == "encoder_free":
@@ -59,7 +59,6 @@ def test_shuffling_the_topics_changes_no_assignment_and_no_choice(config, tmp_pa
     assert not same("SELECT sample_id, topic FROM samples")
 
 
-@pytest.mark.real_run
 def test_auto_settles_one_cell_whose_experts_have_enough_rows(config, tmp_path, cli):
     config, workspace = config | AUTO, tmp_path / "workspace"
     assert len(forecast(StudyConfig.parse(config), str(workspace), None).unknown) == 2
@@ -72,6 +71,7 @@ def test_auto_settles_one_cell_whose_experts_have_enough_rows(config, tmp_path, 
     assert len(sizes) == chosen["k"] > 1 and min(sizes) >= 40
     recorded = json.loads(values(workspace, "SELECT config FROM runs")[0][0])
     assert (recorded["layers"], recorded["partition"]["k"]) == ([chosen["layer"]], [chosen["k"]])
+    write_report(workspace)
     assert f"smallest cluster has {min(sizes)} training rows" in (workspace / "report.html").read_text()
 
     cli("export", "--workspace", workspace, "--out", tmp_path / "bundle")
