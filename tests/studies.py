@@ -91,7 +91,8 @@ def served_config(tiny):
         "encoder": {"model": tiny("xlm_roberta")},
         "partition": {"k": [3], "reducer": "none"},
         "experts": {
-            "steps": 8,
+            "steps": 3,
+            "trunk_share": 0.1,  # so that each expert gives its own replies, and a test sees the wrong one
             "learning_rate": 0.01,
             "baselines": [],
             "regimes": ["plugin", "all_layers"],

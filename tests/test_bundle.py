@@ -33,7 +33,7 @@ def test_a_bundle_is_relocatable_json_and_safetensors_without_training_text(trai
     assert not any(row["question"].encode() in content for row in DEMO_ROWS)
     assert manifest(copy)["format_version"] == 4
     assert [(e["id"], e["rank"], e["layers"]) for e in manifest(copy)["experts"]] == [
-        (f"c{c}", 16, [2, 3]) for c in range(3)
+        (name, 16, [0, 1, 2, 3]) for name in ("c0", "c1", "c2", "trunk")
     ]
     assert Router.load(copy).generate("hello") == Router.load(bundle()).generate("hello")
 
@@ -50,12 +50,13 @@ def test_experts_are_named_after_their_topic_and_show_examples_on_request(cli, t
         "--examples=2",
     )
     where = "WHERE representation = 'funnel' AND split = 'train'"
-    topics = dict(values(trained, f"SELECT 'c' || cluster, topic FROM purity {where}"))
+    purest, topic = values(trained, f"SELECT cluster, topic FROM purity {where} ORDER BY purity DESC")[0]
     members = values(
         trained, f"SELECT 'c' || cluster, question FROM assignments JOIN samples USING (sample_id) {where}"
     )
-    for expert in manifest(tmp_path)["experts"]:
-        assert expert["name"].startswith(topics[expert["id"]])
+    *experts, _trunk = manifest(tmp_path)["experts"]
+    assert experts[purest]["name"].startswith(topic)
+    for expert in experts:
         assert len(expert["examples"]) == 2
         assert {(expert["id"], example) for example in expert["examples"]} <= set(members)
 

@@ -15,7 +15,7 @@ from tiny import DEMO_ROWS, SMOLLM
 from router_core.bundle.folder import Bundle
 from router_core.processes import process_group
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.operations, pytest.mark.long]
 PAGE = (Path(__file__).parents[1] / "docs/quickstart.md").read_text(encoding="utf-8")
 # What the page asks its reader to do by hand. The question is repeated, so that a wording is trained on.
 REVIEW = """

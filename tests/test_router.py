@@ -28,13 +28,16 @@ def test_a_reloaded_bundle_routes_as_the_study_did(trained, bundle, representati
             FROM routes r JOIN assignments a USING (partition_id, sample_id) JOIN samples USING (sample_id)
             WHERE r.representation = '{representation}'""",
     )
+    assert all(row["cluster"] == row["own"] for row in expected if row["split"] == "train")
+    expected = [
+        row for row in expected if row["split"] != "train"
+    ]  # the study routes restyled copies of those
     routes = Router.load(bundle(representation)).route([row["question"] for row in expected])
     assert [r.expert_id for r in routes] == [
         "trunk" if e["fallback"] else f"c{e['cluster']}" for e in expected
     ]
     assert [r.fallback for r in routes] == [row["fallback"] for row in expected]
     assert [r.confidence for r in routes] == pytest.approx([row["confidence"] for row in expected], abs=0.05)
-    assert all(row["cluster"] == row["own"] for row in expected if row["split"] == "train")
 
 
 def test_singly_batched_and_shuffled_prompts_get_the_same_experts(router):
