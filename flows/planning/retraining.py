@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from flows.config import TrainConfig
 from flows.planning.from_bundle import with_bundle_settings
@@ -84,7 +85,7 @@ def _guessed_ledger(bundle: Bundle) -> Ledger:
 
 
 def _with_recipe(config: TrainConfig, recipe: TrainedWith) -> TrainConfig:
-    taken_over = {
+    taken_over: dict[str, Any] = {
         "seed": recipe.seed,
         "backbone.max_cut_rows": recipe.max_cut_rows,
         "experts.batch_size": recipe.batch_size,
