@@ -16,6 +16,7 @@ from router_core.bundle.profile import Profiles
 from router_core.bundle.publishing import check_replaceable, publish
 from router_core.data.sample import Split
 from router_core.errors import InputError
+from router_core.evaluation.endings import check_replies_end
 from router_core.evaluation.profiles import profile_experts, score_experts
 from storage.tables import read_table
 from tasks.stages.bundle import BundleRouter, stored_expert, with_typical_first
@@ -72,6 +73,9 @@ def adopt(
             name = run.decide(RepresentationChoice(heads, _score_adapters(plan, imported, "validation")))
         head, ids = heads[name], list(imported)
         _compare_policies(run, head, imported, test, config.seed)
+        rows = plan.samples.of_split(run.workspace, "test")
+        for expert_id, scores in test.items():
+            check_replies_end(config.backbone, rows, scores.load(run.workspace), [expert_id])
 
         fallback, artifact = ids[head.fallback(run.workspace)], head.artifact(run.workspace)
         router = BundleRouter(

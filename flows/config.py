@@ -187,7 +187,8 @@ def recorded_config(values: Mapping[str, Any]) -> StudyConfig:
         (kept.get(section[0], {}) if section else kept).pop(name, None)
     if kept.get("scorer") == "by_format":
         kept["scorer"] = None
-    # The first release recorded neither of these two, and had only these values.
+    # The first release recorded none of these, and had only these values.
     kept["experts"].setdefault("recipe", "independent")
+    kept["backbone"].setdefault("max_cut_rows", 1)
     chat_format = kept["backbone"].pop("chat_format", "plain")
     return StudyConfig.parse(kept).changed({"backbone.chat_format": chat_format})

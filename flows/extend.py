@@ -17,6 +17,7 @@ from router_core.bundle.adding import Addition, extended_draft, free_id, read_re
 from router_core.bundle.folder import Bundle
 from router_core.bundle.naming import cluster_titles
 from router_core.bundle.publishing import check_replaceable, publish
+from router_core.evaluation.endings import check_replies_end
 from router_core.evaluation.profiles import profile_experts, score_experts, typical_first
 from storage.ledgers import find_ledger
 from tasks.stages.bundle import stored_expert
@@ -83,11 +84,12 @@ def add_expert(
         build_adapters(run, list(system.adapters()))
         run.build([(scores, columns)])
 
-        rows = samples.load(run.workspace)
+        rows, answers = samples.load(run.workspace), scores.load(run.workspace)
+        check_replies_end(config.backbone, rows, answers, [expert_id])
         vectors = read_novelty(novelty, run.workspace, [row.sample_id for row in rows])
         splits, train = [row.split for row in rows], [row for row in rows if row.split == "train"]
         typical = typical_first(train, vectors[[split == "train" for split in splits]].vectors.numpy())
-        profiles = profile_experts({expert_id: typical}, score_experts(rows, scores.load(run.workspace)))
+        profiles = profile_experts({expert_id: typical}, score_experts(rows, answers))
         title = name or cluster_titles({expert_id: rows})[expert_id]
         earlier = find_ledger(opened, run.workspace)
         ledger = earlier.with_expert(expert_id, rows) if earlier else None

@@ -15,6 +15,7 @@ from router_core.bundle.profile import read_profiles
 from router_core.bundle.publishing import publish
 from router_core.data.known_rows import prompt_part, row_hash
 from router_core.data.sample import Sample, StudySample
+from router_core.evaluation.endings import check_replies_end
 from router_core.evaluation.profiles import renewed_profiles, score_experts
 from router_core.experts.examples import training_items
 from router_core.retraining.changes import Change, find_changes, outdated, reasons_to_start_afresh
@@ -62,6 +63,8 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     run.build([(previous, previous_columns)])
     build_adapters(run, [(branch, {"system": "retrained", "expert": i}) for i, branch in branches.items()])
     run.build([(scores, columns)])
+    answers = scores.load(run.workspace)
+    check_replies_end(plan.config.backbone, samples, answers, branches)
 
     learned: dict[str, frozenset[str]] = {
         i: c.rows if i in branches else c.learned for i, c in changes.items()
@@ -72,7 +75,7 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     _note_fit(run, job, train, [s for s in train if route_of[s.sample_id][1]], set(updated.later))
 
     adapters = [stored_expert(i, b.name, b.artifact(run.workspace)) for i, b in branches.items()]
-    tested = score_experts(samples, scores.load(run.workspace))
+    tested = score_experts(samples, answers)
     profiles = renewed_profiles(read_profiles(bundle), rows, tested, branches)
     draft = Draft.derived_from(bundle, adapters, updated.to_file(), profiles)
     written = (

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub.errors import GatedRepoError
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from tiny import SMOLLM, backbone_of, reference_model, save_model
+from tiny import backbone_of, reference_model, save_model
 
 from router_core import InputError
 from router_core.backbone.states import read_states
@@ -86,17 +86,6 @@ def test_the_output_layer_gets_contiguous_states(tiny):
     ):
         model(input_ids=torch.ones(3, 5, dtype=torch.long), logits_to_keep=1)
     assert seen == [True]
-
-
-def test_an_end_token_that_the_model_never_learned_gets_a_warning(tmp_path, caplog):
-    end = backbone_of(save_model("llama", tmp_path)).prompter.end_of_turn
-    backbone_of(SMOLLM)
-    assert "never to have learned" not in caplog.text
-    weights = load_file(tmp_path / "model.safetensors")
-    weights["lm_head.weight"][-3:] = weights["lm_head.weight"][end] + 1e-3
-    save_file(weights, tmp_path / "model.safetensors")
-    backbone_of(str(tmp_path))
-    assert "never to have learned <|end|>" in caplog.text and "from 3 other tokens" in caplog.text
 
 
 @pytest.mark.parametrize("blocks", ["language_model.model.layers", "model.layers"])

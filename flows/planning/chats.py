@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.limits import Lengths, ruinous_cuts
+from router_core.backbone.limits import Lengths, is_skipped, ruinous_cuts
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.replies import reply_tokens
 from router_core.data.reasoning import split_reasoning
@@ -36,6 +37,16 @@ def check_chats(prompter: Prompter, samples: Samples, learns_answers: bool) -> N
             raise InputError(f"{source}: {reason}")
     for note in template_notes(prompter, samples.rows):
         logger.warning(note)
+
+
+def without_long_answers(prompter: Prompter, samples: Samples) -> Samples:
+    """They go before anything is clustered, so that no expert is made for rows that it cannot learn."""
+    skipped = []
+    for row in samples.rows:
+        with _at_origin(samples, row):
+            if is_skipped(prompter, row):
+                skipped.append(row.sample_id)
+    return samples.without(skipped)
 
 
 def template_notes(prompter: Prompter, rows: Sequence[Sample]) -> Iterator[str]:
@@ -75,8 +86,15 @@ def _reasoned(rows: Sequence[Sample]) -> int:
 
 
 def _measure(prompter: Prompter, samples: Samples, row: StudySample, with_answer: bool) -> Lengths:
-    try:
+    with _at_origin(samples, row):
         return Lengths.of(prompter, row, with_answer)
+
+
+@contextmanager
+def _at_origin(samples: Samples, row: StudySample) -> Iterator[None]:
+    """Add the row's file and line to an error. They are looked up only then."""
+    try:
+        yield
     except InputError:
         with error_context(": ".join(samples.origins()[row.sample_id])):
             raise

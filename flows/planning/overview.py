@@ -72,7 +72,7 @@ def _prompter(config: StudyConfig, rows: Sequence[StudySample]) -> "Prompter":
 
 def _tokens(prompter: "Prompter", rows: list[StudySample], loaded: Loaded) -> Iterator[Fact]:
     from flows.planning.chats import template_notes
-    from router_core.backbone.limits import Lengths, ruinous_cuts
+    from router_core.backbone.limits import Lengths, is_skipped, long_answer, ruinous_cuts
     from router_core.progress import progress
 
     drawn, lengths, cuts = {row.sample_id: row for row in rows}, [], []
@@ -81,7 +81,10 @@ def _tokens(prompter: "Prompter", rows: list[StudySample], loaded: Loaded) -> It
             if name in drawn:
                 with error_context(": ".join(origin)):
                     lengths.append(Lengths.of(prompter, drawn[name]))
-                cuts += [Omission(*origin, "truncated", why) for why in lengths[-1].truncations(prompter)]
+                if is_skipped(prompter, drawn[name]):
+                    cuts.append(Omission(*origin, "skipped", long_answer(prompter)))
+                else:
+                    cuts += [Omission(*origin, "truncated", why) for why in lengths[-1].truncations(prompter)]
                 bar.update()
     yield "prompts", _spread((row.prompt for row in lengths), "tokens")
     yield "answers", _spread((row.answer for row in lengths), "tokens")

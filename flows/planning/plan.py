@@ -12,7 +12,7 @@ from prefect.runtime import deployment
 
 from flows.config import StudyConfig, Until
 from flows.planning import checks
-from flows.planning.chats import check_chats, with_thinking
+from flows.planning.chats import check_chats, with_thinking, without_long_answers
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompter
@@ -166,12 +166,10 @@ def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = 
         samples = Samples.of(config.sources, config.seed, earlier.recipe.split_rule, earlier.splits)
     else:
         samples = Samples.of(config.sources, config.seed)
-    rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
-    ks = config.partition.ks(sizes["train"], config.presets.largest_k)
-    checks.check_data(config, rows, max(ks), until)
-    checks.check_own_code(config, _poolers(config), rows)
+    _checked_ks(config, samples, until)
+    checks.check_own_code(config, _poolers(config), samples.rows)
 
-    backbone = with_thinking(resolve_model(config.backbone), rows)
+    backbone = with_thinking(resolve_model(config.backbone), samples.rows)
     architecture = read_architecture(backbone)
     layers = config.layers_of(architecture.depth)
     checks.check_model(backbone.model, architecture, max(layers), config.experts if until is None else None)
@@ -179,7 +177,12 @@ def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = 
     if config.has_trunk and not checks.can_have_trunk(given, architecture):
         config = given.changed({"experts": given.experts.without_trunk()}).resolve()
     prompter = Prompter(backbone, architecture)
-    check_chats(prompter, samples, until is None or config.has_trunk)
+    learns_answers = until is None or config.has_trunk
+    check_chats(prompter, samples, learns_answers)
+    if learns_answers:
+        samples = without_long_answers(prompter, samples)
+    rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
+    ks = _checked_ks(config, samples, until)
 
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
     if config.partition.k is None and ks[0] < DEFAULT_K:
@@ -209,6 +212,13 @@ def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = 
         train_examples=len(training_items(backbone, [row for row in rows if row.split == "train"])),
         turns=config.turns if has_chats else 1,
     )
+
+
+def _checked_ks(config: StudyConfig, samples: Samples, until: Until | None) -> list[int]:
+    """The numbers of clusters. Raises `InputError` if the rows are not enough for the study."""
+    ks = config.partition.ks(sum(row.split == "train" for row in samples.rows), config.presets.largest_k)
+    checks.check_data(config, samples.rows, max(ks), until)
+    return ks
 
 
 def _with_other_models(config: StudyConfig, tagged: bool, judged: bool) -> StudyConfig:

@@ -42,7 +42,11 @@ class BackboneConfig(ModelConfig):
     max_answer_tokens: PositiveInt = 256
     """The maximum answer length in tokens, for both training and generation."""
     max_cut_rows: float = Field(default=0.1, ge=0, le=1)
-    """The share of a source's rows whose prompt or answer may be cut. If more would be, the run stops."""
+    """The share of a source's rows that may be over a token limit. If more are, the run stops.
+
+    A long prompt is cut, and a training row with a long answer is skipped. Only 1 cuts answers too, and
+    allows experts whose replies do not end.
+    """
     chat_format: Annotated[Literal["model", "plain"], AddedLater("plain"), _ONLY_MODEL] = "model"
     """Not a setting. It is `plain` for a stored bundle or run that learned each reply alone, as text."""
     thinking: Annotated[bool | None, AddedLater(False)] = None

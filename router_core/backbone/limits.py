@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.replies import reply_tokens
-from router_core.data.sample import Sample
+from router_core.data.sample import Sample, StudySample
+
+_AROUND_A_REPLY = 64  # more tokens than a template adds to a reply's text
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,22 @@ class Lengths:
         if self.prompt > prompter.max_tokens:
             yield f"its prompt is over {prompter.max_tokens} tokens (backbone.max_tokens)."
         if self.answer > prompter.max_answer_tokens:
-            yield f"its answer is over {prompter.max_answer_tokens} tokens (backbone.max_answer_tokens)."
+            yield long_answer(prompter)
+
+
+def is_skipped(prompter: Prompter, row: StudySample) -> bool:
+    """Whether training leaves the row out. A cut answer has no end, so it would teach not to stop."""
+    if row.split == "test" or prompter.config.max_cut_rows == 1:
+        return False
+    text = row.reply + row.message.get("reasoning_content", "")
+    # A token has at least one byte, so most replies need not be tokenized.
+    if "tool_calls" not in row.message and len(text.encode()) + _AROUND_A_REPLY <= prompter.max_answer_tokens:
+        return False
+    return len(reply_tokens(prompter, row)) > prompter.max_answer_tokens
+
+
+def long_answer(prompter: Prompter) -> str:
+    return f"its answer is over {prompter.max_answer_tokens} tokens (backbone.max_answer_tokens)."
 
 
 def ruinous_cuts(prompter: Prompter, rows: Sequence[Lengths]) -> str | None:
@@ -42,7 +59,7 @@ def ruinous_cuts(prompter: Prompter, rows: Sequence[Lengths]) -> str | None:
     harms, settings = [], []
     for name, cut, longest, harm in (
         ("max_tokens", prompts, prompt, "a cut prompt may lack what its answer needs"),
-        ("max_answer_tokens", answers, answer, "a cut answer never teaches its end"),
+        ("max_answer_tokens", answers, answer, "a longer answer is not learned"),
     ):
         if any(cut):
             harms.append(
@@ -59,7 +76,8 @@ def ruinous_cuts(prompter: Prompter, rows: Sequence[Lengths]) -> str | None:
     )
     return (
         f"{share:.0%} of the rows would be cut. {' '.join(harms)} {remedy} "
-        "To train on cut rows anyway, set backbone.max_cut_rows=1."
+        "Or allow that share with backbone.max_cut_rows. At 1, cut answers are learned too, and replies "
+        "may then not end."
     )
 
 

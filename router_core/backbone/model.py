@@ -58,10 +58,7 @@ class Backbone:
 @lru_cache(maxsize=1)
 def shared_backbone(config: BackboneConfig) -> Backbone:
     """Load the model once and cache it, so that consecutive stages in a process share it."""
-    backbone = load_backbone(config)
-    if backbone.architecture.causal:
-        _warn_of_unlearned_end(backbone.model, backbone.prompter)
-    return backbone
+    return load_backbone(config)
 
 
 def release_backbone() -> None:
@@ -148,21 +145,20 @@ def _lower_part(architecture: Architecture, blocks: int) -> Any:
 
 
 @torch.no_grad()
-def _warn_of_unlearned_end(model: Any, prompter: Prompter) -> None:
+def check_end_token(backbone: Backbone) -> None:
     """Tokens that training never saw all end up with the same output row.
 
     LoRA does not change those rows, so no adapter can make the model prefer one of them to the others.
     """
-    rows, end = model.get_output_embeddings().weight, prompter.end_of_turn
+    prompter = backbone.prompter
+    rows, end = backbone.model.get_output_embeddings().weight, prompter.end_of_turn
     parts = rows.split(_ROWS_PER_PART)
     distances = torch.cat([(part.float() - rows[end].float()).norm(dim=1) for part in parts])
     distances[[token for token in prompter.stops if token < len(rows)]] = torch.inf
     length = torch.cat([part.float().norm(dim=1) for part in parts]).median()
     if twins := int((distances <= _SAME_ROW * length).sum()):
-        logger.warning(
-            "%s seems never to have learned %s, which ends a reply in its chat template: it cannot tell it "
-            "from %d other tokens. Replies may then never stop. Use the model's instruction-tuned version.",
-            prompter.config.model,
-            prompter.tokenizer.convert_ids_to_tokens(end),
-            twins,
+        raise InputError(
+            f"{backbone.config.model} has never learned {prompter.tokenizer.convert_ids_to_tokens(end)}, "
+            f"which ends a reply in its chat template: it cannot tell it from {twins} other tokens. An "
+            "expert's replies would not end. Use the model's instruction-tuned version."
         )

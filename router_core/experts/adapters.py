@@ -11,7 +11,7 @@ from torch.nn import Dropout
 
 from router_core.backbone.architecture import Architecture
 from router_core.backbone.blocks import is_llama_like
-from router_core.backbone.model import Backbone
+from router_core.backbone.model import Backbone, check_end_token
 from router_core.backbone.resolve import hub_revision
 from router_core.errors import InputError
 from router_core.experts.config import LoraSettings
@@ -37,6 +37,7 @@ def new_adapter(backbone: Backbone, settings: LoraSettings, first_block: int) ->
             f"transformers cannot train through the {architecture.quantized_with} weights of "
             f"{backbone.config.model!r}. Use the unquantised model, with backbone.quantization=nf4 if needed."
         )
+    check_end_token(backbone)
     paths = (path for own in architecture.targets[first_block:] for path in own)
     config = LoraConfig(
         task_type="CAUSAL_LM",

@@ -25,6 +25,7 @@ from router_core.bundle.profile import Profiles
 from router_core.data.follow_ups import DEFAULT_TURNS
 from router_core.data.sample import StudySample
 from router_core.errors import InputError
+from router_core.evaluation.endings import check_replies_end
 from router_core.evaluation.profiles import ScoredAnswers, profile_experts, score_experts, typical_first
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.pooling.config import EncoderConfig
@@ -32,6 +33,7 @@ from storage.adapters import write_whole
 from storage.artifacts import Artifact
 from storage.ledgers import first_ledger
 from storage.tables import read_samples, read_table, read_vectors
+from tasks.engine.sinks import check_trained_with_sinks
 from tasks.stages.pooling.training import WEIGHTS
 from tasks.stages.pooling.turns import has_turns
 from tasks.stages.trunk import TRUNK
@@ -115,6 +117,7 @@ class TrainedExperts:
         experts = []
         for expert_id in (*clusters, *general):
             adapter = intact(self.adapters[expert_id])
+            check_trained_with_sinks(adapter, self.router.backbone)
             for source in (self.partition, self.adapters.get(TRUNK, self.partition)):
                 check_built_from(adapter, source)
             questions = [sample.question for sample in members.get(expert_id, [])[:examples]]
@@ -123,7 +126,9 @@ class TrainedExperts:
         tags = {
             row["sample_id"]: row["topic"] for own in self.tags for row in read_table(intact(own), "tags")
         }
-        scores = score_experts(samples, _answers(self.scores), _answers(self.one_adapter_scores))
+        answers = _answers(self.scores)
+        check_replies_end(self.router.backbone, samples, answers, self.adapters)
+        scores = score_experts(samples, answers, _answers(self.one_adapter_scores))
         ledger = first_ledger(self.trained_with, samples, expert_of)
         return self.router.draft(experts, profile_experts(members, scores, tags, general), ledger.to_file())
 

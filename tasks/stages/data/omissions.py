@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.limits import Lengths
+from router_core.backbone.limits import Lengths, long_answer
 from router_core.backbone.prompts import Prompter
 from router_core.data.omissions import Omission
 from router_core.data.splits import sample_ids
@@ -46,12 +46,14 @@ class Omissions(Step):
 
     def _find(self) -> Iterator[tuple[Omission, dict[str, Any]]]:
         prompter = Prompter(self.backbone, read_architecture(self.backbone))
-        drawn = {row.sample_id for row in self.samples.rows}
+        drawn, skipped = {row.sample_id for row in self.samples.rows}, set(self.samples.skipped or ())
         for source, loaded in self.samples.loaded.items():
             yield from ((omission, {"source": source}) for omission in loaded.omissions)
             for name, sample, origin in zip(
                 sample_ids(source, loaded.samples), loaded.samples, loaded.origins, strict=True
             ):
+                if name in skipped:
+                    yield Omission(*origin, "skipped", long_answer(prompter)), {"source": source}
                 if name not in drawn:
                     continue
                 about = {"source": source, "sample_id": name}

@@ -1,7 +1,7 @@
 """Read the data files, and give each row an id and a split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
@@ -32,6 +32,8 @@ class Samples(Step):
     known_digest: Annotated[str | None, AddedLater(None)] = None
     known: KnownSplits | None = field(default=None, compare=False)
     """For `train --from`: the rows that must keep their split."""
+    skipped: Annotated[list[str] | None, AddedLater(None)] = None
+    """The ids of the rows that are left out, because their answers are too long to learn."""
 
     @classmethod
     def of(
@@ -54,7 +56,16 @@ class Samples(Step):
         limits = {name: source.limit for name, source in self.sources.items()}
         sources = {name: loaded.samples for name, loaded in self.loaded.items()}
         rows = draw_samples(sources, limits, self.seed, self.rule)
-        return keep_splits(rows, self.known) if self.known else rows
+        rows, skipped = keep_splits(rows, self.known) if self.known else rows, set(self.skipped or ())
+        return [row for row in rows if row.sample_id not in skipped]
+
+    def without(self, ids: list[str]) -> Self:
+        """The other rows keep their splits."""
+        if not ids:
+            return self
+        fewer = replace(self, skipped=sorted(ids))
+        vars(fewer)["loaded"] = self.loaded  # so that the files are not read again
+        return fewer
 
     def origins(self) -> dict[str, tuple[str, str]]:
         """Each sample's file, and its place in that file."""
