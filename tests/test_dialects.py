@@ -238,3 +238,14 @@ def test_parquet_times_and_short_floats_are_text(tmp_path):
     }
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
     assert read_samples(tmp_path / "a.parquet") == [Sample("q", "0.1", id="1970-01-01 00:00:00.000000001")]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [("```json\n{}\n```", "```json"), ("// notes\n{}", "// notes"), ('{"question": "q",}', ",}")],
+)
+def test_text_that_is_not_json_is_shown(tmp_path, name, text, shown):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"not JSON .* near '.*{shown}"):
+        read_samples(path)

@@ -50,7 +50,7 @@ class Vocabulary:
         self._control = {token.content: number for number, token in added.items() if token.special}
         self._hidden = {number for text, number in self._control.items() if text not in _THINK_TAGS}
         backend = self.tokenizer.backend_tokenizer
-        self._bare = Tokenizer(backend.model)  # knows no added tokens
+        self._bare: Any = Tokenizer(backend.model)  # knows no added tokens
         self._bare.normalizer, self._bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         self.find_markers("")
 

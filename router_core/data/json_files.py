@@ -67,9 +67,8 @@ def json_lines(text: IO[str]) -> Iterator[Row]:
         except InputError:
             raise
         except ValueError as error:
-            reason = getattr(error, "msg", error)
             advice = "Write one object per line, or use the suffix .json for a file that holds an array."
-            yield Row(place, fault=InputError(f"not JSON ({reason}). {advice}"))
+            yield Row(place, fault=InputError(f"not JSON ({_reason(error)}). {advice}"))
 
 
 def json_items(text: IO[str]) -> Iterator[Row]:
@@ -107,6 +106,14 @@ def unwrapped(rows: list[Row], is_header: IsHeader) -> list[Row]:
         if len(arrays) == 1
         else rows
     )
+
+
+def _reason(error: ValueError) -> str:
+    """With the text at the fault, which shows a comment, a code fence or a comma too many."""
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    shown = error.doc[max(0, error.pos - 10) : error.pos + 20]
+    return f"{error.msg.removesuffix(' at')} near {shown!r}"
 
 
 def _row(place: str, value: Any) -> Row:
@@ -150,7 +157,7 @@ class _Stream:
         except RecursionError:
             raise InputError(f"{place} {TOO_DEEP}") from None
         except ValueError as error:
-            reason = getattr(error, "msg", str(error))
+            reason = _reason(error)
             ran_out = (
                 reason.startswith("Unterminated")
                 or getattr(error, "pos", 0) - self._position > MAX_CHARACTERS - 8
