@@ -86,7 +86,7 @@ def test_the_examples_of_your_own_methods_run(cli, tiny, tmp_path, monkeypatch):
     config = small_config(tmp_path, tiny("llama"), encoder={"model": tiny("xlm_roberta")})
     (tmp_path / "faq.yaml").write_text(yaml.safe_dump(config))
     (command,) = commands(page("python"))
-    assert re.search(r"routed max_pool .* exact", cli(*command))
+    assert re.search(r"Experts \(\d+\) .* max_pool .* exact", cli(*command))
     assert "Ridge" in cli(
         "study", "faq.yaml", "--until=partition", "--set=representations=my_pooler.py:Ridge"
     )

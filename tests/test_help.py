@@ -20,7 +20,7 @@ def test_the_commands_are_listed_by_task(cli):
 @pytest.mark.parametrize("name", GROUP.commands)
 def test_each_flag_is_explained_without_noise(cli, name):
     text = cli(name, "--help")
-    assert re.findall(r"<\w[^>]*>|\{\S*\}|\[default|\[required|None|x>=|\.{4}|^ +--no-", text, re.M) == []
+    assert re.findall(r"<\w[^>]*>|\{\S*\}|\[default|\[required|None|x>=|\.{4}| / --no-", text) == []
     for parameter in GROUP.commands[name].params:
         assert parameter.help, parameter.name
         assert parameter.param_type_name == "argument" or parameter.opts[0] in text.replace("[no-]", "")
