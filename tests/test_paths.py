@@ -71,13 +71,16 @@ def test_attention_sinks_take_their_share_of_the_attention(tiny):
     check_against_transformers(tiny("gpt_oss"), [0, 1], False, "user")
 
 
+LONG = 1536  # tokens, which attention takes in three parts
+
+
 class LargestTensor(TorchDispatchMode):
     rows = 0
     """The most rows of any matrix whose rows are about as long as the prompt."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] >= 4096:
+        if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] >= LONG:
             self.rows = max(self.rows, result.shape[-2])
         return result
 
@@ -85,15 +88,15 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "gpt_oss", "qwen3_5"])
 def test_a_long_prompt_gets_an_attention_matrix_only_for_a_pooler_that_reads_it(family, tmp_path):
     model = save_model(family, tmp_path, context=8192)
-    ids = torch.randint(5, 700, [4096], generator=torch.Generator().manual_seed(0)).tolist()
+    ids = torch.randint(5, 700, [LONG], generator=torch.Generator().manual_seed(0)).tolist()
     found = {}
     for attention in (False, True):
         backbone = backbone_of(model)
         with LargestTensor() as largest:
             found[attention] = read_states(
-                backbone, [Prompt(ids, slice(0, 4096), "")], [1], attention=attention
+                backbone, [Prompt(ids, slice(0, LONG), "")], [1], attention=attention
             )
-        assert (largest.rows == 4096) if attention else (largest.rows <= 512)
+        assert (largest.rows == LONG) if attention else (largest.rows <= 512)
     with torch.no_grad():
         expected = reference_model(model)(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0]
     torch.testing.assert_close(found[False][1][0].states, expected, atol=2e-3, rtol=2e-3)

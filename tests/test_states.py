@@ -126,7 +126,9 @@ def test_sharing_a_long_prefix_gives_the_same_gradients(tiny):
         weight.requires_grad_(False)
 
 
-@pytest.mark.parametrize(("padded", "span"), [(False, "user"), (True, "all")])
+@pytest.mark.parametrize(
+    ("padded", "span"), [(False, "user"), pytest.param(True, "all", marks=pytest.mark.long)]
+)
 def test_real_smollm_equals_plain_transformers(padded, span):
     check_against_transformers(SMOLLM, [14], padded, span)
 
