@@ -223,7 +223,9 @@ def test_health_tells_a_dead_device_from_one_failed_step(folder):
 
 def mocked_vllm(tokens, ending, bodies=None):
     def reply(request):
-        if bodies is not None and request.content:
+        if request.url.path == "/health":
+            return httpx.Response(503 if ending == DEAD else 200)
+        if bodies is not None:
             bodies.append(json.loads(request.content))
         events = [{"choices": [{"token_ids": tokens}]}, ending]
         return httpx.Response(200, text="".join(f"data: {json.dumps(event)}\n\n" for event in events))
@@ -234,6 +236,7 @@ def mocked_vllm(tokens, ending, bodies=None):
 
 
 STOP = {"choices": [{"token_ids": [], "finish_reason": "stop"}]}
+DEAD = {"error": "no memory"}
 
 
 def test_a_router_outside_vllm_passes_the_salt_on_and_reports_its_own_dead_device(folder):
@@ -260,15 +263,14 @@ def test_a_router_outside_vllm_passes_the_salt_on_and_reports_its_own_dead_devic
     [
         ('{"a": 1, "b": true}', STOP, None),
         ('{\n  "b": true,\n  "a": 1\n}', STOP, None),
-        ('{"a": 7, "b": true}', STOP, (EngineRefusal, "did not enforce")),
-        ('{"a": 1, "b": true, "c": "a', STOP, (EngineRefusal, "could not be followed")),
-        ('{"a": 1, "b": true, "c": "a', {"error": "?"}, (EngineRefusal, "could not be followed")),
-        ('{"a": 1', {"error": "no memory"}, (EngineError, "vLLM failed: no memory")),
+        ('{"a": 7, "b": true}', STOP, (EngineRefusal, "without the `guidance`")),
+        ('{"a": 1, "b": tr', STOP, (EngineRefusal, "could not be followed")),
+        ('{"a": 1', {"error": "Internal server error"}, (EngineRefusal, "could not be followed")),
+        ('{"a": 1', DEAD, (EngineError, "vLLM failed: no memory")),
     ],
 )
 def test_a_reply_of_vllm_that_breaks_its_schema_is_no_success(prompter, text, ending, fault):
-    hard = {"type": "string", "pattern": "^(a?){1000}a{1000}$"}
-    schema = {"type": "object", "properties": {"a": {"maximum": 3}, "b": {"type": "boolean"}, "c": hard}}
+    schema = {"type": "object", "properties": {"a": {"maximum": 3}, "b": {"type": "boolean"}}}
     grammar = Grammars(prompter, 100).compile(schema, Trials())
     request = GenerationRequest(prompter.chat([], "Hi", []), 100, grammar=grammar)
 

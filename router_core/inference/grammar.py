@@ -44,21 +44,10 @@ class Grammar:
         with suppress(ValueError, RecursionError):  # another backend spaces and orders its JSON differently
             if self.accepts(in_declared_order(json.loads(self._tokenizer.decode_bytes(said)), self.schema)):
                 return
-        self.check_limits(tokens)
         raise EngineRefusal(
-            "vLLM did not enforce the schema. Start it with the `guidance` backend for structured outputs."
+            "The schema could not be followed. It is too complex, or vLLM was started without the `guidance` "
+            "backend for structured outputs."
         )
-
-    def check_limits(self, tokens: list[int]) -> None:
-        """Raise if the schema is why vLLM gave up after these tokens, which vLLM does not tell."""
-        matcher = self.start()
-        for token in [*tokens, None]:
-            allowed = matcher.compute_logit_bias()
-            if matcher.is_error():
-                raise EngineRefusal(f"The schema could not be followed: {matcher.get_error()[:300]}")
-            if token is None or token in self._stops or token >= len(allowed) or not allowed[token]:
-                return
-            matcher.consume_token(token)
 
 
 class Grammars:

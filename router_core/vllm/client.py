@@ -118,9 +118,10 @@ class VllmClient(httpx.AsyncClient):
                     if grammar and news.finish == "stop":
                         await asyncio.to_thread(grammar.check_reply, tokens)
                     yield news
-        except _GaveUp:
-            if grammar:
-                await asyncio.to_thread(grammar.check_limits, tokens)
+        except _GaveUp as error:
+            # vLLM names no cause. While its engine lives, it ends a single reply when the grammar fails.
+            if grammar and await self.healthy():
+                raise EngineRefusal("The schema could not be followed. vLLM gave up on it.") from error
             raise
 
     async def _news(self, body: dict[str, Any], logprobs: int | None) -> AsyncGenerator[News, None]:
