@@ -59,7 +59,7 @@ class RoutingConfig(Settings):
     """The `routing` section."""
 
     method: Literal["centroid", "head"] = "centroid"
-    """How test questions reach an expert: as in the paper, or as a bundle serves them, fallback included."""
+    """A test question goes to its own cluster's expert (the paper), or where a bundle would send it."""
     fallback: Literal["trunk", "base", "multi_task", "multi_task_equal_compute"] | None = None
     """What answers a prompt that is far from the training data. Default: the trunk if any, or `base`."""
     turns: PositiveInt | None = None
