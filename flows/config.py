@@ -107,6 +107,8 @@ class StudyConfig(Settings):
             "encoder.distilled": self.funnel.recipe == "distilled",
             **self.presets.settings,
         }
+        if self.funnel.recipe == "paper":  # it has no targets for n-grams to learn
+            defaults["funnel.ngrams"] = False
         if self.experts.representations:  # they are chosen among a study's
             defaults.pop("representations", None)
         return self.changed({key: value for key, value in defaults.items() if not self.given(key)})

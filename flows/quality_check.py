@@ -1,9 +1,10 @@
 """The quality check: `train` replaces a bundle only with one that it has found to be no worse."""
 
 import shlex
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
-from flows.planning.checks import check_out
 from flows.planning.plan import Plan
 from flows.runtime.run import Run
 from router_core.backbone.config import BackboneConfig
@@ -12,14 +13,15 @@ from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import base_config, encoder_config
 from router_core.bundle.ledger import Ledger
 from router_core.bundle.manifest import HEAD
-from router_core.bundle.publishing import held_bundle, publish
+from router_core.bundle.publishing import check_content, held_bundle, publish
 from router_core.data.known_rows import prompt_part, row_hash
-from router_core.errors import InputError, TasksFailed, error_context
+from router_core.errors import InputError, TasksFailed
 from router_core.evaluation.comparison import Comparison
 from router_core.experts.files import ADAPTER_WEIGHTS, file_digest
 from router_core.retraining.config import RetrainConfig
 from storage.adapters import adapter_folder
 from storage.ledgers import find_ledger
+from storage.runs import all_runs
 from storage.workspace import Workspace
 from tasks.engine.step import Columns, with_inputs
 from tasks.stages.evaluation.answers import SystemAnswers
@@ -38,8 +40,6 @@ def check_comparable(plan: Plan, out: str, workspace: str, source: Bundle | None
     """
     if (old := held_bundle(Path(out))) is None:
         return
-    with error_context("A bundle that is worse than the one at --out would be kept beside it"):
-        check_out(str(_refused_folder(out)), workspace)
     if obstacle := _obstacle(plan, old, Workspace.at(workspace), source):
         raise InputError(f"{obstacle} Choose another --out, or add --force to replace it.")
 
@@ -69,9 +69,9 @@ def publish_checked(
                 run.note("checked", f"{finding} So it replaces that one.")
                 return written
 
-    beside = _refused_folder(out)
+    beside, earlier = _refused_folder(out, run.workspace)
     beside.mkdir(old.folder.stat().st_mode, exist_ok=True)  # as private as the old one
-    written = publish(draft, beside, force=True)
+    written = publish(draft, beside, compared=earlier)
     run.note(
         REFUSED,
         f"{finding} So that one is kept, and the new one is at {beside}. To see where they differ, run "
@@ -81,9 +81,18 @@ def publish_checked(
     return written
 
 
-def _refused_folder(out: str) -> Path:
-    folder = Path(out)
-    return folder.with_name(f"{folder.name}-refused")
+def _refused_folder(out: str, workspace: Workspace) -> tuple[Path, Bundle | None]:
+    """`NAME-refused`, and the refused bundle in it. If it holds anything else, `NAME-refused-2`."""
+    runs = (found for found in all_runs(workspace) if any(note["kind"] == REFUSED for note in found.notes))
+    refused = {written["fingerprint"] for found in runs for written in found.written}
+    folder = Path(out).with_name(first := f"{Path(out).name}-refused")
+    for number in count(2):
+        with suppress(InputError):
+            check_content(folder)
+            if (held := held_bundle(folder)) is None or held.fingerprint in refused:
+                break
+        folder = folder.with_name(f"{first}-{number}")
+    return folder, held
 
 
 def _obstacle(plan: Plan, old: Bundle, workspace: Workspace, source: Bundle | None) -> str | None:
@@ -100,12 +109,15 @@ def _obstacle(plan: Plan, old: Bundle, workspace: Workspace, source: Bundle | No
     if (ledger := find_ledger(old, workspace)) is None:
         return f"The bundle at {old.folder} does not list its training rows, so no comparison would be fair."
     experts = ledger.learned.keys() - {*old.manifest.routing.dropped}
-    missing, learned = ledger.count_missing(plan.samples.rows, experts)
-    if missing > RetrainConfig().max_missing * learned:
-        return (
-            f"The files lack {missing} of the {learned} questions that the bundle at {old.folder} was "
-            "trained on, and a new bundle would forget them."
-        )
+    # An added expert has data of its own, which the command that first trained the bundle does not name.
+    added = sorted(experts & {*old.manifest.routing.added} & {*old.names})
+    for part, ids in (("", [*experts]), *((f"the expert {old.names[i]} of ", [i]) for i in added)):
+        missing, learned = ledger.count_missing(plan.samples.rows, ids)
+        if missing > RetrainConfig().max_missing * learned:
+            return (
+                f"The files lack {missing} of the {learned} questions that {part}the bundle at {old.folder} "
+                "was trained on, and a new bundle would forget them."
+            )
     return None
 
 

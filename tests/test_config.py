@@ -203,8 +203,20 @@ def test_one_key_is_not_sent_to_two_hosts(config_file, monkeypatch):
     assert plan_study(load_config(config_file, [*urls, "tagger.key_variable=OTHER"]), None).train_rows
 
 
-def test_a_deployment_does_not_take_a_missing_folder_for_a_hub_data_set(monkeypatch):
+def test_a_deployment_does_not_take_a_missing_folder_for_a_hub_id(monkeypatch, tmp_path):
     monkeypatch.setattr("flows.planning.plan.deployment", SimpleNamespace(id="an id"))
     monkeypatch.setattr("router_core.data.source.download", lambda *_: pytest.fail("it went to the Hub"))
     with pytest.raises(InputError, match="There is no data at exports/chats"):
         plan_study(StudyConfig.parse(MINIMAL | {"sources": [{"path": "exports/chats"}]}), None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    with pytest.raises(InputError, match="There is no model at models/llama"):
+        plan_study(StudyConfig.parse(MINIMAL | {"backbone": {"model": "models/llama"}}), None)
+
+
+@pytest.mark.parametrize("funnel", ["distilled", "encoder_free", "paper"])
+@pytest.mark.parametrize("experts", ["shared", "independent"])
+@pytest.mark.parametrize("kind", [StudyConfig, TrainConfig])
+def test_every_resolved_config_opens_again_from_its_record(kind, experts, funnel):
+    config = kind.parse(MINIMAL | {"experts": {"recipe": experts}, "funnel": {"recipe": funnel}}).resolve()
+    assert recorded_config(config.model_dump(mode="json")).resolve().model_dump() == config.model_dump()

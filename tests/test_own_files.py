@@ -25,7 +25,7 @@ USERS = [
     "runs/experiment/events.out.tfevents.1",
     "report.html",
 ]
-BUNDLES = [f"{name}/bundle.json" for name in ("b", "b-refused", ".b.new", ".b.replaced", ".b.previous")]
+BUNDLES = [f"{name}/bundle.json" for name in ("b", "b-refused", ".b.funnel-router-new", ".b.previous")]
 
 
 def put(folder, names):

@@ -172,6 +172,8 @@ def test_a_whole_bundle_survives_commands_that_race_and_are_killed(shared, out, 
             process.join()
         endings.update(process.exitcode for process in processes)
         torn += not out.exists()
+        if number % 2:
+            out.mkdir(exist_ok=True)  # as a script's `mkdir -p` does
 
         labels = Bundle.open(out).manifest.labels  # it checks every file's hash
         for name, process in zip(names, processes, strict=True):

@@ -146,6 +146,8 @@ def test_a_bundle_with_one_adapter_and_no_ledger_is_retrained_and_extended(seen,
     more = [row for row in DEMO_ROWS if row not in seen][:30]
     train(retraining(tiny, [*seen, *sums, *more]), "next", from_bundle="two")
     assert changed("two", "next") == {"single_adapter"}
+    with pytest.raises(InputError, match="that the expert sums of the bundle"):
+        train(TrainConfig.parse(config), "two")
     prompts = [row["question"] for row in seen[:30]]
     assert Router.load("next").route(prompts) == Router.load("two").route(prompts)
 
@@ -196,6 +198,12 @@ def test_a_retraining_that_does_harm_leaves_the_bundle_and_exits_with_3(seen, ti
     printed = capsys.readouterr().out
     assert Bundle.open("bundle").fingerprint == first and Ledger.read(Bundle.open("bundle-refused")).later
     assert "A fresh start would be better" in printed and "keep the previous bundle" in printed
+
+    again = "train", data, "--from=bundle", "--out=bundle", "--scorer=chrf"
+    assert exit_status(*again) == 3 and not Path("bundle-refused-2").exists()
+    exit_status("edit", "bundle-refused", "--out=bundle-refused", "--rename=c0=mine")
+    assert exit_status(*again) == 3 and Bundle.open("bundle-refused-2").names["c0"] != "mine"
+    assert Bundle.open("bundle-refused").names["c0"] == "mine"
 
 
 def test_after_an_edit_a_merged_expert_is_retrained_and_compare_counts_the_dropped(seen, tiny, cli):

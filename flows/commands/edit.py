@@ -9,6 +9,7 @@ from flows.commands import options as opt
 from flows.commands.console import loading_libraries
 from router_core.bundle.edits import Edits
 from router_core.bundle.folder import Bundle
+from router_core.bundle.hub import locate_source
 
 
 def edit(
@@ -24,7 +25,7 @@ def edit(
     force: opt.Force = False,
 ) -> None:
     """Rename, merge or drop experts. Their old names keep working. Each option can be repeated."""
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(locate_source(bundle, out))
     edits = Edits.parse(opened.manifest, rename or [], merge or [], drop or [])
     with loading_libraries():
         from router_core.bundle.editing import edited_draft

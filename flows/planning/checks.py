@@ -85,8 +85,13 @@ def check_keys(config: StudyConfig) -> None:
         )
 
 
-def check_deployed_sources(config: StudyConfig) -> None:
-    """Nobody watches a deployment's run, so a missing folder must not become a stranger's data set."""
+def check_deployed_paths(config: StudyConfig) -> None:
+    """Nobody watches a deployment's run, so a missing folder must not become a stranger's download."""
+    model = Path(config.backbone.model)
+    if len(model.parts) == 2 and model.parent.is_dir() and not model.exists():
+        raise InputError(
+            f"There is no model at {model}. As {model.parent} is a folder here, it is no Hub id."
+        )
     for source in config.sources:
         if source.path and "://" not in source.path and on_hub(source.path):
             raise InputError(

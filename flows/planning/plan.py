@@ -128,7 +128,7 @@ def plan_study(config: StudyConfig, until: Until | None, earlier: Ledger | None 
     check_compute(config.compute)
     checks.check_keys(config)
     if deployment.id:
-        checks.check_deployed_sources(config)
+        checks.check_deployed_paths(config)
     plan = make_plan(config, until, earlier)
     if not config.compute.ray_address:  # Ray's workers have their own software
         check_quantization(plan.config.backbone, read_architecture(plan.config.backbone))

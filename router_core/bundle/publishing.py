@@ -23,7 +23,7 @@ def publish(draft: Draft, out: Path, *, compared: Bundle | None = None, force: b
     """
     check_destination(out)
     with writing_to(out), replacing(out) as folder:
-        _check_content(out)
+        check_content(out)
         held, expected = held_bundle(out), compared or draft.source
         if held and expected and not force:
             # First, because the files that the draft copies from its source may be gone.
@@ -63,10 +63,10 @@ def check_destination(out: Path) -> None:
     if not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
         raise InputError(f"{str(above)!r} is not a folder that can be written to. Choose another --out.")
     recover(out)
-    _check_content(out)
+    check_content(out)
 
 
-def _check_content(out: Path) -> None:
+def check_content(out: Path) -> None:
     """A swap moves `out` and deletes the previous bundle, so neither may hold a file of the user's."""
     for folder, remedy in ((out, "Choose a new folder for --out"), (previous_folder(out), "Move it away")):
         if not folder.exists():

@@ -1,7 +1,7 @@
 """Replace a bundle's folder so that a kill at any point leaves the old bundle or the new one, whole.
 
 Beside the folder NAME there are `.NAME.lock` and `.NAME.previous`, the bundle that was last replaced.
-During a swap there are also `.NAME.new` and `.NAME.replaced`.
+During a swap there are two more folders, under names that no user would choose.
 """
 
 import shutil
@@ -14,6 +14,8 @@ from filelock import FileLock
 from router_core.bundle.manifest import MANIFEST, read_manifest
 from router_core.errors import InputError
 
+_NEW, _REPLACED = "funnel-router-new", "funnel-router-replaced"
+
 
 def previous_folder(folder: Path) -> Path:
     return _beside(folder, "previous")
@@ -22,7 +24,7 @@ def previous_folder(folder: Path) -> Path:
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Lock `folder`, and yield an empty one. If the block succeeds, it takes the place and the modes."""
-    folder, new = folder.resolve(), _beside(folder, "new")
+    folder, new = folder.resolve(), _beside(folder, _NEW)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(_beside(folder, "lock")):
         _settle(folder)
@@ -31,7 +33,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             yield new
             if folder.exists():
                 _copy_modes(folder, new)
-                folder.rename(_beside(folder, "replaced"))
+                folder.rename(_beside(folder, _REPLACED))
             new.rename(folder)
         finally:
             _settle(folder)
@@ -40,15 +42,15 @@ def replacing(folder: Path) -> Iterator[Path]:
 def recover(folder: Path) -> None:
     """Finish or undo a swap that was killed. If one is under way, wait for it."""
     with suppress(OSError):  # a reader may have no right to write there
-        if _beside(folder, "replaced").exists():
+        if _beside(folder, _REPLACED).exists():
             with FileLock(_beside(folder, "lock")):
                 _settle(folder.resolve())
 
 
 def _settle(folder: Path) -> None:
-    """Only `.NAME.new` is ever deleted, so a kill in here leaves no half bundle under another name."""
-    scrap, replaced, previous = (_beside(folder, part) for part in ("new", "replaced", "previous"))
-    if replaced.exists() and not folder.exists():
+    """Only the folder `_NEW` is ever deleted, so a kill in here leaves no half bundle under another name."""
+    scrap, replaced, previous = (_beside(folder, part) for part in (_NEW, _REPLACED, "previous"))
+    if replaced.exists() and not any(folder.glob("*")):  # a script may have made an empty folder again
         replaced.rename(folder)
     _delete(scrap)
     if replaced.exists():

@@ -14,6 +14,7 @@ Baseline = Literal[
     "base", "single_adapter", "by_source", "multi_task", "multi_task_equal_compute", "majority"
 ]
 
+_BASELINES: list[Baseline] = ["base", "single_adapter"]
 TRUNK_SETTINGS = ("trunk_share", "branch_rate")
 
 
@@ -53,7 +54,7 @@ class ExpertsConfig(_SharedSettings):
     """`shared` trains a trunk on all rows, then a branch per cluster. `independent` is the paper's recipe."""
     representations: Several[Representation] | None = None
     """The representations whose clusters get experts. Default: all of the study's."""
-    baselines: Several[Baseline] = Field(default=["base", "single_adapter"])
+    baselines: Several[Baseline] = Field(default_factory=_BASELINES.copy)  # a form must not send it
     """The systems to compare with. Default: `base` and `single_adapter`; for `independent`, the paper's."""
     regimes: Several[Regime] = Field(default=["plugin"], min_length=1)
     """The blocks in which experts differ: those above the routing layer (`plugin`), or `all_layers`."""

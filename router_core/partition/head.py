@@ -24,7 +24,6 @@ _VOTERS = 15
 _MIN_CONSTANT_SHARE = 0.1
 _ROUNDING = 1e-4  # of a distance between unit vectors
 MAX_DIMENSIONS = 256
-NEAREST_WEIGHT = "nearest_weight"
 
 # The few operations whose names differ between torch and NumPy. `einsum` is used because it starts no threads
 # that would compete with the model's.

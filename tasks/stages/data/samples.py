@@ -52,7 +52,7 @@ class Samples(Step):
 
     @cached_property
     def rows(self) -> list[StudySample]:
-        """Read from the data files, for planning. Unlike the rows of `load`, they have no detected language."""
+        """Read from the data files, for planning. Unlike in `load`, no language is detected."""
         limits = {name: source.limit for name, source in self.sources.items()}
         sources = {name: loaded.samples for name, loaded in self.loaded.items()}
         rows = draw_samples(sources, limits, self.seed, self.rule)
