@@ -87,9 +87,8 @@ def test_the_examples_of_your_own_methods_run(cli, tiny, tmp_path, monkeypatch):
     (tmp_path / "faq.yaml").write_text(yaml.safe_dump(config))
     (command,) = commands(page("python"))
     assert re.search(r"Experts \(\d+\) .* max_pool .* exact", cli(*command))
-    assert "Ridge" in cli(
-        "study", "faq.yaml", "--until=partition", "--set=representations=my_pooler.py:Ridge"
-    )
+    cli("study", "faq.yaml", "--until=partition", "--set=representations=my_pooler.py:Ridge")
+    assert values(tmp_path / "workspace", "SELECT DISTINCT representation FROM partitions") == [("Ridge",)]
 
     write_jsonl(tmp_path / "faq.jsonl", DEMO_ROWS[:20])
     small = f"{tiny('llama')!r}, encoder={tiny('xlm_roberta')!r}"
