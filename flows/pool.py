@@ -121,6 +121,8 @@ def _end_runs(client: SyncPrefectClient, worker: subprocess.Popen[bytes]) -> Non
     finally:
         worker.terminate()
         worker.send_signal(signal.SIGCONT)
+    with suppress(subprocess.TimeoutExpired):
+        worker.wait(_GRACE_SECONDS)  # on a second signal it would kill itself
 
 
 def _runs_of(worker: subprocess.Popen[bytes]) -> dict[psutil.Process, UUID]:
