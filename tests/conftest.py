@@ -5,7 +5,6 @@ import secrets
 import shutil
 import sys
 import tempfile
-from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -139,12 +138,12 @@ def tiny(once):
 
 
 @pytest.fixture(scope="session")
-def prefect_api(request):
-    """The URL of one loopback Prefect server. None if no selected test is a `real_run` or `operations`."""
+def prefect_api():
+    """The URL of one loopback Prefect server."""
     from direct import real_server
     from prefect.settings import PREFECT_API_URL
 
-    with real_server() if any(map(_is_real, request.session.items)) else nullcontext():
+    with real_server():
         yield PREFECT_API_URL.value()
 
 

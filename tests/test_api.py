@@ -282,8 +282,8 @@ def reference_logits(folder, question, generated):
 @pytest.mark.parametrize(
     "options",
     [
-        {"presence_penalty": -2},
-        {"frequency_penalty": -1.5},
+        {"presence_penalty": 2},
+        {"frequency_penalty": 1.5},
         {"repetition_penalty": 0.2},
         {"logit_bias": {"300": 100, "301": 99.9}, "frequency_penalty": 2},
     ],

@@ -173,7 +173,7 @@ def test_evaluate_scores_with_our_scorers_or_a_users_function(cli, bundle, tmp_p
         scores(f"--scorer={tmp_path}/mine.py:lost")
 
 
-def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path, prefect_api):
+def test_train_goes_from_files_to_a_bundle_and_a_verdict(cli, tiny, tmp_path):
     (tmp_path / "more").mkdir()
     texts = [{"question": row["question"], "answer": row["answer"][1:]} for row in DEMO_ROWS[::2]]
     files = (

@@ -88,9 +88,7 @@ def vectors_of(workspace, name):
     raise AssertionError(name)
 
 
-def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(
-    cli, mine, tiny, tmp_path, prefect_api
-):
+def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(cli, mine, tiny, tmp_path):
     config = small_config(tmp_path, tiny("llama"), encoder={"model": tiny("xlm_roberta")})
     config |= {
         "representations": ["mine.py:max_pool", "mine.py:Ridge", "average"],
@@ -132,9 +130,7 @@ def test_a_study_runs_with_a_users_pooler_scorer_and_clustering_method(
         export(tmp_path / "bundle", str(workspace))
 
 
-def test_moving_a_users_code_rebuilds_nothing_and_editing_it_only_what_uses_it(
-    mine, tiny, tmp_path, prefect_api
-):
+def test_moving_a_users_code_rebuilds_nothing_and_editing_it_only_what_uses_it(mine, tiny, tmp_path):
     def run(file):
         before = written(tmp_path / "w")
         config = small_config(tmp_path, tiny("llama"), representations=["average"], scorer=f"{file}:length")
@@ -160,7 +156,7 @@ def test_a_module_that_is_edited_between_two_runs_in_one_process_is_reloaded(min
 
 
 def test_train_and_evaluate_take_a_scorer_from_a_module_in_the_current_folder(
-    cli, mine, tiny, tmp_path, prefect_api, monkeypatch
+    cli, mine, tiny, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     data = write_jsonl(tmp_path / "data.jsonl", DEMO_ROWS[::7])
@@ -195,7 +191,7 @@ def test_train_and_evaluate_take_a_scorer_from_a_module_in_the_current_folder(
 
 
 @pytest.mark.parametrize("name", ["Ridge", "most_attended"])
-def test_one_line_in_the_table_makes_a_pooler_servable(mine, tiny, tmp_path, prefect_api, monkeypatch, name):
+def test_one_line_in_the_table_makes_a_pooler_servable(mine, tiny, tmp_path, monkeypatch, name):
     sys.path.append(str(tmp_path))
     monkeypatch.setitem(POOLERS, name.lower(), f"mine:{name}")
     config = small_config(tmp_path, tiny("llama"), representations=[name.lower()])
@@ -225,7 +221,7 @@ def test_one_line_in_the_table_makes_a_pooler_servable(mine, tiny, tmp_path, pre
         ({"partition": {"method": "{}:noisy", "k": 2, "reducer": "none"}}, r"It gave \[-1, 0, 1\]", False),
     ],
 )
-def test_faulty_code_gets_one_message(mine, tiny, tmp_path, prefect_api, changes, message, early):
+def test_faulty_code_gets_one_message(mine, tiny, tmp_path, changes, message, early):
     changes = json.loads(json.dumps(changes).replace("{}:", f"{mine}:"))
     config = small_config(tmp_path, tiny("llama"), representations=["average"]) | changes
     with pytest.raises(InputError, match=message):

@@ -18,7 +18,7 @@ from storage.workspace import Workspace
 
 
 @pytest.mark.parametrize("recipe", ["distilled", "encoder_free", "paper"])
-def test_it_gives_the_vectors_of_a_study_on_the_same_rows(tiny, tmp_path, prefect_api, recipe):
+def test_it_gives_the_vectors_of_a_study_on_the_same_rows(tiny, tmp_path, recipe):
     funnel = {"recipe": recipe, "width": 8, "epochs": 2}
     config = small_config(tmp_path, tiny("llama"), funnel=funnel, encoder={"model": tiny("xlm_roberta")})
     config["backbone"] = {"model": tiny("llama"), "device": "cpu"}  # one shard, and so one shuffle

@@ -165,7 +165,8 @@ def chats_config(tmp_path_factory, tiny):
     config["sources"] = [{"path": str(write_jsonl(tmp_path_factory.mktemp("chats") / "chats.jsonl", chats))}]
     config["backbone"] |= {"max_tokens": 160, "shard_mb": 0.5}
     config["funnel"] |= {"ngrams": True, "epochs": 1}
-    config["experts"] |= {"regimes": ["plugin"], "steps": 1}
+    # With a trunk the study would route restyled copies of the training rows, and the tests compare all rows.
+    config["experts"] = {"recipe": "independent", "steps": 1, "learning_rate": 0.02, "baselines": []}
     return config | {
         "partition": {"k": [2], "reducer": "none", "min_rows": 2},
         "representations": REPRESENTATIONS,
@@ -173,7 +174,7 @@ def chats_config(tmp_path_factory, tiny):
 
 
 @pytest.fixture(scope="module")
-def chats_study(chats_config, tmp_path_factory, prefect_api):
+def chats_study(chats_config, tmp_path_factory):
     workspace = tmp_path_factory.mktemp("workspace")
     study(StudyConfig.parse(chats_config), str(workspace))
     return workspace
@@ -184,7 +185,7 @@ def test_sql_route_and_generate_agree_on_chats(chats_study, chats_config, repres
     export(tmp_path / "bundle", str(chats_study), representation=representation)
     found = rows(
         chats_study,
-        f"""SELECT sample_id, if(fallback, 'trunk', 'c' || cluster) AS expert, confidence FROM routes
+        f"""SELECT sample_id, if(fallback, 'base', 'c' || cluster) AS expert, confidence FROM routes
             WHERE representation = '{representation}'""",
     )
     by_id = {row.sample_id: row for row in plan_study(StudyConfig.parse(chats_config), None).samples.rows}
@@ -192,7 +193,7 @@ def test_sql_route_and_generate_agree_on_chats(chats_study, chats_config, repres
     router = Router.load(tmp_path / "bundle")
     routes = router.route(samples)
 
-    assert set(experts) == {"c0", "c1", "trunk"}
+    assert set(experts) == {"c0", "c1", "base"}
     assert [route.expert_id for route in routes] == experts
     assert [r.confidence for r in routes] == pytest.approx([row["confidence"] for row in found], abs=0.05)
     assert [reply.route.expert_id for reply in router.generate(samples[:80], max_new_tokens=1)] == experts[

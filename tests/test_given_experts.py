@@ -54,7 +54,7 @@ def skilled(tiny, tmp_path_factory):
 
 
 def test_feedback_routing_closes_the_gap_to_the_oracle_and_is_served_as_scored(
-    skilled, tiny, tmp_path, cli, prefect_api, caplog
+    skilled, tiny, tmp_path, cli, caplog
 ):
     rows = [{"question": q, "answer": s} for n, s in enumerate(WORDS) for q in questions(s, 100 + 20 * n)]
     workspace, out = tmp_path / "workspace", tmp_path / "bundle"

@@ -151,7 +151,7 @@ def test_text_beside_a_call_that_the_template_drops_is_reported(plan, tmp_path, 
         assert ("text beside a call is not learned" in caplog.text) == dropped
 
 
-def test_a_command_gives_a_warning_once(plan, tmp_path, caplog, prefect_api):
+def test_a_command_gives_a_warning_once(plan, tmp_path, caplog):
     arguments = [chats(tmp_path)], save_model("llama", tmp_path / "model", context=8192)
     with launching(str(tmp_path / "workspace"), lambda: plan(*arguments)):
         plan(*arguments)

@@ -64,7 +64,7 @@ def config_for(folder, tiny, url, **judge):
 
 
 @pytest.fixture(scope="module")
-def first(tmp_path_factory, tiny, prefect_api):
+def first(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("judged")
     with endpoint(model) as (url, seen), pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUNNEL_ROUTER_ENDPOINT_KEY", "sk-secret")
@@ -158,7 +158,7 @@ def test_a_rerun_fills_in_the_verdicts_that_never_came(workspace, tiny, tmp_path
     assert {number(request.data["input"]) for request in seen} == {5}
 
 
-def test_a_judge_that_is_not_there_stops_the_study_once_the_data_is_read(tiny, tmp_path, prefect_api):
+def test_a_judge_that_is_not_there_stops_the_study_once_the_data_is_read(tiny, tmp_path):
     with endpoint(model) as (url, _):
         config = StudyConfig.parse(config_for(tmp_path, tiny, url))
     with pytest.raises(EngineError, match="The judge does not answer"):
@@ -207,7 +207,7 @@ def test_the_criteria_are_shuffled_by_seed_and_question_but_not_by_answer():
     assert len({order(f"q{n}", "a", 0) for n in range(20)}) > 8
 
 
-def test_without_an_endpoint_the_encoder_tags_by_the_nearest_category(tiny, tmp_path, prefect_api):
+def test_without_an_endpoint_the_encoder_tags_by_the_nearest_category(tiny, tmp_path):
     from sentence_transformers import SentenceTransformer
 
     categories = ["What is the sum of 7 and one?", "What is the sum of 40 and one?", "Weather"]

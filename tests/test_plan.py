@@ -49,7 +49,7 @@ def test_offline_the_paper_has_its_304_adapters_and_ours_and_marks_the_unknown(c
     assert not (tmp_path / "workspace").exists()
 
 
-def test_a_plan_foretells_what_a_run_builds_and_its_size(cli, tiny, tmp_path, prefect_api, monkeypatch):
+def test_a_plan_foretells_what_a_run_builds_and_its_size(cli, tiny, tmp_path, monkeypatch):
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(small_config(tmp_path, tiny("llama"))))
     workspace = tmp_path / "w"
 

@@ -49,7 +49,7 @@ def wide(tmp_path_factory):
     return save_model("llama", tmp_path_factory.mktemp("wide"), width=64)
 
 
-def test_nf4_trains_and_keeps_its_routes_at_any_precision(tiny, wide, tmp_path, prefect_api):
+def test_nf4_trains_and_keeps_its_routes_at_any_precision(tiny, wide, tmp_path):
     config, bundle, workspace = shared_config(tiny), tmp_path / "bundle", tmp_path / "workspace"
     config["backbone"] |= {"model": wide, "quantization": "nf4"}
     config["sources"][0]["limit"] = 200

@@ -88,7 +88,7 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
     assert files_of(tmp_path / "again") == files_of(tmp_path / "faq/bundle")
 
 
-def test_export_takes_the_funnel_that_the_experts_were_trained_with(tiny, tmp_path, prefect_api):
+def test_export_takes_the_funnel_that_the_experts_were_trained_with(tiny, tmp_path):
     config = small_config(tmp_path, tiny("llama"), layers=[0, 2])
     config["experts"]["steps"], config["partition"]["k"] = 1, [2]
     for name, seeds in (("rerun", [0]), ("rerun", [1, 0]), ("fresh", [1])):
@@ -117,9 +117,7 @@ def deployment(entrypoint, model, data):
     return load_flow_from_entrypoint(entrypoint), parameters
 
 
-def test_the_command_python_and_the_deployment_run_the_same_job(
-    cli, tiny, tmp_path, prefect_api, monkeypatch
-):
+def test_the_command_python_and_the_deployment_run_the_same_job(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data, model, workspace = data_file(tmp_path, "faq"), tiny("llama"), tmp_path / "workspace"
     cli("train", data, "--model", model, "--out", "by-command", *FLAGS)
@@ -146,7 +144,7 @@ def test_the_command_python_and_the_deployment_run_the_same_job(
     assert ("single_adapter",) in shown
 
 
-def test_train_keeps_the_settings_that_a_config_states(tiny, tmp_path, prefect_api):
+def test_train_keeps_the_settings_that_a_config_states(tiny, tmp_path):
     config = small_config(tmp_path, tiny("llama"), routing={"method": "centroid"})
     del config["representations"], config["name"]
     config["encoder"] = {"model": tiny("xlm_roberta")}
@@ -159,9 +157,7 @@ def test_train_keeps_the_settings_that_a_config_states(tiny, tmp_path, prefect_a
     assert found == [("majority", None), ("routed", "average")]
 
 
-def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(
-    cli, tiny, tmp_path, prefect_api, caplog
-):
+def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(cli, tiny, tmp_path, caplog):
     config, workspace = small_config(tmp_path, tiny("llama")), tmp_path / "w"
     run_id = train(StudyConfig.parse(config), str(tmp_path / "bundle"), str(workspace))
     study(StudyConfig.parse(config | {"partition": {"k": 2, "reducer": "none"}}), str(workspace))
@@ -176,9 +172,7 @@ def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, pytest.param(ValueError, marks=pytest.mark.long)])
 @pytest.mark.real_run
-def test_each_run_keeps_its_report_and_a_stopped_one_replaces_none(
-    cli, tiny, tmp_path, prefect_api, monkeypatch, stop
-):
+def test_each_run_keeps_its_report_and_a_stopped_one_replaces_none(cli, tiny, tmp_path, monkeypatch, stop):
     config, workspace = small_config(tmp_path, tiny("llama")), tmp_path / "w"
     finished = study(StudyConfig.parse(config), str(workspace))
     page = (workspace / "report.html").read_text()

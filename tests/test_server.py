@@ -309,7 +309,7 @@ def test_an_upstream_gets_no_adapter_of_a_newer_export_and_routing_faults_are_th
         assert "--host 127.0.0.1 --port 8001" in engine.launch_command()
         vllm.client.readable = tmp_path
         asyncio.run(engine.connect())
-        assert "vLLM reads the adapters from" in caplog.text and len(loaded) == 3
+        assert "vLLM reads the adapters from" in caplog.text and len(loaded) == 4
         request = GenerationRequest(
             core.backbone.prompter.chat([], "hello", []), 1, forced_route(core.bundle, "c0")
         )

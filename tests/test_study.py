@@ -32,7 +32,7 @@ COLUMNS = {
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory, tiny, prefect_api):
+def workspace(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("study")
     config = small_config(
         folder,

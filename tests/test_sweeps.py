@@ -25,7 +25,7 @@ AUTO = {"layers": "auto", "partition": {"k": "auto", "reducer": "none", "min_row
 
 
 @pytest.fixture
-def config(tmp_path, tiny, prefect_api):
+def config(tmp_path, tiny):
     return small_config(
         tmp_path,
         tiny("llama"),

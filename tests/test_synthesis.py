@@ -17,7 +17,7 @@ PROSE = "Hold the button for three seconds to pair the charger, and wait until i
 
 
 @pytest.fixture
-def synthesize(cli, tmp_path, prefect_api):
+def synthesize(cli, tmp_path):
     def run(url, *arguments):
         out = tmp_path / "out.jsonl"
         flags = [

@@ -170,9 +170,7 @@ def test_a_study_gets_the_same_answers_from_vllm(trained, tiny, tmp_path):
 
 
 @pytest.mark.long
-def test_a_study_launches_its_own_judge_and_tagger_and_leaves_none_running(
-    tiny, tmp_path, prefect_api, private_tmp
-):
+def test_a_study_launches_its_own_judge_and_tagger_and_leaves_none_running(tiny, tmp_path, private_tmp):
     config = small_config(tmp_path, tiny("llama"), representations=["average"])
     config["sources"] = [config["sources"][1] | {"limit": 30, "columns": {"topic": None}}]
     small = {"model": SMOLLM, "launch": True, "max_tokens": 128, "arguments": ["--dtype=float32"]}
