@@ -76,7 +76,7 @@ def _random_ngrams() -> dict[str, np.ndarray]:
     hashes, numbers = np.unique(np.concatenate(known)), np.random.default_rng(0)
     return {
         "hashes": hashes,
-        "idf": np.ones(len(hashes) + 1, np.float32),
+        "idf": np.append(np.ones(len(hashes)), 3).astype(np.float32),  # none of them is rare
         "weight": numbers.normal(0, 0.1, (len(hashes), _TARGETS)).astype(np.float16),
         "shares": np.ones(2, np.float32),
     }

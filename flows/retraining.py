@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from flows.planning.retraining import Retraining
@@ -11,8 +11,8 @@ from flows.runtime.building import build_adapters, build_samples
 from flows.runtime.run import Run
 from router_core.bundle.draft import Draft
 from router_core.bundle.folder import Bundle
-from router_core.bundle.profile import read_profiles
-from router_core.bundle.publishing import publish
+from router_core.bundle.profile import question_digest, read_profiles
+from router_core.bundle.publishing import has_rare_ngrams, publish
 from router_core.data.known_rows import prompt_part, row_hash
 from router_core.data.sample import Sample, StudySample
 from router_core.evaluation.endings import check_replies_end
@@ -24,7 +24,7 @@ from tasks.stages.bundle import stored_expert
 from tasks.stages.evaluation.answers import SystemAnswers
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.experts.branches import RetrainedBranch, steps_and_replay
-from tasks.stages.experts.given_bundle import BundleRoutes, BundleSubset
+from tasks.stages.experts.given_bundle import BundleAnswers, BundleRoutes, BundleSubset, PrunedRouter
 from tasks.stages.experts.systems import Answerer, System
 from tasks.stages.trunk import BundleTrunk
 
@@ -34,13 +34,21 @@ Rows = Mapping[str, Sequence[StudySample]]  # each expert's training rows
 def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     plan, bundle, ledger = job.plan, job.bundle, job.ledger
 
-    # The old router gives each new row its expert.
+    # Removed rows leave the router, and so do the rare n-grams that an earlier release kept.
+    given, backbone, removed = (
+        given_bundle(plan, bundle),
+        plan.config.backbone,
+        ledger.removed(plan.samples.rows),
+    )
+    pruned = None
+    if removed or has_rare_ngrams(bundle):
+        pruned = PrunedRouter(given, plan.samples, backbone, bool(removed), ledger.prompts)
+
+    # That router gives each new row its expert.
     known = {row: now for earlier, now in job.owners.items() for row in ledger.learned[earlier]}
     known |= {prompt_part(row): expert_id for row, expert_id in known.items()}
-    routes = BundleRoutes(
-        given_bundle(plan, bundle), plan.samples, plan.config.backbone, ledger.digest, known
-    )
-    previous, previous_columns = bundle_scores(plan, bundle, plan.config.backbone)
+    routes = BundleRoutes(pruned or given, plan.samples, backbone, ledger.digest, known)
+    previous, previous_columns = bundle_scores(plan, bundle, backbone)
     run.record_plan([routes, previous])
     check_judge([previous.verdicts], run.workspace)
     build_samples(run, plan, learns_answers=True)
@@ -58,7 +66,8 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     experts = {i: Answerer(branch.subset, branch) for i, branch in branches.items()}
     system = System("routed", {"system": "routed"}, plan.samples, experts)
     own_answers = plan.evaluator.answer([system])[0].by_expert if experts else {}
-    ((scores, columns),) = plan.evaluator.score([SystemAnswers(system, {**previous.answers, **own_answers})])
+    kept_answers = {PREVIOUS: BundleAnswers(pruned, plan.samples, backbone)} if pruned else previous.answers
+    ((scores, columns),) = plan.evaluator.score([SystemAnswers(system, {**kept_answers, **own_answers})])
     run.record_plan([scores])
     run.build([(previous, previous_columns)])
     build_adapters(run, [(branch, {"system": "retrained", "expert": i}) for i, branch in branches.items()])
@@ -72,12 +81,16 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     recipe = trained_with(plan.recorded_config() | {"split_rule": ledger.recipe.split_rule})
     updated = ledger.model_copy(update={"recipe": recipe}).with_rows(samples, learned)
     _note_changes(run, job, changes, list(branches))
+    _note_pruning(run, bundle, len(removed))
     _note_fit(run, job, train, [s for s in train if route_of[s.sample_id][1]], set(updated.later))
 
     adapters = [stored_expert(i, b.name, b.artifact(run.workspace)) for i, b in branches.items()]
     tested = score_experts(samples, answers)
     profiles = renewed_profiles(read_profiles(bundle), rows, tested, branches)
-    draft = Draft.derived_from(bundle, adapters, updated.to_file(), profiles)
+    files = updated.to_file() | (pruned.load(run.workspace) if pruned else {})
+    draft = Draft.derived_from(bundle, adapters, files, profiles)
+    if removed:
+        draft = _without_other_questions(draft, {sample.question for sample in samples})
     written = (
         publish(draft, Path(out), force=True)
         if force
@@ -104,7 +117,9 @@ def _branch(
         for is_new in (True, False)
     )
     passes = config.retrain.passes if job.ledger.first_rows else 1
-    steps, replay = steps_and_replay(new, old, passes, config.experts.batch_size, change.merged)
+    steps, replay = steps_and_replay(
+        new, old, passes, config.experts.batch_size, change.merged or change.unsure
+    )
     # The rate at which a fresh run's branches start.
     settings = config.experts.lora(config.experts.default_steps(len(rows), 1))
     rate = settings.learning_rate * config.experts.branch_rate / 3
@@ -120,6 +135,32 @@ def _branch(
         replay,
         new_ids,
     )
+
+
+def _without_other_questions(draft: Draft, questions: set[str]) -> Draft:
+    """An expert's examples and typical prompts may be rows that were removed."""
+    digests = {*map(question_digest, questions)}
+    kept = [e.model_copy(update={"examples": [q for q in e.examples if q in questions]}) for e in draft.kept]
+    profiles = {
+        i: profile.model_copy(update={"typical": [d for d in profile.typical if d in digests]})
+        for i, profile in draft.profiles.items()
+    }
+    return replace(draft, kept=kept, profiles=profiles)
+
+
+def _note_pruning(run: Run, bundle: Bundle, removed: int) -> None:
+    if removed:
+        run.note(
+            "removed",
+            f"{removed} removed questions have left the router, with their n-grams and their vectors. "
+            "The adapters keep what they learned from them, until you train without --from.",
+        )
+    if has_rare_ngrams(bundle):
+        run.note(
+            "cleaned",
+            "The router had n-grams from which training text could be read. They are gone, so a few prompts "
+            "may go to another expert.",
+        )
 
 
 def _note_changes(run: Run, job: Retraining, changes: Mapping[str, Change], retrained: Sequence[str]) -> None:
@@ -158,6 +199,6 @@ def _note_fit(
             f"{'the fallback gets them' if learns else 'they are not learned'}. One is "
             f"{unfit[0].question[:60]!r}. They are in {run.workspace.location(name)}, for `add-expert`.",
         )
-    present = [name for name in map(row_hash, train) if name in later]
+    present = [name for name in map(row_hash, train) if prompt_part(name) in later]
     if reasons := list(reasons_to_start_afresh(job.ledger.first_rows, present, {*map(row_hash, unfit)})):
         run.note("fresh_start", f"A fresh start would be better: {', and '.join(reasons)}.")

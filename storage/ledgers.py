@@ -65,3 +65,19 @@ def find_ledger(bundle: Bundle, workspace: Workspace) -> Ledger | None:
                 expert_of = {row["sample_id"]: f"c{row['cluster']}" for row in assigned}
                 return first_ledger(recipe, rows, expert_of)
     return None
+
+
+def with_stored_answers(ledger: Ledger, workspace: Workspace) -> Ledger:
+    """Look in the samples of earlier runs for the answers that the ledger's experts have learned."""
+    keys = (
+        e["key"]
+        for found in reversed(all_runs(workspace))
+        for e in found.artifacts
+        if e["stage"] == "samples"
+    )
+    for key in dict.fromkeys(keys):
+        if not ledger.without_answers:
+            break
+        if (samples := Artifact(workspace, "samples", key)).is_intact():
+            ledger = ledger.with_answers(read_samples(samples))
+    return ledger

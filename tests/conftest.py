@@ -104,6 +104,12 @@ def once(tmp_path_factory):
     return built
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_data_folder(once):
+    """Writing a bundle notes there where its local model is, and all test processes share bundles."""
+    os.environ["XDG_DATA_HOME"] = str(once("user_data", lambda folder: None))
+
+
 @pytest.fixture(scope="session")
 def run_once(once, tmp_path_factory):
     """Like `once`, for a `build` that runs flows. Each process gets a copy, because readers write too."""

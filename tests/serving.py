@@ -21,6 +21,8 @@ from studies import rows
 from tiny import reference_model
 from transformers import AutoTokenizer
 
+from router_core.bundle.local_models import model_location
+
 COMMAND = Path(sys.executable).with_name("funnel-router")
 VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
 TIE = 5e-5  # gaps between a tiny model's logits were seen to move by 2.5e-5 from AVX2 to AVX-512
@@ -43,7 +45,7 @@ def routed_questions(workspace, representation="funnel", each=2, fallback="trunk
 
 
 def base_of(bundle):
-    return json.loads((bundle / "bundle.json").read_text())["base"]["model"]
+    return model_location(json.loads((bundle / "bundle.json").read_text())["base"]["model"])
 
 
 @cache

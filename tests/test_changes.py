@@ -6,7 +6,7 @@ import pytest
 
 from router_core import Sample
 from router_core.bundle.ledger import Ledger, TrainedWith
-from router_core.data.known_rows import keep_splits, row_hash
+from router_core.data.known_rows import keep_splits, prompt_part, row_hash
 from router_core.data.splits import draw_samples
 from router_core.evaluation.comparison import Comparison, Pair
 from router_core.retraining.changes import find_changes, outdated, reasons_to_start_afresh
@@ -115,10 +115,10 @@ def test_an_added_expert_takes_over_the_rows_that_fitted_none():
     ledger = ledger.with_rows(train, ledger.learned)
     unfit = [replace(train[49], split="test"), replace(train[50], split="test"), *train[51:]]
     added = ledger.with_expert("c1", unfit)
-    assert ledger.later and not added.later and added.splits["test"] == [row_hash(train[50])]
+    assert ledger.later and not added.later and added.splits["test"] == [prompt_part(row_hash(train[50]))]
     assert (
         added.learned["c1"] == sorted(map(row_hash, train[51:]))
-        and row_hash(train[49]) in added.splits["train"]
+        and prompt_part(row_hash(train[49])) in added.splits["train"]
     )
 
 

@@ -29,7 +29,7 @@ def test_a_replaced_adapter_keeps_its_names_and_the_other_files(shared, tmp_path
     source = Bundle.open(shared / "bundle")
     profile = ExpertProfile(rows=5, scores=[ExpertScore(scorer="exact", n=3, score=1.0)])
     profiles, named = {"c0": profile, "c1": profile}, with_aliases(source.manifest, "old")
-    before = derive_bundle(source, tmp_path, files={LEDGER: b"rows"}, profiles=profiles, manifest=named)
+    before = derive_bundle(source, tmp_path, profiles=profiles, manifest=named)
     other = DraftExpert("c0", "unused", source.adapter_folders()["c1"])
     after = derive_bundle(Bundle.open(tmp_path), tmp_path, [other])
 
@@ -39,7 +39,7 @@ def test_a_replaced_adapter_keeps_its_names_and_the_other_files(shared, tmp_path
         "experts/c0/adapter_model.safetensors",
         "profile.json",
     }
-    assert (tmp_path / LEDGER).read_bytes() == b"rows"
+    assert (tmp_path / LEDGER).read_bytes() == source.read(LEDGER)
     kept = read_profiles(Bundle.open(tmp_path))
     assert (kept["c0"], kept["c1"]) == (ExpertProfile(rows=5), profile)
     labels = ["c0", "Exact.Name", "old", "base", "auto", "other"]

@@ -126,7 +126,7 @@ def test_an_added_expert_can_be_merged_and_dropped(edit, shared, tmp_path):
     gate |= {"biases": torch.ones(1), "radii": torch.tensor([torch.inf])}  # it claims every prompt
     routing = source.manifest.routing.model_copy(update={"added": ["c4"]})
     expert, added = DraftExpert("c4", "extra", source.adapter_folders()["c0"]), tmp_path / "added"
-    files = {GATES: save(gate), LEDGER: b"rows"}
+    files = {GATES: save(gate)}
     manifest = source.manifest.model_copy(update={"routing": routing})
     publish(Draft.derived_from(source, [expert], files, manifest=manifest), added)
 
@@ -138,7 +138,7 @@ def test_an_added_expert_can_be_merged_and_dropped(edit, shared, tmp_path):
         new = edit(flag, source=added)
         (route,) = Router.load(new.folder).route("Hello")
         assert (route.expert_id, route.fallback) == expected
-    assert (free_id(new), new.read(LEDGER)) == ("c5", b"rows")
+    assert (free_id(new), new.read(LEDGER)) == ("c5", source.read(LEDGER))
 
 
 def test_the_fallback_follows_its_expert(edit, shared, tmp_path):

@@ -21,9 +21,14 @@ def texts_and_targets(rows):
     return [row["question"] for row in rows], targets
 
 
+def fitted(texts, targets):
+    """Each text is a unit."""
+    return Ngrams.fit(texts, texts, targets)
+
+
 @pytest.fixture(scope="module")
 def model():
-    return Ngrams.fit(*texts_and_targets(TRAIN))
+    return fitted(*texts_and_targets(TRAIN))
 
 
 def spelled(model, texts):
@@ -34,10 +39,13 @@ def test_it_is_ridge_regression_on_the_tf_idf_of_characters():
     texts = ["wake me at six", "wird es regnen", "明天会下雨吗", "set an alarm", "will it rain rain"]
     targets = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     counts = CountVectorizer(analyzer="char", ngram_range=(1, 4)).fit_transform(f" {t} " for t in texts)
-    features = TfidfTransformer(sublinear_tf=True).fit_transform(counts).toarray()
+    rows = (counts > 0).sum(axis=0).A1
+    weights = TfidfTransformer(sublinear_tf=True, use_idf=False, norm=None).fit_transform(counts).toarray()
+    weights *= 1 + np.log(6 / (1 + np.where(rows >= 3, rows, 0)))  # a rarer one counts as unknown
+    features = (weights / np.linalg.norm(weights, axis=1, keepdims=True))[:, rows >= 3]
     kernel = features @ features.T
     expected = kernel @ np.linalg.solve(kernel + 0.3 * np.eye(5), targets)
-    assert spelled(Ngrams.fit(texts, targets), texts).numpy() == pytest.approx(expected, abs=5e-3)
+    assert spelled(fitted(texts, targets), texts).numpy() == pytest.approx(expected, abs=5e-3)
 
 
 def test_case_and_punctuation_change_nothing(model):
@@ -48,7 +56,7 @@ def test_case_and_punctuation_change_nothing(model):
 
 def test_unknown_text_leaves_the_choice_to_the_funnel(model):
     known, unknown = spelled(model, [TRAIN[0]["question"], "ნახვამდის და მადლობა"]).norm(dim=1)
-    assert unknown < 0.1 * known
+    assert unknown < 0.08 and known > 0.7  # the targets have length 1
     assert spelled(model, ["", "?!", "\ud83d", "word " * 10**6]).isfinite().all()
 
 
@@ -72,9 +80,9 @@ def test_a_weak_funnel_gets_less_than_its_least_squares_share(model):
 def test_its_size_is_known_in_advance_and_bounded(model, monkeypatch):
     texts, targets = texts_and_targets(TRAIN)
     size = sum(array.nbytes for array in vars(model).values())
-    assert stored_bytes(texts, len(TOPICS)) == pytest.approx(size, rel=0.01)
+    assert stored_bytes(texts, texts, len(TOPICS)) == pytest.approx(size, rel=0.01)
     monkeypatch.setattr("router_core.pooling.ngrams._MAX_NGRAMS", 100)
-    assert len(Ngrams.fit(texts, targets).weight) == 100
+    assert len(fitted(texts, targets).weight) == 100
 
 
 def test_a_bundle_holds_it_and_routes_by_it(shared):
@@ -89,7 +97,7 @@ def test_a_bundle_holds_it_and_routes_by_it(shared):
 def test_it_is_on_only_with_a_trunk_unless_it_is_asked_for(tiny):
     def uses(funnel, recipe):
         config = shared_config(tiny) | {"funnel": funnel, "experts": {"recipe": recipe}}
-        return StudyConfig.parse(config).uses_ngrams
+        return StudyConfig.parse(config).resolve().funnel.ngrams
 
     assert [uses({}, "shared"), uses({"ngrams": True}, "independent")] == [True, True]
     assert [uses({}, "independent"), uses({"ngrams": False}, "shared")] == [False, False]

@@ -11,6 +11,7 @@ from flows.commands.summary import print_summary
 from flows.config_file import train_config
 from router_core.bundle.folder import Bundle
 from router_core.bundle.hub import locate_source
+from router_core.bundle.local_models import model_location
 
 
 @reads_data
@@ -34,7 +35,7 @@ def add_expert(
 ) -> None:
     """Add an expert for new data to a bundle. It reports how many old prompts move to the new expert."""
     opened = Bundle.open(locate_source(bundle, out))
-    base = model or opened.manifest.base.model
+    base = model or model_location(opened.manifest.base.model)
     config = train_config(files, base, with_scorer(overrides, scorer), name=run_name("add", out), **reading)
 
     import_flows()

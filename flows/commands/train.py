@@ -11,6 +11,7 @@ from flows.commands.summary import print_summary
 from flows.config_file import train_config
 from router_core.bundle.folder import Bundle
 from router_core.bundle.hub import locate_source
+from router_core.bundle.local_models import model_location
 from router_core.errors import InputError
 
 
@@ -41,7 +42,7 @@ def train(
 ) -> None:
     """Train a bundle of experts on your data, and compare it with one adapter."""
     if not model and from_bundle:
-        model = Bundle.open(locate_source(from_bundle, out)).manifest.base.model
+        model = model_location(Bundle.open(locate_source(from_bundle, out)).manifest.base.model)
     if not model:
         raise InputError("Name the base model with --model, or a bundle to retrain with --from.")
     config = train_config(

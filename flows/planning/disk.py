@@ -66,7 +66,8 @@ class DiskEstimate:
             case Reduced():
                 return self.of(step.vectors)
             case PooledVectors() if step.blend_targets:
-                ngrams = stored_bytes([row.user_turn for row in rows[:MAX_ROWS]], DIMENSIONS)
+                texts, units = zip(*((row.user_turn, row.unit) for row in rows[:MAX_ROWS]), strict=True)
+                ngrams = stored_bytes(texts, units, DIMENSIONS)
                 return len(rows) * self._width(step) * _FLOAT + ngrams
             case Targets():
                 return len(rows) * DIMENSIONS * _FLOAT

@@ -12,7 +12,7 @@ from router_core.bundle.ledger import Ledger, TrainedWith
 from router_core.errors import InputError
 from router_core.evaluation.scorers import SCORERS
 from router_core.partition.config import RoutingConfig
-from storage.ledgers import find_ledger
+from storage.ledgers import find_ledger, with_stored_answers
 from storage.workspace import Workspace
 from tasks.stages.trunk import BundleTrunk
 
@@ -61,6 +61,7 @@ def plan_retraining(config: TrainConfig, bundle: Bundle, workspace: str) -> Retr
     config = _with_recipe(config.changed({"routing": RoutingConfig()}), ledger.recipe)
     plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle), ledger)
 
+    ledger = with_stored_answers(ledger.with_answers(plan.samples.rows), Workspace.at(workspace))
     job = Retraining(plan, bundle, ledger)
     missing, learned = ledger.count_missing(plan.samples.rows, job.owners)
     if missing > config.retrain.max_missing * learned:

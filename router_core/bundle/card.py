@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import yaml
 
+from router_core.bundle.local_models import is_local
 from router_core.bundle.manifest import Manifest, PinnedModel
 from router_core.bundle.profile import ExpertProfile, Profiles, shares
 
@@ -109,8 +110,7 @@ def _scores(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _hub_id(base: PinnedModel) -> str | None:
-    """A folder's revision is a hash of its files, so even a path that looks like an id is recognised."""
-    return base.model if _HUB_ID.fullmatch(base.model) and not base.revision.startswith("sha256:") else None
+    return base.model if _HUB_ID.fullmatch(base.model) and not is_local(base) else None
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

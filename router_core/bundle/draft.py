@@ -14,11 +14,14 @@ from torch import Tensor
 from router_core.bundle.card import card_body, front_matter
 from router_core.bundle.card_file import write_card
 from router_core.bundle.folder import Bundle
+from router_core.bundle.ledger import Ledger
+from router_core.bundle.local_models import is_local, without_path
 from router_core.bundle.manifest import (
     AUTO,
     BASE,
     FORMAT_VERSION,
     HEAD,
+    LEDGER,
     MANIFEST,
     PROFILE,
     Expert,
@@ -106,11 +109,12 @@ class Draft:
         if profiles:
             (folder / PROFILE).write_bytes(profile_file(profiles))
         files = sorted(path for path in folder.rglob("*") if path.is_file())
+        encoder = self.routing.encoder
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            base=self.base,
+            base=without_path(self.base),
             prompting=self.prompting,
-            routing=self.routing,
+            routing=self.routing.model_copy(update={"encoder": encoder and without_path(encoder)}),
             trunk=self.trunk and _with_sharers(self.trunk, experts, folder, self.routing.layer),
             experts=experts,
             files={path.relative_to(folder).as_posix(): file_digest(path) for path in files},
@@ -129,10 +133,14 @@ class Draft:
             for name in {*staying.file_names()} - {PROFILE}:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(self.source.read(name))
+            if LEDGER not in self.files and (ledger := Ledger.read(self.source)):
+                (folder / LEDGER).write_bytes(ledger.to_file()[LEDGER])  # an older one has answers' hashes
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
         for expert in self.experts:
             expert.write(folder / "experts" / expert.id)
+        for path in folder.glob(f"experts/*/{ADAPTER_CONFIG}"):
+            _name_base(path, None if is_local(self.base) else self.base.model)
 
     def _describe_experts(self, folder: Path) -> list[Expert]:
         """The manifest's entries. A new expert gets a name that no other has or had."""
@@ -148,6 +156,14 @@ class Draft:
             if expert.examples:
                 entries[expert.id]["examples"] = [*expert.examples]
         return [Expert.parse(entry) for entry in entries.values()]
+
+
+def _name_base(path: Path, model: str | None) -> None:
+    """PEFT records the name that the model was loaded by, which may be a local path."""
+    config = json.loads(path.read_bytes())
+    if config.get("base_model_name_or_path") != model:
+        config["base_model_name_or_path"] = model
+        path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 
 def _with_sharers(trunk: Trunk, experts: Sequence[Expert], folder: Path, layer: int | None) -> Trunk:

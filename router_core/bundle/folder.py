@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +18,8 @@ from router_core.errors import InputError
 class Bundle:
     folder: Path
     manifest: Manifest
+    unwritten: Mapping[str, bytes] = field(default_factory=dict, compare=False)
+    """Files that take the place of the folder's, so that a changed router can run before it is published."""
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -49,6 +52,8 @@ class Bundle:
 
     def read(self, name: str) -> bytes:
         """Read a file and check its hash, because a newer export may have replaced the folder."""
+        if name in self.unwritten:
+            return self.unwritten[name]
         try:
             content = (self.folder / name).read_bytes()
         except OSError as error:

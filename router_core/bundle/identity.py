@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig, ModelConfig
 from router_core.backbone.resolve import Config, hub_revision, resolve_model
+from router_core.bundle.local_models import model_location
 from router_core.bundle.manifest import Manifest, PinnedModel
 from router_core.errors import InputError
 from router_core.pooling.config import EncoderConfig
@@ -47,7 +48,8 @@ def encoder_config(pinned: PinnedModel, device: str, dtype: str) -> EncoderConfi
 
 def _checked(kind: type[Config], pinned: PinnedModel, model: str | None, settings: dict[str, Any]) -> Config:
     own = model in (None, pinned.model)
-    place = {"model": pinned.model, "revision": pinned.revision} if own else {"model": model}
+    location = model_location(model or pinned.model, is_base=kind is BackboneConfig)
+    place = {"model": location, "revision": pinned.revision} if own else {"model": location}
     config = resolve_model(kind.parse(place | settings))
     if config.revision != pinned.revision and _fingerprint(config) != pinned.fingerprint:
         raise InputError(

@@ -1,6 +1,9 @@
 """`ledger.json`: hashes of the rows that a bundle has seen, and how it was trained on them.
 
 Serving never reads it. `train --from`, the quality check and `compare` do.
+
+The file has no hash of a single answer, which would confirm a guess. It has one digest of all the rows of
+each expert. Whoever has those rows gets their hashes back with `with_answers`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +13,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import LEDGER
-from router_core.data.known_rows import prompts_of, row_hash
+from router_core.data.known_rows import has_answer, prompt_part, prompts_of, row_hash
 from router_core.data.sample import SPLITS, Split, StudySample
-from router_core.data.units import SplitRule, short_hash
+from router_core.data.units import MIN_UNITS, SplitRule, short_hash
 from router_core.settings import Seed, Settings
 
 
@@ -31,7 +34,7 @@ class TrainedWith(Settings):
 
 
 class Ledger(Settings):
-    """Each row is a `row_hash`."""
+    """Each row is the `prompt_part` of its `row_hash`, or in memory perhaps the whole of it."""
 
     recipe: TrainedWith
     first_rows: NonNegativeInt = 0
@@ -41,7 +44,11 @@ class Ledger(Settings):
     learned: dict[str, list[str]] = Field(default_factory=dict)
     """By expert id: the training rows that it had when it was last trained."""
     later: list[str] = Field(default_factory=list)
-    """The training rows that came after the router and the trunk."""
+    """The training rows that came after the router and the trunk, or were corrected since."""
+    digests: dict[str, str] = Field(default_factory=dict)
+    """By expert id: a hash of its `learned` rows, with their answers."""
+    absent: list[str] = Field(default_factory=list)
+    """The rows that the last run lacked. They have left the router."""
 
     @classmethod
     def read(cls, bundle: Bundle) -> Self | None:
@@ -53,7 +60,40 @@ class Ledger(Settings):
             raise bundle.damaged(f"{LEDGER} cannot be read") from None
 
     def to_file(self) -> dict[str, bytes]:
-        return {LEDGER: self.model_dump_json().encode()}
+        digests = {i: self.digests[i] for i in self.without_answers if i in self.digests}
+        for expert_id, own in self.learned.items():
+            if all(map(has_answer, own)) and len(prompts_of(own)) >= MIN_UNITS:
+                digests[expert_id] = _digest(own)
+        prompts = {
+            "splits": {split: sorted(prompts_of(own)) for split, own in self.splits.items()},
+            "learned": {expert_id: sorted(prompts_of(own)) for expert_id, own in self.learned.items()},
+            "later": sorted(prompts_of(self.later)),
+            "digests": dict(sorted(digests.items())),
+        }
+        return {LEDGER: self.model_copy(update=prompts).model_dump_json().encode()}
+
+    @property
+    def without_answers(self) -> list[str]:
+        """The experts of which it is not known which answers they learned."""
+        return [expert_id for expert_id, own in self.learned.items() if not all(map(has_answer, own))]
+
+    def with_answers(self, rows: Iterable[StudySample]) -> Self:
+        """With the whole hashes of each expert that has learned exactly what `rows` have for its prompts."""
+        names, learned = {row_hash(row) for row in rows if row.split == "train"}, dict(self.learned)
+        for expert_id in self.without_answers:
+            prompts = prompts_of(learned[expert_id])
+            own = sorted(name for name in names if prompt_part(name) in prompts)
+            if _digest(own) == self.digests.get(expert_id):
+                learned[expert_id] = own
+        return self.model_copy(update={"learned": learned})
+
+    @property
+    def prompts(self) -> set[str]:
+        return prompts_of(name for own in self.splits.values() for name in own)
+
+    def removed(self, rows: Iterable[StudySample]) -> set[str]:
+        """The prompts that the last run had, and that `rows` lack."""
+        return self.prompts - {*self.absent} - prompts_of(map(row_hash, rows))
 
     @property
     def digest(self) -> str:
@@ -72,27 +112,35 @@ class Ledger(Settings):
     def with_rows(self, rows: Sequence[StudySample], learned: Mapping[str, Iterable[str]]) -> Self:
         """The ledger after a run on `rows`. `learned` has the rows of all its experts."""
         now = {split: {row_hash(row) for row in rows if row.split == split} for split in SPLITS}
-        new = now["train"] - {*self.splits["train"]} if self.first_rows else set()
-        return type(self)(
-            recipe=self.recipe,
-            first_rows=self.first_rows or len(now["train"]),
-            splits={split: sorted({*self.splits[split], *now[split]}) for split in SPLITS},
-            learned={expert_id: sorted(own) for expert_id, own in learned.items()},
-            later=sorted({*self.later, *new}),
-        )
+        before = {name for own in self.learned.values() for name in own if has_answer(name)}
+        corrected = prompts_of(before) & prompts_of(now["train"] - before)
+        new = (prompts_of(now["train"]) - self.trained_prompts) | corrected if self.first_rows else set()
+        changes = {
+            "first_rows": self.first_rows or len(now["train"]),
+            "splits": {split: sorted(prompts_of([*self.splits[split], *now[split]])) for split in SPLITS},
+            "learned": {expert_id: sorted(own) for expert_id, own in learned.items()},
+            "later": sorted(prompts_of(self.later) | new),
+            "absent": sorted(self.prompts - prompts_of(map(row_hash, rows))),
+        }
+        return self.model_copy(update=changes)
 
     def with_expert(self, expert_id: str, rows: Sequence[StudySample]) -> Self:
         """The ledger after `add-expert` on `rows`. They take its splits, unless they were already learned."""
-        learned = {name for own in self.learned.values() for name in own}
-        moved = {name: row.split for row in rows if (name := row_hash(row)) not in learned}
-        own = {row_hash(row) for row in rows if row.split == "train"}
-        return type(self)(
-            recipe=self.recipe,
-            first_rows=self.first_rows + len(own - learned),
-            splits={
-                split: sorted(({*names} - moved.keys()) | {n for n in moved if moved[n] == split})
+        learned = prompts_of(name for own in self.learned.values() for name in own)
+        given = {split: {row_hash(row) for row in rows if row.split == split} for split in SPLITS}
+        moved = prompts_of(map(row_hash, rows)) - learned
+        changes = {
+            "first_rows": self.first_rows + sum(prompt_part(name) in moved for name in given["train"]),
+            "splits": {
+                split: sorted((prompts_of(names) - moved) | (prompts_of(given[split]) & moved))
                 for split, names in self.splits.items()
             },
-            learned=self.learned | {expert_id: sorted(own)},
-            later=sorted({*self.later} - moved.keys()),
-        )
+            "learned": self.learned | {expert_id: sorted(given["train"])},
+            "later": sorted(prompts_of(self.later) - moved),
+            "absent": sorted({*self.absent} - prompts_of(map(row_hash, rows))),
+        }
+        return self.model_copy(update=changes)
+
+
+def _digest(rows: Iterable[str]) -> str:
+    return short_hash(sorted(rows))

@@ -8,10 +8,11 @@ from zlib import crc32
 
 import regex
 
-from router_core.bundle.words import MIN_UNITS, Corpus, Text, alike, distinctive_words, fold
+from router_core.bundle.words import Corpus, Text, alike, distinctive_words, fold
 from router_core.data.calls import called_functions
 from router_core.data.languages import UNKNOWN
 from router_core.data.sample import StudySample
+from router_core.data.units import MIN_UNITS
 
 MAX_NAME, _SHARED_LABEL = 40, 26  # characters; a label that clusters share leaves room for a word
 _ROWS_READ, _CHARACTERS_READ = 2000, 600
@@ -158,8 +159,10 @@ def _fitting(words: Iterable[str], count: int) -> list[str]:
 
 
 def _languages(rows: Iterable[StudySample]) -> Counter[str]:
-    known = sorted(row.language for row in rows if row.language and row.language != UNKNOWN)
-    return Counter(known or [UNKNOWN])
+    known = shared_counts(
+        ([row.language], row.unit) for row in rows if row.language and row.language != UNKNOWN
+    )
+    return Counter(dict(sorted(known.items())) or [UNKNOWN])
 
 
 def _is_english(language: str | None) -> bool:

@@ -5,13 +5,16 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from safetensors.numpy import load
+
 from router_core.bundle.card_file import UNCHECKED_FILES
 from router_core.bundle.draft import Draft
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import MANIFEST, Manifest, read_manifest
+from router_core.bundle.manifest import MANIFEST, NGRAMS, Manifest, read_manifest
 from router_core.bundle.replacing import previous_folder, recover, replacing
 from router_core.errors import InputError
 from router_core.output_files import writing_to
+from router_core.pooling.ngrams import Ngrams
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +32,18 @@ def publish(draft: Draft, out: Path, *, compared: Bundle | None = None, force: b
             # First, because the files that the draft copies from its source may be gone.
             _check_unchanged(held, expected)
         manifest = draft.write(folder, out)
+        rare = has_rare_ngrams(Bundle(folder, manifest))
         if held and not (force or _is_equal(held.manifest, manifest)):
             check_replaceable(out, expected)
     if held and held.manifest != manifest:
         logger.info("The bundle that was at %s is kept at %s.", out, previous_folder(out))
+    if rare:
+        logger.warning(
+            "This router is from an earlier release, and training text can be read out of it. Before you "
+            "share the bundle, clean it with `funnel-router train FILE --from %s --out %s`.",
+            out,
+            out,
+        )
     return Bundle(out.absolute(), manifest)
 
 
@@ -78,6 +89,16 @@ def check_content(out: Path) -> None:
         if found - own or not folder.is_dir():
             first = min(found - own, default="it is a file")
             raise InputError(f"{str(folder)!r} holds more than a bundle ({first}). {remedy}.")
+
+
+def read_ngrams(bundle: Bundle) -> Ngrams | None:
+    return Ngrams(**load(bundle.read(NGRAMS))) if NGRAMS in bundle.manifest.files else None
+
+
+def has_rare_ngrams(bundle: Bundle) -> bool:
+    """Whether training text can be read out of its router."""
+    ngrams = read_ngrams(bundle)
+    return ngrams is not None and bool(ngrams.rare.any())
 
 
 def _check_unchanged(held: Bundle, expected: Bundle) -> None:

@@ -10,7 +10,8 @@ from typing import Self
 
 import regex
 
-MIN_UNITS = 3  # a rarer word could be one person's
+from router_core.data.units import MIN_UNITS
+
 _MIN_SHARE = 0.02
 _MIN_LIFT = 3  # how many times as common as elsewhere a word must be
 # A word, or a Chinese character, that this share of the texts has in most other clusters tells nothing.

@@ -24,6 +24,10 @@ def prompt_part(row: str) -> str:
     return row[:_PROMPT_DIGITS]
 
 
+def has_answer(row: str) -> bool:
+    return len(row) > _PROMPT_DIGITS
+
+
 def prompts_of(rows: Iterable[str]) -> set[str]:
     return set(map(prompt_part, rows))
 

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from router_core.data.sample import Sample
 
 SplitRule = Literal["conversations", "questions"]
+MIN_UNITS = 3  # a bundle holds no text that fewer units have, because it could be one person's
 
 # A group or a text that links rows. A unit is named after its smallest link. Groups sort before texts, and
 # in natural order ("g9" before "g10"), so in a growing file the oldest group comes first.

@@ -75,9 +75,11 @@ def _counted(rows: Sequence[StudySample], tags: Mapping[str, str | None]) -> Exp
         counts = shared_counts((filter(None, own), row.unit) for own, row in zip(labels, rows, strict=True))
         return dict([*counts.items()][:LISTED])
 
+    shared = shared_counts(([row.language or UNKNOWN], row.unit) for row in rows)
+    languages = (row.language if row.language and row.language in shared else UNKNOWN for row in rows)
     return ExpertProfile(
         rows=len(rows),
-        languages=dict(Counter(sorted(row.language or UNKNOWN for row in rows)).most_common()),
+        languages=dict(Counter(sorted(languages)).most_common()),
         topics=leading([[row.topic] for row in rows]),
         endpoints=leading([functions_of(row) for row in rows]),
         tags=leading([[tags.get(row.sample_id)] for row in rows]),

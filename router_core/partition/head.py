@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from router_core.backbone.tokens import TokenBatch
+from router_core.data.units import MIN_UNITS
 from router_core.pooling.poolers.average import average_pool
 
 _VOTERS = 15
@@ -116,6 +117,21 @@ class RoutingHead:
     def tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: tensor.contiguous() for name, tensor in values.items() if tensor is not None}
+
+    def with_voters(self, vectors: Tensor) -> Self:
+        """With these prompts for the stored ones, and no more of them. Each votes as its nearest one did.
+
+        A cluster that gets none keeps its mean, so that its prompts do not go to another.
+        """
+        points = (F.normalize(vectors, dim=1) - self.centre) @ self.axes
+        nearest = [torch.cdist(part, self.points).argmin(dim=1) for part in points.split(256)]
+        votes, owners = self.votes[torch.cat(nearest)], self.votes.argmax(dim=1)
+        for cluster in sorted({*owners.tolist()} - {*votes.argmax(dim=1).tolist()}):
+            if (own := owners == cluster).sum() >= MIN_UNITS:
+                points = torch.cat([points, self.points[own].mean(dim=0).expand(_VOTERS, -1)])
+                votes = torch.cat([votes, self.votes[own].mean(dim=0).expand(_VOTERS, -1)])
+        kept = _voters_to_keep(votes.argmax(dim=1), len(self.points))
+        return replace(self, points=points[kept], squares=points[kept].square().sum(dim=1), votes=votes[kept])
 
     @classmethod
     def fit(

@@ -2,9 +2,13 @@
 
 Both predict the same targets. The Funnel generalises by meaning, but only in languages that the backbone
 knows well. N-grams remember the words of the training rows in any language, and ignore case and punctuation.
+
+The hashes of n-grams this short can be listed, and those of one row chain into its text. So the model keeps
+only the n-grams that several units have.
 """
 
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,9 +18,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from router_core.data.units import MIN_UNITS
+
 MAX_ROWS = 20_000
 _MAX_NGRAMS = 2**17
 _RIDGE = 0.3
+_SPACE = ord(" ")  # a single character is its own hash
 _SURE_LENGTH = 0.8  # of a prediction. That of a follow-up seldom reaches two thirds of it
 # Stored weights depend on these three, so changing one needs a new bundle format.
 _LONGEST, _END_CHARACTERS, _HASH_BASE = 4, 500, np.uint64(0x9E3779B97F4A7C15)
@@ -39,13 +46,14 @@ class Ngrams:
         return (np.linalg.norm(self._predict(texts), axis=1) / _SURE_LENGTH).tolist()
 
     @classmethod
-    def fit(cls, texts: Sequence[str], targets: np.ndarray) -> Self:
+    def fit(cls, texts: Sequence[str], units: Sequence[str], targets: np.ndarray) -> Self:
         """Ridge regression on TF-IDF vectors."""
         from scipy.sparse import csr_matrix  # a vLLM worker, which only predicts, may lack these
         from sklearn.linear_model import Ridge
 
         hashes, rows = np.unique(np.concatenate([_count(text)[0] for text in texts]), return_counts=True)
-        kept = np.sort(np.argsort(-rows, kind="stable")[:_MAX_NGRAMS])
+        shared = np.flatnonzero(np.isin(hashes, _shared(texts, units)))
+        kept = np.sort(shared[np.argsort(-rows[shared], kind="stable")[:_MAX_NGRAMS]])
         idf = 1 + np.log((1 + len(texts)) / (1 + np.append(rows[kept], 0)))
         model = cls(hashes[kept], idf.astype(np.float32), np.empty(0), np.ones(2, np.float32))
 
@@ -56,6 +64,18 @@ class Ngrams:
         )
         ridge = Ridge(_RIDGE, fit_intercept=False, solver="sparse_cg", tol=1e-3).fit(features, targets)
         return replace(model, weight=np.ascontiguousarray(ridge.coef_.T, dtype=np.float16))
+
+    def limited_to(self, texts: Sequence[str], units: Sequence[str]) -> Self:
+        """Without the n-grams that too few of these units have."""
+        kept = np.isin(self.hashes, _shared(texts, units)) & ~self.rare
+        idf = self.idf[np.append(kept, True)]
+        return replace(self, hashes=self.hashes[kept], idf=idf, weight=self.weight[kept])
+
+    @property
+    def rare(self) -> np.ndarray:
+        """Which n-grams too few training rows had, by their `idf`. Only an earlier release kept any."""
+        rows = np.exp(self.idf[-1] - self.idf[:-1]).round() - 1
+        return np.asarray((rows < MIN_UNITS) & (self.hashes != _SPACE))
 
     def weighed_on(self, vectors: Tensor, texts: Sequence[str], targets: np.ndarray) -> Self:
         """With shares that are fitted on held-out rows. On training rows, both parts are nearly exact."""
@@ -90,13 +110,19 @@ class Ngrams:
         return columns[known], values[known] / np.linalg.norm(values)
 
 
-def stored_bytes(texts: Sequence[str], dimensions: int) -> int:
+def stored_bytes(texts: Sequence[str], units: Sequence[str], dimensions: int) -> int:
     """The size of a model that is fitted on these texts."""
-    seen: set[int] = set()
-    for text in texts:
-        if len(seen) < _MAX_NGRAMS:
-            seen.update(_count(text)[0].tolist())
-    return min(len(seen), _MAX_NGRAMS) * (8 + 4 + 2 * dimensions)
+    return min(len(_shared(texts, units)), _MAX_NGRAMS) * (8 + 4 + 2 * dimensions)
+
+
+def _shared(texts: Sequence[str], units: Sequence[str]) -> np.ndarray:
+    """The hashes of the n-grams that `MIN_UNITS` units have. The space always counts, so there is one."""
+    by_unit = defaultdict(list)
+    for text, unit in zip(texts, units, strict=True):
+        by_unit[unit].append(_count(text)[0])
+    distinct = [np.unique(np.concatenate(own)) for own in by_unit.values()]
+    hashes, counts = np.unique(np.concatenate(distinct), return_counts=True)
+    return hashes[(counts >= MIN_UNITS) | (hashes == _SPACE)]
 
 
 def text_ends(text: str) -> str:

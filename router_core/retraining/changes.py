@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from router_core.bundle.ledger import Ledger
-from router_core.data.known_rows import prompts_of
+from router_core.data.known_rows import has_answer, prompt_part, prompts_of
 
 _MIN_GROWTH = 0.05
 # A fresh start is advised once this share of the later rows fits no expert, or the data has grown this much.
@@ -22,6 +22,8 @@ class Change:
     """The learned rows that no expert has any more."""
     merged: bool
     """Whether `edit` made it from several experts, so that it was never trained as one."""
+    unsure: bool = False
+    """Whether some answers may be corrected, and it is not known which."""
 
     @property
     def added(self) -> frozenset[str]:
@@ -41,7 +43,8 @@ class Change:
             "corrected": corrected,
             "removed": len(gone) - corrected,
         }
-        return ", ".join([f"{n} {kind}" for kind, n in counts.items() if n] + ["merged"] * self.merged)
+        marks = ["merged"] * self.merged + ["perhaps corrected answers"] * self.unsure
+        return ", ".join([f"{n} {kind}" for kind, n in counts.items() if n] + marks)
 
 
 def find_changes(
@@ -52,10 +55,15 @@ def find_changes(
     for earlier, expert_id in owners.items():
         learned[expert_id].update(ledger.learned[earlier])
     present = {row for own in rows.values() for row in own}
-    return {
-        i: Change(frozenset(learned[i]), frozenset(own), frozenset(learned[i] - present), parts[i] > 1)
-        for i, own in rows.items()
-    }
+    changes = {}
+    for i, own in rows.items():
+        # A row of which only the prompt is known counts as learned.
+        prompts = {row for row in learned[i] if not has_answer(row)}
+        known = (learned[i] - prompts_of(present)) | {row for row in own if prompt_part(row) in prompts}
+        changes[i] = Change(
+            frozenset(known), frozenset(own), frozenset(known - present), parts[i] > 1, bool(prompts)
+        )
+    return changes
 
 
 def outdated(changes: Mapping[str, Change], ledger: Ledger, min_growth: float | None) -> list[str]:
@@ -64,13 +72,13 @@ def outdated(changes: Mapping[str, Change], ledger: Ledger, min_growth: float | 
     New rows of one topic leave a few strays in other experts. Those wait until more have come.
     """
     if min_growth is None:
-        seen = {*ledger.splits["train"]}  # rows that already waited must not lower the limit on their own
-        growths = [change.growth for change in changes.values() if change.added - seen]
+        seen = ledger.trained_prompts  # rows that already waited must not lower the limit on their own
+        growths = [change.growth for change in changes.values() if prompts_of(change.added) - seen]
         min_growth = min(_MIN_GROWTH, max(growths) / 4) if growths else _MIN_GROWTH
     return [
         expert_id
         for expert_id, c in changes.items()
-        if c.rows and (c.merged or c.removed or (c.added and c.growth >= min_growth))
+        if c.rows and (c.merged or c.unsure or c.removed or (c.added and c.growth >= min_growth))
     ]
 
 

@@ -1,11 +1,16 @@
 """`edit`, `add-expert` and `train --from` take a release's bundles."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from released import cases, changed_files, every, load, replies_of, select, weights
+
+from router_core.bundle.folder import Bundle
+from router_core.bundle.manifest import NGRAMS
+from router_core.bundle.publishing import has_rare_ngrams
 
 # Most of the frozen answers are longer than the bundles' limit.
 ALLOW_CUTS = "--set=backbone.max_cut_rows=1"
@@ -81,8 +86,24 @@ def test_only_the_corrected_expert_is_retrained_and_no_row_changes_its_split(rel
     calls.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     cli("train", *files_of(release, name), "--from", f"bundles/{name}", "--out", "next")
-    assert changed_files(f"bundles/{name}", "next") == {f"experts/c{cluster}/adapter_model.safetensors"}
+    changed = changed_files(f"bundles/{name}", "next") - {NGRAMS}  # the rare ones go
+    assert changed == {f"experts/c{cluster}/adapter_model.safetensors"}
     assert splits_of("train-next") == before
+
+
+@cases(["c21e83a/trained"])
+def test_retraining_on_the_same_files_cleans_a_bundle(release, name, cli, caplog):
+    old = Path("bundles", name)
+    shutil.rmtree("workspace")
+    cli("edit", old, "--out=renamed", "--rename=c0=first")
+    assert has_rare_ngrams(Bundle.open(old)) and "Before you share the bundle, clean it" in caplog.text
+
+    cli("train", *files_of(release, name), "--from", old, "--out=clean")
+    assert changed_files(old, "clean") == {NGRAMS} and not has_rare_ngrams(Bundle.open("clean"))
+    for bundle, leaks in ((old, True), (Path("clean"), False)):
+        assert any("models/llama" in path.read_text() for path in bundle.rglob("*.json")) == leaks
+        assert bool(re.search(r'"[0-9a-f]{20}"', (bundle / "ledger.json").read_text())) == leaks
+    assert load("clean").experts == release.read("bundles")[name]["experts"]
 
 
 @cases(["b3899e9/extended", "b3899e9/encoder"], quick=["b3899e9/extended"])
@@ -104,5 +125,5 @@ def test_a_bundle_is_retrained_with_the_request_log(release, name, cli):
     cli("train", *files, "data/requests.jsonl", "--from", f"bundles/{name}", "--out", "next", ALLOW_CUTS)
     logged = select("SELECT question, answer FROM samples WHERE source = 'requests'")
     assert set(logged) == {(old["question"], old["answer"]) for old in release.read("requests")}
-    assert all(file.startswith("experts/") for file in changed_files(f"bundles/{name}", "next"))
+    assert all(file.startswith("experts/") for file in changed_files(f"bundles/{name}", "next") - {NGRAMS})
     assert load("next").experts == release.read("bundles")[name]["experts"]

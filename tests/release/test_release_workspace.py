@@ -26,10 +26,10 @@ FLOWS = {
 }
 SYNTHESES = ["b3899e9/written_calls", "b3899e9/written_pairs"]
 STUDIES = [run for run in every("runs") if run not in (*SYNTHESES, "b3899e9/timed")]
-# The other studies need settings that no longer exist.
-REPEATABLE = [
-    f"c21e83a/{name}" for name in ("trained", "single", "retrained", "extended", "adopted", "nf4", "paper")
-]
+# These have n-grams, which c21e83a also took from single rows. So their clusters and branches differ now.
+WITH_NGRAMS = ["c21e83a/trained", "c21e83a/single", "c21e83a/nf4"]
+# The other studies need settings that no longer exist, or start from a router with such n-grams.
+REPEATABLE = ["c21e83a/extended", "c21e83a/adopted", "c21e83a/paper"]
 # These say when, where and with what a run was executed, so a rerun changes them.
 ABOUT_THE_EXECUTION = {f"main.{name}" for name in ("runs", "tasks", "models", "packages")}
 
@@ -148,7 +148,7 @@ def test_gc_removes_only_what_no_latest_run_needs(views, cli):
     assert_views(latest(views))
 
 
-@cases(REPEATABLE, quick=["c21e83a/trained", "c21e83a/paper"])
+@cases(REPEATABLE, quick=["c21e83a/paper"])
 def test_a_rerun_builds_nothing(release, name, views, unasked_url):
     run, before = release.read("runs")[name], manifests()
     runs = select("SELECT run_id FROM history.runs")
@@ -166,14 +166,13 @@ def test_a_rerun_builds_nothing(release, name, views, unasked_url):
 
 
 @cases(["c21e83a/trained"])
-def test_saved_hidden_states_serve_a_new_funnel(release, name):
-    config, before = release.read("runs")[name]["config"], manifests()
-    config["funnel"]["seed"] = 1
-    config |= {"representations": ["funnel"], "partition": config["partition"] | {"reducer": "none"}}
-    study(StudyConfig.parse(config), "workspace", until="partition")
+def test_a_rerun_with_ngrams_reuses_the_trunk_the_states_and_the_funnel(release, name, unasked_url):
+    before, trunk = manifests(), f"SELECT path FROM adapters WHERE run = '{name}' AND expert = 'trunk'"
+    paths = select(trunk)
+    execute(release.read("runs")[name], unasked_url)
     built = stages(manifests() - before)
-    assert "funnel" in built
-    assert not built & {"states", "shards", "adapter"}
+    assert before <= manifests() and paths and select(trunk) == paths
+    assert "vectors" in built and not built & {"samples", "states", "shards", "targets", "funnel"}
 
 
 @cases(SYNTHESES, quick=SYNTHESES[:1])
@@ -185,8 +184,10 @@ def test_saved_replies_give_the_same_synthetic_rows(release, name, unasked_url):
     assert Path("again.jsonl").read_bytes() == Path(run["arguments"]["out"]).read_bytes()
 
 
-@cases(REPEATABLE, quick=["c21e83a/trained", "c21e83a/paper"])
-def test_a_seeded_run_gives_the_recorded_losses(release, name, unasked_url):
+@cases([*REPEATABLE, *WITH_NGRAMS], quick=["c21e83a/trained", "c21e83a/paper"])
+def test_a_seeded_run_gives_the_recorded_losses(release, name, unasked_url, monkeypatch):
+    monkeypatch.setattr("router_core.pooling.ngrams.MIN_UNITS", 1)  # then the clusters are the release's
+
     def losses():
         adapters = (
             "SELECT system, expert, regime, steps, train_rows, train_loss, validation_loss FROM adapters"

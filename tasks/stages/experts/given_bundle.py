@@ -1,8 +1,8 @@
 """Run a finished bundle on a run's samples, as it would be served."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
@@ -18,6 +18,7 @@ from router_core.errors import InputError
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.router import Router
 from router_core.progress import progress
+from router_core.retraining.forgetting import ngrams_of, vectors_of
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -47,7 +48,13 @@ class GivenBundle(Step):
             (out / quote(name, safe="")).write_bytes(bundle.read(name))  # an artifact has no subfolders
 
     @contextmanager
-    def router(self, workspace: Workspace, backbone: BackboneConfig, generates: bool) -> Iterator[Router]:
+    def loaded(
+        self,
+        workspace: Workspace,
+        backbone: BackboneConfig,
+        generates: bool,
+        files: Mapping[str, bytes] | None = None,
+    ) -> Iterator[LoadedBundle]:
         """The model that the run's other steps share is freed first, so that the device holds only one."""
         release_backbone()
         with workspace.scratch() as folder:
@@ -57,12 +64,46 @@ class GivenBundle(Step):
                     (folder / unquote(name)).write_bytes(artifact.verified(name))
             bundle = self._checked(folder if self.copied else self.folder)
             place = backbone.model, backbone.device, backbone.dtype
-            yield Router(LoadedBundle(bundle, *place, generates=generates))
+            yield LoadedBundle(replace(bundle, unwritten=files or {}), *place, generates=generates)
 
     def _checked(self, folder: Path) -> Bundle:
         if (bundle := Bundle.open(folder)).fingerprint != self.fingerprint:
             raise InputError("The bundle changed during the run. Run it again.")
         return bundle
+
+
+@dataclass(frozen=True)
+class PrunedRouter(Step):
+    """The router's files without the n-grams of few units, and without the rows that have left the data."""
+
+    stage = "given"
+    version = 1
+    weight = "gpu"
+    label = "prune the router"
+
+    bundle: GivenBundle
+    samples: Samples
+    backbone: BackboneConfig
+    rows_removed: bool
+    known: set[str] = field(compare=False)
+    """The prompts in the bundle's ledger, which follow from its fingerprint. Empty if it has none."""
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        rows = self.samples.load(workspace)
+        rows = [row for row in rows if prompt_part(row_hash(row)) in self.known] or rows
+        with self.bundle.loaded(workspace, self.backbone, generates=False) as loaded:
+            files = ngrams_of(loaded.bundle, rows) | (vectors_of(loaded, rows) if self.rows_removed else {})
+        for name, content in files.items():
+            (out / name).write_bytes(content)
+
+    def load(self, workspace: Workspace) -> dict[str, bytes]:
+        artifact = self.artifact(workspace)
+        return {name: artifact.verified(name) for name in artifact.manifest()["files"]}
+
+    def loaded(
+        self, workspace: Workspace, backbone: BackboneConfig, generates: bool
+    ) -> AbstractContextManager[LoadedBundle]:
+        return self.bundle.loaded(workspace, backbone, generates, self.load(workspace))
 
 
 @dataclass(frozen=True)
@@ -74,7 +115,7 @@ class BundleRoutes(Step):
     weight = "gpu"
     label = "route the new rows"
 
-    bundle: GivenBundle
+    bundle: GivenBundle | PrunedRouter
     samples: Samples
     backbone: BackboneConfig
     ledger_digest: str
@@ -92,11 +133,11 @@ class BundleRoutes(Step):
             else:
                 waiting.append(sample)
         with (
-            self.bundle.router(workspace, self.backbone, generates=False) as router,
+            self.bundle.loaded(workspace, self.backbone, generates=False) as loaded,
             progress(self.label, len(waiting), "prompt") as bar,
         ):
             for batch in in_batches(waiting, 256):
-                for sample, route in zip(batch, router.route(batch), strict=True):
+                for sample, route in zip(batch, Router(loaded).route(batch), strict=True):
                     rows.append(
                         {"sample_id": sample.sample_id, "expert": route.expert_id, "fallback": route.fallback}
                     )
@@ -137,7 +178,7 @@ class BundleAnswers(Step):
     table = "routed_answers"
     adapter = None
 
-    bundle: GivenBundle
+    bundle: GivenBundle | PrunedRouter
     samples: Samples
     backbone: BackboneConfig
     limit: int | None = None
@@ -145,11 +186,11 @@ class BundleAnswers(Step):
     def build(self, workspace: Workspace, out: Path) -> None:
         samples, rows = self.samples.of_split(workspace, "test")[: self.limit], []
         with (
-            self.bundle.router(workspace, self.backbone, generates=True) as router,
+            self.bundle.loaded(workspace, self.backbone, generates=True) as loaded,
             progress(self.label, len(samples), "answer") as bar,
         ):
             for batch in in_batches(samples, 256):
-                for sample, reply in zip(batch, router.generate(batch), strict=True):
+                for sample, reply in zip(batch, Router(loaded).generate(batch), strict=True):
                     answer = {"expert": reply.route.expert_id, "answer": reply.text.strip()}
                     rows.append({"sample_id": sample.sample_id, **answer})
                 bar.update(len(batch))

@@ -13,6 +13,7 @@ from router_core.backbone.batching import batches_by_length
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.data.sample import SPLITS
+from router_core.data.units import MIN_UNITS
 from router_core.errors import InputError
 from router_core.extensions import Extension
 from router_core.partition.head import NoveltyVectors
@@ -48,6 +49,9 @@ class PooledVectors(Step):
     """The pooler's weights, if it has any."""
     blend_targets: Annotated[Targets | None, AddedLater(None)] = None
     """If given, an n-gram model learns them too, and adds its prediction to the pooler's."""
+
+    def key_marks(self) -> dict[str, Any]:
+        return {"ngram_units": MIN_UNITS} if self.blend_targets else {}
 
     @property
     def samples(self) -> Samples:
