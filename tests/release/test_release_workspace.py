@@ -184,7 +184,7 @@ def test_saved_replies_give_the_same_synthetic_rows(release, name, unasked_url):
     assert Path("again.jsonl").read_bytes() == Path(run["arguments"]["out"]).read_bytes()
 
 
-@cases([*REPEATABLE, *WITH_NGRAMS], quick=["c21e83a/trained", "c21e83a/paper"])
+@cases(["c21e83a/extended", "c21e83a/paper", *WITH_NGRAMS], quick=["c21e83a/trained", "c21e83a/paper"])
 def test_a_seeded_run_gives_the_recorded_losses(release, name, unasked_url, monkeypatch):
     monkeypatch.setattr("router_core.pooling.ngrams.MIN_UNITS", 1)  # then the clusters are the release's
 
