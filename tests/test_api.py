@@ -27,7 +27,7 @@ from serving import (
     served,
     stock_vllm,
 )
-from tiny import backbone_of, reference_model
+from tiny import DEMO_ROWS, backbone_of, reference_model
 
 from router_core import Router
 from router_core.backbone.config import BackboneConfig
@@ -290,22 +290,28 @@ def reference_logits(folder, question, generated):
     ids=lambda options: next(iter(options)),
 )
 def test_penalties_follow_their_definitions(client, talking, options):
-    generated = []
-    for _ in range(16):
-        logits, prompt, tokenizer = reference_logits(talking, "hello", generated)
-        for token, bias in options.get("logit_bias", {}).items():
-            logits[int(token)] += bias
-        for token in {*prompt, *generated}:
-            logits[token] *= options.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
-        for token in set(generated):
-            logits[token] -= options.get("presence_penalty", 0)
-            logits[token] -= options.get("frequency_penalty", 0) * generated.count(token)
-        generated.append(int(logits.argmax()))
-        if generated[-1] in tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"]):
-            break
-    text, _ = ask(client, "hello", model="c1", max_tokens=16, extra_body=options)
-    assert text == tokenizer.decode(generated, skip_special_tokens=True)
-    assert text != reference_text(talking, "c1", "hello", 16)
+    def expected(question):
+        generated = []
+        for _ in range(16):
+            logits, prompt, tokenizer = reference_logits(talking, question, generated)
+            for token, bias in options.get("logit_bias", {}).items():
+                logits[int(token)] += bias
+            for token in {*prompt, *generated}:
+                logits[token] *= options.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
+            for token in set(generated):
+                logits[token] -= options.get("presence_penalty", 0)
+                logits[token] -= options.get("frequency_penalty", 0) * generated.count(token)
+            generated.append(int(logits.argmax()))
+            if generated[-1] in tokenizer.convert_tokens_to_ids(["<|end|>", "</s>"]):
+                break
+        return tokenizer.decode(generated, skip_special_tokens=True)
+
+    # The option must change the reply, or ignoring it would pass.
+    replies = (
+        (question, expected(question)) for question in ("hello", *(r["question"] for r in DEMO_ROWS[::50]))
+    )
+    question, wanted = next((q, text) for q, text in replies if text != reference_text(talking, "c1", q, 16))
+    assert ask(client, question, model="c1", max_tokens=16, extra_body=options)[0] == wanted
 
 
 @pytest.mark.parametrize("stream", [False, True])

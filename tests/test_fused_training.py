@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, inject_adapter_in_model
 from test_experts import SAMPLES, plain_loss
-from test_families import OTHER_PACKED, OTHER_PLAIN, TRAINED
+from test_families import OTHER_PACKED, OTHER_UNPACKED, TRAINED
 from tiny import backbone_of, reference_model
 
 from router_core.backbone.attention import Attention
@@ -120,7 +120,7 @@ def gradients_of(backbone, examples, folder=None, **settings):
         return found.compute(examples), {name: weight.grad for name, weight in weights.items()}, calls["x"]
 
 
-@pytest.mark.parametrize("family", [*TRAINED, *OTHER_PACKED, *OTHER_PLAIN, "gemma2"])
+@pytest.mark.parametrize("family", [*TRAINED, *OTHER_PACKED, *OTHER_UNPACKED, "gemma2"])
 def test_a_family_has_pefts_gradients_in_parts_and_with_checkpointing(tiny, family, tmp_path, monkeypatch):
     backbone, sizes = backbone_of(tiny(family), max_answer_tokens=8), []
     examples = to_examples(backbone.prompter, SAMPLES[:2])

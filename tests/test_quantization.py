@@ -56,7 +56,7 @@ def test_nf4_trains_and_keeps_its_routes_at_any_precision(tiny, wide, tmp_path):
     config["experts"] |= {"total_steps": 9, "baselines": []}
     train(TrainConfig.parse(config), str(bundle), str(workspace))
     manifest = json.loads((bundle / "bundle.json").read_text())
-    assert (manifest["format_version"], manifest["base"]["quantization"]) == (3, "nf4")
+    assert (manifest["format_version"], manifest["base"]["quantization"]) == (4, "nf4")
 
     tested = rows(
         workspace,
@@ -103,7 +103,6 @@ def test_a_bundle_at_full_precision_is_served_in_nf4_with_the_same_routes(shared
         [r.route.confidence for r in full], abs=1e-3
     )
     assert [reply.text for reply in small] != [reply.text for reply in full]
-    assert "quantization" not in (shared / "bundle" / "bundle.json").read_text()  # earlier releases read it
 
 
 def test_an_already_quantised_checkpoint_loads(wide, tmp_path):

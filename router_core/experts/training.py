@@ -10,6 +10,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -183,6 +184,9 @@ def _in_training_order(
 def _save(
     backbone: Backbone, adapter: PeftModel, optimizer: torch.optim.Optimizer | None, folder: Path
 ) -> None:
+    config: Any = adapter.active_peft_config
+    if isinstance(config.target_modules, set):  # its order differs between processes, and so would the file
+        config.target_modules = sorted(config.target_modules)
     adapter.save_pretrained(str(folder), save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     if optimizer:
