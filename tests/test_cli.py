@@ -26,6 +26,7 @@ def sql(cli, tmp_path):
     return lambda query, format: cli("sql", query, "--workspace", tmp_path, "--format", format)
 
 
+@pytest.mark.operations
 @pytest.mark.parametrize("reducer", ["none", pytest.param("umap", marks=pytest.mark.long)])
 def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny, reducer):
     settings = [f"backbone.model={tiny('llama')}", "layers=1", "sources.0.limit=150", "funnel.epochs=1"]
