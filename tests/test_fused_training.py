@@ -13,7 +13,7 @@ from tiny import backbone_of, reference_model
 from router_core.backbone.attention import Attention
 from router_core.backbone.config import BackboneConfig
 from router_core.experts import fused_lora as fused
-from router_core.experts import gradients, loss
+from router_core.experts import loss, optimizer
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples
@@ -116,7 +116,7 @@ def gradients_of(backbone, examples, folder=None, **settings):
         layer = next(module for module in backbone.blocks[-1].modules() if hasattr(module, "lora_A"))
         layer.register_forward_pre_hook(lambda *_: calls.update("x"))
         backbone.model.train(bool(settings.dropout))
-        found = gradients.Gradients(backbone, settings, new_optimizer(backbone, settings), None)
+        found = optimizer.Gradients(backbone, settings, new_optimizer(backbone, settings), None)
         return found.compute(examples), {name: weight.grad for name, weight in weights.items()}, calls["x"]
 
 
@@ -173,7 +173,7 @@ def test_checkpointing_turns_on_when_one_example_does_not_fit_unless_it_is_off(t
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             return loss.reply_losses(backbone, batch, lower)
 
-    monkeypatch.setattr(gradients, "reply_losses", small)
+    monkeypatch.setattr(optimizer, "reply_losses", small)
     torch.testing.assert_close(gradients_of(backbone, examples, dropout=0, batch_size=4)[:2], expected[:2])
     assert sizes == [4, 2, 1, 4]
     with pytest.raises(torch.OutOfMemoryError):

@@ -89,6 +89,7 @@ def test_a_kill_at_any_moment_loses_nothing(config, undisturbed, tmp_path, prefe
     assert finished <= written(tmp_path)
 
 
+@pytest.mark.long
 def test_two_runs_that_want_the_same_artifacts_train_each_once(config, undisturbed, tmp_path, prefect_api):
     processes = [started(config, tmp_path, prefect_api) for _ in range(2)]
     first_seen = set()
@@ -193,7 +194,7 @@ class TestThePool:
         assert train_run["state"]["message"] in page and "One adapter" in page
         assert f"Bundle: `{pool.folder}/workspace/bundle`" in page
         scores = json.loads(train_run["artifacts"]["funnel-router-scores"]["data"])
-        assert {row["system"].split()[0] for row in scores} == {"routed", "base", "single_adapter"}
+        assert {row["system"].split(" (")[0] for row in scores} == {"Experts", "Base model", "One adapter"}
         assert {"samples", "estimate", "lora", "answers", "scores"} <= {
             n.split()[0] for n in train_run["tasks"]
         }
@@ -216,7 +217,7 @@ class TestThePool:
             page.wait_for_selector("body.drawn")
             assert train_run["state"]["message"].removeprefix("Recommendation: ") in page.inner_text("body")
 
-    def test_the_weekly_retraining_shows_what_it_did_and_the_gates_decision(self, pool, train_run):
+    def test_the_weekly_retraining_shows_what_it_did_and_the_checks_decision(self, pool, train_run):
         manifest = pool.folder / "workspace/bundle/bundle.json"
         before = manifest.read_text()
         write_jsonl(pool.folder / "week.jsonl", [*DEMO_ROWS[::5], *DEMO_ROWS[1::30]])
@@ -329,6 +330,7 @@ def test_a_stopped_pool_waits_for_its_worker_and_kills_one_that_stays(tmp_path, 
     assert worker.poll() == code
 
 
+@pytest.mark.long
 def test_worker_processes_give_the_same_tables_though_one_is_killed(
     config, undisturbed, tmp_path, prefect_api
 ):

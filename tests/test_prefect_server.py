@@ -266,6 +266,7 @@ def test_a_python_call_says_what_is_wrong_with_the_server(
     assert not (tmp_path / "workspace").exists()
 
 
+@pytest.mark.long
 def test_two_first_runs_can_start_at_once_and_run_side_by_side(tmp_path):
     code = """
 import pathlib, sys, time

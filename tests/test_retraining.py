@@ -161,6 +161,9 @@ def test_the_new_rows_alone_are_refused_and_unused_settings_are_named(seen, tiny
     job = plan_training(config, "next", "workspace", "bundle")
     assert "so it ignores layers, partition.k, experts.rank." in caplog.text
     assert (job.plan.config.experts.batch_size, job.plan.config.experts.learning_rate) == (2, 0.01)
+    usual = retraining(tiny, seen, backbone={"model": tiny("llama"), "max_cut_rows": 0.1})  # the bundle has 1
+    with pytest.raises(InputError, match="would be cut"):
+        plan_training(usual, "next", "workspace", "bundle")
 
 
 def test_the_check_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, capsys):

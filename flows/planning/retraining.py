@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from prefect.runtime import deployment
+
 from flows.config import TrainConfig
 from flows.planning.from_bundle import with_bundle_settings
 from flows.planning.plan import Plan, plan_without_clusters
@@ -105,7 +107,9 @@ def _unused_settings(config: TrainConfig) -> list[str]:
 
 
 def _is_chosen(config: TrainConfig, key: str) -> bool:
-    """A form in the Prefect UI sends the defaults too, so only another value counts."""
+    """A form in the Prefect UI sends the defaults too, so in a deployment only another value counts."""
+    if not deployment.id:
+        return config.given(key)
     *section, name = key.split(".")
     owner = getattr(config, section[0]) if section else config
     default = config.preset.settings.get(
