@@ -38,7 +38,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("real_run") and "prefect_api" not in item.fixturenames:
             item.fixturenames.insert(0, "prefect_api")
-        if _shares_a_local_fixture(item):  # so that only one process builds it
+        if item.get_closest_marker("real_run"):  # so that only one process starts a Prefect server
+            item.add_marker(pytest.mark.xdist_group("prefect"))
+        elif _shares_a_local_fixture(item):  # so that only one process builds it
             item.add_marker(pytest.mark.xdist_group(item.cls.__name__ if item.cls else item.path.stem))
 
 

@@ -14,6 +14,7 @@ from router_core.engines import start_service
 
 
 @pytest.mark.xdist_group("test_study")  # UMAP compiles for half a minute in each process that uses it
+@pytest.mark.xdist_group("prefect")  # that process has compiled UMAP
 def test_every_method_and_stage_is_timed_and_the_study_stays_visible(
     cli, trained, tiny, tmp_path, monkeypatch
 ):

@@ -21,7 +21,7 @@ from flows.train import train
 from router_core import read_samples
 from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger
-from router_core.data.known_rows import row_hash
+from router_core.data.known_rows import prompts_of, row_hash
 
 SMALL = {
     "layers": 1,
@@ -45,7 +45,7 @@ def files_of(bundle):
     return json.loads((bundle / "bundle.json").read_text())["files"]
 
 
-@pytest.mark.real_run
+@pytest.mark.operations
 def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
     cli, tiny, tmp_path, prefect_api, monkeypatch
 ):
@@ -70,7 +70,7 @@ def test_two_runs_at_once_with_one_name_each_write_their_own_bundle(
     assert others[0].returncode == 0, others[0].stderr
     for topic in ("faq", "calls"):
         learned = Ledger.read(Bundle.open(tmp_path / topic / "bundle")).splits["train"]
-        assert {*learned} <= {*map(row_hash, read_samples(data_file(tmp_path, topic)))}
+        assert learned and {*learned} <= prompts_of(map(row_hash, read_samples(data_file(tmp_path, topic))))
 
     sizes = values(
         workspace,
