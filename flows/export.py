@@ -2,13 +2,20 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from safetensors.numpy import load
 
 from flows.config import recorded_config
 from flows.planning.checks import check_servable
 from flows.shipping import router_of
-from router_core.bundle.manifest import BASE
+from router_core.bundle.draft import Draft
+from router_core.bundle.manifest import BASE, NGRAMS
+from router_core.pooling.ngrams import Ngrams
+from router_core.retraining.forgetting import ngrams_of
+from storage.tables import read_samples
 from router_core.bundle.publishing import publish
 from router_core.errors import InputError
 from router_core.evaluation.selection import SINGLE_ADAPTER
@@ -38,17 +45,23 @@ def export(
     examples: int = 0,
     force: bool = False,
 ) -> None:
-    """`run` is a run's id, or a name for the latest run with that name.
+    """`run` is a run's id, or a name for the latest run with that name that did not stop at the partition.
 
     The other options select the experts. Give only those that the study has several values of.
     With `force`, another bundle at `out` is replaced.
     """
     space = Workspace.open(workspace)
-    study = find_study(space, run)
-    adapters = _select_adapters(study, (representation, layer, k, regime))
-    written = publish(_recorded_experts(space, study, adapters).draft(examples), Path(out), force=force)
+    study = find_study(space, run, full=True)
+    experts = _recorded_experts(space, study, _select_adapters(study, (representation, layer, k, regime)))
+    written = publish(_without_rare_ngrams(experts.draft(examples), experts.samples), Path(out), force=force)
     names = ", ".join(expert.name for expert in written.manifest.experts)
     logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
+
+
+def _without_rare_ngrams(draft: Draft, samples: Artifact) -> Draft:
+    """An earlier release's router has n-grams from which training text can be read."""
+    ngrams = Ngrams(**load(draft.files[NGRAMS])) if NGRAMS in draft.files else None
+    return replace(draft, files={**draft.files, **ngrams_of(ngrams, read_samples(samples))})
 
 
 def _recorded_experts(workspace: Workspace, study: RecordedRun, adapters: dict[str, Entry]) -> TrainedExperts:

@@ -79,7 +79,7 @@ def _refuse_if_running(workspace: Workspace) -> None:
 
 def _current(records: Sequence[RecordedRun]) -> Iterator[RecordedRun]:
     """A run replaces only what it equals: a partial run no full one, and a stopped run no finished one."""
-    full = [found for found in records if any(name.startswith("scores/") for name in found.needs)]
+    full = [found for found in records if found.is_full]
     for kind in (records, full):
         yield from _latest(kind)
         yield from _latest([found for found in kind if _has_finished(found)])

@@ -36,6 +36,11 @@ class RecordedRun:
     """What the run found or decided that no table shows. Each has a `kind` and a `text`."""
 
     @property
+    def is_full(self) -> bool:
+        """Whether it set out to score answers, and not to stop at the partition."""
+        return any(name.startswith("scores/") for name in self.needs)
+
+    @property
     def stands_apart(self) -> bool:
         """Whether it stays current beside a later run with the same name and another bundle.
 
@@ -120,9 +125,13 @@ def all_runs(workspace: Workspace) -> list[RecordedRun]:
     return sorted(filter(None, runs), key=lambda found: found.run["started"])
 
 
-def find_study(workspace: Workspace, name_or_id: str | None) -> RecordedRun:
-    """The study with this id, or the latest with this name. Without either, there must be only one name."""
+def find_study(workspace: Workspace, name_or_id: str | None, full: bool = False) -> RecordedRun:
+    """The study with this id, or the latest with this name. Without either, there must be only one name.
+
+    With `full`, one that stopped at the partition does not hide an earlier one.
+    """
     studies = [found for found in all_runs(workspace) if found.run["flow"] == "study"]
+    studies.sort(key=lambda found: full and found.is_full)
     by_name = {found.run["run"]: found for found in studies}
     if not by_name:
         raise InputError("The workspace holds no study.")

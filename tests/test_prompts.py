@@ -73,7 +73,7 @@ def test_a_long_history_loses_its_oldest_turns_and_keeps_the_question(tiny):
     history = [{"role": "system", "content": "rule"}, *(turn for i in range(30) for turn in exchange(i))]
     prompt = prompter.question(Sample("the real question", "a", history=history))
     text = prompter.tokenizer.decode(prompt.ids)
-    assert prompt.truncated and len(prompt.ids) <= 100
+    assert prompt.lost and len(prompt.ids) <= 100
     assert pooled(prompter, prompt) == "the real question"
     assert "rule" in text and "tell 29" in text and "ask 0" not in text
 
@@ -82,7 +82,7 @@ def test_a_long_question_keeps_both_ends_and_a_cut_reply_does_not_stop(tiny):
     prompter = prompter_of(tiny("llama"), max_tokens=80, max_answer_tokens=10)
     sample = Sample("start " + "filler " * 300 + "end?", "word " * 50)
     prompt = prompter.question(sample)
-    assert prompt.truncated and len(prompt.ids) == 80
+    assert prompt.lost and len(prompt.ids) == 80
     assert pooled(prompter, prompt).startswith("start") and pooled(prompter, prompt).endswith("end?")
     assert prompter.tokenizer.decode(prompt.ids).endswith("<|turn|>assistant\n")
     assert len(learned(prompter, sample)) == 10 and prompter.end_of_turn not in learned(prompter, sample)

@@ -1,6 +1,7 @@
 """Small files that would unpack to gigabytes are refused, and ordinary packed files are read."""
 
 import io
+import tarfile
 import tracemalloc
 import zipfile
 import zlib
@@ -117,6 +118,17 @@ def test_every_reader_of_archives_refuses(tmp_path):
     ):
         with pytest.raises(InputError, match=REFUSAL):
             read()
+
+
+def test_a_file_in_a_tar_archive_counts_with_its_unpacked_size(tmp_path):
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        entry = tarfile.TarInfo("a.jsonl")
+        entry.size = len(content := ROW + b" " * 2 * 10**6)
+        archive.addfile(entry, io.BytesIO(content))
+    path = f"tar://a.jsonl::{tmp_path}/a.tar.gz"
+    assert len(read_samples(path)) == 1
+    with pytest.raises(InputError, match="limit of 1 MB"):
+        read_samples(path, max_unpacked_mb=1)
 
 
 def test_a_pdf_whose_pages_unpack_to_too_much_is_refused(tmp_path):

@@ -50,10 +50,6 @@ class Prompt:
     """The user's earlier turns that routing reads, oldest first."""
 
     @property
-    def truncated(self) -> bool:
-        return self.lost > 0
-
-    @property
     def turns(self) -> list[UserTurn]:
         """All that routing reads."""
         return [*self.earlier, UserTurn(self.span, self.text)]

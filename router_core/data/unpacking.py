@@ -6,6 +6,7 @@ from copy import copy
 from functools import partial
 from zipfile import ZIP_BZIP2, ZIP_LZMA, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 
 from router_core.data.locations import DataFile, read_errors
@@ -32,16 +33,19 @@ class Allowance:
 
 
 def check_archives(files: Sequence[DataFile], limit_mb: int) -> Allowance:
-    """Measure those of the files that are in zip archives. Returns what they leave of the limit."""
+    """Measure those of the files that are in archives. Returns what they leave of the limit."""
     archives: dict[ZipFileSystem, list[ZipInfo]] = {}
-    stored = 0
+    stored = packed = 0
     with read_errors():
         for file in files:
             if isinstance(file.filesystem, ZipFileSystem):
                 archives.setdefault(file.filesystem, []).append(file.filesystem.zip.getinfo(file.location))
+            elif isinstance(file.filesystem, AbstractArchiveFileSystem):  # such as tar://
+                packed += file.filesystem.size(file.location)
             else:
                 stored += file.filesystem.size(file.location) or 0
         allowance = Allowance(limit_mb, stored + sum(archive.fo.seek(0, 2) for archive in archives))
+        allowance.spend(packed)
         for archive, parts in archives.items():
             measure_parts(archive.zip, parts, _lines, allowance)
     return allowance

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import GATES, HEAD, NGRAMS, REFERENCE
-from router_core.bundle.publishing import read_ngrams
 from router_core.data.sample import SPLITS, StudySample
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Route
@@ -21,11 +20,12 @@ from router_core.inference.selector import Selector
 from router_core.partition.gates import KEPT, Gates, Reference
 from router_core.partition.head import NoveltyVectors, RoutingHead
 from router_core.pooling.mixing import mix_turns
+from router_core.pooling.ngrams import Ngrams
 
 
-def ngrams_of(bundle: Bundle, rows: Sequence[StudySample]) -> dict[str, bytes]:
-    """The bundle's file of n-grams, if it has one, with only those that several units of `rows` have."""
-    if (ngrams := read_ngrams(bundle)) is None:
+def ngrams_of(ngrams: Ngrams | None, rows: Sequence[StudySample]) -> dict[str, bytes]:
+    """A router's file of n-grams, if it has any, with only those that several units of `rows` have."""
+    if ngrams is None:
         return {}
     train = [row for row in rows if row.split == "train"]
     limited = ngrams.limited_to([row.user_turn for row in train], [row.unit for row in train])

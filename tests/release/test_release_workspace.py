@@ -16,6 +16,7 @@ from flows.study import study
 from flows.synthesize import SynthesisConfig, synthesize
 from flows.train import train
 from router_core.bundle.folder import Bundle
+from router_core.bundle.publishing import has_rare_ngrams
 
 FLOWS = {
     "study": (study, StudyConfig),
@@ -118,8 +119,9 @@ def test_a_run_has_its_report(release, name, cli):
     assert name in Path("workspace/report.html").read_text(encoding="utf-8")
 
 
-def test_export_gives_the_same_bundles(release):
+def test_export_gives_the_same_bundles(release, monkeypatch):
     """Only the names may differ: they are chosen when a bundle is written."""
+    monkeypatch.setattr("router_core.pooling.ngrams.MIN_UNITS", 1)  # then no n-gram is too rare
     shutil.rmtree("data")  # it needs no data file
     exported = {name: then for name, then in release.read("bundles").items() if then["export"]}
     assert exported
@@ -131,6 +133,14 @@ def test_export_gives_the_same_bundles(release):
         for reply, recorded in zip(replies_of(load(new), then), then["replies"], strict=True):
             assert_route(reply["route"], recorded["route"] | {"expert": reply["route"]["expert"]})
             assert reply["text"] == recorded["text"], name
+
+
+@cases(["c21e83a/trained"])
+def test_export_leaves_out_the_ngrams_that_give_text_away(release, name):
+    old = Path("bundles", name)
+    export("clean", "workspace", run=name)
+    assert changed_files(old, "clean") == {"ngrams.safetensors"}
+    assert has_rare_ngrams(Bundle.open(old)) and not has_rare_ngrams(Bundle.open("clean"))
 
 
 @pytest.mark.parametrize("commit", [pytest.param("b3899e9", marks=pytest.mark.long), "c21e83a"])

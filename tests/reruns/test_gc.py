@@ -54,7 +54,9 @@ def test_gc_spares_a_running_execution_and_what_a_stopped_one_has_finished(
     assert not list(workspace.glob("checkpoints/*"))
 
 
-def test_a_study_that_stops_at_the_partition_hides_no_full_one(cli, workspace, config):
+def test_a_study_that_stops_at_the_partition_hides_no_full_one(cli, workspace, config, tmp_path):
     rebuilt(workspace, config, "partition")
     cli("gc", "--workspace", workspace, "--delete")
+    cli("export", "--workspace", workspace, "--out", tmp_path / "bundle")
+    assert (tmp_path / "bundle/experts/c0").is_dir()
     assert rebuilt(workspace, config) == {}
