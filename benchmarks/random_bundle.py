@@ -64,8 +64,12 @@ def random_bundle(
         clusters=CLUSTERS,
         fallback=TRUNK,
     )
-    limits = backbone.config.model_dump(include={"span", "max_tokens", "max_answer_tokens"})
-    prompting = Prompting(template=backbone.prompter.template, **limits)
+    prompting = Prompting(
+        template=backbone.prompter.template,
+        span=backbone.config.span,
+        max_tokens=backbone.config.prompt_limit,
+        max_answer_tokens=backbone.config.answer_limit,
+    )
     trunk, out = Trunk(expert=TRUNK, first_branch_block=layer + 1), folder / "bundle"
     return publish(Draft(pin(backbone.config), prompting, routing, trunk, files, experts), out, force=True)
 

@@ -13,15 +13,15 @@ from flows.planning.checks import check_servable
 from flows.shipping import router_of
 from router_core.bundle.draft import Draft
 from router_core.bundle.manifest import BASE, NGRAMS
-from router_core.pooling.ngrams import Ngrams
-from router_core.retraining.forgetting import ngrams_of
-from storage.tables import read_samples
 from router_core.bundle.publishing import publish
 from router_core.errors import InputError
 from router_core.evaluation.selection import SINGLE_ADAPTER
+from router_core.pooling.ngrams import Ngrams
+from router_core.retraining.forgetting import ngrams_of
 from storage.artifacts import Artifact
 from storage.ledgers import trained_with
 from storage.runs import RecordedRun, find_study
+from storage.tables import read_samples
 from storage.workspace import Workspace
 from tasks.stages.bundle import TrainedExperts
 from tasks.stages.experts.given_bundle import BundleRoutes

@@ -26,7 +26,6 @@ from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.subsets import Subset
 from tasks.stages.experts.systems import Answerer, System, TrainedAdapter
 from tasks.stages.pooling.vectors import read_novelty
-from tasks.stages.trunk import BundleTrunk
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ def add_expert(
         check_judge([scores.verdicts], run.workspace)
         build_samples(run, plan, learns_answers=imported is None)
         run.build([novelty])
-        build_adapters(run, list(system.adapters()))
+        build_adapters(run, list(system.adapters()), has_router=True)
         run.build([(scores, columns)])
 
         rows, answers = samples.load(run.workspace), scores.load(run.workspace)
@@ -95,7 +94,7 @@ def add_expert(
         ledger = earlier.with_expert(expert_id, rows) if earlier else None
         expert = stored_expert(expert_id, title, lora.artifact(run.workspace))
         draft, added = extended_draft(opened, expert, vectors, splits, config.routing, profiles, ledger)
-        written = publish(draft, Path(out), force=force)
+        written = publish(draft.with_answer_limit(config.backbone.answer_limit), Path(out), force=force)
     return AddedExpert(**vars(added), expert=written.names[expert_id], run_id=run.id)
 
 
@@ -118,5 +117,5 @@ def plan_addition(
         check_replaceable(Path(out), bundle)
     read_reference(bundle)
     bundle = bundle.with_turns(config.routing.turns)
-    plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle))
+    plan = plan_without_clusters(with_bundle_settings(config, bundle), bundle)
     return plan, ImportedAdapter.of(adapter, "added", plan.config.backbone) if adapter else None

@@ -70,7 +70,11 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     ((scores, columns),) = plan.evaluator.score([SystemAnswers(system, {**kept_answers, **own_answers})])
     run.record_plan([scores])
     run.build([(previous, previous_columns)])
-    build_adapters(run, [(branch, {"system": "retrained", "expert": i}) for i, branch in branches.items()])
+    build_adapters(
+        run,
+        [(branch, {"system": "retrained", "expert": i}) for i, branch in branches.items()],
+        has_router=True,
+    )
     run.build([(scores, columns)])
     answers = scores.load(run.workspace)
     check_replies_end(plan.config.backbone, samples, answers, branches)
@@ -88,7 +92,7 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     tested = score_experts(samples, answers)
     profiles = renewed_profiles(read_profiles(bundle), rows, tested, branches)
     files = updated.to_file() | (pruned.load(run.workspace) if pruned else {})
-    draft = Draft.derived_from(bundle, adapters, files, profiles)
+    draft = Draft.derived_from(bundle, adapters, files, profiles).with_answer_limit(backbone.answer_limit)
     if removed:
         draft = _without_other_questions(draft, {sample.question for sample in samples})
     written = (

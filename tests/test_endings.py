@@ -1,5 +1,6 @@
 """A model that we ship stops: no cut answer is learned, and no expert ships whose replies do not end."""
 
+import json
 from contextlib import nullcontext
 
 import pytest
@@ -167,6 +168,14 @@ def test_nor_do_the_commands_that_start_from_a_bundle_or_adapters(tiny, endless,
             adapters = [f"good={stopping}/bundle/experts/c0", f"bad={bundle}/experts/c0"]
             adopt(StudyConfig.parse(config), adapters, out, workspace)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_retrained_bundle_has_the_limit_that_it_was_trained_with(tiny, stopping, tmp_path):
+    config = config_of(tiny("llama"), tmp_path, SHORT + LONG)
+    config["backbone"]["max_answer_tokens"] = LIMIT + 1
+    out = tmp_path / "out"
+    train(TrainConfig.parse(config), str(out), str(tmp_path / "w"), from_bundle=str(stopping / "bundle"))
+    assert json.loads((out / "bundle.json").read_text())["prompting"]["max_answer_tokens"] == LIMIT + 1
 
 
 @pytest.mark.parametrize(

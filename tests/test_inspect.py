@@ -60,20 +60,43 @@ def test_the_summary_agrees_with_the_plan(cli, tiny, plan, tmp_path):
     assert found["skipped"].startswith("1, first at chats.jsonl, line 1")
 
 
-def test_too_many_tools_stop_the_run_and_the_advice_works(cli, plan, tmp_path):
-    model, path = save_model("llama", tmp_path / "model", context=8192), chats(tmp_path, TOOLS * 25, 20)
-    with pytest.raises(InputError, match=r"chats: 100% of the rows would be cut") as stopped:
-        plan([path], model)
-    (advice,) = re.findall(r"Pass (.*?)\. ", str(stopped.value))
-    assert advice in facts(cli("inspect", path, "--model", model))["train would stop"]
+def limits(planned):
+    return planned.config.backbone.max_tokens, planned.config.backbone.max_answer_tokens
 
-    mended = plan([path], model, *shlex.split(advice)[1::2])
-    prompter = Prompter(mended.config.backbone, read_architecture(mended.config.backbone))
-    assert not any(prompter.question(row).truncated for row in mended.samples.rows)
-    assert not {"train would stop", "truncated"} & {
-        *facts(cli("inspect", path, "--model", model, *advice.split()))
-    }
-    assert plan([path], model, "backbone.max_cut_rows=1").config.backbone.max_tokens == 1024
+
+def test_long_prompts_need_no_flag_and_the_advice_on_a_low_limit_works(cli, plan, tmp_path):
+    model, path = save_model("llama", tmp_path / "model", context=8192), chats(tmp_path, TOOLS * 25, 20)
+    fitted = plan([path], model)
+    prompter = Prompter(fitted.config.backbone, read_architecture(fitted.config.backbone))
+    prompts = [prompter.question(row) for row in fitted.samples.rows]
+    assert not any(prompt.lost for prompt in prompts)
+    assert 1024 < prompter.max_tokens < max(len(prompt.ids) for prompt in prompts) + 64
+    assert not {"train would stop", "truncated"} & {*facts(cli("inspect", path, "--model", model))}
+
+    low = "backbone.max_tokens=1024"
+    with pytest.raises(InputError, match=r"chats: 100% of the rows would be cut") as stopped:
+        plan([path], model, low)
+    (advice,) = re.findall(r"Pass (.*?)\. ", str(stopped.value))
+    assert advice in facts(cli("inspect", path, "--model", model, "--set", low))["train would stop"]
+    assert limits(plan([path], model, *shlex.split(advice)[1::2])) == limits(fitted)
+    assert limits(plan([path], model, low, "backbone.max_cut_rows=1")) == (1024, 256)
+
+
+def test_the_limit_on_answers_fits_each_source_but_no_outlier(plan, tmp_path, caplog):
+    def file(name, *lengths):
+        rows = [
+            {"question": f"{name} {n}?", "answer": "§" * (length // 2), "split": "train" if n else "test"}
+            for n, length in enumerate(lengths)
+        ]
+        return write_jsonl(tmp_path / f"{name}.jsonl", rows)
+
+    model = save_model("llama", tmp_path / "model", context=8192)
+    short, essays = file("short", *[10] * 300, 3000), file("essays", 10, 900)
+    assert limits(alone := plan([short], model)) == (1024, 256) and len(alone.samples.skipped) == 1
+    assert limits(both := plan([short, essays], model)) == (1024, 960) and len(both.samples.skipped) == 1
+    assert "context leaves" not in caplog.text
+    plan([short], model, "backbone.max_answer_tokens=5000")
+    assert "context leaves only 4096 tokens for backbone.max_answer_tokens" in caplog.text
 
 
 def test_long_answers_stop_the_run_only_if_they_are_many(plan, tiny, tmp_path):
@@ -138,8 +161,9 @@ def test_a_format_that_the_scorers_cannot_read_is_named(plan, tmp_path, caplog):
 def test_losing_the_document_that_a_chat_is_about_stops_the_run(plan, tmp_path):
     turns = [say(role, f"{role} {n}") for n in range(12) for role in ("user", "assistant")]
     rows = [{"messages": [say("user", f"Contract {n}: " + "clause " * 400), *turns[1:]]} for n in range(12)]
+    model = save_model("llama", tmp_path / "model", context=8192)
     with pytest.raises(InputError, match=r"100% .*--set backbone.max_tokens="):
-        plan([write_jsonl(tmp_path / "a.jsonl", rows)], save_model("llama", tmp_path / "model", context=8192))
+        plan([write_jsonl(tmp_path / "a.jsonl", rows)], model, "backbone.max_tokens=1024")
 
 
 def test_text_beside_a_call_that_the_template_drops_is_reported(plan, tmp_path, caplog):

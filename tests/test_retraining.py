@@ -1,6 +1,7 @@
 """`train --from`, the quality check and `compare`, on copies of the bundle of the `shared` fixture."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -161,9 +162,24 @@ def test_the_new_rows_alone_are_refused_and_unused_settings_are_named(seen, tiny
     job = plan_training(config, "next", "workspace", "bundle")
     assert "so it ignores layers, partition.k, experts.rank." in caplog.text
     assert (job.plan.config.experts.batch_size, job.plan.config.experts.learning_rate) == (2, 0.01)
-    usual = retraining(tiny, seen, backbone={"model": tiny("llama"), "max_cut_rows": 0.1})  # the bundle has 1
-    with pytest.raises(InputError, match="would be cut"):
-        plan_training(usual, "next", "workspace", "bundle")
+
+
+def test_the_limit_on_answers_can_grow_and_that_on_prompts_is_not_advised(seen, tiny, caplog):
+    def limit(rows, **backbone):
+        config = retraining(tiny, rows, backbone={"model": tiny("llama"), **backbone})
+        return plan_training(config, "next", "workspace", "bundle").plan.config.backbone.max_answer_tokens
+
+    assert limit(seen) == 8  # the bundle's max_cut_rows is 1
+    with pytest.raises(InputError, match="would be cut") as stopped:
+        limit(seen, max_cut_rows=0, max_answer_tokens=8)
+    advised = int(re.search(r"Pass --set backbone.max_answer_tokens=(\d+)\. ", str(stopped.value))[1])
+    assert limit(seen, max_cut_rows=0, max_answer_tokens=advised) == advised
+    assert 8 < limit(seen, max_cut_rows=0.1) <= advised and "ignored" not in caplog.text
+
+    long = [row | {"question": f"{row['question']} {'~' * 150}", "group": None} for row in seen[:200]]
+    with pytest.raises(InputError, match="so train a new bundle") as stopped:
+        limit([*seen, *long], max_cut_rows=0.1)
+    assert "--set" not in str(stopped.value)
 
 
 def test_the_check_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, capsys):

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.limits import Lengths, is_skipped, ruinous_cuts
+from router_core.backbone.limits import Lengths, answer_limit, is_skipped, ruinous_cuts, with_limits
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.replies import reply_tokens
 from router_core.data.reasoning import split_reasoning
@@ -19,21 +20,44 @@ logger = logging.getLogger(__name__)
 _MEASURED_ROWS = 300  # per source, in random order: enough to see a share of 0.1
 
 
-def with_thinking(backbone: BackboneConfig, rows: Sequence[Sample]) -> BackboneConfig:
-    """Fill in the default of `thinking`."""
+def _with_thinking(backbone: BackboneConfig, rows: Sequence[Sample]) -> BackboneConfig:
     if backbone.thinking is not None:
         return backbone
     return backbone.model_copy(update={"thinking": backbone.chat_format == "model" and bool(_reasoned(rows))})
 
 
-def check_chats(prompter: Prompter, samples: Samples, learns_answers: bool) -> None:
+def fitted_prompter(
+    backbone: BackboneConfig,
+    rows: Sequence[StudySample],
+    learns_answers: bool,
+    least_answer: int | None = None,
+) -> Prompter:
+    """Its config has the defaults that depend on the rows: `thinking` and the token limits.
+
+    `least_answer` is the limit of a bundle that the run builds on. That bundle's prompts must still fit.
+    """
+    architecture, given = read_architecture(backbone), backbone
+    backbone = _with_thinking(backbone, rows)
+    if least_answer:
+        room = max(least_answer, architecture.context - backbone.prompt_limit)
+        own = Prompter(backbone.model_copy(update={"max_answer_tokens": least_answer}), architecture)
+        answer = min(backbone.max_answer_tokens or answer_limit(own, rows), room)
+        backbone = backbone.model_copy(update={"max_answer_tokens": answer})
+    prompter = Prompter(with_limits(Prompter(backbone, architecture), rows, learns_answers), architecture)
+    for name in ("max_tokens", "max_answer_tokens"):
+        if (getattr(given, name) or 0) > (most := getattr(prompter, name)):
+            logger.warning("The model's context leaves only %d tokens for backbone.%s.", most, name)
+    return prompter
+
+
+def check_chats(prompter: Prompter, samples: Samples, learns_answers: bool, has_router: bool) -> None:
     for source in samples.sources:
         rows = [row for row in samples.rows if row.source == source]
         lengths = [_measure(prompter, samples, row, learns_answers) for row in rows[:_MEASURED_ROWS]]
         # A template may reject some orders of roles.
         for row in {tuple(turn["role"] for turn in row.turns): row for row in rows}.values():
             _measure(prompter, samples, row, learns_answers)
-        if learns_answers and (reason := ruinous_cuts(prompter, lengths)):
+        if learns_answers and (reason := ruinous_cuts(prompter, lengths, has_router)):
             raise InputError(f"{source}: {reason}")
     for note in template_notes(prompter, samples.rows):
         logger.warning(note)

@@ -20,11 +20,20 @@ def open_source(place: str, out: str) -> Bundle:
 
 
 def with_bundle_settings(config: StudyConfig, bundle: Bundle) -> StudyConfig:
-    """The bundle decides which model reads the prompts, how they are rendered, and at which layer."""
+    """The bundle decides which model reads the prompts, how they are rendered, and at which layer.
+
+    Its router reads no answer, so that limit may grow with the data, unless answers are meant to be cut.
+    """
     manifest, routing, wanted = bundle.manifest, bundle.manifest.routing, config.backbone
     pinned = base_config(manifest, wanted.model, wanted.device, wanted.dtype)
     backbone = pinned.model_copy(update=wanted.model_dump(include=set(wanted.operational)))
-    given = wanted.model_fields_set - {"dtype", "revision", "chat_format"}
+    if wanted.max_answer_tokens or wanted.max_cut_rows < 1:
+        backbone = backbone.model_copy(update={"max_answer_tokens": wanted.max_answer_tokens})
+    given = {
+        key
+        for key in wanted.model_fields_set - {"dtype", "revision", "chat_format"}
+        if config.given(f"backbone.{key}")
+    }
     if fixed := sorted(key for key in given if getattr(wanted, key) != getattr(backbone, key)):
         logger.warning("The bundle decides backbone.%s, so your value is ignored.", ", backbone.".join(fixed))
     if Prompter(backbone, read_architecture(backbone)).template != manifest.prompting.template:

@@ -160,7 +160,7 @@ class _Estimate:
 
     def _above_weights(self, stage: str, config: StudyConfig, model: ModelSizes, requests: int) -> int:
         backbone, experts, rows = config.backbone, config.experts, self._rows
-        limits = backbone.max_answer_tokens, backbone.batch_tokens
+        limits = backbone.answer_limit, backbone.batch_tokens
         first_block = 0 if "all_layers" in experts.regimes else min(self._plan.layers) + 1
         if stage == STATES:
             rank, attention = experts.rank * (TRUNK in self.stages), "attention" in config.representations
@@ -200,7 +200,7 @@ class _Estimate:
     @cached_property
     def _rows(self) -> _Rows:
         backbone = self.config.backbone
-        max_tokens, max_answer_tokens = backbone.max_tokens, backbone.max_answer_tokens
+        max_tokens, max_answer_tokens = backbone.prompt_limit, backbone.answer_limit
         if not self._has_rows:  # these fill both limits, and share no prefix
             prompts = [[row] * max_tokens for row in range(_SAMPLED_ROWS)]
             learned = list(range(max_tokens, max_tokens + max_answer_tokens))

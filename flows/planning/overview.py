@@ -62,12 +62,9 @@ def _characters(rows: Sequence[StudySample]) -> Iterator[Fact]:
 
 
 def _prompter(config: StudyConfig, rows: Sequence[StudySample]) -> "Prompter":
-    from flows.planning.chats import with_thinking
-    from router_core.backbone.architecture import read_architecture
-    from router_core.backbone.prompts import Prompter
+    from flows.planning.chats import fitted_prompter
 
-    backbone = with_thinking(config.backbone, rows)
-    return Prompter(backbone, read_architecture(backbone))
+    return fitted_prompter(config.backbone, rows, learns_answers=True)
 
 
 def _tokens(prompter: "Prompter", rows: list[StudySample], loaded: Loaded) -> Iterator[Fact]:

@@ -12,12 +12,12 @@ from prefect.runtime import deployment
 
 from flows.config import StudyConfig, Until
 from flows.planning import checks
-from flows.planning.chats import check_chats, with_thinking, without_long_answers
+from flows.planning.chats import check_chats, fitted_prompter, without_long_answers
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import ModelConfig
-from router_core.backbone.prompts import Prompter
 from router_core.backbone.quantization import check_quantization
 from router_core.backbone.resolve import resolve_model
+from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger
 from router_core.data.follow_ups import earlier_turns
 from router_core.data.sample import SPLITS
@@ -123,13 +123,15 @@ class Plan:
         return values
 
 
-def plan_study(config: StudyConfig, until: Until | None, earlier: Ledger | None = None) -> Plan:
+def plan_study(
+    config: StudyConfig, until: Until | None, source: Bundle | None = None, earlier: Ledger | None = None
+) -> Plan:
     """Raises `InputError` for anything that would stop the study later and can be known now."""
     check_compute(config.compute)
     checks.check_keys(config)
     if deployment.id:
         checks.check_deployed_paths(config)
-    plan = make_plan(config, until, earlier)
+    plan = make_plan(config, until, source, earlier)
     if not config.compute.ray_address:  # Ray's workers have their own software
         check_quantization(plan.config.backbone, read_architecture(plan.config.backbone))
         if uses_vllm(plan.config, until):
@@ -138,11 +140,12 @@ def plan_study(config: StudyConfig, until: Until | None, earlier: Ledger | None 
 
 
 def plan_without_clusters(
-    config: StudyConfig, trunk: BundleTrunk | None = None, earlier: Ledger | None = None
+    config: StudyConfig, source: Bundle | None = None, earlier: Ledger | None = None
 ) -> Plan:
     """For `adopt`, `add-expert` and `train --from`, which need no clusters, tags, baselines or new trunk."""
     if isinstance(config.layers, list) and len(config.layers) > 1:
         raise InputError(f"One bundle needs one value in layers, not {config.layers}.")
+    trunk = BundleTrunk.of(source) if source else None
     unused = {
         "partition": PartitionConfig(k=[1]),
         "tagger": TaggerConfig(enabled=False),
@@ -151,13 +154,16 @@ def plan_without_clusters(
         "experts.single_adapter_rates": None,
         "routing.fallback": None,
     }
-    return replace(plan_study(config.changed(unused), None, earlier), given_trunk=trunk)
+    return replace(plan_study(config.changed(unused), None, source, earlier), given_trunk=trunk)
 
 
-def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = None) -> Plan:
+def make_plan(
+    given: StudyConfig, until: Until | None, source: Bundle | None = None, earlier: Ledger | None = None
+) -> Plan:
     """The plan, whether or not this machine has the software to run it.
 
-    `earlier` is the ledger of a bundle that is retrained. Its rows keep their splits.
+    `source` is the bundle that the run builds on. If it is retrained, the rows of its ledger, `earlier`, keep
+    their splits.
     """
     config = given.resolve()
 
@@ -169,16 +175,17 @@ def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = 
     _checked_ks(config, samples, until)
     checks.check_own_code(config, _poolers(config), samples.rows)
 
-    backbone = with_thinking(resolve_model(config.backbone), samples.rows)
+    backbone = resolve_model(config.backbone)
     architecture = read_architecture(backbone)
     layers = config.layers_of(architecture.depth)
     checks.check_model(backbone.model, architecture, max(layers), config.experts if until is None else None)
     checks.check_attention(_poolers(config), architecture, layers)
     if config.has_trunk and not checks.can_have_trunk(given, architecture):
         config = given.changed({"experts": given.experts.without_trunk()}).resolve()
-    prompter = Prompter(backbone, architecture)
     learns_answers = until is None or config.has_trunk
-    check_chats(prompter, samples, learns_answers)
+    least_answer = source.manifest.prompting.max_answer_tokens if source else None
+    prompter = fitted_prompter(backbone, samples.rows, learns_answers, least_answer)
+    check_chats(prompter, samples, learns_answers, has_router=source is not None)
     if learns_answers:
         samples = without_long_answers(prompter, samples)
     rows, sizes = samples.rows, Counter(row.split for row in samples.rows)
@@ -189,7 +196,7 @@ def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = 
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
     config = config.changed(
         {
-            "backbone": backbone,
+            "backbone": prompter.config,
             "backbone.max_tokens": prompter.max_tokens,
             "funnel": config.funnel.with_defaults(sizes["train"]),
         }
@@ -209,7 +216,7 @@ def make_plan(given: StudyConfig, until: Until | None, earlier: Ledger | None = 
         categories=topics if tagged else None,
         judge=config.judge if judged else None,
         has_validation_rows=sizes["validation"] > 0,
-        train_examples=len(training_items(backbone, [row for row in rows if row.split == "train"])),
+        train_examples=len(training_items(config.backbone, [row for row in rows if row.split == "train"])),
         turns=config.turns if has_chats else 1,
     )
 

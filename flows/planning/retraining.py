@@ -16,7 +16,6 @@ from router_core.evaluation.scorers import SCORERS
 from router_core.partition.config import RoutingConfig
 from storage.ledgers import find_ledger, with_stored_answers
 from storage.workspace import Workspace
-from tasks.stages.trunk import BundleTrunk
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ def plan_retraining(config: TrainConfig, bundle: Bundle, workspace: str) -> Retr
     if ledger.recipe.own_scoring and not (config.scorer or config.judge.available):
         logger.warning("The bundle was scored by a judge or your own scorer. To use that, give it again.")
     config = _with_recipe(config.changed({"routing": RoutingConfig()}), ledger.recipe)
-    plan = plan_without_clusters(with_bundle_settings(config, bundle), BundleTrunk.of(bundle), ledger)
+    plan = plan_without_clusters(with_bundle_settings(config, bundle), bundle, ledger)
 
     ledger = with_stored_answers(ledger.with_answers(plan.samples.rows), Workspace.at(workspace))
     job = Retraining(plan, bundle, ledger)

@@ -2,7 +2,12 @@
 # `funnel-router synthesize` writes, in the current folder.
 name: paper
 backbone:
-  {model: meta-llama/Llama-3.1-8B-Instruct, dtype: bfloat16, span: all, max_answer_tokens: 1024, max_cut_rows: 1}
+  model: meta-llama/Llama-3.1-8B-Instruct
+  dtype: bfloat16
+  span: all
+  max_tokens: 1024
+  max_answer_tokens: 1024
+  max_cut_rows: 1
 sources:
   - {reader: benchhub_ko, limit: 10000}
   - {reader: orca_qa, limit: 10000}

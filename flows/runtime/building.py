@@ -65,7 +65,11 @@ def build_routers(run: Run, partitions: Sequence[Partition], heads: Sequence[Fit
     run.build([*((p, p.columns) for p in partitions), *((head, head.partition.columns) for head in heads)])
 
 
-def build_adapters(run: Run, adapters: Sequence[tuple[TrainedAdapter, Columns]]) -> None:
+def build_adapters(
+    run: Run, adapters: Sequence[tuple[TrainedAdapter, Columns]], has_router: bool = False
+) -> None:
     """After a failed adapter the run goes on, so that the systems without it are still scored."""
-    announce_training(run.builder.outdated(step for step, _ in adapters), run.workspace, run.builder.workers)
+    announce_training(
+        run.builder.outdated(step for step, _ in adapters), run.workspace, run.builder.workers, has_router
+    )
     run.build(adapters, keep_going=True)

@@ -37,10 +37,10 @@ class BackboneConfig(ModelConfig):
     """`nf4` loads the blocks' weights in 4 bits (QLoRA). It needs the `quantization` extra."""
     span: Literal["user", "all"] = "user"
     """Which tokens to pool: the user's turns (`user`), or the whole templated prompt (`all`)."""
-    max_tokens: int = Field(default=1024, ge=16)
-    """The maximum prompt length in tokens, including the chat template."""
-    max_answer_tokens: PositiveInt = 256
-    """The maximum answer length in tokens, for both training and generation."""
+    max_tokens: int | None = Field(default=None, ge=16)
+    """The maximum prompt length in tokens, with the chat template. Default: from the data, at least 1,024."""
+    max_answer_tokens: PositiveInt | None = None
+    """The maximum answer length in tokens, to learn and to generate. Default: from the data, at least 256."""
     max_cut_rows: float = Field(default=0.1, ge=0, le=1)
     """The share of a source's rows that may be over a token limit. If more are, the run stops.
 
@@ -57,3 +57,12 @@ class BackboneConfig(ModelConfig):
     """The number of hidden-state shards that one task writes. Each task loads the model once."""
     shard_mb: float = Field(default=128, gt=0)
     """The size of one shard (a file of hidden states) in MB."""
+
+    @property
+    def prompt_limit(self) -> int:
+        """Planning sets both limits from the data. Without data, they have their least default."""
+        return self.max_tokens or 1024
+
+    @property
+    def answer_limit(self) -> int:
+        return self.max_answer_tokens or 256

@@ -78,9 +78,9 @@ class Prompter:
         self.chats = ChatTemplate(self.vocabulary, config)
 
         self.context = room = architecture.context
-        self.max_answer_tokens = min(config.max_answer_tokens, room // 2)
+        self.max_answer_tokens = min(config.answer_limit, room // 2)
         self.max_tokens = min(
-            config.max_tokens, room - self.max_answer_tokens if architecture.causal else room
+            config.prompt_limit, room - self.max_answer_tokens if architecture.causal else room
         )
         self.end_of_turn = self.chats.end_of_turn
         if architecture.causal and self.end_of_turn is None:

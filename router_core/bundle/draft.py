@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -100,6 +100,9 @@ class Draft:
             source=source,
             kept=wanted.experts,
         )
+
+    def with_answer_limit(self, tokens: int) -> Self:
+        return replace(self, prompting=self.prompting.model_copy(update={"max_answer_tokens": tokens}))
 
     def write(self, folder: Path, replaced: Path) -> Manifest:
         """Fill an empty folder. A user's text in the card of the `replaced` bundle is kept."""

@@ -21,15 +21,20 @@ from tasks.stages.experts.systems import TrainedAdapter
 logger = logging.getLogger(__name__)
 
 
-def announce_training(adapters: Sequence[TrainedAdapter], workspace: Workspace, workers: Workers) -> None:
-    """Log the estimated time and the measured memory. Raises `InputError` if not even one example fits."""
+def announce_training(
+    adapters: Sequence[TrainedAdapter], workspace: Workspace, workers: Workers, has_router: bool = False
+) -> None:
+    """Log the estimated time and the measured memory. Raises `InputError` if not even one example fits.
+
+    With `has_router`, the run builds on a bundle, which decides the model and the limit on prompts.
+    """
     if not adapters:
         return
 
     @task(task_run_name="measure a few training steps", persist_result=False, retries=workers.config.retries)
     def probe() -> tuple[float, str]:
         use_own_device()
-        return _probe(adapters, workspace)
+        return _probe(adapters, workspace, has_router)
 
     minutes, memory = workers.submit(probe, "gpu")()
     time = f"{minutes / 60:.1f} h" if minutes > 90 else f"{max(1, round(minutes))} min"
@@ -40,7 +45,7 @@ def announce_training(adapters: Sequence[TrainedAdapter], workspace: Workspace, 
     logger.info("Peak memory in a few trial steps: %s.", memory)
 
 
-def _probe(adapters: Sequence[TrainedAdapter], workspace: Workspace) -> tuple[float, str]:
+def _probe(adapters: Sequence[TrainedAdapter], workspace: Workspace, has_router: bool) -> tuple[float, str]:
     """The minutes of all adapters and the peak memory, from a few steps for each number of adapted blocks."""
     config, settings = adapters[0].backbone, adapters[0].settings
     train = [sample for sample in adapters[0].samples.load(workspace) if sample.split == "train"]
@@ -53,7 +58,7 @@ def _probe(adapters: Sequence[TrainedAdapter], workspace: Workspace) -> tuple[fl
     except RuntimeError as error:  # a step has split its batch by now, down to single examples
         if not is_out_of_memory(error):
             raise
-        raise InputError(_does_not_fit(config, settings, loaded=backbone is not None)) from None
+        raise InputError(_does_not_fit(config, settings, backbone is not None, has_router)) from None
 
     minutes = sum(adapter.steps * pace[adapter.first_block] for adapter in adapters) / 60
     if (device := backbone.model.device).type != "cuda":
@@ -65,22 +70,21 @@ def _probe(adapters: Sequence[TrainedAdapter], workspace: Workspace) -> tuple[fl
     )
 
 
-def _does_not_fit(config: BackboneConfig, settings: LoraSettings, loaded: bool) -> str:
+def _does_not_fit(config: BackboneConfig, settings: LoraSettings, loaded: bool, has_router: bool) -> str:
     """It names only the remedies that are left, those that change the results least first."""
     remedies = []
     if loaded and settings.gradient_checkpointing is False:
         remedies.append("--set experts.gradient_checkpointing=true")
     if config.dtype == "float32":
         remedies.append("--set backbone.dtype=bfloat16")
-    if config.quantization == "none":
+    if config.quantization == "none" and not has_router:
         remedies.append("--set backbone.quantization=nf4")
     if loaded:
-        remedies.append(
-            f"a lower backbone.max_tokens (now {config.max_tokens}) or backbone.max_answer_tokens "
-            f"(now {config.max_answer_tokens})"
-        )
+        prompts = "" if has_router else f"backbone.max_tokens (now {config.max_tokens}) or "
+        remedies.append(f"a lower {prompts}backbone.max_answer_tokens (now {config.max_answer_tokens})")
+    remedies.append("a new bundle on a smaller model" if has_router else "a smaller model")
     what = f"train {config.model!r} on even one example at a time" if loaded else f"load {config.model!r}"
     return (
         f"There is not enough memory to {what}. If no other program is using the device, try: "
-        f"{'; '.join([*remedies, 'a smaller model'])}."
+        f"{'; '.join(remedies)}."
     )

@@ -12,13 +12,13 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import MANIFEST
+from router_core.bundle.publishing import read_ngrams
 from router_core.data.known_rows import prompt_part, row_hash
 from router_core.data.sample import StudySample
 from router_core.errors import InputError
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.router import Router
 from router_core.progress import progress
-from router_core.bundle.publishing import read_ngrams
 from router_core.retraining.forgetting import ngrams_of, vectors_of
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
