@@ -16,7 +16,7 @@ from router_core.data.source import SourceConfig
 from router_core.endpoint.config import EndpointConfig
 from router_core.evaluation.scorers import SCORERS
 from router_core.evaluation.taxonomy import TaggerConfig
-from router_core.experts.config import ExpertsConfig
+from router_core.experts.config import LOOKUP, ExpertsConfig
 from router_core.extensions import short_name
 from router_core.latency.config import LatencyConfig
 from router_core.partition.config import PartitionConfig, RoutingConfig
@@ -161,6 +161,11 @@ class TrainConfig(StudyConfig):
     """
 
     preset = TRAIN
+
+    def resolve(self) -> Self:
+        """A bundle is recommended only if it beats `lookup`, which needs no model."""
+        config = super().resolve()
+        return config.changed({"experts.baselines": [*dict.fromkeys([*config.experts.baselines, LOOKUP])]})
 
     @model_validator(mode="before")
     @classmethod

@@ -14,7 +14,7 @@ from router_core.bundle.card_file import write_card
 from router_core.bundle.draft import Draft
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import HEAD
-from router_core.bundle.profile import ExpertProfile
+from router_core.bundle.profile import ExpertProfile, ExpertScore
 from router_core.bundle.publishing import check_destination, publish
 from router_core.errors import InputError
 from router_core.partition.head import conformal_threshold
@@ -41,6 +41,13 @@ def test_the_front_matter_is_valid_and_users_text_stays_text(shared, revision, e
     assert (card.data.base_model, card.data.language) == (expected, ["no", "pt"])
     cells = [token.children for token in MarkdownIt().enable("table").parse(card.text) if token.children]
     assert [("text", odd + " # h")] in [[(part.type, part.content) for part in cell] for cell in cells]
+
+
+@pytest.mark.parametrize("scorer", ["chrf", "call"])
+def test_a_card_says_if_correctness_was_not_measured(shared, scorer):
+    profiles = {"c0": ExpertProfile(rows=9, scores=[ExpertScore(scorer=scorer, n=3, score=0.8)])}
+    body = card_body(Bundle.open(shared / "bundle").manifest, profiles, True)
+    assert ("correctness was not measured" in body) == (scorer == "chrf")
 
 
 def renewed(tmp_path, change):

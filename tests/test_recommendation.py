@@ -6,6 +6,7 @@ import pytest
 from made_up_runs import CONFIG, ROUTED, answers, made_up_run, sample
 
 from flows.commands.summary import print_summary
+from flows.runtime.form_words import for_its_reader
 from storage.report.recommendation import recommendation
 from storage.report.verdict import verdict
 from storage.warehouse import run_results
@@ -30,6 +31,7 @@ def trained(folder, routed, base=None, single=None, ship=None, train=200, kept=1
         ("adapters", {"system": "single_adapter"}, [fit | {"kept_step": kept}]),
         ("answers", {"system": "base"}, answers(base or [], scorer)),
         ("answers", {"system": "single_adapter", "regime": "all_layers"}, answers(single or [], scorer)),
+        ("answers", {"system": "lookup"}, answers(more.pop("lookup", []), scorer)),
         ("choices", {}, [{"setting": "ship", "value": ship, "chosen": True, "reason": "why"}] * bool(ship)),
     ]
     return made_up_run(folder, samples, tables, **more)
@@ -94,6 +96,13 @@ CASES = {
         "the most common answer: exact match 0.900 against 0.900",
         "--set",
     ),
+    "no better than a lookup": (
+        GOOD | {"lookup": right(89)},
+        "train for more steps",
+        "no clear difference from the lookup without a model",
+        "--set",
+    ),
+    "better than a lookup": (GOOD | {"lookup": right(50)}, "ship the experts", "beats the lookup", SERVE),
     "mostly wrong, still learning": (GOOD | {"routed": right(40)}, "train for more steps", "0.400", "--set"),
     "a hard task": (GOOD | {"routed": right(40), "kept": 25}, "ship the experts", "0.400", SERVE),
     "a scorer below 0": (
@@ -112,6 +121,26 @@ def test_the_advice_follows_the_evidence(tmp_path, case):
     assert first == f"Recommendation: {headline}."
     assert reason in " ".join(reasons) and command in last
     assert "ship" in headline or "ship" not in " ".join([*reasons, last])
+
+
+@pytest.mark.parametrize(
+    ("run", "cut_short", "unmeasured"),
+    [({"kept": 25}, False, False), ({}, True, False), ({"train": 1600, "scorer": "chrf"}, True, True)],
+)
+def test_the_advice_to_ship_says_what_is_not_done(tmp_path, run, cut_short, unmeasured):
+    said = " ".join(advice(trained(tmp_path, **GOOD, **run)))
+    assert said.startswith("Recommendation: ship") and ("--set experts.steps" in said) == cut_short
+    assert ("was cut short" in said, "Correctness was not measured" in said) == (cut_short, unmeasured)
+
+
+def test_in_a_deployment_the_advice_names_the_fields_of_the_form(tmp_path, monkeypatch):
+    last = advice(trained(tmp_path, **ZERO))[-1]
+    refusal = "Choose another --out, or add --force. Try `funnel-router train a --from b`."
+    assert [for_its_reader(last), for_its_reader(refusal)] == [last, refusal]
+    monkeypatch.setenv("PREFECT__RUNTIME__DEPLOYMENT__ID", "weekly")
+    assert for_its_reader(last) == "Next, run the same deployment again with `config.experts.steps: 100`"
+    assert for_its_reader(refusal) == refusal.replace("--out", "`out`").replace("--force", "`force`")
+    assert for_its_reader(f"Next, run: {SERVE} --out") == f"Next, run: {SERVE} --out"
 
 
 @pytest.mark.parametrize("about", [{"bundle": None}, {"state": "failed"}])

@@ -118,7 +118,11 @@ def test_a_train_runs_page_has_its_results(shared, client, tiny, tmp_path):
     assert (run.name, run.state.name, run.state.message) == ("served", "Completed", advice[0])
     table = json.loads(artifacts(client, run.id)["funnel-router-scores"].data)
     assert [row["score"] for row in table] == scores
-    assert {"Experts (3)", "One adapter"} == {row["system"] for row in table} < set(blocks)
+    assert (
+        {"Experts (3)", "One adapter", "Lookup without a model"}
+        == {row["system"] for row in table}
+        < set(blocks)
+    )
     assert "funnel-router-partitions" in artifacts(client, run.id)
     assert "served: " in log_of(client, run) and " validation, " in log_of(client, run)  # the split counts
 

@@ -13,6 +13,7 @@ from prefect.exceptions import ParameterTypeError
 from prefect.states import Completed, Failed, State
 from pydantic import TypeAdapter, ValidationError
 
+from flows.runtime.form_words import for_its_reader
 from flows.runtime.outage import surviving_outages
 from flows.runtime.server import prefect_server
 from router_core.errors import InputError
@@ -116,8 +117,8 @@ def _final_state(body: Callable[[], Any]) -> State[Any]:
     except Exception as error:
         if not is_explained(error):
             raise
-        get_run_logger().error("%s", error)
-        return Failed(message=str(error), data=error)
+        get_run_logger().error("%s", message := for_its_reader(str(error)))
+        return Failed(message=message, data=error)
     finally:
         _ENDING.reset(token)
     return Completed(data=result, **ending)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flows.runtime.flow import complete_as
+from flows.runtime.form_words import for_its_reader
 from flows.runtime.outage import ServerLost
 from flows.runtime.run_page import refusals, show_run
 from storage.locks import lock
@@ -149,7 +150,7 @@ def present_run(record: RunRecord) -> None:
     with _only_warning("The results could not be sent to Prefect (%s)."):
         show_run(recorded, workspace, report)
     if refused := refusals(recorded):  # even if nothing else could be shown
-        complete_as(" ".join(refused), "Refused")
+        complete_as(for_its_reader(" ".join(refused)), "Refused")
 
 
 def write_report(workspace: Workspace, run_id: str, completed: bool) -> str | None:

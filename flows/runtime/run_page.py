@@ -10,6 +10,7 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from flows.runtime import markdown
 from flows.runtime.flow import complete_as
+from flows.runtime.form_words import for_its_reader
 from flows.runtime.report_links import link_report
 from router_core.bundle.manifest import read_manifest
 from storage.report.recommendation import recommendation
@@ -39,7 +40,7 @@ def show_run(recorded: RecordedRun, workspace: Workspace, report: str | None) ->
     run, found = recorded.run, _findings(recorded, workspace)
     notes = [note["text"] for note in recorded.notes]
     headline = next(filter(None, [run["error"], *refusals(recorded), *found.advice, *notes]), None)
-    if headline:
+    if headline := headline and for_its_reader(headline):
         complete_as(headline)
     for name, rows in found.tables.items():
         # The V1 UI renders a cell as Markdown.
@@ -78,7 +79,7 @@ def _findings(recorded: RecordedRun, workspace: Workspace) -> _Findings:
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
-    return [f"### {title}", *map(markdown.text, lines)] if any(lines) else []
+    return [f"### {title}", *(markdown.text(for_its_reader(line)) for line in lines)] if any(lines) else []
 
 
 def _files(recorded: RecordedRun, report: str | None) -> Iterator[str]:

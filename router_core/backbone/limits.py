@@ -44,7 +44,7 @@ class Lengths:
 
 
 def with_limits(prompter: Prompter, rows: Sequence[StudySample], learns_answers: bool) -> BackboneConfig:
-    """The prompter's config, in which the limits that are not set fit the rows, as far as the context allows."""
+    """The prompter's config, in which the limits that are not set fit the rows."""
     config = prompter.config
     answer = config.max_answer_tokens or answer_limit(prompter, rows if learns_answers else ())
     prompt = config.max_tokens or _fitting(rows, config.prompt_limit, partial(_prompt_tokens, prompter))

@@ -102,6 +102,8 @@ def _scores(rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return "None are recorded. `funnel-router evaluate` scores the bundle on your data."
     text = "Each score is the mean over the expert's test rows."
+    if any(row[1] == "chrf" for row in rows):
+        text += " With `chrf`, correctness was not measured: it only counts overlap with the gold answer."
     if any(row[-1] for row in rows):
         text += " One adapter for all topics answered the same rows. The difference has a 95% interval."
     return (

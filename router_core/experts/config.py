@@ -1,7 +1,7 @@
 """Settings of the experts and their baselines."""
 
 import math
-from typing import Literal, Self
+from typing import Final, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -11,8 +11,9 @@ from router_core.settings import Settings, Several
 
 Regime = Literal["plugin", "all_layers"]
 Baseline = Literal[
-    "base", "single_adapter", "by_source", "multi_task", "multi_task_equal_compute", "majority"
+    "base", "single_adapter", "by_source", "multi_task", "multi_task_equal_compute", "majority", "lookup"
 ]
+LOOKUP: Final = "lookup"
 
 _BASELINES: list[Baseline] = ["base", "single_adapter"]
 TRUNK_SETTINGS = ("trunk_share", "branch_rate")
@@ -55,7 +56,10 @@ class ExpertsConfig(_SharedSettings):
     representations: Several[Representation] | None = None
     """The representations whose clusters get experts. Default: all of the study's."""
     baselines: Several[Baseline] = Field(default_factory=_BASELINES.copy)  # a form must not send it
-    """The systems to compare with. Default: `base` and `single_adapter`; for `independent`, the paper's."""
+    """The systems to compare with. Default: `base` and `single_adapter`; for `independent`, the paper's.
+
+    `train` always adds `lookup`.
+    """
     regimes: Several[Regime] = Field(default=["plugin"], min_length=1)
     """The blocks in which experts differ: those above the routing layer (`plugin`), or `all_layers`."""
     baseline_regimes: Several[Regime] | None = Field(default=None, min_length=1)

@@ -21,6 +21,7 @@ SYSTEMS = {
     "multi_task": "Multi-task adapter",
     "by_source": "One adapter per source",
     "majority": "Most common answer",
+    "lookup": "Lookup without a model",
     "best_single": "Best single adapter",
     "nearest_centroid": "Nearest-centroid routing",
     "oracle": "Oracle",

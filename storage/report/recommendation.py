@@ -23,7 +23,7 @@ from storage.warehouse import RunResults
 
 _NEAR_ZERO = 0.05
 _FEW_PASSES, _MANY_PASSES = 4, 10
-_FLOORS = ("base", "majority")  # a bundle is of no use unless it beats these
+_FLOORS = ("base", "lookup", "majority")  # a bundle is of no use unless it beats these
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class _Evidence:
     score: float
     questions: int
     units: int
+    overlaps: int
+    """The questions that chrF has scored."""
     against: dict[str, Comparison]
 
     @classmethod
@@ -47,7 +49,11 @@ class _Evidence:
             answers["majority"] = {row["sample_id"]: row for row in results.rows("blind_guesses")}
         against = {name: pair for name, theirs in answers.items() if (pair := compare(own, theirs, seed))}
         score = fmean([row["score"] for row in own.values()] or [0.0])
-        return cls(scorers, score, len(own), len({row["unit"] for row in own.values()}), against)
+        units, overlaps = (
+            {row["unit"] for row in own.values()},
+            [r for r in own.values() if r["scorer"] == "chrf"],
+        )
+        return cls(scorers, score, len(own), len(units), len(overlaps), against)
 
     @property
     def measure(self) -> str:
@@ -64,6 +70,15 @@ class _Evidence:
     def summary(self) -> str:
         remark = ", which is about 0" if self.is_near_zero else ""
         return f"The bundle's {self.measure} on {self.questions} test questions is {self.score:.3f}{remark}."
+
+    def caveats(self) -> list[str]:
+        if not self.overlaps:
+            return []
+        part = "" if self.overlaps == self.questions else f" on {self.overlaps} of the test questions"
+        return [
+            f"Correctness was not measured{part}, because chrF only counts overlap with the gold answer. "
+            "A judge or your own scorer can measure it."
+        ]
 
     def versus(self, *rivals: str) -> list[str]:
         return [
@@ -101,11 +116,13 @@ def recommendation(results: RunResults) -> list[str]:
     if "worse" in kinds:
         return ["Recommendation: keep the previous bundle.", "The new one is worse, as shown above.", afresh]
     if "unchanged" in kinds:
-        return ["Recommendation: keep serving the bundle.", found.summary(), f"If no server runs: {serve}"]
-    if "retrained" in kinds:
-        return _after_retraining(found, serve, afresh)
-    (training,) = results.rows("training_length")
-    return _improve(found, training, run["files"]) or _ship(found, system, choice, serve)
+        advice = ["Recommendation: keep serving the bundle.", found.summary(), f"If no server runs: {serve}"]
+    elif "retrained" in kinds:
+        advice = _after_retraining(found, serve, afresh)
+    else:
+        (training,) = results.rows("training_length")
+        advice = _improve(found, training, run["files"]) or _ship(found, system, choice, training, serve)
+    return [*advice[:2], *found.caveats(), *advice[2:]]
 
 
 def _after_retraining(found: _Evidence, serve: str, afresh: str) -> list[str]:
@@ -119,9 +136,10 @@ def _after_retraining(found: _Evidence, serve: str, afresh: str) -> list[str]:
     ]
 
 
-def _ship(found: _Evidence, system: str, choice: Row | None, serve: str) -> list[str]:
+def _ship(found: _Evidence, system: str, choice: Row | None, training: Row, serve: str) -> list[str]:
     sentences = [f"Recommendation: ship {in_sentence(system)}."]
     sentences += found.versus("base") or [found.summary(), "The base model was not scored."]
+    sentences += found.versus("lookup")
     if choice:
         sentences += [f"It holds {in_sentence(system)}, because {choice['reason']}."]
     rivals = [name for name in (*ONE_ADAPTER, "routed") if name in found.against][:1]
@@ -133,18 +151,25 @@ def _ship(found: _Evidence, system: str, choice: Row | None, serve: str) -> list
             "To let train choose between the two, keep experts.ship at best and single_adapter among "
             "experts.baselines."
         ]
+    if stop := _cut_short(training):
+        sentences += [
+            *stop,
+            f"For a better model, run the same command again with this at its end: --set {_more_steps(training)}",
+        ]
     return [*sentences, f"Next, run: {serve}"]
 
 
 def _improve(found: _Evidence, training: Row, files: list[str]) -> list[str]:
     """Empty if the bundle is good enough."""
     more_data = f"Next, add rows to {shlex.join(files) or 'the data'}, and run the same command again."
+    stop = _cut_short(training)
     if found.units < MIN_UNITS:
         return [
             "Recommendation: get more data.",
             f"The test split has {found.units} independent questions with a score, and it takes at least "
             f"{MIN_UNITS} to tell whether the bundle works. About a tenth of the rows become test rows.",
             *([found.summary()] if found.questions else []),
+            *stop,
             more_data,
         ]
     unbeaten = [name for name in _FLOORS if name in found.against and found.against[name].verdict != "better"]
@@ -152,15 +177,16 @@ def _improve(found: _Evidence, training: Row, files: list[str]) -> list[str]:
     if found.is_near_zero or unbeaten:
         reasons = [found.summary()] if found.is_near_zero else found.versus(*unbeaten)
     elif found.is_mostly_wrong and needs_steps:
-        reasons = [f"{found.summary()} So most of its answers are wrong.", *found.versus("base")]
+        reasons = [f"{found.summary()} So most of its answers are wrong.", *found.versus("base", "lookup")]
     else:
         return []
     if not needs_steps:
-        return ["Recommendation: get more data.", *reasons, why, more_data]
+        return ["Recommendation: get more data.", *reasons, why, *stop, more_data]
     return [
         "Recommendation: train for more steps.",
         *reasons,
         why,
+        *stop,
         f"Next, run the same command again with this at its end: --set {_more_steps(training)}",
     ]
 
@@ -169,18 +195,24 @@ def _passes(training: Row) -> float:
     return (training["taken"] or 0) * training["batch_size"] / max(training["examples"], 1)
 
 
+def _cut_short(training: Row) -> list[str]:
+    if _passes(training) < 1:
+        return ["Training was cut short: it stopped at its step limit, before it had seen every example."]
+    if 2 * training["best_at_end"] > training["checked"]:
+        return ["Training was cut short: it stopped at its step limit, while the model was still improving."]
+    return []
+
+
 def _what_limits(training: Row) -> tuple[bool, str]:
     """Whether more steps are likelier to help than more rows, and why."""
-    passes, checked, at_end = _passes(training), training["checked"], training["best_at_end"]
+    passes = _passes(training)
     length = f"Training made {passes:.2f} passes over its {training['examples']:,} examples"
-    if passes < 1:
-        return True, f"{length}, so it never saw some of them."
     if passes >= _MANY_PASSES:
-        return False, f"{length}, so more steps are unlikely to help."
-    if not checked:
+        return False, f"{length}, so more rows are likelier to help than more steps."
+    if _cut_short(training):
+        return True, f"{length}."
+    if not training["checked"]:
         return passes < _FEW_PASSES, f"{length}."
-    if 2 * at_end > checked:
-        return True, f"{length}. It stopped at its step limit, while the model was still improving."
     return False, f"{length}. The model had stopped improving on the validation rows before the end."
 
 

@@ -10,10 +10,12 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone, shared_backbone
-from router_core.data.sample import Split, StudySample
+from router_core.data.sample import Sample, Split, StudySample
 from router_core.evaluation.automatic import choose_scorers
-from router_core.evaluation.scoring import majority_answer
-from router_core.experts.config import ExpertsConfig
+from router_core.evaluation.lookup import lookup_answers
+from router_core.evaluation.scoring import SourceScorers, majority_answer, score_answer
+from router_core.experts.config import LOOKUP, ExpertsConfig
+from router_core.extensions import Extension
 from router_core.inference.answering import answer_samples
 from router_core.memory import AdaptiveBatchSize
 from router_core.settings import AddedLater
@@ -117,7 +119,37 @@ class MajorityAnswers(Step):
         _write(out, test, [guesses[sample.source, sample.format] for sample in test])
 
 
-ByExpert = dict[str, Answers | MajorityAnswers | BundleAnswers]
+@dataclass(frozen=True)
+class LookupAnswers(Step):
+    stage = "answers"
+    version = 1
+    label = "answers lookup"
+    weight = "cpu"
+    table = "generated"
+    adapter = None
+
+    samples: Samples
+    scorer: Extension | None
+    """It decides between the nearest answer and the question. None chooses one from the data."""
+
+    def build(self, workspace: Workspace, out: Path) -> None:
+        samples, asked, answers = self.samples.load(workspace), [], []
+        for source in self.samples.sources:
+            own = [s for s in samples if s.source == source]
+            score = partial(self._score, SourceScorers.of(own))
+            for format in sorted({s.format for s in own}):
+                rows = [s for s in own if s.format == format]
+                asked += [s for s in rows if s.split == "test"]
+                answers += lookup_answers(rows, score)
+        _write(out, asked, answers)
+
+    def _score(self, automatic: SourceScorers, sample: Sample, answer: str) -> float:
+        return (
+            score_answer(sample, answer, self.scorer) if self.scorer else automatic.score(sample, answer)
+        )[1]
+
+
+ByExpert = dict[str, Answers | MajorityAnswers | LookupAnswers | BundleAnswers]
 
 
 class SystemAnswers(NamedTuple):
@@ -130,7 +162,7 @@ def generate_answers(
     backbone: BackboneConfig,
     config: ExpertsConfig,
     vllm: VllmConfig,
-    from_data: bool = False,
+    scorer: Extension | None,
 ) -> list[SystemAnswers]:
     def answer(system: System, expert: Answerer) -> Answers:
         size = config.generation_batch_size
@@ -142,8 +174,10 @@ def generate_answers(
         )
 
     def by_expert(system: System) -> ByExpert:
+        if system.name == LOOKUP:
+            return {LOOKUP: LookupAnswers(system.samples, scorer)}
         if not system.experts:
-            return {system.name: MajorityAnswers(system.samples, from_data)}
+            return {system.name: MajorityAnswers(system.samples, scorer is None)}
         return {expert_id: answer(system, expert) for expert_id, expert in system.experts.items()}
 
     return [SystemAnswers(system, by_expert(system)) for system in systems]

@@ -30,7 +30,7 @@ class Evaluator:
         return self.score(self.answer(systems))
 
     def answer(self, systems: Sequence[System]) -> list[SystemAnswers]:
-        return generate_answers(systems, self.backbone, self.experts, self.vllm, self.scorer is None)
+        return generate_answers(systems, self.backbone, self.experts, self.vllm, self.scorer)
 
     def score(self, answers: Sequence[SystemAnswers]) -> list[tuple[Scores, Columns]]:
         return score_answers(answers, self.scorer, self.judge, self.vllm, self.seed)

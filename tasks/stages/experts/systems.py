@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from router_core.data.sample import Split
-from router_core.experts.config import Baseline
+from router_core.experts.config import LOOKUP, Baseline
 from router_core.partition.config import RoutingConfig
 from tasks.engine.step import Columns
 from tasks.stages.data.samples import Samples
@@ -36,7 +36,7 @@ class System:
     columns: Columns
     samples: Samples
     experts: Mapping[str, Answerer]
-    """By id. It is empty for the `majority` baseline, which uses no model."""
+    """By id. It is empty for the baselines that use no model."""
     split: Split = "test"
     limit: int | None = None
     """If given, it answers only this many questions: the first in the samples' seeded order."""
@@ -105,7 +105,7 @@ def _baseline(baseline: Baseline, training: LoraTraining) -> Iterator[System]:
     samples, columns = training.samples, {"system": baseline}
     if baseline == "base":
         yield System(baseline, columns, samples, {baseline: Answerer(Subset(samples), None)})
-    elif baseline == "majority":
+    elif baseline in ("majority", LOOKUP):
         yield System(baseline, columns, samples, {})
     else:
         for k in training.ks if baseline == "multi_task_equal_compute" else [None]:
