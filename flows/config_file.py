@@ -1,8 +1,8 @@
-"""From a YAML file or a preset's name, and `--set` overrides, to a `StudyConfig`."""
+"""From data files, a YAML file or a preset's name, and `--set` overrides, to a config."""
 
+import json
 import os
 from collections.abc import Hashable, Sequence
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,33 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> StudyConfig:
-    """Read a config file or a preset. `overrides` are `dotted.key=value`, with the value in YAML."""
-    presets = {preset.stem: preset for preset in sorted(PRESETS.glob("*.yaml"))}
+def is_config(files: Sequence[str]) -> bool:
+    """Whether a command was given a YAML file or a preset, in place of data files."""
+    found = [
+        file
+        for file in files
+        if file.lower().endswith((".yaml", ".yml")) or (file in _presets() and not Path(file).exists())
+    ]
+    if found and len(files) > 1:
+        raise InputError(
+            f"{found[0]} is a config, which lists its own `sources`. Give no other file with it."
+        )
+    return bool(found)
+
+
+def load_config(
+    config: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    model: str | None = None,
+    name: str | None = None,
+    **reading: Any,
+) -> StudyConfig:
+    """Read a config file or a preset. `overrides` are `dotted.key=value`, with the value in YAML.
+
+    `model` and `reading` replace the file's values, as in `train_config`. `name` is for a file without one.
+    """
+    presets = _presets()
     path = Path(config) if Path(config).is_file() else presets.get(os.fspath(config))
     if path is None:
         raise InputError(
@@ -42,38 +66,61 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
             values["layers"] = values.pop("layer")
         # The paper preset names data files that the user has written, in the current folder.
         _anchor_paths(values, Path.cwd() if path == presets["paper"] else path.parent)
-        return StudyConfig.parse(with_overrides({"name": path.stem, **values}, overrides))
+        if model:
+            overrides = [f"backbone.model={json.dumps(model, ensure_ascii=False)}", *overrides]
+        if isinstance(sources := values.get("sources"), list):  # validation reports any other shape
+            _add_reading([source for source in sources if isinstance(source, dict)], reading)
+        return StudyConfig.parse(with_overrides({"name": name or path.stem, **values}, overrides))
     except InputError as error:
         raise InputError(f"{os.fspath(config)}: {error}") from None
 
 
 def train_config(
-    files: Sequence[str], model: str, overrides: Sequence[str] = (), *, name: str = "train", **reading: Any
+    files: Sequence[str],
+    model: str | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    name: str = "train",
+    **reading: Any,
 ) -> TrainConfig:
-    """The config that `funnel-router train` runs. `reading` has source settings that apply to all files.
+    """The config that `funnel-router train` runs, on data files or on one YAML file.
 
-    In its `columns`, the key `FILE:FIELD` maps a field for that file only.
+    `reading` has source settings that apply to all files. In its `columns`, the key `FILE:FIELD` maps a field
+    for that file only.
     """
+    if is_config(files):
+        return TrainConfig.parse(load_config(files[0], overrides, model=model, name=name, **reading))
+    if not model:
+        raise InputError("Name the base model with --model.")
     stems = [name_of(file) for file in files]
     names = [stem if stems.count(stem) == 1 else f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
-    sources = [{"name": n, "path": file, **deepcopy(reading)} for n, file in zip(names, files, strict=True)]
-    _share_out_columns(sources, reading.get("columns") or {})
+    sources = [{"name": n, "path": file} for n, file in zip(names, files, strict=True)]
+    _add_reading(sources, reading)
     values = {"name": name, "backbone": {"model": model}, "sources": sources}
     return TrainConfig.parse(with_overrides(values, overrides))
 
 
-def _share_out_columns(sources: list[dict[str, Any]], columns: dict[str, Any]) -> None:
-    for key, mapped in columns.items():
+def _presets() -> dict[str, Path]:
+    return {preset.stem: preset for preset in sorted(PRESETS.glob("*.yaml"))}
+
+
+def _add_reading(sources: list[dict[str, Any]], reading: dict[str, Any]) -> None:
+    for source in sources:
+        source.update({key: value for key, value in reading.items() if key != "columns"})
+    # A mapping for one file wins over one for all.
+    for key, mapped in sorted((reading.get("columns") or {}).items(), key=lambda entry: ":" in entry[0]):
         file, _, field = key.rpartition(":")
-        if not file:
-            continue
-        named = [s for s in sources if file in (s["path"], Path(s["path"]).name, s["name"])]
+        named = [source for source in sources if not file or file in _names(source)]
         if not named:
-            raise InputError(f"--column {key} names no file. {suggest(file, [s['path'] for s in sources])}")
-        for source in sources:
-            del source["columns"][key]
+            known = [name for source in sources for name in _names(source)[:1]]
+            raise InputError(f"--column {key} names no file. {suggest(file, known)}")
         for source in named:
-            source["columns"][field] = mapped
+            source["columns"] = {**(source.get("columns") or {}), field: mapped}
+
+
+def _names(source: dict[str, Any]) -> list[str]:
+    path = str(source.get("path") or "")
+    return [*filter(None, [path, Path(path).name, source.get("name")])]
 
 
 def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:

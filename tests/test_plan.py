@@ -8,11 +8,12 @@ import pytest
 import torch
 import yaml
 from studies import small_config, stages_built, written
-from tiny import reference_model
+from tiny import reference_model, write_jsonl
 from transformers import AutoTokenizer
 
 from flows.config_file import load_config
 from flows.study import study
+from router_core import InputError
 from router_core.data.sample import StudySample
 from router_core.experts.batches import balance_sources
 from router_core.pooling.config import EncoderConfig
@@ -74,6 +75,32 @@ def test_a_plan_foretells_what_a_run_builds_and_its_size(cli, tiny, tmp_path, mo
         assert stages[stage]["disk GB"] * 1e9 == pytest.approx(size, rel=0.1, abs=6e5)
     shutil.rmtree(workspace / "artifacts/shards")
     assert check("experts.rank=512", "funnel.width=256", "partition.k=2")["funnel"]["cached"] == 1
+
+
+def test_plan_inspect_and_train_take_the_same_files_flags_and_yaml(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "faq.jsonl", [{"ask": f"Why {n**5:x}?", "say": f"So {n}."} for n in range(60)])
+    (tmp_path / "c.yaml").write_text(
+        "backbone: {model: other}\nsources: [{path: faq.jsonl, columns: {answer: say}}]"
+    )
+    flags = ["--model", tiny("llama"), "--column=faq.jsonl:question=ask", "--scorer=exact"]
+    flags += ["--set=representations=average"]
+    forms = [["faq.jsonl", "--column=answer=say", *flags], ["c.yaml", *flags]]
+
+    plans = [cli("plan", *form, "--for=train", "--format=json") for form in forms]
+    assert plans[0] == plans[1] == cli("plan", *forms[0], "--format=json")
+    assert plans[1] != cli("plan", *forms[1], "--format=json")  # that of a study
+    assert cli("inspect", *forms[0]) == cli("inspect", *forms[1])
+    configs = []
+    monkeypatch.setattr(
+        "flows.commands.train.train_bundle", lambda config, *_: configs.append(config) or 1 / 0
+    )
+    for form in forms:
+        with pytest.raises(ZeroDivisionError):
+            cli("train", *form, "--out=bundle")
+    assert configs[0].resolve().model_dump() == configs[1].resolve().model_dump()
+    with pytest.raises(InputError, match="lists its own `sources`"):
+        cli("plan", "c.yaml", "faq.jsonl")
 
 
 def test_the_multi_task_adapter_can_draw_evenly_from_sources():

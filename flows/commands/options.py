@@ -14,7 +14,7 @@ DataFile = Annotated[
 ]
 DataFiles = Annotated[
     list[str],
-    Argument(metavar="FILE", help="One or more data files, folders, glob patterns or Hub data sets."),
+    Argument(metavar="FILE", help="Data files, folders, glob patterns or Hub data sets. Or one YAML config."),
 ]
 BaseModel = Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a local folder.")]
 

@@ -8,7 +8,7 @@ from flows.commands import options as opt
 from flows.commands.data_options import reads_data
 from flows.commands.launching import exit_if_refused, run_name, train_bundle, with_scorer
 from flows.commands.summary import print_summary
-from flows.config_file import train_config
+from flows.config_file import is_config, train_config
 from router_core.bundle.folder import Bundle
 from router_core.bundle.hub import locate_source
 from router_core.bundle.local_models import model_location
@@ -43,7 +43,7 @@ def train(
     """Train a bundle of experts on your data, and compare it with one adapter."""
     if not model and from_bundle:
         model = model_location(Bundle.open(locate_source(from_bundle, out)).manifest.base.model)
-    if not model:
+    if not (model or is_config(files)):
         raise InputError("Name the base model with --model, or a bundle to retrain with --from.")
     config = train_config(
         files, model, with_scorer(overrides, scorer), name=run_name("train", out), **reading

@@ -152,10 +152,7 @@ def _ship(found: _Evidence, system: str, choice: Row | None, training: Row, serv
             "experts.baselines."
         ]
     if stop := _cut_short(training):
-        sentences += [
-            *stop,
-            f"For a better model, run the same command again with this at its end: --set {_more_steps(training)}",
-        ]
+        sentences += [*stop, f"For a better model, {_longer(training)}"]
     return [*sentences, f"Next, run: {serve}"]
 
 
@@ -187,7 +184,7 @@ def _improve(found: _Evidence, training: Row, files: list[str]) -> list[str]:
         *reasons,
         why,
         *stop,
-        f"Next, run the same command again with this at its end: --set {_more_steps(training)}",
+        f"Next, {_longer(training)}",
     ]
 
 
@@ -216,8 +213,9 @@ def _what_limits(training: Row) -> tuple[bool, str]:
     return False, f"{length}. The model had stopped improving on the validation rows before the end."
 
 
-def _more_steps(training: Row) -> str:
-    """At least twice as many, and enough for three passes. A config can set only one of the two keys."""
+def _longer(training: Row) -> str:
+    """At least twice the steps, and enough for three passes. A config can set only one of the two keys."""
     key = "total_steps" if training["total_steps"] else "steps"
     factor = max(2.0, 3 / (_passes(training) or 3))
-    return f"experts.{key}={math.ceil(training[key] * factor)}"
+    setting = f"experts.{key}={math.ceil(training[key] * factor)}"
+    return f"run the same command again with this at its end: --set {setting}"
