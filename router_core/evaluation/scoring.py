@@ -12,9 +12,9 @@ import numpy as np
 
 from router_core.data.calls import called_functions, read_calls
 from router_core.data.reasoning import split_reasoning
-from router_core.data.sample import Format, Sample
+from router_core.data.sample import Sample
 from router_core.errors import InputError
-from router_core.evaluation.automatic import choose_scorers
+from router_core.evaluation.automatic import ScorerChoice
 from router_core.evaluation.scorers import SCORERS, find_scorer
 from router_core.evaluation.scorers.number import final_result
 from router_core.extensions import Extension
@@ -24,16 +24,16 @@ from router_core.extensions import Extension
 class SourceScorers:
     """The scorers that the gold answers of one source call for."""
 
-    names: dict[Format, str]
+    choice: ScorerChoice
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> Self:
-        return cls(choose_scorers(samples))
+        return cls(ScorerChoice.of(samples))
 
     def score(self, sample: Sample, answer: str) -> tuple[str, float]:
         """A call often shares words or a number with the text that was wanted, and earns nothing for it."""
-        name, score = score_answer(sample, answer, find_scorer(self.names[sample.format]))
-        if sample.format != "call" and (sample.tools or "call" in self.names):
+        name, score = score_answer(sample, answer, find_scorer(self.choice.name(sample)))
+        if sample.format != "call" and (sample.tools or "call" in self.choice.others):
             made, wanted = (read_calls(split_reasoning(t)[1], sample.tools) for t in (answer, sample.answer))
             if made and not wanted:
                 return name, 0.0

@@ -32,6 +32,10 @@ SCORERS = {
     ),
     "exact": BuiltIn(f"{__name__}.exact:exact_match", "exact match", binary=True),
     "number": BuiltIn(f"{__name__}.number:number_match", "final-number accuracy", binary=True),
+    "option": BuiltIn(f"{__name__}.option:option_match", "option accuracy", binary=True),
+    "json": BuiltIn(f"{__name__}.json_value:json_match", "JSON accuracy", binary=True),
+    "sql": BuiltIn(f"{__name__}.sql:sql_match", "SQL accuracy", binary=True),
+    "tree": BuiltIn(f"{__name__}.tree:tree_match", "parse accuracy", binary=True),
     "chrf": BuiltIn(f"{__name__}.chrf:chrf", "chrF", binary=False),
 }
 

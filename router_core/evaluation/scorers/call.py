@@ -4,6 +4,7 @@ from typing import Any
 
 from router_core.data.calls import Call, read_calls
 from router_core.data.sample import Sample
+from router_core.evaluation.scorers.json_value import same_json
 
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
@@ -15,7 +16,9 @@ def call_match(sample: Sample, answer: str) -> float:
         return 0.0
     for call in wanted:
         same = (
-            i for i, own in enumerate(made) if own.name == call.name and _same(call.arguments, own.arguments)
+            i
+            for i, own in enumerate(made)
+            if own.name == call.name and same_json(call.arguments, own.arguments)
         )
         if (index := next(same, None)) is None:
             return 0.0
@@ -33,12 +36,3 @@ def _as_tool(call: Call) -> dict[str, Any]:
     arguments = call.arguments if isinstance(call.arguments, dict) else {}
     properties = {key: {"type": _TYPES.get(type(value))} for key, value in arguments.items()}
     return {"name": call.name, "parameters": {"properties": properties}}
-
-
-def _same(wanted: Any, given: Any) -> bool:
-    """As in JSON: 2 equals 2.0, but not "2", and 1 is not true."""
-    if isinstance(wanted, dict) and isinstance(given, dict):
-        return wanted.keys() == given.keys() and all(_same(wanted[key], given[key]) for key in wanted)
-    if isinstance(wanted, list) and isinstance(given, list):
-        return len(wanted) == len(given) and all(map(_same, wanted, given))
-    return wanted == given and isinstance(wanted, bool) == isinstance(given, bool)

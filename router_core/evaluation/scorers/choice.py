@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from router_core.data.sample import LETTERS, Sample
-from router_core.evaluation.boxed import last_boxed
+from router_core.evaluation.replies import last_boxed
 
 _ANSWER = "answer|antwort|lösung|réponse|respuesta|resposta|risposta|ответ|đáp án|答案|答え|正解|解答|정답|답"
 _OPTION = "option|choice|letter|opción|opção|opzione|alternativa|вариант|选项|選項|選択肢"

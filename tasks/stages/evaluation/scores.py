@@ -42,6 +42,11 @@ class Scores(Step):
     from_data: Annotated[bool, AddedLater(False)] = False
     """Whether each source's gold answers choose its scorers. They do unless there is a `scorer`."""
 
+    def key_marks(self) -> dict[str, Any]:
+        """Stored scores without this mark took structured answers for text or for a bare number."""
+        is_affected = self.from_data or (self.scorer is not None and self.scorer.identity == "number")
+        return {"structured_answers": True} if is_affected and not self.verdicts else {}
+
     @property
     def label(self) -> str:
         return f"scores {self.name}"
