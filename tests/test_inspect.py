@@ -13,6 +13,7 @@ from tiny import save_model, write_jsonl
 
 from flows.commands.launching import launching
 from flows.config_file import train_config
+from flows.pipeline import pipeline
 from flows.planning.plan import plan_study
 from router_core import InputError
 from router_core.backbone.architecture import read_architecture
@@ -97,6 +98,22 @@ def test_the_limit_on_answers_fits_each_source_but_no_outlier(plan, tmp_path, ca
     assert "context leaves" not in caplog.text
     plan([short], model, "backbone.max_answer_tokens=5000")
     assert "context leaves only 4096 tokens for backbone.max_answer_tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answer", "scorer", "stale"),
+    [
+        ('{"n": %d}', "null", True),
+        ("%d", "null", True),
+        ("It is %d or so", "null", False),
+        ("%d", "exact", False),
+    ],
+)
+def test_only_the_stored_scores_of_sums_and_structures_are_stale(plan, tiny, tmp_path, answer, scorer, stale):
+    rows = [{"question": f"Why {n**5:x}?", "answer": answer % n} for n in range(60)]
+    planned = plan([write_jsonl(tmp_path / "a.jsonl", rows)], tiny("llama"), f"scorer={scorer}")
+    scores = pipeline(planned, decide=None).scores_of("routed")
+    assert ("structured" in scores.identity["arguments"]) == stale
 
 
 def test_long_answers_stop_the_run_only_if_they_are_many(plan, tiny, tmp_path):

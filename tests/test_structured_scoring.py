@@ -10,8 +10,6 @@ from router_core import Sample
 from router_core.evaluation.automatic import choose_scorers
 from router_core.evaluation.scorers import find_scorer
 from router_core.evaluation.scoring import SourceScorers, majority_answer, score_answer
-from tasks.stages.data.samples import Samples
-from tasks.stages.evaluation.scores import Scores
 
 FRUIT = "Which is a fruit?\nOptions:\n(A) leek\n(B) plum"
 ALARM = "[IN:SET_ALARM [SL:TIME at 7 ] [SL:DAY 明天 ] ]"
@@ -265,15 +263,6 @@ def test_a_huge_or_deeply_nested_answer_is_wrong(gold):
     ]
     scorers = SourceScorers.of([row])
     assert [answer[:40] for answer in answers if scorers.score(row, answer)[1]] == []
-
-
-@pytest.mark.parametrize(
-    ("name", "is_marked"), [(None, True), ("number", True), ("call", False), ("chrf", False)]
-)
-def test_stored_scores_are_kept_only_if_their_scorer_is_unchanged(name, is_marked):
-    scorer = find_scorer(name) if name else None
-    step = Scores(Samples.of([], seed=0), {}, None, 0, "routed", scorer=scorer, from_data=scorer is None)
-    assert ("structured_answers" in step.identity) == is_marked
 
 
 def test_prose_and_plain_numbers_load_no_parser():

@@ -4,6 +4,7 @@ them, and fill in what depends on them. No weights are loaded, so a bad setting 
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -20,9 +21,10 @@ from router_core.backbone.resolve import resolve_model
 from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger
 from router_core.data.follow_ups import earlier_turns
-from router_core.data.sample import SPLITS
+from router_core.data.sample import SPLITS, StudySample
 from router_core.endpoint.config import EndpointConfig
 from router_core.errors import InputError
+from router_core.evaluation.automatic import ScorerChoice
 from router_core.evaluation.judge import is_judged
 from router_core.evaluation.scorers import find_scorer
 from router_core.evaluation.taxonomy import TaggerConfig
@@ -65,6 +67,8 @@ class Plan:
     """What batches are made of. A conversation is one example."""
     turns: int = 1
     """1 if no row has an earlier turn of the user, so that the setting is then in no cache key."""
+    structured: bool = False
+    """Whether a built-in scorer reads any answer as a sum or a structure."""
     given_trunk: BundleTrunk | None = None
     """For `add-expert`: the trunk of the bundle that it extends."""
 
@@ -94,7 +98,15 @@ class Plan:
     @property
     def evaluator(self) -> Evaluator:
         config = self.config
-        return Evaluator(config.backbone, config.experts, config.vllm, self.scorer, self.judge, config.seed)
+        return Evaluator(
+            config.backbone,
+            config.experts,
+            config.vllm,
+            self.scorer,
+            self.judge,
+            config.seed,
+            self.structured,
+        )
 
     @property
     def seeds(self) -> list[int]:
@@ -218,7 +230,15 @@ def make_plan(
         has_validation_rows=sizes["validation"] > 0,
         train_examples=len(training_items(config.backbone, [row for row in rows if row.split == "train"])),
         turns=config.turns if has_chats else 1,
+        structured=until is None and not judged and _has_structured_answers(config, rows),
     )
+
+
+def _has_structured_answers(config: StudyConfig, rows: Sequence[StudySample]) -> bool:
+    if config.scorer:
+        return config.scorer == "number"
+    choices = (ScorerChoice.of([row for row in rows if row.source == s.name]) for s in config.sources)
+    return any(choice.structures or "number" in choice.others.values() for choice in choices)
 
 
 def _checked_ks(config: StudyConfig, samples: Samples, until: Until | None) -> list[int]:

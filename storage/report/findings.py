@@ -12,7 +12,11 @@ _RULES = {
     "endpoint": "counts as right if it calls the same function",
     "choice": "counts as right if it picks the same option",
     "exact": "counts as right if it is the gold answer, apart from case, quotes and a final mark",
-    "number": "counts as right if it gives the same final number",
+    "option": "counts as right if it picks the same of the question's options",
+    "number": "counts as right if it gives the same final result",
+    "json": "counts as right if it is JSON with the same values",
+    "sql": "counts as right if it is SQL with the same syntax tree",
+    "tree": "counts as right if it is a parse with the same labels, words and nesting",
     "chrf": "scores from 0 to 1, by the character n-grams that it shares with the gold answer (chrF)",
     JUDGE: "counts as right if the judge accepts it",
 }

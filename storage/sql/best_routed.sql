@@ -1,10 +1,12 @@
 -- Each regime's routed system with the highest accuracy, or else the highest score, and how many there were.
--- $2 lists the scorers that give partial credit.
+-- $2 lists the scorers that give partial credit. An accuracy on under a tenth of the rows decides nothing.
 SELECT system, regime, partition_id, representation, layer, k, accuracy, anything,
        count(*) OVER (PARTITION BY regime) AS among
 FROM (
     SELECT system, regime, partition_id, representation, layer, k,
-           avg(score) FILTER (NOT list_contains($2, scorer)) AS accuracy, avg(score) AS anything
+           if(10 * count(*) FILTER (NOT list_contains($2, scorer)) >= count(*),
+              avg(score) FILTER (NOT list_contains($2, scorer)), NULL) AS accuracy,
+           avg(score) AS anything
     FROM answers
     WHERE run = $1 AND system = 'routed'
     GROUP BY ALL

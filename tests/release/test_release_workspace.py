@@ -159,26 +159,18 @@ def test_gc_removes_only_what_no_latest_run_needs(views, cli):
 
 
 @cases(REPEATABLE, quick=["c21e83a/paper"])
-def test_a_rerun_only_scores_the_answers_again(release, name, views, unasked_url):
+def test_a_rerun_builds_nothing_but_the_scores_of_sums(release, name, views, unasked_url):
     run, before = release.read("runs")[name], manifests()
     runs = select("SELECT run_id FROM history.runs")
-    answers = f"SELECT * EXCLUDE (partition_id) FROM answers WHERE run = '{name}' ORDER BY ALL"
-    scored = select(answers)
+    has_sums = bool(select(f"FROM answers WHERE run = '{name}' AND scorer = 'number'"))
     execute(run, unasked_url)
 
-    # An adopted router's head is fitted to the scores, and its key is part of the partition's id.
-    rebuilt = {"scores", "head"} if run["flow"] == "adopt" else {"scores"}
+    rebuilt = {"scores"} if has_sums else set()
     assert before <= manifests() and stages(manifests() - before) == rebuilt
     assert len(select("SELECT run_id FROM history.runs")) == len(runs) + 1
-    assert select(answers) == scored
-    assert_views(
-        {
-            view: then
-            for view, then in latest(views).items()
-            if view not in ABOUT_THE_EXECUTION
-            and not ("head" in rebuilt and "partition_id" in then["columns"])
-        }
-    )
+    built = select(f"SELECT stage FROM tasks WHERE run = '{name}' AND state != 'cached'")
+    assert {stage for (stage,) in built} == rebuilt
+    assert_views({view: then for view, then in latest(views).items() if view not in ABOUT_THE_EXECUTION})
     if old := run["arguments"].get("out"):
         # A gate is fitted anew, and its last bits depend on the CPU.
         refitted = {"reference.safetensors", "gates.safetensors"} if run["flow"] == "add_expert" else set()

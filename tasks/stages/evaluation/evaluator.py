@@ -25,6 +25,8 @@ class Evaluator:
     """None chooses the scorers from the data."""
     judge: EndpointConfig | None
     seed: int
+    structured: bool
+    """Whether a built-in scorer reads any answer as a sum or a structure."""
 
     def __call__(self, systems: Sequence[System]) -> list[tuple[Scores, Columns]]:
         return self.score(self.answer(systems))
@@ -33,4 +35,4 @@ class Evaluator:
         return generate_answers(systems, self.backbone, self.experts, self.vllm, self.scorer)
 
     def score(self, answers: Sequence[SystemAnswers]) -> list[tuple[Scores, Columns]]:
-        return score_answers(answers, self.scorer, self.judge, self.vllm, self.seed)
+        return score_answers(answers, self.scorer, self.judge, self.vllm, self.seed, self.structured)

@@ -41,11 +41,8 @@ class Scores(Step):
     limit: Annotated[int | None, AddedLater(None)] = None
     from_data: Annotated[bool, AddedLater(False)] = False
     """Whether each source's gold answers choose its scorers. They do unless there is a `scorer`."""
-
-    def key_marks(self) -> dict[str, Any]:
-        """Stored scores without this mark took structured answers for text or for a bare number."""
-        is_affected = self.from_data or (self.scorer is not None and self.scorer.identity == "number")
-        return {"structured_answers": True} if is_affected and not self.verdicts else {}
+    structured: Annotated[bool, AddedLater(False)] = False
+    """Whether any answer is a sum or a structure. Stored scores without this took those for plain text."""
 
     @property
     def label(self) -> str:
@@ -88,6 +85,7 @@ def score_answers(
     judge: EndpointConfig | None,
     vllm: VllmConfig,
     seed: int,
+    structured: bool,
 ) -> list[tuple[Scores, Columns]]:
     """Each system's scores. If there is a `judge`, it scores all answers except function calls."""
     scores = []
@@ -98,7 +96,9 @@ def score_answers(
             if judge
             else None
         )
-        step = Scores(samples, by_expert, verdicts, seed, name, split, scorer, limit, scorer is None)
+        step = Scores(
+            samples, by_expert, verdicts, seed, name, split, scorer, limit, scorer is None, structured
+        )
         scores.append((step, system.columns))
     return scores
 
