@@ -41,6 +41,7 @@ _SCHEMAS = {
     "adapters": _schema(
         "", "first_block steps train_rows validation_rows kept_step", "train_loss validation_loss"
     ),
+    "adapter_curves": _schema("split", "step", "loss"),
     "compute": _schema("part", "steps", "seconds"),
     "generated": _schema("sample_id answer"),
     "bundle_routes": _schema("sample_id expert", flag="fallback"),

@@ -39,6 +39,8 @@ from router_core.progress import progress
 
 logger = logging.getLogger(__name__)
 
+_CURVE_POINTS = 50
+
 
 @dataclass(frozen=True)
 class Losses:
@@ -49,6 +51,8 @@ class Losses:
     validation_loss: float | None
     kept_step: int
     """The step whose weights were saved. 0 means that a branch did not improve on its trunk."""
+    curves: dict[str, dict[int, float]]
+    """By split and step. A training loss is the mean since the point before it."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,7 @@ def train_adapter(
         if done:
             logger.info("%s: resuming after step %d", label, done)
         if best and done:
-            best.position = position["best"]
+            best.position, best.checked = position["best"], position.get("checked", [])
         elif best and _may_keep_the_trunk(spec):
             best.check(0)
         curves = Curves(backbone, held_out, steps, settings.batch_size)
@@ -131,9 +135,8 @@ def train_adapter(
                 if best and len(losses) in checks:
                     best.check(len(losses))
                 curves.add(len(losses), loss)
-                checkpoints.save_if_due(
-                    {"losses": losses, "best": best and best.position, "validated": curves.validated}
-                )
+                so_far = {"best": best.position, "checked": best.checked} if best else {"best": None}
+                checkpoints.save_if_due({"losses": losses, **so_far, "validated": curves.validated})
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
         if losses:
@@ -143,10 +146,21 @@ def train_adapter(
         if best:
             best.restore()
             validation_loss, kept_step = best.position["loss"], best.position["step"]
+            checked = dict(best.checked)
         else:
             validation_loss, kept_step = validate().loss if held_out else None, steps
+            checked = {} if validation_loss is None else {steps: validation_loss}
         _save(backbone, adapter, optimizer if spec.is_trunk else None, folder)
-    return Losses(fmean(losses[-math.ceil(steps / 10) :]) if losses else None, validation_loss, kept_step)
+    train_loss = fmean(losses[-math.ceil(steps / 10) :]) if losses else None
+    return Losses(train_loss, validation_loss, kept_step, {"train": _smoothed(losses), "validation": checked})
+
+
+def _smoothed(losses: Sequence[float]) -> dict[int, float]:
+    """The mean of each window of steps, at the window's last step."""
+    width = math.ceil(len(losses) / _CURVE_POINTS) or 1
+    return {
+        min(at + width, len(losses)): fmean(losses[at : at + width]) for at in range(0, len(losses), width)
+    }
 
 
 def _lower_states(backbone: Backbone, spec: AdapterSpec) -> LowerStates | None:

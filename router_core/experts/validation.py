@@ -33,10 +33,13 @@ class BestCheckpoint:
         self._parameters, self._measure = parameters, measure
         self.weights = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
         self.position: dict[str, Any] = {"wrong_tokens": math.inf, "loss": None, "step": None}
+        self.checked: list[tuple[int, float]] = []
+        """The step and the loss of every check."""
 
     @torch.no_grad()
     def check(self, step: int) -> None:
         fit = self._measure()
+        self.checked.append((step, fit.loss))
         if fit < (self.position["wrong_tokens"], self.position["loss"]):
             self.position = {**fit._asdict(), "step": step}
             for kept, parameter in zip(self.weights, self._parameters, strict=True):

@@ -62,6 +62,11 @@ SELECT run, run_id, system, partition_id, representation, layer, k, regime, expe
        'artifacts/adapter/' || t.key AS path, coalesce(kept_step, steps) AS kept_step
 FROM stored.uses JOIN stored.adapters t USING (key);
 
+-- Each adapter counts its own steps, so a branch starts at 0.
+CREATE VIEW history.adapter_curves AS
+SELECT run, run_id, system, partition_id, representation, layer, k, regime, expert, t.* EXCLUDE (key)
+FROM stored.uses JOIN stored.adapter_curves t USING (key);
+
 CREATE VIEW history.compute AS
 SELECT run, run_id, system, partition_id, representation, layer, k, regime, t.* EXCLUDE (key)
 FROM stored.uses JOIN stored.compute t USING (key);

@@ -46,6 +46,9 @@ SELECT * EXCLUDE (run_id) FROM history.routes SEMI JOIN main.runs USING (run_id)
 CREATE VIEW main.adapters AS
 SELECT * EXCLUDE (run_id) FROM history.adapters SEMI JOIN main.runs USING (run_id);
 
+CREATE VIEW main.adapter_curves AS
+SELECT * EXCLUDE (run_id) FROM history.adapter_curves SEMI JOIN main.runs USING (run_id);
+
 CREATE VIEW main.compute AS
 SELECT * EXCLUDE (run_id) FROM history.compute SEMI JOIN main.runs USING (run_id);
 

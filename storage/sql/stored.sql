@@ -56,6 +56,8 @@ CREATE TABLE stored.adapters (
     train_loss DOUBLE, validation_loss DOUBLE, kept_step INTEGER
 );
 
+CREATE TABLE stored.adapter_curves (key VARCHAR, step INTEGER, split VARCHAR, loss DOUBLE);
+
 CREATE TABLE stored.compute (key VARCHAR, part VARCHAR, steps INTEGER, seconds DOUBLE);
 
 CREATE TABLE stored.answers (

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import shared_backbone
@@ -37,13 +38,24 @@ class AdapterStep(KeyedBySinks, Step):
         return self.settings.rank
 
     def train(self, spec: AdapterSpec, workspace: Workspace, out: Path) -> Losses:
-        """Write the adapter into `out`, with its row of the `adapters` table."""
+        """Write the adapter into `out`, with its loss curves and its row of the `adapters` table."""
         store = self.checkpoint(workspace)
         losses = train_adapter(shared_backbone(self.backbone), spec, out, label=self.label, store=store)
         replayed = spec.branching.replayed if spec.branching else ()
         sizes = {"train_rows": len(spec.train) + len(replayed), "validation_rows": len(spec.validation)}
-        row = {"first_block": spec.first_block, "steps": spec.steps, **sizes, **asdict(losses)}
+        row: dict[str, Any] = {
+            "first_block": spec.first_block,
+            "steps": spec.steps,
+            **sizes,
+            **asdict(losses),
+        }
+        points = [
+            {"split": split, "step": step, "loss": loss}
+            for split, curve in row.pop("curves").items()
+            for step, loss in curve.items()
+        ]
         write_table(out, "adapters", [row])
+        write_table(out, "adapter_curves", points)
         return losses
 
 
