@@ -34,6 +34,8 @@ class RecordedRun:
     written: list[dict[str, Any]]
     notes: list[dict[str, Any]]
     """What the run found or decided that no table shows. Each has a `kind` and a `text`."""
+    title: str | None = None
+    """The name that it was given in the Prefect UI."""
 
     @property
     def stands_apart(self) -> bool:
@@ -62,9 +64,12 @@ class RunRecord:
     def new(cls, workspace: Workspace) -> Self:
         return cls(workspace, f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}")
 
-    def start(self, flow: str, name: str, config: dict[str, Any], bundle: str | None) -> None:
+    def start(
+        self, flow: str, name: str, config: dict[str, Any], bundle: str | None, title: str | None = None
+    ) -> None:
         """`bundle` is the folder that the run writes its bundle to, if it writes one."""
         about = {"run": name, "flow": flow, "started": datetime.now(UTC).isoformat(), "state": "running"}
+        about |= {"title": title} if title else {}
         self._add(about | {"bundle": bundle, "config": config, "packages": installed_packages()})
 
     def expect(self, needs: Sequence[str], config: dict[str, Any] | None) -> None:
@@ -84,7 +89,8 @@ class RunRecord:
             for name in ("artifacts", "tasks", "needs", "written", "notes")
         }
         run = {name: value for event in events for name, value in event.items()}
-        return RecordedRun(run | {"run_id": self.run_id}, **lists) if "run" in run else None
+        title = run.pop("title", None)
+        return RecordedRun(run | {"run_id": self.run_id}, **lists, title=title) if "run" in run else None
 
     def add_artifacts(self, artifacts: Sequence[dict[str, Any]], tasks: Sequence[dict[str, Any]]) -> None:
         """Each artifact is a stage, a key and its SQL columns. `tasks` has the time and memory they took."""

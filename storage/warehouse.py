@@ -76,6 +76,8 @@ class RunResults:
     notes: Sequence[dict[str, Any]] = ()
     written: Mapping[str, Any] = field(default_factory=dict)
     """What `train` recorded about the bundle that it wrote."""
+    title: str | None = None
+    """The name that the run was given in the Prefect UI."""
 
     def rows(self, name: str, *parameters: Any) -> list[dict[str, Any]]:
         return self.database.sql(read_sql(name), params=[self.run, *parameters]).to_arrow_table().to_pylist()
@@ -95,8 +97,10 @@ def run_results(workspace: Workspace, name_or_id: str | None = None) -> Iterator
         run_id, name = matching[0]
         database.execute(read_sql("show_only_run"), [run_id])
         recorded = RunRecord(workspace, run_id).read()
-        notes, written = (recorded.notes, recorded.written) if recorded else ([], [])
-        yield RunResults(database, name, run_id, notes, written[-1] if written else {})
+        notes, written, title = (
+            (recorded.notes, recorded.written, recorded.title) if recorded else ([], [], None)
+        )
+        yield RunResults(database, name, run_id, notes, written[-1] if written else {}, title)
 
 
 def query(workspace: Workspace, sql: str, parameters: Sequence[Any] = ()) -> pa.Table:

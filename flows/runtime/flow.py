@@ -72,10 +72,16 @@ def _run(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
     return _final_state(lambda: function(**checked(function, parameters)))
 
 
+def typed_name() -> str | None:
+    """The flow run's name, if a person started it from a deployment, as in the Prefect UI."""
+    run = context.flow_run if (context := FlowRunContext.get()) else None
+    return run.name if run and run.deployment_id and not run.auto_scheduled else None
+
+
 def _run_name(function: Callable[..., Any], template: str) -> str:
     context = FlowRunContext.get()
     assert context and context.flow_run
-    if context.flow_run.auto_scheduled or not context.flow_run.deployment_id:
+    if typed_name() is None:
         with suppress(InputError):  # the run reports it
             return template.format(**checked(function, context.parameters or {}))
     return context.flow_run.name

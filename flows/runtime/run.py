@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flows.runtime.flow import complete_as
+from flows.runtime.flow import complete_as, typed_name
 from flows.runtime.outage import ServerLost
 from flows.runtime.run_page import refusals, show_run
 from storage.locks import lock
@@ -110,7 +110,7 @@ def start_run(
     with explain_full_disk(workspace), lock(workspace, record.run_id):
         with lock(workspace, "start"):
             _warn_of_shared_name(workspace, flow, name, bundle)
-            record.start(flow, name, config, bundle)
+            record.start(flow, name, config, bundle, typed_name())
         logger.info("Started the run %r with the id %s.", name, record.run_id)
         try:
             with Workers(compute) as workers:

@@ -48,6 +48,7 @@ def render_report(results: RunResults, workspace: Workspace, with_rows: bool = T
     )
     templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     page = templates.get_template("page.html").render(
+        title=results.title or run["run"],
         run=run,
         notes=[note["text"] for note in results.notes],
         recommendation=recommendation(results),
