@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 _TITLE_END = b": funnel-router report</title>"  # in the head of every release's page
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+# A note quotes users' text with `repr`, and backticks within those quotes are not markup.
+_QUOTED_OR_CODE = re.compile(r"""(?<![^\s(])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`([^`]+)`(?![\w`]))""")
 _SCORED_BY = {
     "layer": "A layer is scored by how similar in content neighbouring samples are.",
     "k": "A K is scored by its silhouette.",
@@ -47,6 +49,7 @@ def render_report(results: RunResults, workspace: Workspace, with_rows: bool = T
         loader=PackageLoader("storage", "report"), autoescape=True, undefined=StrictUndefined, finalize=_shown
     )
     templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    templates.filters["split_at_code"] = _split_at_code
     page = templates.get_template("page.html").render(
         title=results.title or run["run"],
         run=run,
@@ -65,6 +68,16 @@ def render_report(results: RunResults, workspace: Workspace, with_rows: bool = T
 def _shown(value: object) -> object:
     """Scripts and JSON are `Markup`, a subclass, and stay as they are."""
     return visible(value) if type(value) is str else value
+
+
+def _split_at_code(text: str) -> Iterator[tuple[str, str]]:
+    """Pairs of plain text and the code that follows it in backticks."""
+    end = 0
+    for match in _QUOTED_OR_CODE.finditer(text):
+        if match[1]:
+            yield text[end : match.start()], match[1]
+            end = match.end()
+    yield text[end:], ""
 
 
 def save_report(page: bytes, workspace: Workspace) -> str:

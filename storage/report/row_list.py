@@ -1,6 +1,7 @@
 """The report's list of test rows, with each system's answer. `row_list.html` shows it."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,10 @@ from storage.report.verdict import answers_by_system, best_routed, ship_choice, 
 from storage.warehouse import RunResults
 
 MAX_CHARACTERS = 20_000  # per text
+
+_JSON = re.compile(r'[\[{]\s*"')
+# An escaped backslash, or the escapes of characters outside ASCII
+_ESCAPES = re.compile(r"\\\\|((?:\\u(?!00[0-7])[0-9a-fA-F]{4})+)")
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,9 @@ def row_list(results: RunResults) -> RowList | None:
                 "history": [number(turn) for turn in _turns(sample["history"])],
                 "question": number("\n".join([sample["question"], *options])),
                 "toolTurns": [number(turn) for turn in _turns(sample["tool_turns"])],
-                "gold": number(sample["answer"]),
+                "gold": number(_unescaped(sample["answer"])),
                 "scorer": own["scorer"],
-                "answers": [number(row.get("answer") or "") for row in said],
+                "answers": [number(_unescaped(row.get("answer") or "")) for row in said],
                 "scores": [row.get("score") for row in said],
             }
         )
@@ -80,7 +85,14 @@ def _caption(results: RunResults, routed: Row, candidates: list[Row]) -> Iterato
 def _turns(stored: str | None) -> Iterator[str]:
     for turn in json.loads(stored or "null") or ():
         calls = json.dumps(turn["tool_calls"], ensure_ascii=False) if turn.get("tool_calls") else ""
-        yield f"{turn['role']}: {' '.join(filter(None, [turn.get('content'), calls]))}"
+        yield _unescaped(f"{turn['role']}: {' '.join(filter(None, [turn.get('content'), calls]))}")
+
+
+def _unescaped(text: str) -> str:
+    """JSON with its letters in place of their escapes. It is not parsed, because an answer may be cut off."""
+    if not _JSON.search(text):
+        return text
+    return _ESCAPES.sub(lambda match: json.loads(f'"{match[1]}"') if match[1] else match[0], text)
 
 
 def _cell(text: str) -> str:
