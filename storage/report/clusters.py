@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import altair as alt
 
+from storage.report.experts import ExpertNames
 from storage.report.names import Row, partition_name, partition_names, several, without_equal_settings
-from storage.report.parts import DATA, OTHER, Figure, Table, by_method, commonest, palette
+from storage.report.parts import DATA, OTHER, Figure, Table, by_method, label_colours, palette
 from storage.warehouse import RunResults
 
 
@@ -46,38 +47,54 @@ def ari_by_layer(results: RunResults) -> Iterator[Figure]:
 def purity(results: RunResults) -> Iterator[Figure | Table]:
     if not (clusters := results.rows("report_purity")):
         return
-    names, mixes = partition_names(clusters), results.rows("report_mix")
+    experts, names, mixes = ExpertNames.of(results), partition_names(clusters), results.rows("report_mix")
+    for row in clusters:
+        row["name"] = experts.cluster(row) + ("" if experts.is_shipped(row) else f" {row['topic']}")
     for kind in ("language", "format"):
         if several(mix := [row for row in mixes if row["kind"] == kind], "label") or kind == "language":
-            yield _purity_with_mix(kind, clusters, mix, names)
+            yield _purity_with_mix(kind, clusters, mix, names, label_colours(results, kind))
 
+    if shipped := [row for row in clusters if experts.is_shipped(row)]:
+        rows = [
+            {
+                "expert": c["name"],
+                "topic": c["topic"],
+                "purity": f"{c['purity']:.2f}",
+                "languages": c["languages"],
+            }
+            for c in shipped
+        ]
+        caption = "Each expert's most common topic, and that topic's share. Measured on the training split."
+        yield Table("purity-experts", "The experts' topics and languages", caption, rows)
+    if others := [row for row in clusters if not experts.is_shipped(row)]:
+        yield _purity_table(others, names)
+
+
+def _purity_table(clusters: list[Row], names: dict[str, str]) -> Table:
     columns = {f"c{cluster}": None for cluster in range(max(row["k"] for row in clusters))}
-    table: dict[str, Row] = {key: {"partition": name, **columns} for key, name in names.items()}
+    table: dict[str, Row] = {}
     for row in clusters:
-        table[row["partition_id"]][f"c{row['cluster']}"] = (
-            f"{row['topic']}\n{row['purity']:.2f} / {row['languages']}"
-        )
+        cells = table.setdefault(row["partition_id"], {"partition": names[row["partition_id"]], **columns})
+        cells[f"c{row['cluster']}"] = f"{row['topic']}\n{row['purity']:.2f} / {row['languages']}"
     caption = (
         "Each cell shows a cluster's most common topic, then its purity / its number of languages. "
         "Measured on the training split."
     )
-    yield Table("purity-table", "Topic, purity and languages", caption, list(table.values()))
+    return Table("purity-table", "Topic, purity and languages", caption, list(table.values()))
 
 
-def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict[str, str]) -> Figure:
-    totals: Counter[str] = Counter()
-    for row in mix:
-        totals[row["label"]] += row["n"]
-    labels = commonest(totals)
+def _purity_with_mix(
+    kind: str, clusters: list[Row], mix: list[Row], names: dict[str, str], colours: dict[str, str]
+) -> Figure:
     counts: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
     for row in mix:
-        label = row["label"] if row["label"] in labels else OTHER
+        label = row["label"] if row["label"] in colours else OTHER
         counts[row["partition_id"], row["cluster"]][label] += row["n"]
     rows = [
         {
             "partition": names[c["partition_id"]],
             "number": c["cluster"],
-            "cluster": f"c{c['cluster']} {c['topic']}",
+            "cluster": c["name"],
             "purity": round(c["purity"], 3),
             "label": label,
             "rows": n,
@@ -92,9 +109,9 @@ def _purity_with_mix(kind: str, clusters: list[Row], mix: list[Row], names: dict
         .encode(
             x=alt.X("part:Q", title="topic purity", scale={"domain": [0, 1]}, axis={"tickCount": 4}),
             y=alt.Y(
-                "cluster:N", title=None, sort=alt.EncodingSortField("number", "min"), axis={"labelLimit": 140}
+                "cluster:N", title=None, sort=alt.EncodingSortField("number", "min"), axis={"labelLimit": 180}
             ),
-            color=alt.Color("label:N", title=kind, scale=palette(labels, [row["label"] for row in rows])),
+            color=alt.Color("label:N", title=kind, scale=palette(colours, (row["label"] for row in rows))),
             tooltip=["cluster:N", "purity:Q", alt.Tooltip("label:N", title=kind), "rows:Q"],
         )
     )

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import altair as alt
 
+from storage.report.experts import ExpertNames
 from storage.report.names import Row, several
-from storage.report.parts import DATA, Figure, palette
+from storage.report.parts import DATA, OTHER, Figure, label_colours, palette
 from storage.warehouse import RunResults
 
-_HEIGHT, _GAP, _LABEL = 340, 7, 11  # pixels
+_HEIGHT, _GAP, _LABEL, _NAME_WIDTH = 340, 7, 11, 180  # pixels
 # A ribbon's control points: (x offset, 0 = at its origin or 1 = at its target).
 _CURVE = ((0, 0), (0.3, 0), (0.7, 1), (1, 1))
 
@@ -17,6 +18,8 @@ _CURVE = ((0, 0), (0.3, 0), (0.7, 1), (1, 1))
 def source_flow(results: RunResults) -> Iterator[Figure]:
     moves = results.rows("report_flow")
     sources = sorted({move["source"] for move in moves})
+    names, colours = ExpertNames.of(results), label_colours(results, "source")
+    scale = palette({source: colours.get(source, colours[OTHER]) for source in sources}, sources)
     groups = defaultdict(list)
     for move in moves if len(sources) > 1 or several(moves, "layer") else ():
         groups[move["representation"], move["k"]].append(move)
@@ -24,6 +27,10 @@ def source_flow(results: RunResults) -> Iterator[Figure]:
         layers = sorted({move["layer"] for move in own})
         columns = ["source", *(f"layer {layer}" for layer in layers)]
         rows = lay_out(own, sources, layers)
+        titles = {(1 + layers.index(m["layer"]), f"c{m['cluster']}"): names.cluster(m) for m in own}
+        for node in (row for row in rows if "label" in row):
+            node["label"] = titles.get((node["x"], node["label"]), node["label"])
+        room = 40 + _NAME_WIDTH * any(map(names.is_shipped, own))  # for the last column's labels
         x = alt.X(
             "x:Q",
             title=None,
@@ -51,12 +58,12 @@ def source_flow(results: RunResults) -> Iterator[Figure]:
             .encode(
                 y2="end:Q",
                 detail="ribbon:N",
-                color=alt.Color("source:N", scale=palette(sources), legend={"offset": 40}),
+                color=alt.Color("source:N", scale=scale, legend={"offset": room}),
                 tooltip=["source:N", "rows:Q"],
             ),
             nodes.mark_rule(strokeWidth=6, color="#333").encode(y2="end:Q", tooltip=["label:N", "rows:Q"]),
             labels.transform_filter("datum.x == 0").mark_text(align="right", dx=-7, limit=140),
-            labels.transform_filter("datum.x > 0").mark_text(align="left", dx=6),
+            labels.transform_filter("datum.x > 0").mark_text(align="left", dx=6, limit=_NAME_WIDTH),
         )
         caption = (
             "Training rows, coloured by source. Each layer is clustered separately, so cluster numbers "

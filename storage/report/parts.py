@@ -1,15 +1,14 @@
 """What a report is made of, and the colours that its parts share."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
 import altair as alt
 
-from storage.report.names import SYSTEMS, Row
+from storage.report.names import ONE_ADAPTER, SYSTEMS, Row
 from storage.warehouse import RunResults
 
 OTHER, NONE = "(other)", "(none)"
@@ -71,27 +70,39 @@ def visible(text: str) -> str:
     return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def commonest(counts: Counter[str]) -> list[str]:
-    """The most common labels, as many as there are colours."""
-    return [label for label, _ in counts.most_common() if label != NONE][: len(_COLOURS)]
+def label_colours(results: RunResults, kind: str) -> dict[str, str]:
+    """A language, format, topic or source has the same colour in every figure of a run.
+
+    Only the most common ones have a colour. The rest are shown as `OTHER`.
+    """
+    labels = [row["label"] for row in results.rows("report_labels", kind)]
+    return dict(zip(labels, _COLOURS, strict=False)) | {OTHER: "#aaa", NONE: "#ddd"}
 
 
-def palette(labels: Sequence[str], present: Iterable[str] = ()) -> alt.Scale:
-    """Greys for `OTHER` and `NONE`, if those are present."""
-    greys = {label: grey for label, grey in ((OTHER, "#aaa"), (NONE, "#ddd")) if label in set(present)}
-    colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(labels))]
-    return alt.Scale(domain=[*labels, *greys], range=[*colours, *greys.values()])
+def cluster_colours(results: RunResults) -> list[str]:
+    """By a cluster's number. Those of one adapter are left out, as it is drawn beside the experts."""
+    methods = method_colours(results)
+    taken = {methods.get(SYSTEMS[system]) for system in ONE_ADAPTER}
+    return [colour for colour in (*_COLOURS, *_MORE_COLOURS) if colour not in taken]
+
+
+def palette(colours: Mapping[str, str], present: Iterable[str]) -> alt.Scale:
+    wanted = set(present)
+    shown = {label: colour for label, colour in colours.items() if label in wanted}
+    return alt.Scale(domain=[*shown], range=[*shown.values()])
 
 
 def method_name(representation_or_system: str) -> str:
     return SYSTEMS.get(representation_or_system, representation_or_system)
 
 
-def by_method(results: RunResults, field: str, rows: Iterable[Row]) -> alt.Color:
+def method_colours(results: RunResults) -> dict[str, str]:
     """A representation or a baseline has the same colour in every figure of a run."""
-    present = {row[field] for row in rows}
     methods = {method_name(row["method"]) for row in results.rows("report_methods")}
     order = [*_METHODS, *sorted(methods - set(_METHODS))]
-    colours = cycle((*_COLOURS, *_MORE_COLOURS))
-    shown = {name: colour for name, colour in zip(order, colours, strict=False) if name in present}
-    return alt.Color(f"{field}:N", title=None, scale=alt.Scale(domain=[*shown], range=[*shown.values()]))
+    return dict(zip(order, cycle((*_COLOURS, *_MORE_COLOURS)), strict=False))
+
+
+def by_method(results: RunResults, field: str, rows: Iterable[Row]) -> alt.Color:
+    scale = palette(method_colours(results), (row[field] for row in rows))
+    return alt.Color(f"{field}:N", title=None, scale=scale)

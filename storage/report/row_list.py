@@ -8,7 +8,8 @@ from typing import Any
 
 from router_core.data.sample import LETTERS
 from router_core.evaluation.scorers import graded_scorers
-from storage.report.names import ONE_ADAPTER, SYSTEMS, Row, partition_name, system_name
+from storage.report.experts import ExpertNames, best_of, which_experts
+from storage.report.names import ONE_ADAPTER, SYSTEMS, Row, system_name
 from storage.report.parts import visible
 from storage.report.verdict import answers_by_system, best_routed, ship_choice, shipped_system
 from storage.warehouse import RunResults
@@ -30,7 +31,7 @@ def row_list(results: RunResults) -> RowList | None:
     """None if the run has no routed answers."""
     if not (candidates := best_routed(results)):
         return None
-    routed = max(candidates, key=lambda system: (system["accuracy"] or 0.0, system["anything"] or 0.0))
+    routed = best_of(candidates)
     answers = answers_by_system(results, routed)
     single = next((name for name in ONE_ADAPTER if name in answers), None)
     titles = {name: SYSTEMS[name] for name in ("base", "previous", single) if name and name in answers}
@@ -42,12 +43,11 @@ def row_list(results: RunResults) -> RowList | None:
     def number(text: str) -> int:
         return texts.setdefault(text, len(texts))
 
-    names, rows = results.written.get("experts") or {}, []
+    names, rows = ExpertNames.of(results), []
     for sample in results.rows("report_test_rows"):
         if (own := answers["routed"].get(sample["sample_id"])) is None:
             continue
         said = [answers[system].get(sample["sample_id"], {}) for system in titles]
-        expert = own["expert"]
         options = (
             f"{letter}. {text}" for letter, text in zip(LETTERS, sample["choices"] or (), strict=False)
         )
@@ -56,7 +56,7 @@ def row_list(results: RunResults) -> RowList | None:
                 "id": number(sample["id"] or sample["sample_id"]),
                 "source": number(sample["source"]),
                 "language": number(sample["language"]),
-                "expert": number(names.get(expert) or expert),
+                "expert": number(names.expert(own["expert"])),
                 "history": [number(turn) for turn in _turns(sample["history"])],
                 "question": number("\n".join([sample["question"], *options])),
                 "toolTurns": [number(turn) for turn in _turns(sample["tool_turns"])],
@@ -69,15 +69,11 @@ def row_list(results: RunResults) -> RowList | None:
     partial = {row["scorer"] for row in rows if not {*row["scores"]} <= {0, 1, None}}
     graded = sorted({row["scorer"] for row in rows} & {*partial, *graded_scorers()})
     data = {"systems": [*titles.values()], "graded": graded, "texts": [*map(_cell, texts)], "rows": rows}
-    return RowList(" ".join(_caption(results, routed, candidates)), data)
+    return RowList(" ".join(_caption(results, candidates)), data)
 
 
-def _caption(results: RunResults, routed: Row, candidates: list[Row]) -> Iterator[str]:
-    if (count := sum(system["among"] for system in candidates)) > 1:
-        yield (
-            f"Of the {count} sets of experts, this is the one with the best test score: "
-            f"{system_name(routed)} with {partition_name(routed)}, in the {routed['regime']} regime."
-        )
+def _caption(results: RunResults, candidates: list[Row]) -> Iterator[str]:
+    yield from which_experts(candidates)
     if shipped_system(ship_choice(results)) != "routed":
         yield "The bundle holds one adapter and not the experts, so the experts go by their ids."
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from storage.report.experts import ExpertNames
 from storage.report.names import (
     Row,
     measure_title,
@@ -24,7 +25,11 @@ class Summary(NamedTuple):
 
 def summary(results: RunResults, name: str) -> list[Row]:
     """The table of `sql/summary_<name>.sql`. Empty if the run has nothing for it."""
-    return SUMMARIES[name].present(results.rows(f"summary_{name}"))
+    rows = results.rows(f"summary_{name}")
+    if rows and "cluster" in rows[0]:
+        names = ExpertNames.of(results)
+        rows = [row | {"cluster": names.cluster(row)} for row in rows]
+    return SUMMARIES[name].present(rows)
 
 
 def setting_title(setting: str) -> str:
