@@ -38,10 +38,10 @@ def answers(scores, scorer="exact", **fields):
 
 
 def made_up_run(folder, samples, tables, bundle="/models/my bundle", notes=(), written=None, **about):
-    """`tables` lists (table, SQL columns, rows). `about` may have a `config` and a `state`."""
+    """`tables` lists (table, SQL columns, rows). `about` may have a `config`, a `title` and a `state`."""
     workspace = Workspace.create(str(folder))
     record, entries = RunRecord.new(workspace), [{"stage": "samples", "key": "samples"}]
-    record.start("study", "made-up", about.get("config", CONFIG), bundle)
+    record.start("study", "made-up", about.get("config", CONFIG), bundle, about.get("title"))
     with Artifact(workspace, "samples", "samples").draft({}) as out:
         write_samples(out, samples)
     for number, (table, columns, rows) in enumerate(tables):

@@ -30,10 +30,19 @@ FIGURES = {
     "plugin-by-layer",
     "prefill",
     "routing-parts",
+    "adapter-training",
     "funnel-training",
     "map",
 }
-TABLES = {"purity-table", "languages", "scores-all_layers", "scores-plugin", "sources", "omissions"}
+TABLES = {
+    "purity-table",
+    "experts",
+    "languages",
+    "scores-all_layers",
+    "scores-plugin",
+    "sources",
+    "omissions",
+}
 
 
 @pytest.fixture(scope="module")

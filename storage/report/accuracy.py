@@ -1,13 +1,26 @@
 """How well each system answers (the paper's Tables 2, 4 and 5, and Figure 5)."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from statistics import fmean
 
 import altair as alt
 
+from router_core.bundle.manifest import BASE
 from router_core.evaluation.scorers import graded_scorers
-from storage.report.names import Row, measure_title, several, system_labels, with_system_names
+from storage.report.experts import ExpertNames, best_of, which_experts
+from storage.report.names import (
+    ONE_ADAPTER,
+    SYSTEMS,
+    Row,
+    measure_title,
+    several,
+    system_labels,
+    with_system_names,
+)
 from storage.report.parts import DATA, Figure, Table, by_method, method_name
 from storage.report.summaries import SUMMARIES, summary
+from storage.report.verdict import answers_by_system, best_routed, scored
 from storage.warehouse import RunResults
 
 _SYSTEM_COLUMNS = ("system", "representation", "layer", "k")
@@ -32,6 +45,7 @@ def accuracy(results: RunResults) -> Iterator[Figure | Table]:
         yield _intervals(results, overall)
     for regime in sorted({row["regime"] for row in scores} - {None}) or ([None] if scores else []):
         yield _table(regime, [row for row in scores if row["regime"] in (None, regime)])
+    yield from _by_expert(results)
     if by_language := summary(results, "languages"):
         caption = "Means over all sources. A mean of few questions is rough."
         yield Table("languages", SUMMARIES["languages"].title, caption, by_language)
@@ -77,6 +91,39 @@ def _table(regime: str | None, scores: list[Row]) -> Table:
     return Table(
         f"scores-{regime or 'base'}", f"Scores by source{_REGIMES[regime]}", caption, list(rows.values())
     )
+
+
+def _by_expert(results: RunResults) -> Iterator[Table]:
+    if not (candidates := best_routed(results)):
+        return
+    names, answers = ExpertNames.of(results), answers_by_system(results, best_of(candidates))
+    systems = {"score": scored(answers["routed"])}
+    if single := next((system for system in ONE_ADAPTER if system in answers), None):
+        systems[SYSTEMS[single]] = scored(answers[single])
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for sample_id, row in answers["routed"].items():
+        if all(sample_id in own for own in systems.values()):
+            groups[row["expert"], measure_title(row["scorer"])].append(sample_id)
+    # An expert that no test row reached is listed too.
+    ids = {row["expert"] for row in answers["routed"].values()} | {
+        *(names.by_id if names.shipped else ())
+    } - {BASE}
+    groups |= {(expert_id, ""): [] for expert_id in ids - {expert_id for expert_id, _ in groups}}
+    rows = [
+        {"expert": names.expert(expert_id), "test rows": len(group)}
+        | {
+            title: f"{fmean(own[sample_id]['score'] for sample_id in group):.3f}" if group else None
+            for title, own in systems.items()
+        }
+        | {"measure": measure}
+        for (expert_id, measure), group in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
+    ]
+    caption = [
+        "Each expert's mean on the test rows that it answered. A mean of few rows is rough.",
+        *([f"{SYSTEMS[single]} is scored on the same rows."] if single else []),
+        *which_experts(candidates),
+    ]
+    yield Table("experts", "Scores by expert", " ".join(caption), rows)
 
 
 def _by_layer(results: RunResults, plugins: list[Row]) -> Figure:

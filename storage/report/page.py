@@ -16,6 +16,7 @@ from storage.report.accuracy import accuracy
 from storage.report.clusters import ari_by_layer, funnel_curves, purity, sensitivity
 from storage.report.findings import general_findings
 from storage.report.flow import source_flow
+from storage.report.loss_curves import loss_curves
 from storage.report.parts import Figure, Table, visible
 from storage.report.recommendation import recommendation
 from storage.report.row_list import row_list
@@ -136,7 +137,17 @@ def _signature(svg: bytes) -> bytes:
 
 def _parts(results: RunResults, with_rows: bool) -> list[Figure | Table]:
     """Each section yields nothing where the run has no data for it."""
-    sections = (ari_by_layer, purity, source_flow, _choices, sensitivity, accuracy, latency, funnel_curves)
+    sections = (
+        ari_by_layer,
+        purity,
+        source_flow,
+        _choices,
+        sensitivity,
+        accuracy,
+        latency,
+        loss_curves,
+        funnel_curves,
+    )
     parts = [part for section in sections for part in section(results)]
     return [*parts, *sample_map(results, with_rows), *_data_tables(results)]
 
