@@ -16,6 +16,7 @@ from storage.report.accuracy import accuracy
 from storage.report.clusters import ari_by_layer, funnel_curves, purity, sensitivity
 from storage.report.findings import general_findings
 from storage.report.flow import source_flow
+from storage.report.loss_curves import loss_curves
 from storage.report.parts import Figure, Table, visible
 from storage.report.recommendation import recommendation
 from storage.report.row_list import row_list
@@ -30,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 _TITLE_END = b": funnel-router report</title>"  # in the head of every release's page
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+# A note quotes users' text with `repr`, and backticks within those quotes are not markup.
+_QUOTED_OR_CODE = re.compile(r"""(?<![^\s(])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`([^`]+)`(?![\w`]))""")
 _SCORED_BY = {
     "layer": "A layer is scored by how similar in content neighbouring samples are.",
     "k": "A K is scored by its silhouette.",
@@ -47,7 +50,9 @@ def render_report(results: RunResults, workspace: Workspace, with_rows: bool = T
         loader=PackageLoader("storage", "report"), autoescape=True, undefined=StrictUndefined, finalize=_shown
     )
     templates.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    templates.filters["split_at_code"] = _split_at_code
     page = templates.get_template("page.html").render(
+        title=results.title or run["run"],
         run=run,
         notes=[note["text"] for note in results.notes],
         recommendation=recommendation(results),
@@ -64,6 +69,16 @@ def render_report(results: RunResults, workspace: Workspace, with_rows: bool = T
 def _shown(value: object) -> object:
     """Scripts and JSON are `Markup`, a subclass, and stay as they are."""
     return visible(value) if type(value) is str else value
+
+
+def _split_at_code(text: str) -> Iterator[tuple[str, str]]:
+    """Pairs of plain text and the code that follows it in backticks."""
+    end = 0
+    for match in _QUOTED_OR_CODE.finditer(text):
+        if match[1]:
+            yield text[end : match.start()], match[1]
+            end = match.end()
+    yield text[end:], ""
 
 
 def save_report(page: bytes, workspace: Workspace) -> str:
@@ -122,7 +137,17 @@ def _signature(svg: bytes) -> bytes:
 
 def _parts(results: RunResults, with_rows: bool) -> list[Figure | Table]:
     """Each section yields nothing where the run has no data for it."""
-    sections = (ari_by_layer, purity, source_flow, _choices, sensitivity, accuracy, latency, funnel_curves)
+    sections = (
+        ari_by_layer,
+        purity,
+        source_flow,
+        _choices,
+        sensitivity,
+        accuracy,
+        latency,
+        loss_curves,
+        funnel_curves,
+    )
     parts = [part for section in sections for part in section(results)]
     return [*parts, *sample_map(results, with_rows), *_data_tables(results)]
 
