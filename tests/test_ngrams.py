@@ -43,7 +43,8 @@ def test_it_is_ridge_regression_on_the_tf_idf_of_characters():
     weights = TfidfTransformer(sublinear_tf=True, use_idf=False, norm=None).fit_transform(counts).toarray()
     weights *= 1 + np.log(6 / (1 + np.where(rows >= 3, rows, 0)))  # a rarer one counts as unknown
     features = (weights / np.linalg.norm(weights, axis=1, keepdims=True))[:, rows >= 3]
-    kernel = features @ features.T
+    idf = 1 + np.log(6 / (1 + rows[rows >= 3]))
+    kernel = features * (idf / idf.mean()) ** 2 @ features.T
     expected = kernel @ np.linalg.solve(kernel + 0.3 * np.eye(5), targets)
     assert spelled(fitted(texts, targets), texts).numpy() == pytest.approx(expected, abs=5e-3)
 
@@ -56,7 +57,7 @@ def test_case_and_punctuation_change_nothing(model):
 
 def test_unknown_text_leaves_the_choice_to_the_funnel(model):
     known, unknown = spelled(model, [TRAIN[0]["question"], "ნახვამდის და მადლობა"]).norm(dim=1)
-    assert unknown < 0.08 and known > 0.7  # the targets have length 1
+    assert unknown < 0.1 * known
     assert spelled(model, ["", "?!", "\ud83d", "word " * 10**6]).isfinite().all()
 
 

@@ -23,6 +23,9 @@ from router_core.data.units import MIN_UNITS
 MAX_ROWS = 20_000
 _MAX_NGRAMS = 2**17
 _RIDGE = 0.3
+# Common n-grams would take over the weight of the rare ones that are left out, and a vague text such as
+# "And?" would seem to state a topic. So an n-gram's penalty falls with this power of its idf.
+_PENALTY_POWER = 2
 _SPACE = ord(" ")  # a single character is its own hash
 _SURE_LENGTH = 0.8  # of a prediction. That of a follow-up seldom reaches two thirds of it
 # Stored weights depend on these three, so changing one needs a new bundle format.
@@ -62,8 +65,10 @@ class Ngrams:
         features = csr_matrix(
             (np.concatenate(values), np.concatenate(columns), starts), (len(texts), len(kept))
         )
+        scales = (model.idf[:-1] / model.idf[:-1].mean()) ** (_PENALTY_POWER / 2)
+        features.data *= scales[features.indices]
         ridge = Ridge(_RIDGE, fit_intercept=False, solver="sparse_cg", tol=1e-3).fit(features, targets)
-        return replace(model, weight=np.ascontiguousarray(ridge.coef_.T, dtype=np.float16))
+        return replace(model, weight=np.ascontiguousarray((ridge.coef_ * scales).T, dtype=np.float16))
 
     def limited_to(self, texts: Sequence[str], units: Sequence[str]) -> Self:
         """Without the n-grams that too few of these units have."""

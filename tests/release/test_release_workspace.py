@@ -200,6 +200,7 @@ def test_saved_replies_give_the_same_synthetic_rows(release, name, unasked_url):
 @cases(["c21e83a/extended", "c21e83a/paper", *WITH_NGRAMS], quick=["c21e83a/trained", "c21e83a/paper"])
 def test_a_seeded_run_gives_the_recorded_losses(release, name, unasked_url, monkeypatch):
     monkeypatch.setattr("router_core.pooling.ngrams.MIN_UNITS", 1)  # then the clusters are the release's
+    monkeypatch.setattr("router_core.pooling.ngrams._PENALTY_POWER", 0)
 
     def losses():
         adapters = (

@@ -51,7 +51,7 @@ class PooledVectors(Step):
     """If given, an n-gram model learns them too, and adds its prediction to the pooler's."""
 
     def key_marks(self) -> dict[str, Any]:
-        return {"ngram_units": MIN_UNITS} if self.blend_targets else {}
+        return {"ngram_units": MIN_UNITS, "ngram_penalty": "idf"} if self.blend_targets else {}
 
     @property
     def samples(self) -> Samples:
