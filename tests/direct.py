@@ -1,7 +1,8 @@
 """Run flows as plain functions: the same Builder, Jobs and run records, but quickly.
 
 There is no Prefect server, so no retry, task result or page in the UI. No report is written, and the
-database is built when a test queries it. A test about any of these has the marker `real_run`.
+database is built when a test queries it. The map shows the first two dimensions, without t-SNE. A test about
+any of these has the marker `real_run`.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -28,6 +29,8 @@ def direct_runs():
         patch.setattr("flows.runtime.run.present_run", lambda record: None)
         patch.setattr("tasks.engine.builder.result_storage", lambda workspace: None)
         patch.setattr("tasks.engine.job.shown_in_ui", nullcontext)
+        patch.setattr("tasks.stages.partition.clusters.tsne_2d", lambda points, seed: points[:, :2])
+        patch.setattr("flows.planning.chats._MEASURED_ROWS", 100)
         yield
 
 

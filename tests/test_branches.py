@@ -158,9 +158,10 @@ def test_a_killed_branch_resumes_with_its_best_checkpoint(llama, trunk, tmp_path
         whole, store = train(llama, tmp_path / "a", YES, validation, **options), CheckpointStore(kill_at=4)
         with pytest.raises(KeyboardInterrupt):
             train(llama, tmp_path / "b", YES, validation, store=store, **options)
-        assert vars(train(llama, tmp_path / "b", YES, validation, store=store, **options)) == pytest.approx(
-            vars(whole), rel=1e-3
-        )
+        resumed = train(llama, tmp_path / "b", YES, validation, store=store, **options)
+        for split, curve in vars(whole).pop("curves").items():
+            assert resumed.curves[split] == pytest.approx(curve, rel=1e-3)
+        assert {name: getattr(resumed, name) for name in vars(whole)} == pytest.approx(vars(whole), rel=1e-3)
         assert store.writes == 6
         torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=1e-3, rtol=0)
 

@@ -41,7 +41,9 @@ MORE = SHORT + rows_of("Will it rain at", "yes", 36) + rows_of("Play the tune", 
 
 
 def config_of(model, folder, rows, max_cut_rows=None, **experts):
-    limits = {"max_answer_tokens": LIMIT} | ({"max_cut_rows": max_cut_rows} if max_cut_rows else {})
+    limits = {"max_tokens": 400, "max_answer_tokens": LIMIT} | (
+        {"max_cut_rows": max_cut_rows} if max_cut_rows else {}
+    )
     return {
         "backbone": {"model": model, "device": "cpu", **limits},
         "sources": [{"path": str(write_jsonl(folder / "rows.jsonl", rows))}],

@@ -101,8 +101,13 @@ def test_the_routers_copy_of_a_growing_chat_continues_that_of_the_turn_before(tm
 
 
 @pytest.mark.parametrize("representation", ["average", "funnel", "encoder"])
-def test_a_bundle_of_single_questions_keeps_the_expert_of_an_opening(bundle, representation):
-    folder = bundle(representation)
+def test_a_bundle_of_single_questions_keeps_the_expert_of_an_opening(bundle, tiny, tmp_path, representation):
+    folder = tmp_path / "bundle" if representation == "funnel" else bundle(representation)
+    if representation == "funnel":  # n-grams that learn a random encoder's targets take "And?" for a topic
+        experts = {"recipe": "independent", "steps": 1, "baselines": []}
+        config = served_config(tiny) | {"representations": ["funnel"], "experts": experts}
+        study(StudyConfig.parse(config), str(tmp_path / "workspace"))
+        export(folder, str(tmp_path / "workspace"))
     whole, last_turn = Router.load(folder), Router.load(folder, turns=1)
     openings = [row["question"] for row in DEMO_ROWS[::23] if len(row["question"].encode()) > 30]
     chats = [[*history(opening), *chat("And?")] for opening in openings]

@@ -24,6 +24,7 @@ def installed_with(*names):
     return found
 
 
+@pytest.mark.operations
 def test_it_runs_offline_with_only_torch_transformers_and_peft(monkeypatch):
     allowed = installed_with("torch", "transformers", "peft") | {"funnel-router"}
     absent = [

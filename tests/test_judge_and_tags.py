@@ -166,6 +166,7 @@ def test_a_judge_that_is_not_there_stops_the_study_once_the_data_is_read(tiny, t
     assert stages_built(tmp_path / "workspace", set()) == {"samples": 1, "omissions": 1}
 
 
+@pytest.mark.long
 def test_a_kill_in_mid_judging_repeats_no_saved_request(workspace, tiny, tmp_path, prefect_api):
     answered, stalled, gone = [], threading.Semaphore(0), threading.Event()
     first_ten = threading.Semaphore(10)

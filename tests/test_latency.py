@@ -13,8 +13,8 @@ from router_core.backbone.model import release_backbone
 from router_core.engines import start_service
 
 
-@pytest.mark.xdist_group("test_study")  # UMAP compiles for half a minute in each process that uses it
-@pytest.mark.xdist_group("prefect")  # that process has compiled UMAP
+@pytest.mark.operations  # it needs UMAP, which compiles for over a minute after an install
+@pytest.mark.real_run
 def test_every_method_and_stage_is_timed_and_the_study_stays_visible(
     cli, trained, tiny, tmp_path, monkeypatch
 ):

@@ -61,6 +61,13 @@ def test_unknown_text_leaves_the_choice_to_the_funnel(model):
     assert spelled(model, ["", "?!", "\ud83d", "word " * 10**6]).isfinite().all()
 
 
+def test_common_words_alone_state_no_topic(model, monkeypatch):
+    vague = ["And?", "And the other one?", "What about that?"]
+    monkeypatch.setattr("router_core.pooling.ngrams._PENALTY_POWER", 0)
+    equal_penalties = fitted(*texts_and_targets(TRAIN))
+    assert max(model.familiarity(vague)) < 0.6 < max(equal_penalties.familiarity(vague))
+
+
 def test_the_better_part_gets_the_larger_share(model):
     texts, targets = texts_and_targets(HELD_OUT)
     noise = torch.randn(targets.shape, generator=torch.Generator().manual_seed(0))

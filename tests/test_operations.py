@@ -194,7 +194,12 @@ class TestThePool:
         assert train_run["state"]["message"] in page and "One adapter" in page
         assert f"Bundle: `{pool.folder}/workspace/bundle`" in page
         scores = json.loads(train_run["artifacts"]["funnel-router-scores"]["data"])
-        assert {row["system"].split(" (")[0] for row in scores} == {"Experts", "Base model", "One adapter"}
+        assert {row["system"].split(" (")[0] for row in scores} == {
+            "Experts",
+            "Base model",
+            "One adapter",
+            "Lookup without a model",
+        }
         assert {"samples", "estimate", "lora", "answers", "scores"} <= {
             n.split()[0] for n in train_run["tasks"]
         }

@@ -12,6 +12,11 @@ from router_core.partition.config import ReducerConfig
 from router_core.partition.reduce import reduce_vectors
 
 
+def with_umap(test):
+    """UMAP compiles for over a minute after an install, so the quick tests go without it."""
+    return pytest.mark.operations(pytest.mark.xdist_group("prefect")(test))
+
+
 def blobs(rows):
     """Three directions, at lengths that would mislead K-means without the L2 step."""
     random, labels = np.random.default_rng(0), np.arange(rows) % 3
@@ -19,6 +24,7 @@ def blobs(rows):
     return vectors.astype(np.float32), labels, np.arange(rows) < 0.8 * rows
 
 
+@with_umap
 @pytest.mark.parametrize("reducer", ["umap", "none"])
 def test_200_rows_at_the_papers_dimensions_cluster_by_direction(reducer, caplog):
     vectors, labels, train = blobs(200)
@@ -29,6 +35,7 @@ def test_200_rows_at_the_papers_dimensions_cluster_by_direction(reducer, caplog)
     assert adjusted_rand_score(labels, cluster_points(vectors, train, 3, seed=0)[1]) < 0.9
 
 
+@with_umap
 def test_held_out_rows_shape_nothing_and_go_to_the_nearest_centroid():
     vectors, _, train = blobs(60)
     other = np.where(train[:, None], vectors, -vectors)
@@ -43,6 +50,7 @@ def test_held_out_rows_shape_nothing_and_go_to_the_nearest_centroid():
     )
 
 
+@with_umap
 def test_the_smallest_allowed_training_split_reduces():
     vectors, _, train = blobs(5)
     points = reduce_vectors(vectors, train, ReducerConfig(), seed=0)
@@ -54,6 +62,7 @@ def test_too_few_distinct_vectors_leave_no_empty_cluster():
         cluster_points(np.eye(2)[[0, 1, 0, 1]], np.ones(4, bool), 3, seed=0)
 
 
+@with_umap
 def test_umap_leaves_torchs_thread_count_alone():
     code = (
         "import numpy, torch; from router_core.partition.reduce import *; threads = torch.get_num_threads(); "

@@ -123,7 +123,7 @@ def test_the_command_python_and_the_deployment_run_the_same_job(cli, tiny, tmp_p
     cli("train", data, "--model", model, "--out", "by-command", *FLAGS)
     ((by_command,),) = values(workspace, "SELECT run_id FROM runs")
     expected, built = values(workspace, SYSTEMS.format(by_command)), written(workspace)
-    assert {row[0] for row in expected} == {"routed", "base", "single_adapter"}
+    assert {row[0] for row in expected} == {"routed", "base", "single_adapter", "lookup"}
 
     flow, parameters = deployment("flows.train:train", model, data)
     plain = {key: value for key, value in parameters["config"].items() if key != "name"}
@@ -154,7 +154,7 @@ def test_train_keeps_the_settings_that_a_config_states(tiny, tmp_path):
         ("study", "centroid")
     ]
     found = values(tmp_path / "w", "SELECT DISTINCT system, representation FROM scores ORDER BY ALL")
-    assert found == [("majority", None), ("routed", "average")]
+    assert found == [("lookup", None), ("majority", None), ("routed", "average")]
 
 
 def test_a_study_with_the_same_name_leaves_a_bundles_artifacts_alone(cli, tiny, tmp_path, caplog):

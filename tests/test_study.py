@@ -40,7 +40,7 @@ def workspace(tmp_path_factory, tiny):
         representations=["average", "attention", "funnel", "encoder"],
         layers=[0, 2],
         encoder={"model": tiny("xlm_roberta")},
-        partition={"k": [2], "dimensions": 8},
+        partition={"k": [2], "reducer": "none"},
         experts={
             "recipe": "independent",
             "steps": 2,

@@ -80,8 +80,8 @@ def _does_not_fit(config: BackboneConfig, settings: LoraSettings, loaded: bool, 
     if config.quantization == "none" and not has_router:
         remedies.append("--set backbone.quantization=nf4")
     if loaded:
-        prompts = "" if has_router else f"backbone.max_tokens (now {config.max_tokens}) or "
-        remedies.append(f"a lower {prompts}backbone.max_answer_tokens (now {config.max_answer_tokens})")
+        prompts = "" if has_router else f"backbone.max_tokens (now {config.prompt_limit}) or "
+        remedies.append(f"a lower {prompts}backbone.max_answer_tokens (now {config.answer_limit})")
     remedies.append("a new bundle on a smaller model" if has_router else "a smaller model")
     what = f"train {config.model!r} on even one example at a time" if loaded else f"load {config.model!r}"
     return (
