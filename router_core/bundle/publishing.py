@@ -11,7 +11,7 @@ from router_core.bundle.card_file import UNCHECKED_FILES
 from router_core.bundle.draft import Draft
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import MANIFEST, NGRAMS, Manifest, read_manifest
-from router_core.bundle.replacing import previous_folder, recover, replacing
+from router_core.bundle.replacing import held_still, previous_folder, recover, replacing
 from router_core.errors import InputError
 from router_core.output_files import writing_to
 from router_core.pooling.ngrams import Ngrams
@@ -74,7 +74,8 @@ def check_destination(out: Path) -> None:
     if not (above.is_dir() and os.access(above, os.W_OK | os.X_OK)):
         raise InputError(f"{str(above)!r} is not a folder that can be written to. Choose another --out.")
     recover(out)
-    check_content(out)
+    with writing_to(out), held_still(out):
+        check_content(out)
 
 
 def check_content(out: Path) -> None:

@@ -6,7 +6,7 @@ During a swap there are two more folders, under names that no user would choose.
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -37,6 +37,14 @@ def replacing(folder: Path) -> Iterator[Path]:
             new.rename(folder)
         finally:
             _settle(folder)
+
+
+@contextmanager
+def held_still(folder: Path) -> Iterator[None]:
+    """No command swaps the folder during the block. One that never held a bundle gets no lock beside it."""
+    lock = _beside(folder, "lock")
+    with FileLock(lock) if lock.exists() or (folder / MANIFEST).exists() else nullcontext():
+        yield
 
 
 def recover(folder: Path) -> None:
