@@ -13,6 +13,7 @@ from flows.commands.data_options import reads_data
 from flows.commands.launching import with_scorer
 from flows.commands.output import json_text, print_table
 from flows.config_file import is_config, load_config, train_config
+from router_core.data.files import SUFFIXES
 from router_core.errors import InputError
 
 
@@ -40,8 +41,10 @@ def plan(
     **reading: Any,
 ) -> None:
     """Show what a run would compute, what is cached, and its disk and memory, without running it."""
-    command = command or ("study" if is_config(files) else "train")
-    if command == "study" and not is_config(files):
+    # Data needs --model. Without it, a name that is no data file's is a config too, whatever its suffix.
+    has_config = is_config(files) or not (model or files[1:] or files[0].lower().endswith(SUFFIXES))
+    command = command or ("study" if has_config else "train")
+    if command == "study" and not has_config:
         raise InputError("A study takes a YAML config, and not data files.")
     if command == "train" and until:
         raise InputError("`train` has no --until. To plan a study, give a YAML config.")
