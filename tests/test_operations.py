@@ -200,7 +200,7 @@ class TestThePool:
             "One adapter",
             "Lookup without a model",
         }
-        assert {"samples", "estimate", "lora", "answers", "scores"} <= {
+        assert {"samples", "measure", "lora", "answers", "scores"} <= {
             n.split()[0] for n in train_run["tasks"]
         }
         assert re.search(r"train-bundle: \d+ train, \d+ validation, \d+ test samples", train_run["log"])
