@@ -60,7 +60,9 @@ def export(
 
 def _without_rare_ngrams(draft: Draft, samples: Artifact) -> Draft:
     """An earlier release's router has n-grams from which training text can be read."""
-    ngrams = Ngrams(**load(draft.files[NGRAMS])) if NGRAMS in draft.files else None
+    if NGRAMS not in draft.files:
+        return draft
+    ngrams = Ngrams(**load(draft.files[NGRAMS]))
     return replace(draft, files={**draft.files, **ngrams_of(ngrams, read_samples(samples))})
 
 

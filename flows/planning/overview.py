@@ -13,7 +13,7 @@ from router_core.data.omissions import Omission
 from router_core.data.sample import SPLITS, StudySample
 from router_core.data.splits import draw_samples, sample_ids
 from router_core.errors import error_context
-from router_core.evaluation.automatic import ScorerChoice
+from router_core.evaluation.automatic import count_scorers
 
 if TYPE_CHECKING:  # it imports transformers, which only `--model` needs
     from router_core.backbone.prompts import Prompter
@@ -50,9 +50,7 @@ def _contents(config: StudyConfig, rows: list[StudySample], loaded: Loaded) -> I
     if empty := [split for split in SPLITS if all(row.split != split for row in rows)]:
         yield "note", f"Nothing is in {' or '.join(empty)}. Add rows, or check `split` and `group`."
     yield "languages", _counts(Counter(detect_languages(rows)))
-    choice = ScorerChoice.of(rows)
-    for format in choice.others:
-        used = Counter(choice.name(row) for row in rows if row.format == format)
+    for format, used in count_scorers(rows).items():
         chosen = _counts(used) if len(used) > 1 else min(used)
         judged = config.judge.available and format != "call"
         yield f"scorer for {_FORMATS[format]}", "the judge" if judged else config.scorer or chosen

@@ -85,13 +85,17 @@ class ScorerChoice:
         return _structure(_without_thinking(sample), self.structures) or self.others[sample.format]
 
 
-def choose_scorers(samples: Sequence[Sample]) -> dict[Format, str]:
-    """For each format that occurs, the name of the built-in scorer that most of its rows get."""
+def count_scorers(samples: Sequence[Sample]) -> dict[Format, Counter[str]]:
+    """For each format that occurs, how many of its rows get each built-in scorer."""
     choice = ScorerChoice.of(samples)
-    counts = {
+    return {
         format: Counter(choice.name(s) for s in samples if s.format == format) for format in choice.others
     }
-    return {format: max(sorted(own), key=own.__getitem__) for format, own in counts.items()}
+
+
+def choose_scorers(samples: Sequence[Sample]) -> dict[Format, str]:
+    """For each format that occurs, the name of the built-in scorer that most of its rows get."""
+    return {format: max(sorted(own), key=own.__getitem__) for format, own in count_scorers(samples).items()}
 
 
 def _without_thinking(sample: Sample) -> Sample:
