@@ -29,7 +29,6 @@ COMMON = [
     "experts.total_steps",
     "experts.learning_rate",
     "experts.rank",
-    "experts.single_adapter_rates",
     "scorer",
     "seed",
     "compute.workers",

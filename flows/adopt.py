@@ -69,7 +69,7 @@ def adopt(
         build_poolers(run, [head.vectors for head in heads.values()])
 
         name = next(iter(heads))
-        if len(heads) > 1 and plan.has_validation_rows:
+        if len(heads) > 1 and plan.validation_rows:
             name = run.decide(RepresentationChoice(heads, _score_adapters(plan, imported, "validation")))
         head, ids = heads[name], list(imported)
         _compare_policies(run, head, imported, test, config.seed)
@@ -108,7 +108,7 @@ def plan_adoption(
         config = config.changed({"representations": _DEFAULT_REPRESENTATIONS})
     check_servable(config.representations)
     plan = plan_without_clusters(config)
-    if explicit and len(config.representations) > 1 and not plan.has_validation_rows:
+    if explicit and len(config.representations) > 1 and not plan.validation_rows:
         raise InputError(
             "The representation is chosen on the validation split, which is empty. Name just one, with "
             "--set representations=funnel."

@@ -10,9 +10,10 @@ from flows.planning.checks import check_out, warn_of_cluster_settings
 from flows.planning.from_bundle import open_source, with_bundle_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from flows.planning.steps import Steps
-from flows.runtime.building import build_adapters, build_samples
+from flows.runtime.building import build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
+from flows.runtime.timing import announce_time
 from router_core.bundle.adding import Addition, extended_draft, free_id, read_reference
 from router_core.bundle.folder import Bundle
 from router_core.bundle.naming import cluster_titles
@@ -79,8 +80,9 @@ def add_expert(
         run.record_plan([novelty, scores], plan.recorded_config(steps.training))
         check_judge([scores.verdicts], run.workspace)
         build_samples(run, plan, learns_answers=imported is None)
+        announce_time(run, plan, [novelty, scores])
         run.build([novelty])
-        build_adapters(run, list(system.adapters()), has_router=True)
+        run.build(system.adapters())
         run.build([(scores, columns)])
 
         rows, answers = samples.load(run.workspace), scores.load(run.workspace)

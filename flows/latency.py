@@ -1,9 +1,9 @@
 """Measure how much time routing adds, for each of a study's representations (section 5.4 of the paper)."""
 
 from flows.config import StudyConfig
-from flows.pipeline import pipeline
 from flows.planning.checks import check_adaptable, check_servable
 from flows.planning.plan import Plan, plan_study
+from flows.planning.steps import Steps
 from flows.runtime.building import build_routers, build_trunk
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
@@ -12,6 +12,7 @@ from router_core.errors import InputError
 from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.vllm.process import find_vllm
 from tasks.stages.latency import Latency
+from tasks.stages.partition.head import FitHeadToClusters
 
 
 @managed_flow("latency", run_name="{config.name}")
@@ -26,12 +27,9 @@ def latency(config: StudyConfig, workspace: str = "workspace") -> str:
     config = plan.config
 
     with start_run("latency", config.name, plan.recorded_config(), workspace, config.compute) as run:
-        steps = pipeline(plan, run.decide)
-        layer, k = steps.training.layers[0], steps.training.ks[0]
-        heads = [h for h in steps.heads if h.vectors.layer in (None, layer) and h.partition.k == k]
-        run.record_plan(heads, plan.recorded_config(steps.training))
         run.build([plan.samples])
-        build_trunk(run, steps)
+        steps = build_trunk(run, plan, _timed_heads)
+        heads = _timed_heads(steps)
         build_routers(run, [head.partition for head in heads], heads)
 
         pooled = [head for head in heads if head.vectors.layer is not None]
@@ -52,6 +50,11 @@ def latency(config: StudyConfig, workspace: str = "workspace") -> str:
             )
             run.build([(step, head.partition.columns)])
     return run.id
+
+
+def _timed_heads(steps: Steps) -> list[FitHeadToClusters]:
+    layer, k = steps.training.layers[0], steps.training.ks[0]
+    return [head for head in steps.heads if head.vectors.layer in (None, layer) and head.partition.k == k]
 
 
 def plan_latency(config: StudyConfig) -> Plan:

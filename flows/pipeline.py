@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from flows.planning.plan import Plan
 from flows.planning.steps import Steps
-from tasks.stages.evaluation.single_adapter import train_single_adapter
+from router_core.evaluation.selection import SINGLE_ADAPTER
 from tasks.stages.evaluation.tags import tag_topics
+from tasks.stages.experts.schedule import choose_schedule
 from tasks.stages.experts.systems import train_baselines, train_experts
 from tasks.stages.partition.choices import Decide, choose_k, choose_layer
 from tasks.stages.partition.clusters import cluster, reduce_dimensions
@@ -19,14 +20,17 @@ from tasks.stages.pooling.vectors import pool_states
 
 
 def pipeline(plan: Plan, decide: Decide) -> Steps:
-    """Describe the work as steps. Nothing is computed here, except by `decide` for a setting that is `auto`.
+    """Describe the work as steps. Nothing is computed here, except by `decide`, for what the run chooses.
 
     `flows.runtime.building` builds the steps, and `flows.train` then makes a bundle from them.
     """
-    config, samples, layers, ks, training = plan.config, plan.samples, plan.layers, plan.ks, plan.training
+    config, samples, layers, ks = plan.config, plan.samples, plan.layers, plan.ks
 
     # One LoRA on all rows, which every expert continues. The paper's recipe has none.
-    trunk = plan.given_trunk or training.trunk()
+    training = plan.training
+    if training.trunk_k and not plan.given_trunk:
+        training = choose_schedule(training, plan.validation_rows, plan.seconds, decide)
+    trunk = plan.given_trunk or training.trunk
 
     # One vector per question. That of a chat mixes its latest turns.
     states = hidden_states(samples, config.backbone, trunk, layers, config.funnel, plan.turns, plan.poolers)
@@ -49,9 +53,11 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
 
     # One LoRA per cluster, and the baselines to compare with
     training = replace(training, layers=layers, ks=ks)
-    experts = train_experts(heads, config.routed, training, config.routing)
-    single_adapter = train_single_adapter(training, plan.evaluator, plan.has_validation_rows)
-    systems = [] if plan.until == "partition" else experts + single_adapter + train_baselines(training)
+    systems = []
+    if plan.until is None:
+        if not trunk and SINGLE_ADAPTER in config.experts.baselines:  # which then needs a trunk of its own
+            training = choose_schedule(training, plan.validation_rows, plan.seconds, decide)
+        systems = train_experts(heads, config.routed, training, config.routing) + train_baselines(training)
 
     # How well each system answers, and which topics the clusters hold
     scores = plan.evaluator(systems)

@@ -23,7 +23,7 @@ from storage.adapters import adapter_folder
 from storage.ledgers import find_ledger
 from storage.runs import all_runs
 from storage.workspace import Workspace
-from tasks.engine.step import Columns, with_inputs
+from tasks.engine.step import Columns, Step, with_inputs
 from tasks.stages.evaluation.answers import SystemAnswers
 from tasks.stages.evaluation.scores import Scores
 from tasks.stages.experts.given_bundle import BundleAnswers, GivenBundle
@@ -42,6 +42,13 @@ def check_comparable(plan: Plan, out: str, workspace: str, source: Bundle | None
         return
     if obstacle := _obstacle(plan, old, Workspace.at(workspace), source):
         raise InputError(f"{obstacle} Choose another --out, or add --force to replace it.")
+
+
+def comparison_steps(plan: Plan, out: str) -> list[Step]:
+    """What the check will have to build, for a run's estimate."""
+    if (old := held_bundle(Path(out))) is None:
+        return []
+    return [bundle_scores(plan, old, _backbone_of(old, plan.config.backbone), _MAX_QUESTIONS)[0]]
 
 
 def publish_checked(

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from flows.planning.retraining import Retraining
 from flows.quality_check import PREVIOUS, bundle_scores, compare_scores, given_bundle, publish_checked
-from flows.runtime.building import build_adapters, build_samples
+from flows.runtime.building import build_samples
 from flows.runtime.run import Run
+from flows.runtime.timing import announce_time
 from router_core.bundle.draft import Draft
 from router_core.bundle.folder import Bundle
 from router_core.bundle.profile import question_digest, read_profiles
@@ -69,12 +70,9 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     kept_answers = {PREVIOUS: BundleAnswers(pruned, plan.samples, backbone)} if pruned else previous.answers
     ((scores, columns),) = plan.evaluator.score([SystemAnswers(system, {**kept_answers, **own_answers})])
     run.record_plan([scores])
+    announce_time(run, plan, [previous, scores])
     run.build([(previous, previous_columns)])
-    build_adapters(
-        run,
-        [(branch, {"system": "retrained", "expert": i}) for i, branch in branches.items()],
-        has_router=True,
-    )
+    run.build((branch, {"system": "retrained", "expert": i}) for i, branch in branches.items())
     run.build([(scores, columns)])
     answers = scores.load(run.workspace)
     check_replies_end(plan.config.backbone, samples, answers, branches)
@@ -82,7 +80,8 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     learned: dict[str, frozenset[str]] = {
         i: c.rows if i in branches else c.learned for i, c in changes.items()
     }
-    recipe = trained_with(plan.recorded_config() | {"split_rule": ledger.recipe.split_rule})
+    kept = ledger.recipe.model_dump(include={"split_rule", "is_steady"})
+    recipe = trained_with(plan.recorded_config()).model_copy(update=kept)
     updated = ledger.model_copy(update={"recipe": recipe}).with_rows(samples, learned)
     _note_changes(run, job, changes, list(branches))
     _note_pruning(run, bundle, len(removed))
@@ -124,9 +123,9 @@ def _branch(
     steps, replay = steps_and_replay(
         new, old, passes, config.experts.batch_size, change.merged or change.unsure
     )
-    # The rate at which a fresh run's branches start.
+    # The rate at which the bundle's branches started, or the like of it.
     settings = config.experts.lora(config.experts.default_steps(len(rows), 1))
-    rate = settings.learning_rate * config.experts.branch_rate / 3
+    rate = settings.learning_rate * config.experts.branch_rate / (1 if job.ledger.recipe.is_steady else 3)
     return RetrainedBranch(
         BundleTrunk.of_expert(bundle, expert),
         subset,

@@ -13,13 +13,13 @@ from router_core.pooling.poolers import find_pooler
 from router_core.pooling.restyling import RESTYLED_SHARE
 from storage.artifacts import Artifact
 from storage.ledgers import trained_with
-from tasks.engine.step import Columns
+from tasks.engine.step import Columns, Step
 from tasks.stages.bundle import BundleRouter, TrainedExperts
-from tasks.stages.evaluation.single_adapter import choose_to_ship
+from tasks.stages.evaluation.single_adapter import ShipChoice, choose_to_ship
 from tasks.stages.experts.budget import Placement
 from tasks.stages.partition.choices import Decide
 from tasks.stages.partition.clusters import Reduced, cluster
-from tasks.stages.partition.head import fit_heads
+from tasks.stages.partition.head import FitHeadToClusters, fit_heads
 from tasks.stages.pooling.states import States
 from tasks.stages.pooling.vectors import PooledVectors
 from tasks.stages.trunk import TRUNK
@@ -28,12 +28,42 @@ logger = logging.getLogger(__name__)
 
 
 def ships_experts(decide: Decide, plan: Plan, steps: Steps) -> bool:
-    if plan.config.experts.ship == "experts":
-        return True
-    if not steps.single_adapters:
+    if choice := _ship_choice(plan, steps):
+        return decide(choice) != SINGLE_ADAPTER
+    if plan.config.experts.ship == "best":
         logger.info("single_adapter is not among the baselines, so the experts are shipped without a check.")
-        return True
-    return decide(choose_to_ship(steps.routed, steps.single_adapters[0], plan.evaluator)) != SINGLE_ADAPTER
+    return True
+
+
+def shipping_steps(plan: Plan, steps: Steps) -> list[Step]:
+    """All that shipping may have to build."""
+    choice = _ship_choice(plan, steps)
+    return [choice, _one_cluster_head(plan, steps)] if choice else []
+
+
+def _ship_choice(plan: Plan, steps: Steps) -> ShipChoice | None:
+    if plan.config.experts.ship == "experts" or steps.single_adapter is None:
+        return None
+    return choose_to_ship(steps.routed, steps.single_adapter, plan.evaluator)
+
+
+def _one_adapter(steps: Steps) -> Step:
+    adapter = steps.single_adapter and steps.single_adapter.experts[SINGLE_ADAPTER].adapter
+    assert adapter
+    return adapter
+
+
+def _one_cluster_head(plan: Plan, steps: Steps) -> FitHeadToClusters:
+    """A router with one cluster still flags a prompt that is far from the training data."""
+    config, layer = plan.config, steps.training.layers[0]
+    restyle = RESTYLED_SHARE if config.has_trunk else 0.0
+    states = States(
+        plan.samples, config.backbone, layer, _one_adapter(steps), restyle=restyle, turns=plan.turns
+    )
+    vectors = PooledVectors(states, find_pooler("average"))
+    unreduced = PartitionConfig(reducer=["none"])
+    partitions = cluster([Reduced(vectors, unreduced.reductions()[0], config.seed)], [1], unreduced)
+    return fit_heads(partitions, config.routing, plan.train_rows, config.has_trunk)[0]
 
 
 def the_experts(run: Run, plan: Plan, steps: Steps) -> TrainedExperts:
@@ -49,25 +79,16 @@ def the_experts(run: Run, plan: Plan, steps: Steps) -> TrainedExperts:
         tags=[step.artifact(workspace) for step in steps.tags],
         scores=steps.scores_of("routed").artifact(workspace),
         one_adapter_scores=steps.scores_of(SINGLE_ADAPTER).artifact(workspace)
-        if steps.single_adapters
+        if steps.single_adapter
         else None,
         trained_with=trained_with(plan.recorded_config(steps.training)),
     )
 
 
 def the_one_adapter(run: Run, plan: Plan, steps: Steps) -> TrainedExperts:
-    """The adapter is the bundle's only expert, and its trunk. So `add-expert` can branch from it later.
-
-    This builds a router with one cluster. It still flags a prompt that is far from the training data.
-    """
+    """The adapter is the bundle's only expert, and its trunk. So `add-expert` can branch from it later."""
     config, workspace = plan.config, run.workspace
-    adapter, layer = steps.single_adapters[0], steps.training.layers[0]
-    restyle = RESTYLED_SHARE if config.has_trunk else 0.0
-    states = States(plan.samples, config.backbone, layer, adapter, restyle=restyle, turns=plan.turns)
-    vectors = PooledVectors(states, find_pooler("average"))
-    unreduced = PartitionConfig(reducer=["none"])
-    partitions = cluster([Reduced(vectors, unreduced.reductions()[0], config.seed)], [1], unreduced)
-    (head,) = fit_heads(partitions, config.routing, plan.train_rows, config.has_trunk)
+    adapter, layer, head = _one_adapter(steps), steps.training.layers[0], _one_cluster_head(plan, steps)
     run.record_plan([head])
     run.build([head])
 

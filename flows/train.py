@@ -1,6 +1,7 @@
 """The engineer's flow: run the pipeline for one set of experts, and write them as a bundle."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import NonNegativeInt
@@ -10,15 +11,17 @@ from flows.planning.checks import check_one_bundle, check_out, warn_of_retrain_s
 from flows.planning.from_bundle import open_source
 from flows.planning.plan import Plan, plan_study
 from flows.planning.retraining import Retraining, plan_retraining
-from flows.quality_check import check_comparable, publish_checked
+from flows.quality_check import check_comparable, comparison_steps, publish_checked
 from flows.retraining import retrain
 from flows.runtime.building import build_study
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import Run, start_run
-from flows.shipping import ships_experts, the_experts, the_one_adapter
+from flows.shipping import shipping_steps, ships_experts, the_experts, the_one_adapter
 from flows.unchanged import written_bundle
 from router_core.bundle.folder import Bundle
 from router_core.bundle.publishing import publish
+from router_core.durations import parse_duration
+from router_core.errors import InputError
 from router_core.evaluation.selection import SINGLE_ADAPTER
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ def train(
     examples: NonNegativeInt = 0,
     from_bundle: str | None = None,
     force: bool = False,
+    time: str | None = None,
 ) -> str:
     """Write a bundle to `out`, and return the run's id. `train_config` makes a config from data files.
 
@@ -42,10 +46,11 @@ def train(
         examples: How many training questions per expert to copy into the bundle.
         from_bundle: Retrain this bundle, and keep its router and names. It may be the same as `out`.
         force: Replace the bundle at `out` without comparing the two.
+        time: The most time to spend, such as 30m or 2h. A later run with more time goes on from there.
     """
     if from_bundle and examples:
         logger.warning("--from keeps the bundle's own examples, so it ignores --examples.")
-    job = plan_training(config, out, workspace, from_bundle, force)
+    job = plan_training(config, out, workspace, from_bundle, force, time)
     plan = job.plan if isinstance(job, Retraining) else job
     # SQL shows its results as those of a study.
     with start_run(
@@ -62,7 +67,8 @@ def train(
 
 
 def _train_afresh(run: Run, plan: Plan, out: str, examples: int, force: bool) -> Bundle:
-    steps = build_study(run, plan)
+    compared = [] if force else comparison_steps(plan, out)
+    steps = build_study(run, plan, lambda steps: [*shipping_steps(plan, steps), *compared])
     if ships_experts(run.decide, plan, steps):
         trained, scores = the_experts(run, plan, steps), steps.scores_of("routed")
     else:
@@ -72,15 +78,28 @@ def _train_afresh(run: Run, plan: Plan, out: str, examples: int, force: bool) ->
 
 
 def plan_training(
-    config: StudyConfig, out: str, workspace: str, from_bundle: str | None = None, force: bool = False
+    config: StudyConfig,
+    out: str,
+    workspace: str,
+    from_bundle: str | None = None,
+    force: bool = False,
+    time: str | None = None,
 ) -> Plan | Retraining:
-    config = TrainConfig.parse(config)
+    config, seconds = TrainConfig.parse(config), None if time is None else parse_duration(time)
+    if from_bundle and seconds:
+        raise InputError(
+            "--time limits the training of a new trunk, and --from trains none. Leave out one of them."
+        )
     if not from_bundle:
         check_one_bundle(config.resolve())
         warn_of_retrain_settings(config)
     check_out(out, workspace)
     source = open_source(from_bundle, out) if from_bundle else None
-    job = plan_retraining(config, source, workspace) if source else plan_study(config, None)
+    job = (
+        plan_retraining(config, source, workspace)
+        if source
+        else replace(plan_study(config, None), seconds=seconds)
+    )
     if not force:
         check_comparable(job.plan if isinstance(job, Retraining) else job, out, workspace, source)
     return job

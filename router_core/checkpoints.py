@@ -30,9 +30,9 @@ class Checkpoints:
         self._store, self._seconds, self._weights, self._optimizer = store, seconds, weights, optimizer
         self._device, self._last_saved = weights[0].device, time.monotonic()
 
-    def save_if_due(self, position: dict[str, Any]) -> None:
+    def save_if_due(self, position: dict[str, Any], now: bool = False) -> None:
         """Save if the interval has passed. `position` is any other loop state, as JSON-serialisable data."""
-        if self._store is None or time.monotonic() - self._last_saved < self._seconds:
+        if self._store is None or not (now or time.monotonic() - self._last_saved >= self._seconds):
             return
         tensors = {f"weight.{index}": weight.detach() for index, weight in enumerate(self._weights)}
         for index, state in self._optimizer.state_dict()["state"].items():
@@ -61,4 +61,12 @@ class Checkpoints:
         torch.set_rng_state(tensors["random"])
         if self._device.type != "cpu" and "device_random" in tensors:
             torch.get_device_module(self._device).set_rng_state(tensors["device_random"], self._device)
-        return json.loads(tensors["position"].numpy().tobytes())
+        return _position(tensors)
+
+
+def saved_position(store: CheckpointStore) -> dict[str, Any] | None:
+    return None if (content := store.read()) is None else _position(load(content))
+
+
+def _position(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return json.loads(tensors["position"].numpy().tobytes())

@@ -1,6 +1,7 @@
 """Progress bars on stderr, and the callbacks through which a caller can watch long work."""
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -14,12 +15,14 @@ WATCHER: ContextVar[Callable[[tqdm], None]] = ContextVar("watcher")
 """A callback that is called on every update of a progress bar."""
 RECORDER: ContextVar[Callable[[int, Mapping[str, float]], None]] = ContextVar("recorder")
 """A callback that takes the points of training curves: a step, and a value per curve."""
+WHOLE_RUN: ContextVar[Callable[[tqdm], None]] = ContextVar("whole_run")
+"""The same as `WATCHER`, for a run that shows one bar of its own in place of these."""
 
 
 class _Bar(tqdm):
     def update(self, n: float | None = 1) -> None:
         super().update(n)
-        if watcher := WATCHER.get(None):
+        for watcher in filter(None, [WATCHER.get(None), WHOLE_RUN.get(None)]):
             watcher(self)
 
 
@@ -38,4 +41,5 @@ def bar_options(description: str, unit: str) -> dict[str, Any]:
 
 
 def progress(description: str, total: int, unit: str, done: int = 0) -> tqdm:
-    return _Bar(total=total, initial=done, **bar_options(description, unit))
+    hidden: dict[str, Any] = {"delay": math.inf} if WHOLE_RUN.get(None) else {}
+    return _Bar(total=total, initial=done, **bar_options(description, unit) | hidden)

@@ -1,6 +1,6 @@
 """Adapters in a workspace. An artifact is a whole PEFT folder, or names a base and holds only what differs.
 
-A branch shares its lower blocks with the trunk, and a chosen adapter equals one of its candidates.
+A branch shares its lower blocks with the trunk.
 """
 
 import json
@@ -17,17 +17,13 @@ from storage.artifacts import Artifact
 _BASE, _OWN_WEIGHTS = "base.json", "upper_blocks.safetensors"
 
 
-def refer_to(base: Artifact, draft: Path) -> None:
-    """With the base's digest, the draft's own digest changes whenever the whole adapter does."""
-    (draft / _BASE).write_text(json.dumps({"stage": base.stage, "key": base.key, "digest": base.digest()}))
-
-
 def drop_lower_blocks(draft: Path, trunk: Artifact, first_block: int) -> None:
     """`draft` holds a whole adapter that equals the trunk below `first_block`."""
     weights = load((draft / ADAPTER_WEIGHTS).read_bytes())
     save_file({name: w for name, w in weights.items() if block_of(name) >= first_block}, draft / _OWN_WEIGHTS)
     (draft / ADAPTER_WEIGHTS).unlink()
-    refer_to(trunk, draft)
+    # With the trunk's digest, the draft's own digest changes whenever the whole adapter does.
+    (draft / _BASE).write_text(json.dumps({"stage": trunk.stage, "key": trunk.key, "digest": trunk.digest()}))
 
 
 def write_whole(adapter: Artifact, folder: Path) -> None:
@@ -36,12 +32,10 @@ def write_whole(adapter: Artifact, folder: Path) -> None:
     if base is None:
         for name in ADAPTER_FILES:
             (folder / name).write_bytes(adapter.verified(name))
-    elif _OWN_WEIGHTS in adapter.manifest()["files"]:
+    else:
         (folder / ADAPTER_CONFIG).write_bytes(adapter.verified(ADAPTER_CONFIG))
         weights = load(base.verified(ADAPTER_WEIGHTS)) | load(adapter.verified(_OWN_WEIGHTS))
         (folder / ADAPTER_WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
-    else:
-        write_whole(base, folder)
 
 
 @contextmanager
@@ -52,7 +46,7 @@ def adapter_folder(adapter: Artifact) -> Iterator[Path]:
             write_whole(adapter, folder)
             yield folder
     else:
-        with (_base_of(adapter) or adapter).on_disk() as folder:
+        with adapter.on_disk() as folder:
             yield folder
 
 

@@ -119,6 +119,11 @@ class CheckpointFile:
     def _name(self) -> str:
         return f"checkpoints/{self.artifact.key}-{self.inputs}"
 
+    def stamp(self) -> str | None:
+        """It changes whenever the file does. None if there is no file."""
+        workspace = self.artifact.workspace
+        return workspace.fs.ukey(workspace.path(self._name)) if workspace.exists(self._name) else None
+
     def read(self) -> bytes | None:
         workspace = self.artifact.workspace
         if not workspace.exists(self._name):

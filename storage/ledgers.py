@@ -30,6 +30,8 @@ def trained_with(config: Mapping[str, Any]) -> TrainedWith:
         own_scoring=bool(judged) or scorer not in (None, *SCORERS),
         batch_size=config["experts"]["batch_size"],
         learning_rate=config["experts"]["learning_rate"],
+        # Only the releases with a decaying trunk recorded `other_rows`.
+        is_steady=config["experts"].get("recipe") == "shared" and "other_rows" not in config["experts"],
     )
 
 

@@ -39,7 +39,7 @@ _SCHEMAS = {
     "failures": _schema("failure", "count"),
     "latency": _schema("method engine stage", "prompt_tokens repeat", "milliseconds"),
     "adapters": _schema(
-        "", "first_block steps train_rows validation_rows kept_step", "train_loss validation_loss"
+        "", "first_block steps train_rows validation_rows kept_step", "train_loss validation_loss", "levelled"
     ),
     "adapter_curves": _schema("split", "step", "loss"),
     "compute": _schema("part", "steps", "seconds"),

@@ -3,9 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-from tiny import DEMO_ROWS, write_jsonl
+from tiny import DEMO_ROWS, REQUESTS, write_jsonl
 
-from flows.config_file import PRESETS
 from flows.runtime import run
 from storage.runs import all_runs
 from storage.warehouse import connect, query
@@ -85,7 +84,7 @@ def served_config(tiny):
             "max_cut_rows": 1,
             "device": "cpu",
         },
-        "sources": [{"path": str(PRESETS / "demo.jsonl"), "limit": 600}],
+        "sources": [{"path": str(REQUESTS), "limit": 600}],
         "layers": [1],
         "funnel": {"width": 16, "epochs": 3},
         "encoder": {"model": tiny("xlm_roberta")},

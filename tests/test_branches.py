@@ -20,6 +20,7 @@ from router_core.experts.loss import Fit, measure_fit, reply_losses
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.optimizer import OPTIMIZER
 from router_core.experts.training import AdapterSpec, Branching, train_adapter
+from router_core.experts.trunk import trunk_training
 from router_core.experts.validation import BestCheckpoint
 
 YES, NO = ([Sample(f"question {n}", answer) for n in range(8)] for answer in ("yes", "no"))
@@ -30,6 +31,13 @@ def train(backbone, folder, rows=SAMPLES, validation=SAMPLES, steps=3, first_blo
     store = options.pop("store", None)
     spec = AdapterSpec(rows, validation, settings, first_block, steps, seed=0, **options)
     return train_adapter(backbone, spec, folder, store=store)
+
+
+def train_trunk(backbone, folder, rows=SAMPLES, validation=SAMPLES, steps=3, dropout=0, store=None):
+    settings = LoraSettings(learning_rate=1e-2, dropout=dropout, checkpoint_seconds=0 if store else 300)
+    with trunk_training(backbone, (rows, validation), settings, 0, store or CheckpointStore()) as training:
+        training.run("trunk", steps, lambda history: history.steps >= steps)
+        return training.save(folder)
 
 
 def weights(folder):
@@ -50,14 +58,14 @@ def llama(tiny):
 
 @pytest.fixture
 def trunk(llama, tmp_path):
-    train(llama, tmp_path / "trunk", YES + NO, steps=10, is_trunk=True)
+    train_trunk(llama, tmp_path / "trunk", YES + NO, steps=10)
     return tmp_path / "trunk"
 
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_cached_lower_states_give_pefts_loss_and_gradients(tiny, family, tmp_path):
     backbone = backbone_of(tiny(family))
-    train(backbone, tmp_path, is_trunk=True)
+    train_trunk(backbone, tmp_path)
     examples = to_examples(backbone.prompter, [*SAMPLES, SAMPLES[0]])
     reference = PeftModel.from_pretrained(reference_model(tiny(family)), tmp_path, is_trainable=True)
     expected = plain_loss(reference, examples)
@@ -92,17 +100,6 @@ def test_a_branch_changes_only_the_upper_blocks_and_goes_on_from_the_trunks_opti
     (trunk / OPTIMIZER).unlink()
     train(llama, tmp_path / "b", YES, YES, **options)
     assert changed_blocks(tmp_path / "b", tmp_path / "a") == {2, 3}
-
-
-def test_a_trunk_is_the_start_of_one_adapters_training(llama, tmp_path):
-    train(llama, tmp_path / "trunk", steps=4, later_steps=2, is_trunk=True)
-    train(llama, tmp_path / "alone", steps=4, is_trunk=True)
-    store = CheckpointStore(kill_at=4)
-    with pytest.raises(KeyboardInterrupt):
-        train(llama, tmp_path / "whole", steps=6, store=store)
-    train(llama, tmp_path / "stopped", steps=4, store=store)  # saves the checkpoint's weights
-    assert changed_blocks(tmp_path / "stopped", tmp_path / "trunk") == set()
-    assert changed_blocks(tmp_path / "stopped", tmp_path / "alone") == {0, 1, 2, 3}
 
 
 def test_a_branch_of_one_step_learns_from_its_own_rows_and_not_from_the_trunks_last(llama, trunk, tmp_path):
@@ -161,6 +158,7 @@ def test_a_killed_branch_resumes_with_its_best_checkpoint(llama, trunk, tmp_path
         resumed = train(llama, tmp_path / "b", YES, validation, store=store, **options)
         for split, curve in vars(whole).pop("curves").items():
             assert resumed.curves[split] == pytest.approx(curve, rel=1e-3)
+        assert vars(whole).pop("levelled") is resumed.levelled is None
         assert {name: getattr(resumed, name) for name in vars(whole)} == pytest.approx(vars(whole), rel=1e-3)
         assert store.writes == 6
         torch.testing.assert_close(weights(tmp_path / "a"), weights(tmp_path / "b"), atol=1e-3, rtol=0)

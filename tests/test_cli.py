@@ -41,10 +41,18 @@ def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny, reducer
     )
     assert done.returncode == 0, done.stderr
     assert not any(word in done.stderr.lower() for word in ("warning", "traceback", "error")), done.stderr
-    assert "Estimated time" in done.stderr
-    for expected in ("What each cluster holds", "average", "topic purity", "Experts (8)", "Base model"):
+    assert done.stderr.count("Estimated time") == 1
+    assert done.stdout.endswith("run: funnel-router serve workspace/bundle\n")
+    for expected in (
+        "What each cluster holds",
+        "average",
+        "topic purity",
+        "Experts (4)",
+        "帮我订6晚酒店吧",
+        "Base model",
+    ):
         assert expected in done.stdout
-    assert len(Router.load(tmp_path / "workspace/bundle").experts) == 8 + 1  # and the trunk
+    assert len(Router.load(tmp_path / "workspace/bundle").experts) == 4 + 1  # and the trunk
 
 
 def test_an_error_is_one_line_on_stderr_and_a_non_zero_exit(tmp_path):

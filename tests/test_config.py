@@ -136,7 +136,6 @@ def test_train_makes_more_branches_than_the_papers_k_where_the_rows_allow():
 
     assert default_ks(TrainConfig, "shared") == [4, 8, 12, 16]
     assert default_ks(TrainConfig, "independent") == default_ks(StudyConfig, "shared") == [4, 8, 8, 8]
-    assert [ExpertsConfig().lora(1, total).learning_rate for total in (80, 640, 10**4)] == [3e-3, 1e-3, 2e-4]
 
 
 def test_a_pooler_that_reads_attention_needs_a_block_that_has_it(cli, config_file, tiny, tmp_path):

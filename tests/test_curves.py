@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from studies import shared_config, stages_built, values, written
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_branches import NO, YES, changed_blocks, train
+from test_branches import NO, YES, changed_blocks, train, train_trunk
 from test_resume import CheckpointStore
 from tiny import backbone_of
 
@@ -38,7 +38,7 @@ def watched(tiny, tmp_path, monkeypatch):
 
 def test_curves_grow_while_training_runs_and_change_no_weight(watched, tiny, tmp_path):
     llama, seen = backbone_of(tiny("llama")), []
-    train(llama, tmp_path / "trunk", is_trunk=True, dropout=0.3)
+    train_trunk(llama, tmp_path / "trunk", dropout=0.3)
     options = {"first_block": 2, "branching": Branching(tmp_path / "trunk"), "keep_best": True}
     store = SimpleNamespace(read=lambda: None, write=lambda _: seen.append(curves(tmp_path / "a" / RUN)))
     losses = watched("a", store=store, **options)
@@ -76,7 +76,7 @@ def small_study(tiny, **compute):
     config["sources"][0]["limit"] = 120
     config["partition"]["k"] = [2]
     config["backbone"]["max_answer_tokens"] = 2
-    config["experts"] |= {"total_steps": 9, "single_adapter_rates": [0.01]}
+    config["experts"] |= {"total_steps": 9}
     return StudyConfig.parse(config)
 
 

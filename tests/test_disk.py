@@ -19,7 +19,7 @@ from router_core.backbone.tokens import TokenStates
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, block_of
 from router_core.pooling.pooler import reads_attention
 from router_core.pooling.poolers import find_pooler
-from storage.adapters import adapter_folder, drop_lower_blocks, refer_to
+from storage.adapters import adapter_folder, drop_lower_blocks
 from storage.artifacts import Artifact
 from storage.shards import Shards, write_shard
 from storage.tables import write_table
@@ -57,7 +57,7 @@ def test_a_repeated_state_is_stored_once_and_read_back_bit_for_bit(tmp_path):
 @pytest.mark.parametrize("remote", [False, True])
 def test_an_adapter_that_names_its_base_comes_back_byte_for_byte(tmp_path, remote):
     workspace = Workspace.create(f"memory://{tmp_path}" if remote else str(tmp_path))
-    trunk, branch, chosen = (Artifact(workspace, "adapter", key) for key in ("trunk", "branch", "chosen"))
+    trunk, branch = (Artifact(workspace, "adapter", key) for key in ("trunk", "branch"))
 
     def write(folder, lower, upper):
         weights = {
@@ -76,22 +76,18 @@ def test_an_adapter_that_names_its_base_comes_back_byte_for_byte(tmp_path, remot
     with branch.draft({}) as out:
         branch_files = write(out, 1.0, 2.0)
         drop_lower_blocks(out, trunk, 10)
-    with chosen.draft({}) as out:
-        refer_to(trunk, out)
-    assert (read(branch), read(chosen)) == (branch_files, trunk_files)
+    assert (read(branch), read(trunk)) == (branch_files, trunk_files)
 
     with trunk.draft({}) as out:
         write(out, 3.0, 1.0)
-    for adapter in (branch, chosen):
-        with pytest.raises(InputError, match="adapter/trunk, which has been deleted or rebuilt"):
-            read(adapter)
+    with pytest.raises(InputError, match="adapter/trunk, which has been deleted or rebuilt"):
+        read(branch)
 
 
 def test_a_bundle_has_whole_copies_of_what_the_workspace_stores_once(shared, tmp_path):
     workspace, out = shutil.copytree(shared / "workspace", tmp_path / "w"), tmp_path / "out"
     stored = [load_file(path) for path in workspace.glob("artifacts/adapter/*/upper_blocks.safetensors")]
-    assert [{*map(block_of, weights)} for weights in stored] == [{2, 3}] * 3
-    assert not list(workspace.glob("artifacts/chosen/*/*.safetensors"))
+    assert sorted(min(map(block_of, weights)) for weights in stored) == [0, 2, 2, 2]  # one adapter has all
 
     export(out, str(workspace))
     files = sorted(out.glob(f"experts/*/{ADAPTER_WEIGHTS}"))
@@ -109,7 +105,8 @@ def test_the_estimate_is_near_each_large_artifact(shared, tiny):
     large = [step for step in steps if step.stage in ("states", "adapter")]
     assert {States, Branch} <= {*map(type, large)}
     for step in large:  # a tiny adapter's file is about a tenth names
-        assert estimate.of(step) == pytest.approx(size(step, workspace), rel=0.2), step.label
+        kept = step.shares_checkpoint_with.checkpoint(workspace).read() or b""
+        assert estimate.of(step) == pytest.approx(size(step, workspace) + len(kept), rel=0.2), step.label
 
 
 @pytest.mark.parametrize("order", [("attention", "answer"), ("answer", "attention")])

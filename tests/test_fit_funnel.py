@@ -6,10 +6,9 @@ import sys
 import numpy as np
 import pytest
 from studies import small_config
-from tiny import DEMO_ROWS
+from tiny import DEMO_ROWS, REQUESTS
 
 from flows.config import StudyConfig
-from flows.config_file import PRESETS
 from flows.study import study
 from router_core import InputError, Sample, fit_funnel
 from storage.artifacts import Artifact
@@ -22,7 +21,7 @@ def test_it_gives_the_vectors_of_a_study_on_the_same_rows(tiny, tmp_path, recipe
     funnel = {"recipe": recipe, "width": 8, "epochs": 2}
     config = small_config(tmp_path, tiny("llama"), funnel=funnel, encoder={"model": tiny("xlm_roberta")})
     config["backbone"] = {"model": tiny("llama"), "device": "cpu"}  # one shard, and so one shuffle
-    config["sources"] = [{"path": str(PRESETS / "demo.jsonl"), "limit": 60}]
+    config["sources"] = [{"path": str(REQUESTS), "limit": 60}]
     study(StudyConfig.parse(config), str(tmp_path / "w"), "partition")
 
     def artifacts(stage):
@@ -49,7 +48,7 @@ import sys
 sys.modules.update(dict.fromkeys(["prefect", "duckdb", "storage", "tasks", "flows"]))
 from router_core import fit_funnel, read_samples
 
-samples = read_samples({str(PRESETS / "demo.jsonl")!r})[:40]
+samples = read_samples({str(REQUESTS)!r})[:40]
 funnel = fit_funnel(samples, {tiny("llama")!r}, recipe="encoder_free", width=8, epochs=1)
 print(funnel.layer, funnel.transform(["Will it rain?", samples[0]]).shape, funnel.transform([]).shape)
 """

@@ -9,9 +9,8 @@ import pytest
 import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from studies import values
-from tiny import backbone_of, reference_model, write_jsonl
+from tiny import REQUESTS, backbone_of, reference_model, write_jsonl
 
-from flows.config_file import PRESETS
 from router_core import InputError, Router, Sample
 from router_core.experts.config import LoraSettings
 from router_core.experts.imported import ImportedLora
@@ -138,7 +137,7 @@ def test_adopt_names_bad_adapters_before_any_work(skilled, tiny, tmp_path, cli):
         place = ("--out", tmp_path / "bundle", "--workspace", tmp_path / "workspace")
         cli(
             "adopt",
-            PRESETS / "demo.jsonl",
+            REQUESTS,
             "--model",
             tiny("llama"),
             *flags,

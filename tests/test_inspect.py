@@ -112,7 +112,7 @@ def test_the_limit_on_answers_fits_each_source_but_no_outlier(plan, tmp_path, ca
 def test_only_the_stored_scores_of_sums_and_structures_are_stale(plan, tiny, tmp_path, answer, scorer, stale):
     rows = [{"question": f"Why {n**5:x}?", "answer": answer % n} for n in range(60)]
     planned = plan([write_jsonl(tmp_path / "a.jsonl", rows)], tiny("llama"), f"scorer={scorer}")
-    scores = pipeline(planned, decide=None).scores_of("routed")
+    scores = pipeline(planned, decide=lambda choice: None).scores_of("routed")
     assert ("structured" in scores.identity["arguments"]) == stale
 
 

@@ -31,7 +31,8 @@ from router_core.footprint import ModelSizes
 from router_core.pooling.config import FunnelConfig
 from tasks.engine.config import ComputeConfig
 from tasks.engine.workers import Workers
-from tasks.stages.experts import estimate as probing
+from tasks.stages import estimate as probing
+from tasks.stages.trunk import Trunk
 
 CPU = torch.device("cpu")
 EIGHT_B = {
@@ -248,23 +249,17 @@ def test_no_estimate_stops_a_run_on_a_gpu_that_looks_too_small(config, monkeypat
 
 @pytest.fixture
 def probe(tiny):
-    """Announces the training of one tiny adapter."""
+    """Measures the pace of one tiny adapter."""
     rows = [Sample(f"question {n}", "answer", split="train") for n in range(6)]
-    adapter = SimpleNamespace(
-        name="trunk",
-        backbone=resolve_model(BackboneConfig(model=tiny("llama"), device="cpu", dtype="float32")),
-        settings=LoraSettings(batch_size=2),
-        samples=SimpleNamespace(load=lambda workspace: rows),
-        steps=10,
-        first_block=0,
-    )
-    return lambda: probing.announce_training([adapter], None, Workers(ComputeConfig()))
+    samples = SimpleNamespace(load=lambda workspace: rows, of_split=lambda workspace, split: rows)
+    backbone = resolve_model(BackboneConfig(model=tiny("llama"), device="cpu", dtype="float32"))
+    trunk = Trunk(samples, backbone, LoraSettings(batch_size=2), steps=10, seed=0)
+    return lambda: probing.Estimator.measure([trunk], 4, None, Workers(ComputeConfig()), has_router=False)
 
 
 def test_a_run_says_what_its_probe_steps_needed(probe, caplog):
     with caplog.at_level(logging.INFO, probing.__name__):
         probe()
-    assert "Training the adapter 'trunk', 10 steps in all. Estimated time:" in caplog.text
     peak = re.search(r"Peak memory in a few trial steps: ([\d.]+) GB in this process", caplog.text)
     assert float(peak[1]) == pytest.approx(psutil.Process().memory_info().rss / 1e9, abs=0.2)
 
@@ -273,7 +268,7 @@ def test_a_run_says_what_its_probe_steps_needed(probe, caplog):
     ("failing", "message"),
     [
         ("shared_backbone", r"to load .* backbone\.quantization=nf4; a smaller model"),
-        ("seconds_per_step", r"to train .* even one example .* a lower backbone\.max_tokens \(now 1024\)"),
+        ("measure_pace", r"to train .* even one example .* a lower backbone\.max_tokens \(now 1024\)"),
     ],
 )
 def test_a_probe_that_runs_out_of_memory_names_the_remedies(probe, monkeypatch, failing, message):

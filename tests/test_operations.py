@@ -141,7 +141,7 @@ def pool(config, tmp_path_factory, prefect_api):
     project = yaml.safe_load(DEPLOYMENTS.read_text())
     sources = [{"path": str(write_jsonl(folder / "week.jsonl", DEMO_ROWS[::5]))}]
     with endpoint(a_call) as (url, _):
-        experts = {"total_steps": 6, "single_adapter_rates": 0.01, "ship": "experts"}
+        experts = {"total_steps": 6, "ship": "experts"}
         quick = {
             "partition": {"k": 2},
             "funnel": {"recipe": "paper", "width": 8, "epochs": 1},

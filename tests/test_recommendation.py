@@ -19,20 +19,21 @@ def right(count, of=100):
     return [1.0] * count + [0.0] * (of - count)
 
 
-def trained(folder, routed, base=None, single=None, ship=None, train=200, kept=100, **more):
-    """Experts that took 100 steps of 8 examples, as did one adapter. That kept the step `kept`."""
+def trained(folder, routed, base=None, single=None, ship=None, train=200, levelled=False, **more):
+    """Experts that took 100 steps of 8 examples, as did one adapter."""
     scorer, fields = more.pop("scorer", "exact"), more.pop("fields", lambda number: {})
     samples = [sample(n, **fields(n)) for n in range(len(routed))]
     samples += [sample(n + 1000, "train", **fields(n)) for n in range(train)]
     fit = {"steps": 100, "train_rows": train, "validation_loss": 1.0}
     tables = [
         ("answers", {"system": "routed", **ROUTED}, answers(routed, scorer)),
-        ("adapters", {"system": "routed", "expert": "trunk"}, [fit]),
-        ("adapters", {"system": "single_adapter"}, [fit | {"kept_step": kept}]),
+        ("adapters", {"system": "routed", "expert": "trunk"}, [fit | {"levelled": levelled}]),
+        ("adapters", {"system": "single_adapter"}, [fit]),
         ("answers", {"system": "base"}, answers(base or [], scorer)),
         ("answers", {"system": "single_adapter", "regime": "all_layers"}, answers(single or [], scorer)),
         ("answers", {"system": "lookup"}, answers(more.pop("lookup", []), scorer)),
         ("choices", {}, [{"setting": "ship", "value": ship, "chosen": True, "reason": "why"}] * bool(ship)),
+        ("choices", {}, [{"setting": "total steps", "reason": reason} for reason in more.pop("length", [])]),
     ]
     return made_up_run(folder, samples, tables, **more)
 
@@ -67,19 +68,25 @@ CASES = {
     "total_steps": (
         ZERO | {"config": CONFIG | {"experts": CONFIG["experts"] | {"steps": None, "total_steps": 100}}},
         "train for more steps",
-        "was still improving",
+        "before the model had stopped improving",
         "--set experts.total_steps=200",
     ),
-    "overfitted": (ZERO | {"kept": 25}, "get more data", "stopped improving", MORE_DATA),
+    "out of time": (
+        ZERO | {"length": ["the time limit stopped the trunk"], "levelled": None},
+        "train for more steps",
+        "it stopped at the time limit",
+        "with more --time",
+    ),
+    "overfitted": (ZERO | {"levelled": True}, "get more data", "stopped improving", MORE_DATA),
     "many passes": (ZERO | {"train": 40}, "get more data", "20.00 passes", MORE_DATA),
     "clearly above 0, but barely": (
-        {"routed": [0.04] * 100, "base": right(0), "scorer": "chrf", "kept": 25},
+        {"routed": [0.04] * 100, "base": right(0), "scorer": "chrf", "levelled": True},
         "get more data",
         "chrF on 100 test questions is 0.040",
         MORE_DATA,
     ),
     "wide interval": (
-        GOOD | {"base": right(89), "kept": 25},
+        GOOD | {"base": right(89), "levelled": True},
         "get more data",
         "no clear difference from the base model",
         MORE_DATA,
@@ -104,7 +111,7 @@ CASES = {
     ),
     "better than a lookup": (GOOD | {"lookup": right(50)}, "ship the experts", "beats the lookup", SERVE),
     "mostly wrong, still learning": (GOOD | {"routed": right(40)}, "train for more steps", "0.400", "--set"),
-    "a hard task": (GOOD | {"routed": right(40), "kept": 25}, "ship the experts", "0.400", SERVE),
+    "a hard task": (GOOD | {"routed": right(40), "levelled": True}, "ship the experts", "0.400", SERVE),
     "a scorer below 0": (
         {"routed": [-1.0] * 100, "base": [-9.0] * 100, "scorer": "mine"},
         "ship the experts",
@@ -125,7 +132,7 @@ def test_the_advice_follows_the_evidence(tmp_path, case):
 
 @pytest.mark.parametrize(
     ("run", "cut_short", "unmeasured"),
-    [({"kept": 25}, False, False), ({}, True, False), ({"train": 1600, "scorer": "chrf"}, True, True)],
+    [({"levelled": True}, False, False), ({}, True, False), ({"train": 1600, "scorer": "chrf"}, True, True)],
 )
 def test_the_advice_to_ship_says_what_is_not_done(tmp_path, run, cut_short, unmeasured):
     said = " ".join(advice(trained(tmp_path, **GOOD, **run)))

@@ -131,19 +131,17 @@ def test_a_trained_bundles_report_has_its_curves_and_its_experts_scores(shared):
     rows = json.loads(re.search(r'id="specs">(.*?)</script>', page)[1])["adapter-training"]["datasets"][
         "rows"
     ]
-    kept = "SELECT expert, steps, validation_loss, loss FROM adapters a JOIN adapter_curves c USING (expert)"
-    kept = values(workspace, f"{kept} WHERE split = 'validation' AND step = kept_step")
-    assert len(kept) == 7 and all(stored == drawn for *_, stored, drawn in kept)
+    kept = "expert, steps, validation_loss, loss FROM adapters JOIN adapter_curves USING (expert)"
+    kept = values(workspace, f"SELECT DISTINCT {kept} WHERE split = 'validation' AND step = kept_step")
+    assert len(kept) == 5 and all(stored == drawn for *_, stored, drawn in kept)
 
     steps = {expert: count for expert, count, *_ in kept}
     wanted = {bundle.names[c]: (steps["trunk"] + 1, steps["trunk"] + steps[c]) for c in ("c0", "c1", "c2")}
-    wanted |= {"general (trunk)": (1, steps["trunk"]), "One adapter": (1, 24)}
+    wanted |= {"general (trunk)": (1, steps["trunk"]), "One adapter": (steps["trunk"] + 1, 24)}
     drawn = {row["adapter"]: [] for row in rows}
     for row in (row for row in rows if row["split"] == "train"):
         drawn[row["adapter"]].append(row["step"])
     assert {name: (min(own), max(own)) for name, own in drawn.items()} == wanted
-    ((rate,),) = values(workspace, "SELECT value FROM choices WHERE chosen AND setting LIKE '%rate'")
-    assert f"at the learning rate {rate}." in page
     assert not list(bundle.folder.rglob("*.parquet"))
 
     cells = [

@@ -43,7 +43,7 @@ def test_the_share_is_kept_and_a_row_always_gets_the_same_variant():
 def test_it_changes_the_states_of_training_rows_only_and_only_with_a_trunk(tiny):
     def shares(recipe):
         config = shared_config(tiny) | {"experts": {"recipe": recipe}}
-        steps = pipeline(plan_study(StudyConfig.parse(config), "partition"), decide=None)
+        steps = pipeline(plan_study(StudyConfig.parse(config), "partition"), decide=lambda choice: None)
         (states,) = (step for step in with_inputs(steps.heads).values() if isinstance(step, States))
         return [states.restyled_share(split) for split in ("train", "validation", "test")]
 

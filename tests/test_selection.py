@@ -1,25 +1,13 @@
-"""Which learning rate `single_adapter` gets, and what `train` ships."""
+"""What `train` ships."""
 
 import pytest
 
-from router_core.evaluation.selection import choose_rate, choose_what_to_ship
+from router_core.evaluation.selection import choose_what_to_ship
 
 
 def chosen(candidates):
     (one,) = (candidate for candidate in candidates if candidate.chosen)
     return one
-
-
-def test_the_rate_is_chosen_by_score_and_then_by_loss():
-    scores = {"0.5": {"x": 1.0, "y": 0.0}, "1": {"x": 1.0, "y": 1.0}, "2": {"x": 1.0, "y": 1.0}}
-    assert chosen(choose_rate(scores, {"0.5": 0.1, "1": 0.3, "2": 0.2})).value == "2"
-
-
-@pytest.mark.parametrize(("best", "advice"), [("5e-05", "No lower"), ("0.0001", ""), ("0.0002", "No higher")])
-def test_a_best_rate_at_the_end_of_the_range_is_pointed_out(best, advice):
-    rates = ["5e-05", "0.0001", "0.0002"]
-    reason = chosen(choose_rate({r: {"x": float(r == best)} for r in rates}, dict.fromkeys(rates, 0))).reason
-    assert advice in reason and ("single_adapter_rates" in reason) == bool(advice)
 
 
 @pytest.mark.parametrize(

@@ -76,22 +76,20 @@ def test_the_server_gives_the_same_replies(shared):
         assert ask(client, "hello", model="base") == (reference_text(folder, "base", "hello"), "base")
 
 
-def test_one_adapter_gets_all_blocks_as_many_steps_and_its_best_rate(shared):
+def test_one_adapter_gets_all_blocks_the_same_trunk_and_as_many_steps(shared):
     workspace = shared / "workspace"
     steps = {(s, p): n for s, p, n in values(workspace, "SELECT system, part, steps FROM compute")}
     assert steps == {
         ("routed", "trunk"): 16,
         ("routed", "adapters"): 8,
         ("routed", "router"): None,
-        ("single_adapter", "adapters"): 24,
-        ("single_adapter", "rate search"): 48,
+        ("single_adapter", "trunk"): 16,
+        ("single_adapter", "adapters"): 8,
     }
     assert values(workspace, "SELECT bool_and(seconds > 0), count(seconds) FROM compute") == [(True, 5)]
     blocks = values(workspace, "SELECT DISTINCT first_block FROM adapters WHERE system = 'single_adapter'")
     assert blocks == [(0,)]
-    rates = values(workspace, "SELECT value, score, chosen FROM choices ORDER BY score")
-    assert {rate for rate, _, _ in rates} == {"0.005", "0.01", "0.02"}
-    assert [score for _, score, chosen in rates if chosen] == [rates[-1][1]]
+    assert len(values(workspace, "SELECT DISTINCT path FROM adapters WHERE expert = 'trunk'")) == 1
 
 
 @pytest.mark.parametrize(("favoured", "content"), [("experts", "the experts"), ("single", "one adapter")])
@@ -179,7 +177,7 @@ def test_plan_knows_that_nothing_is_left_to_build(cli, copy, tiny, tmp_path):
         plan = json.loads(cli("plan", tmp_path / "config.yaml", "--workspace", copy, "--format=json", *flags))
         return plan["adapters"][-1]["to build"]  # the row for all systems
 
-    assert (to_build(), to_build("--set=experts.branch_rate=0.3"), to_build("--set=seed=1")) == (0, 3, 7)
+    assert (to_build(), to_build("--set=experts.branch_rate=0.3"), to_build("--set=seed=1")) == (0, 3, 5)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +186,7 @@ def test_plan_knows_that_nothing_is_left_to_build(cli, copy, tiny, tmp_path):
         ({"experts": {"recipe": "independent", "branch_rate": 0.3}}, "branch_rate needs `recipe: shared`"),
         ({"experts": {"recipe": "independent"}, "routing": {"fallback": "trunk"}}, "only `experts.recipe"),
         ({"experts": {"steps": 2, "total_steps": 9}}, "Set only one"),
-        ({"experts": {"baselines": [], "single_adapter_rates": [0.1]}}, "among the baselines"),
+        ({"experts": {"recipe": "independent", "single_adapter_rates": [0.1]}}, "among the baselines"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(tiny, changes, message):

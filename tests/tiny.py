@@ -2,18 +2,19 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from flows.config_file import PRESETS
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import shared_backbone
 from router_core.backbone.resolve import resolve_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEMO_ROWS = [json.loads(line) for line in (PRESETS / "demo.jsonl").read_text(encoding="utf-8").splitlines()]
+REQUESTS = Path(__file__).with_name("requests.jsonl")  # model-written: 192 requests, each in 5 languages
+DEMO_ROWS = [json.loads(line) for line in REQUESTS.read_text(encoding="utf-8").splitlines()]
 CAUSAL = ["llama", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_vision"]
 DEPTH = 4
 

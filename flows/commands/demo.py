@@ -1,5 +1,6 @@
 """`funnel-router demo`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +8,18 @@ from typer import Option
 
 from flows.commands import options as opt
 from flows.commands.launching import exit_if_refused, train_bundle
+from flows.commands.output import print_table
 from flows.commands.summary import print_summary
 from flows.config import TrainConfig
 from flows.config_file import load_config
+
+_PROMPTS = [  # none is in the data
+    "My train is late, so get me a taxi in 55 minutes.",
+    "Stell die Lautstärke bitte mal auf 37.",
+    "¿Qué temperatura hace ahora en Tallinn?",
+    "Fais un virement de 140 euros pour moi.",
+    "帮我订6晚酒店吧。",
+]
 
 
 def demo(
@@ -25,3 +35,11 @@ def demo(
     run_id = train_bundle(config, out, workspace, rerun=rerun, force=force)
     print_summary(workspace, run_id, "clusters", "partitions", "scores")
     exit_if_refused(workspace, run_id)
+
+    from router_core import Router
+
+    replies = Router.load(out, device=config.backbone.device).generate(_PROMPTS)
+    rows = [[prompt, reply.route.expert, reply.text] for prompt, reply in zip(_PROMPTS, replies, strict=True)]
+    print()
+    print_table(["prompt", "expert", "answer"], rows, "New prompts")
+    print(f"To serve the bundle, run: funnel-router serve {shlex.quote(out)}")

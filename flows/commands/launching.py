@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from time import time as now
 from typing import TypeVar
 
 from typer import Exit
@@ -56,15 +57,18 @@ def train_bundle(
     rerun: bool = False,
     from_bundle: str | None = None,
     force: bool = False,
+    time: str | None = None,
 ) -> str:
     """Returns the id of the new run, or of the earlier one if nothing has changed since."""
+    started = now()
     import_flows()
     from flows.planning.plan import Plan
     from flows.train import plan_training, train
     from flows.unchanged import unchanged_run
+    from tasks.engine.run_bar import counting_from
 
     def check() -> str | None:
-        plan = plan_training(config, out, workspace, from_bundle, force)
+        plan = plan_training(config, out, workspace, from_bundle, force, time)
         return unchanged_run(plan, out, workspace, examples) if isinstance(plan, Plan) and not rerun else None
 
     earlier, held = _check(workspace, check)
@@ -72,8 +76,8 @@ def train_bundle(
         for record in held:
             logging.getLogger(record.name).handle(record)
         return earlier
-    with _quiet_server():
-        return train(config, out, workspace, examples, from_bundle, force)
+    with counting_from(started), _quiet_server():
+        return train(config, out, workspace, examples, from_bundle, force, time)
 
 
 def exit_if_refused(workspace: str, run_id: str) -> None:

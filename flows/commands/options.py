@@ -32,6 +32,13 @@ Run = Annotated[str | None, Option(metavar="NAME|ID", help="The run. Default: th
 Out = Annotated[str, Option(metavar="BUNDLE", help="The folder to write the bundle to.")]
 Rerun = Annotated[bool, Option("--rerun", help="Record a new run even if nothing has changed.")]
 Force = Annotated[bool, Option("--force", help="Replace the bundle at --out without the quality check.")]
+Time = Annotated[
+    str | None,
+    Option(
+        metavar="DURATION",
+        help="The most time for `train` to spend, such as 30m or 2h. A later run with more time goes on.",
+    ),
+]
 Examples = Annotated[
     int,
     Option(

@@ -14,6 +14,7 @@ from flows.commands.launching import with_scorer
 from flows.commands.output import json_text, print_table
 from flows.config_file import is_config, load_config, train_config
 from router_core.data.files import SUFFIXES
+from router_core.durations import parse_duration
 from router_core.errors import InputError
 
 
@@ -38,6 +39,7 @@ def plan(
         ),
     ] = None,
     scorer: opt.Scorer = None,
+    time: opt.Time = None,
     **reading: Any,
 ) -> None:
     """Show what a run would compute, what is cached, and its disk and memory, without running it."""
@@ -48,6 +50,9 @@ def plan(
         raise InputError("A study takes a YAML config, and not data files.")
     if command == "train" and until:
         raise InputError("`train` has no --until. To plan a study, give a YAML config.")
+    if command == "study" and time is not None:
+        raise InputError("`study` has no --time. To plan `train`, add --for train.")
+    seconds = None if time is None else parse_duration(time)
     overrides = with_scorer(overrides, scorer)
     settings = (
         train_config(files, model, overrides, **reading)
@@ -68,7 +73,7 @@ def plan(
     if command == "train":
         check_one_bundle(settings.resolve())
     with hiding_logs(logging.INFO):
-        found = forecast(settings, workspace, until, gpu_memory)
+        found = forecast(settings, workspace, until, gpu_memory, seconds)
     if format == "json":
         print(json_text(asdict(found)))
         return

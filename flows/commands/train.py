@@ -33,6 +33,7 @@ def train(
         ),
     ] = None,
     force: opt.Force = False,
+    time: opt.Time = None,
     workspace: opt.WorkspacePath = "workspace",
     overrides: opt.Overrides = None,
     examples: opt.Examples = 0,
@@ -48,6 +49,6 @@ def train(
     config = train_config(
         files, model, with_scorer(overrides, scorer), name=run_name("train", out), **reading
     )
-    run_id = train_bundle(config, out, workspace, examples, rerun, from_bundle, force)
+    run_id = train_bundle(config, out, workspace, examples, rerun, from_bundle, force, time)
     print_summary(workspace, run_id, "choices", "compute", "scorers", "scores", "languages", verdict=True)
     exit_if_refused(workspace, run_id)

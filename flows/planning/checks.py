@@ -54,11 +54,6 @@ def check_data(config: StudyConfig, rows: Sequence[StudySample], k: int, until: 
         )
     if until is not None:
         return
-    if len(config.experts.single_adapter_rates or ()) > 1 and not held_out:
-        raise InputError(
-            "experts.single_adapter_rates are compared on the validation split, which is empty. "
-            "Give one rate, or add data."
-        )
     if not any(row.split == "test" for row in rows):
         raise InputError(
             f"None of the {len(rows)} rows, in {len({row.unit for row in rows})} units, is in the test "
@@ -208,6 +203,11 @@ def warn_of_cluster_settings(config: StudyConfig, command: str) -> None:
         logger.warning(
             "`%s` makes no clusters, tags or baselines, so it ignores %s.", command, ", ".join(unused)
         )
+
+
+def warn_of_unprobed_rates(config: StudyConfig) -> None:
+    if config.has_trunk and config.experts.learning_rate and config.experts.single_adapter_rates:
+        logger.warning("experts.learning_rate is set, so experts.single_adapter_rates are not probed.")
 
 
 def check_out(out: str, workspace: str) -> None:

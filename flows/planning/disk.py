@@ -29,7 +29,7 @@ from tasks.stages.pooling.states import States
 from tasks.stages.pooling.targets import Targets
 from tasks.stages.pooling.training import TrainedFunnel
 from tasks.stages.pooling.vectors import PooledVectors, Vectors
-from tasks.stages.trunk import FullAdapter
+from tasks.stages.trunk import Trunk
 
 _SAMPLE_ROWS = 1000  # per split. Rows are in a seeded random order, so the first ones are a fair sample
 _FLOAT = 4
@@ -85,7 +85,7 @@ class DiskEstimate:
                 return sum(p.numel() for p in Funnel(model.width, step.config.width).parameters()) * _FLOAT
         if step.first_block and not (self._resolved or self._plan.config.layers):
             return None
-        copies = 3 if isinstance(step, FullAdapter) and step.is_trunk else 1  # with the optimiser's state
+        copies = 7 if isinstance(step, Trunk) else 1  # with the optimiser's state, and its checkpoint
         return copies * model.lora_weights(step.settings.rank, step.first_block) * _FLOAT
 
     def _width(self, vectors: Vectors) -> int:

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from flows.config import StudyConfig, Until
-from flows.pipeline import pipeline
 from flows.planning.disk import DiskEstimate
+from flows.planning.draft import draft_pipeline, to_build
 from flows.planning.memory_forecast import MemoryForecast, memory_forecast
 from flows.planning.plan import Plan, make_plan, needs_encoder, uses_vllm
 from router_core.backbone.config import ModelConfig
@@ -19,7 +19,6 @@ from storage.workspace import Workspace
 from tasks.engine.step import Step, with_inputs
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.systems import System
-from tasks.stages.partition.choices import Choice
 
 _UNKNOWN = "unknown"
 _TYPICAL_DEPTH, _TYPICAL_ROWS = 32, 10_000  # only to count tasks when the model or data is unavailable
@@ -38,7 +37,6 @@ _ORDER = (
     "head",
     "points",
     "adapter",
-    "chosen",
     "answers",
     "verdicts",
     "scores",
@@ -58,7 +56,11 @@ class Forecast:
 
 
 def forecast(
-    config: StudyConfig, workspace: str, until: Until | None, gpu_gb: float | None = None
+    config: StudyConfig,
+    workspace: str,
+    until: Until | None,
+    gpu_gb: float | None = None,
+    seconds: float | None = None,
 ) -> Forecast:
     space, unknown = Workspace.at(workspace), []
     try:
@@ -69,26 +71,18 @@ def forecast(
     if uses_vllm(config, until):
         unknown += _fault(partial(find_vllm, config.vllm))
 
-    choices: list[Choice] = []
-
-    def decide(choice: Choice) -> str | None:
-        choices.append(choice)
-        if choice.artifact(space).is_intact():
-            return choice.load(space)["value"]
-        unknown.append(f"The run chooses its {choice.setting}. These counts assume the middle candidate.")
-        return None
-
-    study = pipeline(plan, decide)
-    steps = with_inputs(
-        [*([plan.omissions(plan.learns_answers)] if resolved else []), *choices, *study.goals]
-    )
+    study, choices, undecided = draft_pipeline(replace(plan, seconds=seconds), space)
+    unknown += [f"The run chooses its {c.setting}. These counts assume a typical value." for c in undecided]
+    unknown += ["These counts leave out the time limit, which only the run can apply."] if seconds else []
+    goals = [*([plan.omissions(plan.learns_answers)] if resolved else []), *choices, *study.goals]
+    steps = with_inputs(goals)
     # Keys depend on the data and the models. Without those we cannot tell what a workspace has cached.
-    to_build = _to_build(steps, space) if resolved or not space.names_in("artifacts") else None
+    waiting = to_build(goals, space).keys() if resolved or not space.names_in("artifacts") else None
     disk_estimate = DiskEstimate(plan, resolved)
 
     def counts(group: Iterable[Step]) -> dict[str, Any]:
         keys = {step.key for step in group}
-        fresh = None if to_build is None else len(keys & to_build)
+        fresh = None if waiting is None else len(keys & waiting)
         return {"tasks": len(keys), "cached": None if fresh is None else len(keys) - fresh, "to build": fresh}
 
     stages = []
@@ -126,24 +120,6 @@ def _adapter_rows(
     return rows
 
 
-def _to_build(steps: dict[str, Step], workspace: Workspace) -> set[str]:
-    """An upper bound: if a rebuilt artifact comes out the same, the steps after it stay cached."""
-    keys: set[str] = set()
-    for key, step in steps.items():
-        if step.evictable:
-            continue
-        stale = any(needed.key in keys and not needed.evictable for needed in step.inputs)
-        if stale or not (step.artifact(workspace).exists() and step.is_final(workspace)):
-            keys |= {key, *(s.key for s in step.inputs if s.evictable and not _is_there(s, workspace))}
-    return keys
-
-
-def _is_there(step: Step, workspace: Workspace) -> bool:
-    return step.artifact(workspace).is_intact() and all(
-        part.artifact(workspace).exists() and part.is_final(workspace) for part in step.parts(workspace)
-    )
-
-
 def _sketch(config: StudyConfig, until: Until | None) -> Plan:
     """A plan with the study's shape, for when its data or its models are unavailable."""
     samples = Samples(
@@ -156,7 +132,9 @@ def _sketch(config: StudyConfig, until: Until | None) -> Plan:
     judge = config.judge if until is None and config.judge.available else None
     layers = config.layers_of(_TYPICAL_DEPTH)
     ks = config.partition.ks(_TYPICAL_ROWS, config.presets.largest_k)
-    return Plan(config, until, samples, _TYPICAL_ROWS, layers, ks, categories, judge, True, _TYPICAL_ROWS)
+    return Plan(
+        config, until, samples, _TYPICAL_ROWS, layers, ks, categories, judge, _TYPICAL_ROWS, _TYPICAL_ROWS
+    )
 
 
 def _unavailable(config: StudyConfig, until: Until | None) -> list[str]:

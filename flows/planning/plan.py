@@ -62,7 +62,7 @@ class Plan:
     """The topics to tag with. None if no row needs a tag."""
     judge: EndpointConfig | None
     """None if no answer is judged."""
-    has_validation_rows: bool
+    validation_rows: int
     train_examples: int
     """What batches are made of. A conversation is one example."""
     turns: int = 1
@@ -71,6 +71,8 @@ class Plan:
     """Whether a built-in scorer reads any answer as a sum or a structure."""
     given_trunk: BundleTrunk | None = None
     """For `add-expert`: the trunk of the bundle that it extends."""
+    seconds: float | None = None
+    """For `train --time`: the most time to spend."""
 
     @property
     def training(self) -> LoraTraining:
@@ -88,7 +90,6 @@ class Plan:
             train_examples=self.train_examples,
             seed=config.seed,
             trunk_k=trunk_k,
-            trunk_is_given=self.given_trunk is not None,
         )
 
     @property
@@ -129,8 +130,12 @@ class Plan:
         values["experts"]["representations"] = self.config.with_experts
         if training:
             values["layers"], values["partition"]["k"] = list(training.layers), list(training.ks)
-            values["experts"]["learning_rate"] = training.lora.learning_rate
-            if not self.config.experts.total_steps:
+            values["experts"]["learning_rate"] = (
+                training.trunk and training.probed_rate
+            ) or training.lora.learning_rate
+            if training.found_steps:
+                values["experts"]["total_steps"] = training.found_steps
+            elif not self.config.experts.total_steps:
                 values["experts"]["steps"] = training.steps
         return values
 
@@ -178,6 +183,7 @@ def make_plan(
     their splits.
     """
     config = given.resolve()
+    checks.warn_of_unprobed_rates(config)
 
     # The data comes first, because the model may have to be downloaded or hashed.
     if earlier:
@@ -227,7 +233,7 @@ def make_plan(
         ks=ks,
         categories=topics if tagged else None,
         judge=config.judge if judged else None,
-        has_validation_rows=sizes["validation"] > 0,
+        validation_rows=sizes["validation"],
         train_examples=len(training_items(config.backbone, [row for row in rows if row.split == "train"])),
         turns=config.turns if has_chats else 1,
         structured=until is None and not judged and _has_structured_answers(config, rows),

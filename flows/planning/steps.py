@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from router_core.evaluation.selection import SINGLE_ADAPTER
 from tasks.engine.step import Columns, Step
 from tasks.stages.evaluation.compute import Compute
 from tasks.stages.evaluation.scores import Scores
-from tasks.stages.experts.adapters import ChosenAdapter
 from tasks.stages.experts.budget import LoraTraining
 from tasks.stages.experts.systems import System, TrainedAdapter
 from tasks.stages.partition.clusters import Partition, Points
@@ -38,16 +38,18 @@ class Steps:
         return [entry for system in self.systems for entry in system.adapters()]
 
     @property
-    def single_adapters(self) -> list[ChosenAdapter]:
-        adapters = (expert.adapter for system in self.systems for expert in system.experts.values())
-        return [adapter for adapter in adapters if isinstance(adapter, ChosenAdapter)]
+    def single_adapter(self) -> System | None:
+        return next((system for system in self.systems if system.columns["system"] == SINGLE_ADAPTER), None)
 
     @property
     def compute(self) -> list[tuple[Step, Columns]]:
         """What the experts and `single_adapter` took to train, if the run compares the two."""
-        compared = ("routed", "single_adapter") if self.single_adapters else ()
+        compared = ("routed", SINGLE_ADAPTER) if self.single_adapter else ()
+        choices = {choice.setting: choice for choice in self.training.choices}
         return [
-            (Compute(scores), columns) for scores, columns in self.scores if columns["system"] in compared
+            (Compute(scores, choices), columns)
+            for scores, columns in self.scores
+            if columns["system"] in compared
         ]
 
     @property

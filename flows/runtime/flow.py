@@ -20,6 +20,7 @@ from router_core.errors import InputError
 from router_core.processes import end_with_owner
 from router_core.settings import list_faults
 from tasks.engine.monitoring import forward_logs, is_explained
+from tasks.engine.run_bar import counting_from
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,7 +54,8 @@ def managed_flow(
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
         @wraps(function)
         def body(*args: Any, **kwargs: Any) -> Any:
-            return _run(function, signature(function).bind(*args, **kwargs).arguments)
+            with counting_from():
+                return _run(function, signature(function).bind(*args, **kwargs).arguments)
 
         naming = (lambda: _run_name(function, run_name)) if isinstance(run_name, str) else run_name
         return ManagedFlow(

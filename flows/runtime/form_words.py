@@ -7,7 +7,7 @@ from prefect.runtime import deployment
 _FIELDS = {
     "--from": "from_bundle",
     "--scorer": "config.scorer",
-    **{f"--{name}": name for name in ("force", "out", "workspace", "examples", "until")},
+    **{f"--{name}": name for name in ("force", "out", "workspace", "examples", "until", "time")},
 }
 _PHRASES = {"the same command": "the same deployment", "with this at its end:": "with"}
 _PARTS = re.compile(

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,10 @@ class Run:
 
     def record_plan(self, goals: Iterable[Step], config: dict[str, Any] | None = None) -> None:
         """`gc` then keeps these steps and their inputs, even if the run stops before it reaches them."""
-        self._record.expect([f"{step.stage}/{key}" for key, step in with_inputs(goals).items()], config)
+        needed = (
+            kept for step in with_inputs(goals).values() for kept in (step, step.shares_checkpoint_with)
+        )
+        self._record.expect([*dict.fromkeys(f"{step.stage}/{step.key}" for step in needed)], config)
 
     def record_written(self, about: dict[str, Any]) -> None:
         self._record.add_written(about)
@@ -114,8 +117,8 @@ def start_run(
             record.start(flow, name, config, bundle, typed_name())
         logger.info("Started the run %r with the id %s.", name, record.run_id)
         try:
-            with Workers(compute) as workers:
-                yield (run := Run(workspace, record, workers))
+            with Workers(compute) as workers, closing((run := Run(workspace, record, workers)).builder.bar):
+                yield run
                 run.builder.raise_failures()
         except BaseException as error:
             with suppress(Exception):  # a second failure, as on a full disk, must not hide the first

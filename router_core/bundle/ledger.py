@@ -31,6 +31,8 @@ class TrainedWith(Settings):
     """Whether a judge or the user's own scorer scored the answers."""
     batch_size: PositiveInt = 8
     learning_rate: PositiveFloat | None = None
+    is_steady: bool = False
+    """Whether a trunk kept that rate to its end. Otherwise it is the peak of a rate that decayed."""
 
 
 class Ledger(Settings):

@@ -1,25 +1,12 @@
 """Choose between systems by their scores on the same validation questions."""
 
 from collections.abc import Mapping
-from statistics import fmean
 
 from router_core.evaluation.bootstrap import MIN_UNITS
 from router_core.evaluation.comparison import Comparison, RowScores
 from router_core.partition.selection import Candidate
 
 EXPERTS, SINGLE_ADAPTER = "experts", "single_adapter"
-
-
-def choose_rate(scores: Mapping[str, RowScores], losses: Mapping[str, float]) -> list[Candidate]:
-    """The learning rate with the best mean score. Among equal scores, the one with the lowest loss."""
-    ids = _scored_by_all(*scores.values())
-    means = {rate: fmean([own[name] or 0.0 for name in ids] or [0.0]) for rate, own in scores.items()}
-    best = max(means, key=lambda rate: (means[rate], -losses[rate]))
-    reasons = {True: "it gives the best answers", False: "it gives no better answers"}
-    for edge, word in ((max, "higher"), (min, "lower")):
-        if best == edge(means, key=float):
-            reasons[True] += f". No {word} rate was tried, so add one to experts.single_adapter_rates"
-    return [Candidate(rate, mean, rate == best, reasons[rate == best]) for rate, mean in means.items()]
 
 
 def choose_what_to_ship(

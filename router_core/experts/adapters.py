@@ -70,6 +70,14 @@ def saved_adapter(backbone: Backbone, folder: Path) -> Iterator[PeftModel]:
         yield model
 
 
+def save_adapter(adapter: PeftModel, folder: Path) -> None:
+    config: Any = adapter.active_peft_config
+    if isinstance(config.target_modules, set):  # its order differs between processes, and so would the file
+        config.target_modules = sorted(config.target_modules)
+    adapter.save_pretrained(str(folder), save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+
+
 @contextmanager
 def _removing(backbone: Backbone, model: Any) -> Iterator[PeftModel]:
     try:

@@ -67,19 +67,19 @@ class ExpertsConfig(_SharedSettings):
     multi_task_draws: Literal["rows", "sources"] = "rows"
     """Whether the multi-task adapters sample every row equally often, or every source."""
     steps: PositiveInt | None = None
-    """Optimiser steps per expert. Default: two passes over an average cluster, from 20 to 2,000."""
+    """Optimiser steps per expert. Default without a trunk: two passes over a cluster, from 20 to 2,000."""
     total_steps: PositiveInt | None = None
-    """Optimiser steps of all experts together, including the trunk. Default: `steps` x K."""
+    """Optimiser steps of all experts together, with the trunk. Default: until validation stops improving."""
     trunk_share: float = Field(default=2 / 3, gt=0, lt=1)
     """For `shared`: the share of the total steps that the trunk takes."""
     branch_rate: PositiveFloat = 1.0
-    """For `shared`: a branch's first learning rate, as a multiple of the one at which the trunk stops."""
+    """For `shared`: a branch's first learning rate, as a multiple of the trunk's."""
     single_adapter_rates: Several[PositiveFloat] | None = Field(default=None, min_length=1)
-    """The learning rates that `single_adapter` tries. Default: `learning_rate`, half of it, and double."""
+    """The learning rates to probe, for `single_adapter` and the trunk. Default: 1e-4, 3e-4 and 1e-3."""
     ship: Literal["best", "experts"] = "best"
     """With `best`, `train` ships `single_adapter` unless the experts beat it on the validation split."""
     learning_rate: PositiveFloat | None = None
-    """The peak learning rate of AdamW. Default: from 2e-4 to 3e-3, and higher for fewer steps."""
+    """The highest learning rate of AdamW. Default: chosen by probes, or without a trunk from 2e-4 to 2e-3."""
     engine: Literal["transformers", "vllm"] = "transformers"
     """The engine that answers the test questions."""
     generation_batch_size: PositiveInt = 32
@@ -92,24 +92,18 @@ class ExpertsConfig(_SharedSettings):
         for name in TRUNK_SETTINGS:
             if self.recipe != "shared" and getattr(self, name) != ExpertsConfig.model_fields[name].default:
                 raise ValueError(f"{name} needs `recipe: shared`")
-        by_default = "baselines" not in self.model_fields_set and self.recipe == "shared"
         named = "baselines" in self.model_fields_set and "single_adapter" in self.baselines
-        if self.single_adapter_rates and not (by_default or named):
-            raise ValueError("single_adapter_rates needs single_adapter among the baselines")
+        if self.single_adapter_rates and not (self.recipe == "shared" or named):
+            raise ValueError("single_adapter_rates needs a trunk, or single_adapter among the baselines")
         return self
 
     def without_trunk(self) -> Self:
         defaults = {name: ExpertsConfig.model_fields[name].default for name in TRUNK_SETTINGS}
         return self.model_copy(update={"recipe": "independent", **defaults})
 
-    def lora(self, steps: int, total_steps: int | None = None) -> LoraSettings:
-        """Short runs get a higher rate: at the paper's, a few dozen steps do not even teach the format.
-
-        With a trunk, one schedule spans the `total_steps`, so they set the rate instead of an expert's.
-        """
+    def lora(self, steps: int) -> LoraSettings:
+        """Short runs get a higher rate: at the paper's, a few dozen steps do not even teach the format."""
         rate = self.learning_rate or min(2e-3, max(2e-4, 0.04 / steps))
-        if total_steps and not self.learning_rate:
-            rate = min(3e-3, max(2e-4, 0.64 / total_steps))
         return LoraSettings(**self.model_dump(include=set(_SharedSettings.model_fields)), learning_rate=rate)
 
     def default_steps(self, train_rows: int, k: int) -> int:

@@ -42,13 +42,15 @@ def save_optimizer(backbone: Backbone, optimizer: torch.optim.Optimizer, folder:
     save_file(state, folder / OPTIMIZER)
 
 
-def branch_optimizer(backbone: Backbone, settings: LoraSettings, trunk: Path) -> torch.optim.Optimizer:
+def branch_optimizer(
+    backbone: Backbone, settings: LoraSettings, trunk: Path, has_momentum: bool
+) -> Optimizer:
     """With the trunk's estimate of each gradient's size, if it has one. A bundle's trunk has none.
 
-    It has no momentum. Momentum spreads a batch's update over the next ten steps or so, and a branch may end
-    before that, with most of its rows unlearned.
+    Momentum spreads a batch's update over the next ten steps or so. A cluster's branch has none, because it
+    may end before that, with most of its rows unlearned.
     """
-    optimizer = new_optimizer(backbone, settings, momentum=0.0)
+    optimizer = new_optimizer(backbone, settings, momentum=0.9 if has_momentum else 0.0)
     if (trunk / OPTIMIZER).exists():
         saved = load_file(trunk / OPTIMIZER)
         state = {

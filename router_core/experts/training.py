@@ -1,4 +1,4 @@
-"""Train one LoRA adapter: an independent expert (section 5.2, A.4), a trunk, or a branch of a trunk."""
+"""Train one LoRA adapter while its rate decays: an independent expert (5.2, A.4), or a branch of a trunk."""
 
 import logging
 import math
@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Self
 
 import torch
 from peft import PeftModel
@@ -20,13 +20,13 @@ from router_core.backbone.model import Backbone
 from router_core.checkpoints import Checkpoints, CheckpointStore
 from router_core.data.sample import Sample
 from router_core.errors import InputError
-from router_core.experts.adapters import branch_of, new_adapter
+from router_core.experts.adapters import branch_of, new_adapter, save_adapter
 from router_core.experts.batches import mix_in, repeat_shuffled
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import Example, examples_of, to_examples, training_items
 from router_core.experts.loss import measure_fit
 from router_core.experts.lower_states import LowerStates
-from router_core.experts.optimizer import Gradients, branch_optimizer, new_optimizer, save_optimizer
+from router_core.experts.optimizer import Gradients, branch_optimizer, new_optimizer
 from router_core.experts.validation import (
     MAX_VALIDATION_ROWS,
     MIN_ROWS_TO_REJECT,
@@ -53,6 +53,14 @@ class Losses:
     """The step whose weights were saved. 0 means that a branch did not improve on its trunk."""
     curves: dict[str, dict[int, float]]
     """By split and step. A training loss is the mean since the point before it."""
+    levelled: bool | None = None
+    """For a trunk with enough validation rows: whether it had stopped improving on them."""
+
+    @classmethod
+    def of(cls, losses: Sequence[float], checked: dict[int, float], kept_step: int) -> Self:
+        train_loss = fmean(losses[-math.ceil(len(losses) / 10) :]) if losses else None
+        curves = {"train": _smoothed(losses), "validation": checked}
+        return cls(train_loss, checked.get(kept_step), kept_step, curves)
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,8 @@ class Branching:
     trunk: Path
     replayed: Sequence[Sample] = ()
     replay_share: float = 0.0
+    after_steps: int | None = None
+    """If it has all the trunk's rows: the trunk's steps. It goes on with the next batch, with momentum."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +86,6 @@ class AdapterSpec:
     steps: int
     seed: int
     branching: Branching | None = None
-    is_trunk: bool = False
-    """A trunk also saves the optimiser's state."""
-    later_steps: int = 0
-    """A trunk stops so many steps before its rate reaches zero, because its branches finish the schedule."""
     keep_best: bool = False
     """Whether to save the weights that do best on the validation rows, and not the last ones."""
 
@@ -94,7 +100,7 @@ def train_adapter(
     """Train the adapter, and save it as a PEFT folder. With a `store`, a stopped training resumes."""
     torch.manual_seed(spec.seed)
     settings, steps, lower = spec.settings, spec.steps, _lower_states(backbone, spec)
-    validation = spec.validation[:MAX_VALIDATION_ROWS] if spec.keep_best or spec.is_trunk else spec.validation
+    validation = spec.validation[:MAX_VALIDATION_ROWS] if spec.keep_best else spec.validation
     held_out = to_examples(backbone.prompter, validation)
     validate = partial(
         AdaptiveBatchSize(settings.batch_size, "examples").run,
@@ -122,16 +128,10 @@ def train_adapter(
         curves.start(losses, position.get("validated", []))
 
         rows = islice(_in_training_order(backbone, items, spec), done * settings.batch_size, None)
-        batches = _batches(backbone, rows, settings.batch_size)
+        batches = batches_of(backbone, rows, settings.batch_size)
         with progress(label, steps, "step", done) as bar:
-            for loss in training_steps(
-                backbone, batches, settings, steps, optimizer, done, lower, spec.later_steps
-            ):
-                if not math.isfinite(loss):
-                    raise InputError(
-                        f"{label} diverged at step {len(losses) + 1}. Lower experts.learning_rate."
-                    )
-                losses.append(loss)
+            for loss in training_steps(backbone, batches, settings, steps, optimizer, done, lower):
+                losses.append(check_finite(loss, label, len(losses) + 1))
                 if best and len(losses) in checks:
                     best.check(len(losses))
                 curves.add(len(losses), loss)
@@ -145,14 +145,11 @@ def train_adapter(
 
         if best:
             best.restore()
-            validation_loss, kept_step = best.position["loss"], best.position["step"]
-            checked = dict(best.checked)
+            checked, kept_step = dict(best.checked), best.position["step"]
         else:
-            validation_loss, kept_step = validate().loss if held_out else None, steps
-            checked = {} if validation_loss is None else {steps: validation_loss}
-        _save(backbone, adapter, optimizer if spec.is_trunk else None, folder)
-    train_loss = fmean(losses[-math.ceil(steps / 10) :]) if losses else None
-    return Losses(train_loss, validation_loss, kept_step, {"train": _smoothed(losses), "validation": checked})
+            checked, kept_step = {steps: validate().loss} if held_out else {}, steps
+        save_adapter(adapter, folder)
+    return Losses.of(losses, checked, kept_step)
 
 
 def _smoothed(losses: Sequence[float]) -> dict[int, float]:
@@ -175,7 +172,8 @@ def _lower_states(backbone: Backbone, spec: AdapterSpec) -> LowerStates | None:
 def _attached(backbone: Backbone, spec: AdapterSpec) -> Iterator[tuple[PeftModel, torch.optim.Optimizer]]:
     if spec.branching:
         with branch_of(backbone, spec.branching.trunk, spec.first_block) as adapter:
-            yield adapter, branch_optimizer(backbone, spec.settings, spec.branching.trunk)
+            has_momentum = spec.branching.after_steps is not None
+            yield adapter, branch_optimizer(backbone, spec.settings, spec.branching.trunk, has_momentum)
     else:
         with new_adapter(backbone, spec.settings, spec.first_block) as adapter:
             yield adapter, new_optimizer(backbone, spec.settings)
@@ -189,58 +187,45 @@ def _in_training_order(
     backbone: Backbone, items: list[list[Sample]], spec: AdapterSpec
 ) -> Iterator[list[Sample]]:
     own, branching = repeat_shuffled(items, spec.seed), spec.branching
+    if branching and branching.after_steps:
+        return islice(own, branching.after_steps * spec.settings.batch_size, None)
     if not (branching and branching.replayed and branching.replay_share):
         return own
     replayed = repeat_shuffled(training_items(backbone.config, branching.replayed), spec.seed)
     return mix_in(own, replayed, branching.replay_share)
 
 
-def _save(
-    backbone: Backbone, adapter: PeftModel, optimizer: torch.optim.Optimizer | None, folder: Path
-) -> None:
-    config: Any = adapter.active_peft_config
-    if isinstance(config.target_modules, set):  # its order differs between processes, and so would the file
-        config.target_modules = sorted(config.target_modules)
-    adapter.save_pretrained(str(folder), save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
-    if optimizer:
-        save_optimizer(backbone, optimizer, folder)
-
-
 def training_steps(
     backbone: Backbone,
     batches: Iterator[list[Example]],
     settings: LoraSettings,
-    steps: int,
+    steps: int | None,
     optimizer: torch.optim.Optimizer | None = None,
     done: int = 0,
     lower: LowerStates | None = None,
-    later_steps: int = 0,
 ) -> Iterator[float]:
-    """Train the attached adapter from step `done` on, and yield each step's loss."""
+    """Train the attached adapter from step `done` on, and yield each step's loss.
+
+    The rate falls to zero over the `steps`. Without them it stays as it is, and training has no end.
+    """
     optimizer = optimizer or new_optimizer(backbone, settings)
     (group,), gradients = optimizer.param_groups, Gradients(backbone, settings, optimizer, lower)
     backbone.model.train()
     # The defaults of transformers' Trainer: no weight decay, linear decay to zero, clipping at 1.
-    for step, batch in zip(range(done, steps), batches, strict=False):
+    for step, batch in zip(count() if steps is None else range(done, steps), batches, strict=False):
         loss = gradients.compute(batch)
         torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
-        group["lr"] = settings.learning_rate * (1 - step / (steps + later_steps))
+        group["lr"] = settings.learning_rate * (1 - step / steps if steps else 1)
         optimizer.step()
         yield loss
 
 
-def seconds_per_step(
-    backbone: Backbone, train: Sequence[Sample], settings: LoraSettings, first_block: int
-) -> float:
-    """Time two steps of a throwaway adapter, after one warm-up step."""
-    items = training_items(backbone.config, train)[: 3 * settings.batch_size]
-    batches = _batches(backbone, repeat_shuffled(items, seed=0), settings.batch_size)
-    with new_adapter(backbone, settings, first_block):
-        ends = [time.perf_counter() for _ in training_steps(backbone, batches, settings, steps=3)]
-    return (ends[-1] - ends[0]) / 2
+def check_finite(loss: float, label: str, step: int) -> float:
+    if not math.isfinite(loss):
+        raise InputError(f"{label} diverged at step {step}. Lower experts.learning_rate.")
+    return loss
 
 
-def _batches(backbone: Backbone, items: Iterator[list[Sample]], size: int) -> Iterator[list[Example]]:
+def batches_of(backbone: Backbone, items: Iterator[list[Sample]], size: int) -> Iterator[list[Example]]:
     for batch in in_batches(items, size):
         yield [example for item in batch for example in examples_of(backbone.prompter, item)]

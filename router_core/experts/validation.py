@@ -58,7 +58,7 @@ class Curves:
         self._record = RECORDER.get(None)
         self._backbone, self._batch_size = backbone, AdaptiveBatchSize(batch_size, "examples")
         self._examples = held_out[:: math.ceil(len(held_out) / _EXAMPLES) or 1]
-        self._due = {*range(0, steps, max(_MIN_INTERVAL, math.ceil(steps / _MAX_INTERVALS))), steps}
+        self._steps, self._interval = steps, max(_MIN_INTERVAL, math.ceil(steps / _MAX_INTERVALS))
         self.validated: list[tuple[int, float, float]] = []
         """The step, the loss and the share of right tokens. A checkpoint holds them."""
 
@@ -80,7 +80,7 @@ class Curves:
             self._validate(step)
 
     def _validate(self, step: int) -> None:
-        if self._record and self._examples and step in self._due:
+        if self._record and self._examples and (step == self._steps or not step % self._interval):
             fit = self._batch_size.run(partial(measure_fit, self._backbone, self._examples))
             accuracy = 1 - fit.wrong_tokens / sum(len(example.learned) for example in self._examples)
             self.validated.append((step, fit.loss, accuracy))

@@ -17,7 +17,7 @@ from router_core.inference.request import GenerationRequest, Route
 from router_core.progress import progress
 
 _CACHE_MB = 256  # about 2,000 tokens of an 8B model
-_ROUTE = Route("adapter", "adapter", confidence=1.0, fallback=False)
+ROUTE = Route("adapter", "adapter", confidence=1.0, fallback=False)
 
 
 def answer_samples(
@@ -30,7 +30,7 @@ def answer_samples(
     """The greedy answer to each sample, in order. `adapter` is a PEFT folder, or None for the bare model."""
     prompter = backbone.prompter
     prompts = [prompter.question(sample) for sample in samples]
-    bank = AdapterBank({_ROUTE.expert_id: adapter} if adapter else {}, backbone.model.device)
+    bank = AdapterBank({ROUTE.expert_id: adapter} if adapter else {}, backbone.model.device)
     decoder = make_decoder(backbone, bank, PrefixCache(_CACHE_MB, shortest=PAGE))
     answers = [""] * len(prompts)
 
@@ -38,12 +38,12 @@ def answer_samples(
         for hook in bank.attach(backbone.model):
             hooks.enter_context(hook)
         # Prompts in one step cannot use each other's work, so what all of them start with is cached first.
-        if backbone.packs and len(prompts) > 1 and len(start := _common_start(prompts)) >= PAGE:
-            decoder.step([Generation(GenerationRequest(Prompt(start, slice(0), ""), 1, _ROUTE))])
+        if backbone.packs and len(prompts) > 1 and len(start := common_start(prompts)) >= PAGE:
+            decoder.step([Generation(GenerationRequest(Prompt(start, slice(0), ""), 1, ROUTE))])
         # A packed batch takes in a new prompt whenever one ends. Other prompts must start together.
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
         for wave in [by_length] if backbone.packs else in_batches(by_length, batch_size):
-            requests = [GenerationRequest(prompts[i], prompter.max_answer_tokens, _ROUTE) for i in wave]
+            requests = [GenerationRequest(prompts[i], prompter.max_answer_tokens, ROUTE) for i in wave]
             ended = run_in_batches(decoder.step, requests, batch_size, backbone.config.batch_tokens)
             for place, tokens, _ in ended:
                 answers[wave[place]] = prompter.text(tokens).strip()
@@ -51,6 +51,6 @@ def answer_samples(
     return answers
 
 
-def _common_start(prompts: Sequence[Prompt]) -> list[int]:
+def common_start(prompts: Sequence[Prompt]) -> list[int]:
     places = zip(*(prompt.ids for prompt in prompts), strict=False)
     return [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, places)]

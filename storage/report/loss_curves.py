@@ -42,8 +42,6 @@ def loss_curves(results: RunResults) -> Iterator[Figure]:
         name = SYSTEMS[single["system"]]
         lines.append(single | {"name": name, "colour": method_colours(results).get(name, "#888")})
         rows += _points(results, lines[-1:])
-        if single["expert"].startswith("rate "):
-            caption.append(f"{name} is shown at the learning {single['expert']}.")
     if rows:
         caption.append("The SQL view “adapter_curves” has every adapter's curves.")
         chart = _chart(rows, {line["name"]: line["colour"] for line in lines})

@@ -35,6 +35,8 @@ _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _QUOTED_OR_CODE = re.compile(r"""(?<![^\s(])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|`([^`]+)`(?![\w`]))""")
 _SCORED_BY = {
     "layer": "A layer is scored by how similar in content neighbouring samples are.",
+    "learning rate": "A learning rate is scored by its probe's loss on new training rows.",
+    "total steps": "The steps are those of the trunk and of one decay.",
     "k": "A K is scored by its silhouette.",
     "representation": "A representation is scored by its routed answers.",
 }
@@ -155,7 +157,7 @@ def _parts(results: RunResults, with_rows: bool) -> list[Figure | Table]:
 def _choices(results: RunResults) -> Iterator[Table]:
     if rows := results.rows("summary_choices"):
         scores = dict.fromkeys(_SCORED_BY.get(row["setting"], _BY_ANSWERS) for row in rows)
-        caption = " ".join(["Chosen on the validation split, without topic labels.", *scores])
+        caption = " ".join(["Chosen without test rows and without topic labels.", *scores])
         yield Table("choices", "What the run chose", caption, summary(results, "choices"))
 
 

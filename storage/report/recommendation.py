@@ -10,6 +10,7 @@ from router_core.evaluation.bootstrap import MIN_UNITS
 from router_core.evaluation.comparison import Comparison
 from router_core.evaluation.judge import JUDGE
 from router_core.evaluation.scorers import SCORERS, graded_scorers
+from router_core.experts.schedule import TIME_LIMIT
 from storage.report.names import ONE_ADAPTER, Row, in_sentence, measure_title
 from storage.report.verdict import (
     answers_by_system,
@@ -192,11 +193,16 @@ def _passes(training: Row) -> float:
     return (training["taken"] or 0) * training["batch_size"] / max(training["examples"], 1)
 
 
+def _ran_out_of_time(training: Row) -> bool:
+    return (training["reason"] or "").startswith(TIME_LIMIT)
+
+
 def _cut_short(training: Row) -> list[str]:
+    limit = TIME_LIMIT if _ran_out_of_time(training) else "its step limit"
     if _passes(training) < 1:
-        return ["Training was cut short: it stopped at its step limit, before it had seen every example."]
-    if 2 * training["best_at_end"] > training["checked"]:
-        return ["Training was cut short: it stopped at its step limit, while the model was still improving."]
+        return [f"Training was cut short: it stopped at {limit}, before it had seen every example."]
+    if training["levelled"] is False or _ran_out_of_time(training):
+        return [f"Training was cut short: it stopped at {limit}, before the model had stopped improving."]
     return []
 
 
@@ -208,13 +214,17 @@ def _what_limits(training: Row) -> tuple[bool, str]:
         return False, f"{length}, so more rows are likelier to help than more steps."
     if _cut_short(training):
         return True, f"{length}."
-    if not training["checked"]:
+    if not training["levelled"]:
         return passes < _FEW_PASSES, f"{length}."
-    return False, f"{length}. The model had stopped improving on the validation rows before the end."
+    return False, f"{length}. The model had stopped improving on the validation rows."
 
 
 def _longer(training: Row) -> str:
     """At least twice the steps, and enough for three passes. A config can set only one of the two keys."""
+    if _ran_out_of_time(training):
+        return (
+            "run the same command again with more --time, or without it. Training goes on where it stopped."
+        )
     key = "total_steps" if training["total_steps"] else "steps"
     factor = max(2.0, 3 / (_passes(training) or 3))
     setting = f"experts.{key}={math.ceil(training[key] * factor)}"

@@ -69,7 +69,7 @@ def _languages(scores: list[Row]) -> list[Row]:
 SUMMARIES = {
     "clusters": Summary("What each cluster holds (shares of 10% or more)", without_equal_settings),
     "partitions": Summary("Do the clusters follow topic or language? (test split)", without_equal_settings),
-    "choices": Summary("What the run chose (validation split)", _choices),
+    "choices": Summary("What the run chose", _choices),
     "sensitivity": Summary("Over K, reducers and seeds (test split)", without_equal_settings),
     "compute": Summary("Training compute", with_system_names),
     "scorers": Summary("Scorers", list),

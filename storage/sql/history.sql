@@ -58,8 +58,9 @@ CREATE VIEW history.latency AS
 SELECT run, run_id, partition_id, t.* EXCLUDE (key) FROM stored.uses JOIN stored.latency t USING (key);
 
 CREATE VIEW history.adapters AS
-SELECT run, run_id, system, partition_id, representation, layer, k, regime, expert, t.* EXCLUDE (key, kept_step),
-       'artifacts/adapter/' || t.key AS path, coalesce(kept_step, steps) AS kept_step
+SELECT run, run_id, system, partition_id, representation, layer, k, regime, expert,
+       t.* EXCLUDE (key, kept_step, levelled),
+       'artifacts/adapter/' || t.key AS path, coalesce(kept_step, steps) AS kept_step, levelled
 FROM stored.uses JOIN stored.adapters t USING (key);
 
 -- Each adapter counts its own steps, so a branch starts at 0.

@@ -53,7 +53,7 @@ CREATE TABLE stored.latency (
 
 CREATE TABLE stored.adapters (
     key VARCHAR, first_block INTEGER, steps INTEGER, train_rows INTEGER, validation_rows INTEGER,
-    train_loss DOUBLE, validation_loss DOUBLE, kept_step INTEGER
+    train_loss DOUBLE, validation_loss DOUBLE, kept_step INTEGER, levelled BOOLEAN
 );
 
 CREATE TABLE stored.adapter_curves (key VARCHAR, step INTEGER, split VARCHAR, loss DOUBLE);

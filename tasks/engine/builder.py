@@ -4,17 +4,16 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, TypeVar
+from typing import Any
 
 from router_core.errors import EngineError, InputError, TasksFailed
 from storage.workspace import Workspace, require_space
 from tasks.engine.job import Job, result_storage
+from tasks.engine.run_bar import RunBar
 from tasks.engine.step import Step
 from tasks.engine.workers import Workers
 
 logger = logging.getLogger(__name__)
-
-S = TypeVar("S", bound=Step)
 
 
 class Builder:
@@ -29,6 +28,7 @@ class Builder:
         """`listener` is called with the outcome and the cost of each task."""
         self.workspace, self.workers, self._listener = workspace, workers, listener
         self.outcomes: Counter[str] = Counter()
+        self.bar = RunBar()
         self._done: set[str] = set()
         self._failed: set[str] = set()
         self._errors: dict[str, Exception] = {}
@@ -42,7 +42,7 @@ class Builder:
             return
         self.build(needed for step in waiting for needed in step.inputs if not needed.evictable)
         waiting = self._buildable(waiting)
-        outdated = self.outdated(waiting)
+        outdated = [step for step in waiting if not step.is_current(self.workspace)]
         self.build(needed for step in outdated for needed in step.inputs)
 
         rebuilt = {step.key for step in outdated}
@@ -57,14 +57,6 @@ class Builder:
         parts = {step.key: step.parts(self.workspace) for step in waiting if self.has_built(step)}
         self.build(part for own in parts.values() for part in own)
         self._failed.update(key for key, own in parts.items() if not all(map(self.has_built, own)))
-
-    def outdated(self, steps: Iterable[S]) -> list[S]:
-        """The steps that need building, given that their inputs are built."""
-        return [
-            step
-            for step in {step.key: step for step in steps}.values()
-            if not step.is_current(self.workspace)
-        ]
 
     def has_built(self, step: Step) -> bool:
         return step.key in self._done and step.key not in self._failed
@@ -102,7 +94,8 @@ class Builder:
             stranded: list[Job] = []
             for job, result in zip(jobs, results, strict=True):
                 try:
-                    cost = result()
+                    with self.bar.building(job.title, job.steps):
+                        cost = result()
                 except BrokenProcessPool:
                     stranded.append(job)
                 except Exception as error:

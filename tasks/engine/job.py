@@ -92,7 +92,9 @@ class Job:
         workspace = self.workspace
         with ExitStack() as locks:
             # Always lock in the same order, so that two runs cannot deadlock.
-            for key in sorted(step.key for step in batch):
+            for key in sorted(
+                {locked.key for step in batch for locked in (step, step.shares_checkpoint_with)}
+            ):
                 locks.enter_context(lock(workspace, key))
             # Another run, or an earlier attempt, may have built it by now.
             steps = [step for step in batch if not step.is_current(workspace)]

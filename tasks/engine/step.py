@@ -93,6 +93,11 @@ class Step(Keyed, ABC):
     def checkpoint(self, workspace: Workspace) -> CheckpointFile:
         return CheckpointFile(self.artifact(workspace), hash_key(self.input_digests(workspace)))
 
+    @property
+    def shares_checkpoint_with(self) -> "Step":
+        """That step is locked while this one is built, and `gc` keeps its checkpoint."""
+        return self
+
     @cached_property
     def inputs(self) -> list["Step"]:
         direct = list(_steps_in([getattr(self, field.name) for field in fields(self)]))

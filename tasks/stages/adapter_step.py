@@ -17,7 +17,7 @@ from tasks.engine.step import Step
 
 
 class AdapterStep(KeyedBySinks, Step):
-    """A subclass is a dataclass with at least the three fields below. Its `build` calls `train`."""
+    """A subclass is a dataclass with at least the three fields below."""
 
     stage = "adapter"
     version = 1
@@ -38,25 +38,27 @@ class AdapterStep(KeyedBySinks, Step):
         return self.settings.rank
 
     def train(self, spec: AdapterSpec, workspace: Workspace, out: Path) -> Losses:
-        """Write the adapter into `out`, with its loss curves and its row of the `adapters` table."""
+        """Write the adapter and its losses into `out`."""
         store = self.checkpoint(workspace)
         losses = train_adapter(shared_backbone(self.backbone), spec, out, label=self.label, store=store)
-        replayed = spec.branching.replayed if spec.branching else ()
-        sizes = {"train_rows": len(spec.train) + len(replayed), "validation_rows": len(spec.validation)}
-        row: dict[str, Any] = {
-            "first_block": spec.first_block,
-            "steps": spec.steps,
-            **sizes,
-            **asdict(losses),
-        }
-        points = [
-            {"split": split, "step": step, "loss": loss}
-            for split, curve in row.pop("curves").items()
-            for step, loss in curve.items()
-        ]
-        write_table(out, "adapters", [row])
-        write_table(out, "adapter_curves", points)
+        rows = len(spec.train) + len(spec.branching.replayed if spec.branching else ())
+        write_losses(out, losses, spec.first_block, spec.steps, rows, len(spec.validation))
         return losses
+
+
+def write_losses(
+    out: Path, losses: Losses, first_block: int, steps: int, train_rows: int, validation_rows: int
+) -> None:
+    """An adapter's loss curves, and its row of the `adapters` table."""
+    sizes = {"train_rows": train_rows, "validation_rows": validation_rows}
+    row: dict[str, Any] = {"first_block": first_block, "steps": steps, **sizes, **asdict(losses)}
+    points = [
+        {"split": split, "step": step, "loss": loss}
+        for split, curve in row.pop("curves").items()
+        for step, loss in curve.items()
+    ]
+    write_table(out, "adapters", [row])
+    write_table(out, "adapter_curves", points)
 
 
 def train_and_validation(rows: Sequence[StudySample]) -> tuple[list[StudySample], list[StudySample]]:

@@ -1,33 +1,38 @@
-"""Train one LoRA on all blocks and all rows: the experts' trunk, or the one adapter that they must beat."""
+"""The trunk: one LoRA on all blocks and all rows, which the experts and their rival both continue."""
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import ClassVar, Self
 
 from router_core.backbone.config import BackboneConfig
-from router_core.backbone.model import Backbone
+from router_core.backbone.model import Backbone, shared_backbone
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import Expert
+from router_core.checkpoints import saved_position
 from router_core.errors import InputError
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.files import ADAPTER_FILES, adapter_digest
-from router_core.experts.training import AdapterSpec
-from router_core.settings import AddedLater
+from router_core.experts.trunk import History, TrunkTraining, trunk_training
 from storage.adapters import adapter_folder
+from storage.artifacts import CheckpointFile
 from storage.workspace import Workspace
 from tasks.engine.step import Step
-from tasks.stages.adapter_step import AdapterStep, train_and_validation
+from tasks.stages.adapter_step import AdapterStep, train_and_validation, write_losses
 from tasks.stages.data.samples import Samples
 
 TRUNK = "trunk"
 
 
 @dataclass(frozen=True)
-class FullAdapter(AdapterStep):
+class Trunk(AdapterStep):
+    """Trunks that differ only in length share one checkpoint, which is kept. So a longer one goes on."""
+
+    version = 2
     first_block: ClassVar[int] = 0
 
     samples: Samples
@@ -35,24 +40,37 @@ class FullAdapter(AdapterStep):
     settings: LoraSettings
     steps: int
     seed: int
-    is_trunk: bool
-    """A trunk keeps its last weights and its optimiser's state. Otherwise the best checkpoint is kept."""
-    name: str = field(compare=False)
-    later_steps: Annotated[int, AddedLater(0)] = 0
-    """The steps that its branches will take. The learning rate reaches zero only after them."""
+    name: str = field(default=TRUNK, compare=False)
+
+    @property
+    def shares_checkpoint_with(self) -> Self:
+        return replace(self, steps=0)
+
+    def history(self, workspace: Workspace) -> History:
+        """Of the longest such trunk so far."""
+        if not self.samples.artifact(workspace).exists():
+            return History()
+        store = self.shares_checkpoint_with.checkpoint(workspace)
+        return _history(store, store.stamp())
+
+    def training(self, workspace: Workspace, owner: Step) -> AbstractContextManager[TrunkTraining]:
+        """It goes on from the checkpoint of `owner`."""
+        rows, store = train_and_validation(self.samples.load(workspace)), owner.checkpoint(workspace)
+        return trunk_training(shared_backbone(self.backbone), rows, self.settings, self.seed, store)
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        spec = AdapterSpec(
-            *train_and_validation(self.samples.load(workspace)),
-            settings=self.settings,
-            first_block=0,
-            steps=self.steps,
-            seed=self.seed,
-            is_trunk=self.is_trunk,
-            later_steps=self.later_steps,
-            keep_best=not self.is_trunk,
-        )
-        self.train(spec, workspace, out)
+        owner = self if self.history(workspace).steps > self.steps else self.shares_checkpoint_with
+        with self.training(workspace, owner) as training:
+            training.run(self.label, self.steps, lambda history: history.steps >= self.steps)
+            losses = training.save(out)
+        train, validation = train_and_validation(self.samples.load(workspace))
+        write_losses(out, losses, 0, self.steps, len(train), len(validation))
+
+
+@lru_cache(maxsize=1)
+def _history(store: CheckpointFile, stamp: str | None) -> History:
+    """A checkpoint is large, and a run's estimate asks many times."""
+    return History.of(saved_position(store))
 
 
 @dataclass(frozen=True)
@@ -88,7 +106,7 @@ class BundleTrunk(Step):
             raise InputError("The bundle changed during the run. Run it again.")
 
 
-TrunkStep = FullAdapter | BundleTrunk
+TrunkStep = Trunk | BundleTrunk
 
 
 @contextmanager

@@ -27,9 +27,7 @@ FLOWS = {
 }
 SYNTHESES = ["b3899e9/written_calls", "b3899e9/written_pairs"]
 STUDIES = [run for run in every("runs") if run not in (*SYNTHESES, "b3899e9/timed")]
-# These have n-grams, which c21e83a also took from single rows. So their clusters and branches differ now.
-WITH_NGRAMS = ["c21e83a/trained", "c21e83a/single", "c21e83a/nf4"]
-# The other studies need settings that no longer exist, or start from a router with such n-grams.
+# The other studies need settings that no longer exist, or have a trunk whose learning rate decayed.
 REPEATABLE = ["c21e83a/extended", "c21e83a/adopted", "c21e83a/paper"]
 # These say when, where and with what a run was executed, so a rerun changes them.
 ABOUT_THE_EXECUTION = {f"main.{name}" for name in ("runs", "tasks", "models", "packages")}
@@ -178,16 +176,6 @@ def test_a_rerun_builds_nothing_but_the_scores_of_sums(release, name, views, una
         assert load("again").experts == release.read("bundles")[name]["experts"]
 
 
-@cases(["c21e83a/trained"])
-def test_a_rerun_with_ngrams_reuses_the_trunk_the_states_and_the_funnel(release, name, unasked_url):
-    before, trunk = manifests(), f"SELECT path FROM adapters WHERE run = '{name}' AND expert = 'trunk'"
-    paths = select(trunk)
-    execute(release.read("runs")[name], unasked_url)
-    built = stages(manifests() - before)
-    assert before <= manifests() and paths and select(trunk) == paths
-    assert "vectors" in built and not built & {"samples", "states", "shards", "targets", "funnel"}
-
-
 @cases(SYNTHESES, quick=SYNTHESES[:1])
 def test_saved_replies_give_the_same_synthetic_rows(release, name, unasked_url):
     for folder in ("artifacts/synthetic", "runs"):
@@ -197,7 +185,7 @@ def test_saved_replies_give_the_same_synthetic_rows(release, name, unasked_url):
     assert Path("again.jsonl").read_bytes() == Path(run["arguments"]["out"]).read_bytes()
 
 
-@cases(["c21e83a/extended", "c21e83a/paper", *WITH_NGRAMS], quick=["c21e83a/trained", "c21e83a/paper"])
+@cases(["c21e83a/extended", "c21e83a/paper"], quick=["c21e83a/extended", "c21e83a/paper"])
 def test_a_seeded_run_gives_the_recorded_losses(release, name, unasked_url, monkeypatch):
     monkeypatch.setattr("router_core.pooling.ngrams.MIN_UNITS", 1)  # then the clusters are the release's
     monkeypatch.setattr("router_core.pooling.ngrams._PENALTY_POWER", 0)

@@ -27,7 +27,7 @@ from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
-from tasks.stages.experts.adapters import ChosenAdapter, ImportedAdapter
+from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.given_bundle import BundleAnswers, BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.experts.systems import Answerer, System, TrainedAdapter
@@ -43,7 +43,7 @@ class Answers(Step):
 
     subset: Annotated[Subset | RoutedSubset | BundleSubset, RenamedFrom("domain")]
     backbone: BackboneConfig
-    adapter: TrainedAdapter | ImportedAdapter | ChosenAdapter | None
+    adapter: TrainedAdapter | ImportedAdapter | None
     batch_size: int = field(compare=False)
     split: Split = "test"
     limit: Annotated[int | None, AddedLater(None)] = None

@@ -8,8 +8,9 @@ from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step, with_inputs
 from tasks.stages.evaluation.scores import Scores
-from tasks.stages.experts.adapters import ChosenAdapter
-from tasks.stages.trunk import FullAdapter
+from tasks.stages.experts.schedule import RateChoice
+from tasks.stages.partition.choices import Choice
+from tasks.stages.trunk import Trunk
 
 _ROUTER_STAGES = {"states", "targets", "funnel", "pooler", "vectors", "reduced", "partition", "head"}
 
@@ -22,6 +23,8 @@ class Compute(Step):
     version = 1
 
     scores: Scores
+    choices: dict[str, Choice]
+    """Those of the trunk's rate and length."""
 
     @property
     def label(self) -> str:
@@ -29,13 +32,6 @@ class Compute(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         steps = with_inputs([self.scores]).values()
-        rejected = {
-            candidate.key
-            for step in steps
-            if isinstance(step, ChosenAdapter)
-            for value, candidate in step.candidates.items()
-            if value != step.value(workspace)
-        }
         parts: dict[str, list[Step]] = defaultdict(list)
         for step in steps:
             if step.stage in _ROUTER_STAGES:
@@ -43,10 +39,10 @@ class Compute(Step):
                     step,
                     *(step.parts(workspace) if step.artifact(workspace).exists() else ()),
                 ]
-            elif step.key in rejected:
-                parts["rate search"].append(step)
             elif step.stage == "adapter":
-                parts["trunk" if isinstance(step, FullAdapter) and step.is_trunk else "adapters"].append(step)
+                parts["trunk" if isinstance(step, Trunk) else "adapters"].append(step)
+        for choice in self.choices.values() if "trunk" in parts else ():
+            parts["rate search" if isinstance(choice, RateChoice) else "trunk"].append(choice)
         write_table(out, "compute", ({"part": name, **_sums(own, workspace)} for name, own in parts.items()))
 
 
@@ -55,6 +51,7 @@ def _sums(steps: list[Step], workspace: Workspace) -> dict[str, float | None]:
     artifacts = [step.artifact(workspace) for step in steps]
     seconds = [artifact.manifest().get("seconds") if artifact.exists() else None for artifact in artifacts]
     lengths = [read_table(a, "adapters")[0]["steps"] for a in artifacts if a.stage == "adapter"]
+    lengths += [len(step.settings) * step.steps for step in steps if isinstance(step, RateChoice)]
     return {
         "steps": sum(lengths) if lengths else None,
         "seconds": None if None in seconds else sum(filter(None, seconds)),

@@ -1,4 +1,4 @@
-"""The adapters that are not branches: trained alone, imported from elsewhere, or picked among several."""
+"""The adapters that are not branches: trained alone, or imported from elsewhere."""
 
 import logging
 from dataclasses import dataclass, field
@@ -12,15 +12,12 @@ from router_core.experts.batches import balance_sources
 from router_core.experts.config import LoraSettings
 from router_core.experts.imported import ImportedLora
 from router_core.experts.training import AdapterSpec
-from storage.adapters import refer_to
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import Step
 from tasks.stages.adapter_step import AdapterStep, train_and_validation
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.partition.choices import Choice
-from tasks.stages.trunk import FullAdapter
 
 logger = logging.getLogger(__name__)
 
@@ -77,31 +74,3 @@ class ImportedAdapter(Step):
         if lora.digest != self.digest:
             raise InputError(f"The adapter {self.place!r} changed during the run. Run it again.")
         lora.save(out, self.backbone.model)
-
-
-@dataclass(frozen=True)
-class ChosenAdapter(Step):
-    """The one that a choice picks. It is a step, so that later steps' keys are known before the choice."""
-
-    stage = "chosen"
-    version = 1
-
-    candidates: dict[str, FullAdapter]
-    choice: Choice | None
-    """None if there is only one candidate."""
-    name: str = field(compare=False)
-
-    @property
-    def label(self) -> str:
-        return f"pick {self.name}"
-
-    @property
-    def rank(self) -> int:
-        return max(candidate.rank for candidate in self.candidates.values())
-
-    def value(self, workspace: Workspace) -> str:
-        """The chosen one's key in `candidates`."""
-        return self.choice.load(workspace)["value"] if self.choice else next(iter(self.candidates))
-
-    def build(self, workspace: Workspace, out: Path) -> None:
-        refer_to(self.candidates[self.value(workspace)].artifact(workspace), out)

@@ -1,4 +1,4 @@
-"""Continue an adapter above the routing layer: the trunk on one cluster's rows, or a bundle's expert."""
+"""Continue an adapter while its rate decays: the trunk on some or all of its rows, or a bundle's expert."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ from tasks.stages.adapter_step import AdapterStep, train_and_validation
 from tasks.stages.data.samples import Samples
 from tasks.stages.experts.given_bundle import BundleSubset
 from tasks.stages.experts.subsets import Subset
-from tasks.stages.trunk import TrunkStep
+from tasks.stages.trunk import Trunk, TrunkStep
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,11 @@ class Branch(AdapterStep):
         partition, cluster = self.subset.partition, self.subset.cluster or 0
         return share_steps(self.shared_steps, [1] * (partition.k if partition else 1))[cluster]
 
+    @property
+    def after_steps(self) -> int | None:
+        """The trunk's steps, if this goes on with all its rows. It is then the one adapter."""
+        return self.trunk.steps if isinstance(self.trunk, Trunk) and not self.subset.partition else None
+
     def build(self, workspace: Workspace, out: Path) -> None:
         train, validation = train_and_validation(self.subset.load(workspace))
         new, replayed = self.new_and_replayed(train)
@@ -68,7 +73,7 @@ class Branch(AdapterStep):
                 first_block=self.first_block,
                 steps=self._exact_steps(workspace),
                 seed=self.seed,
-                branching=Branching(trunk, replayed, self.replay_share),
+                branching=Branching(trunk, replayed, self.replay_share, self.after_steps),
                 keep_best=self.keeps_best,
             )
             losses = self.train(spec, workspace, out)

@@ -5,26 +5,27 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from router_core.data.sample import Split
+from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.experts.config import LOOKUP, Baseline
 from router_core.partition.config import RoutingConfig
 from tasks.engine.step import Columns
 from tasks.stages.data.samples import Samples
-from tasks.stages.experts.adapters import Adapter, ChosenAdapter, ImportedAdapter
+from tasks.stages.experts.adapters import Adapter, ImportedAdapter
 from tasks.stages.experts.branches import Branch
 from tasks.stages.experts.budget import LoraTraining, Placement
 from tasks.stages.experts.given_bundle import BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.partition.head import FitHeadToClusters
-from tasks.stages.trunk import TRUNK, FullAdapter
+from tasks.stages.trunk import TRUNK, Trunk
 
-TrainedAdapter = Adapter | Branch | FullAdapter
+TrainedAdapter = Adapter | Branch | Trunk
 
 
 class Answerer(NamedTuple):
     """One expert of a system, or a baseline's one adapter, with the questions that it gets."""
 
     questions: Subset | RoutedSubset | BundleSubset
-    adapter: TrainedAdapter | ImportedAdapter | ChosenAdapter | None
+    adapter: TrainedAdapter | ImportedAdapter | None
     """None means the base model."""
 
 
@@ -47,8 +48,6 @@ class System:
         for adapter in list(found.values()):
             if isinstance(adapter, Branch):
                 found[TRUNK] = adapter.trunk
-            elif isinstance(adapter, ChosenAdapter):
-                found |= {f"rate {rate}": candidate for rate, candidate in adapter.candidates.items()}
         for expert_id, adapter in found.items():
             if isinstance(adapter, TrainedAdapter):
                 yield adapter, {**self.columns, "expert": expert_id}
@@ -67,15 +66,13 @@ def train_experts(
 
 
 def train_baselines(training: LoraTraining) -> list[System]:
-    """All but `single_adapter`, which needs scores to choose its learning rate."""
-    baselines = [baseline for baseline in training.config.baselines if baseline != "single_adapter"]
-    return [system for baseline in baselines for system in _baseline(baseline, training)]
+    return [system for baseline in training.config.baselines for system in _baseline(baseline, training)]
 
 
 def _routed_system(
     head: FitHeadToClusters, place: Placement, training: LoraTraining, config: RoutingConfig
 ) -> System:
-    samples, partition, trunk = training.samples, head.partition, training.trunk()
+    samples, partition, trunk = training.samples, head.partition, training.trunk
     name = training.name(head.vectors.representation, partition.k, place)
 
     def members(cluster: int | None) -> Subset:
@@ -107,6 +104,11 @@ def _baseline(baseline: Baseline, training: LoraTraining) -> Iterator[System]:
         yield System(baseline, columns, samples, {baseline: Answerer(Subset(samples), None)})
     elif baseline in ("majority", LOOKUP):
         yield System(baseline, columns, samples, {})
+    elif baseline == SINGLE_ADAPTER:  # with as many steps as all the experts together
+        for k in [None] if training.trunk_k else training.ks:
+            name = f"{baseline} k{k}" if k and len(training.ks) > 1 else baseline
+            expert = Answerer(Subset(samples), training.one_adapter(name, k or 1))
+            yield System(name, {**columns, "k": k, "regime": "all_layers"}, samples, {baseline: expert})
     else:
         for k in training.ks if baseline == "multi_task_equal_compute" else [None]:
             for place in training.placements(None):

@@ -1,0 +1,83 @@
+"""The rules that give a trunk its learning rate and its length."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, pairwise
+from typing import NamedTuple
+
+RATES = (1e-4, 3e-4, 1e-3)
+# A few steps favour a rate that is too high for long training. So a rate is probed at this multiple.
+PROBE_FACTOR = 3
+MIN_VALIDATION_ROWS = 32
+FALLBACK_PASSES = 3
+_FALLBACK_STEPS = 60
+TIME_LIMIT = "the time limit"  # how the reason for a length starts, if that cut it short
+_SHORTEST_PROBE, _LONGEST_PROBE = 4, 12
+_SHORTEST_PASS = 48
+_MIN_GAIN = 0.05
+
+
+class Check(NamedTuple):
+    """How the trunk did on the validation rows."""
+
+    step: int
+    wrong_tokens: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Validation takes time, and gains shrink. So each check comes 1.41 times as late as the one before."""
+
+    steps_per_pass: int
+
+    @property
+    def shortest(self) -> int:
+        """No trunk levels off before it has seen every example, or before it has learned the format."""
+        return max(self.steps_per_pass, _SHORTEST_PASS)
+
+    @property
+    def typical(self) -> int:
+        return 2 * self.shortest
+
+    @property
+    def fallback_steps(self) -> int:
+        """Of the trunk and its decay together, if there are too few validation rows."""
+        return max(FALLBACK_PASSES * self.steps_per_pass, _FALLBACK_STEPS)
+
+    def checks(self) -> Iterator[int]:
+        return (round(self.shortest * 2 ** (number / 2)) for number in count(-1))
+
+    def next_check(self, step: int) -> int:
+        """The first one at or after this step."""
+        return next(due for due in self.checks() if due >= step)
+
+
+def levelled_at(checks: Sequence[Check]) -> int | None:
+    """The first check with hardly fewer wrong tokens than the one before it.
+
+    The loss would mislead. It rises as a model grows sure of itself, while its answers still improve.
+    """
+    for before, now in pairwise(checks):
+        if now.wrong_tokens >= (1 - _MIN_GAIN) * before.wrong_tokens:
+            return now.step
+    return None
+
+
+def trunk_steps(total: int, share: float) -> int:
+    return math.ceil(share * total - 1e-9)
+
+
+def total_steps(trunk: int, share: float) -> int:
+    """The most steps whose trunk has this length."""
+    return math.floor(trunk / share + 1e-9)
+
+
+def probe_steps(total: int, rates: int, asked_for: bool = False) -> int:
+    """Per rate. The probes take at most a sixth of a run's `total` steps, and a second decay takes a third.
+
+    It is 0 if probes of that length would show nothing, unless the user has `asked_for` them.
+    """
+    steps = min((total // 2 - total // 3) // rates, _LONGEST_PROBE)
+    return steps if steps >= _SHORTEST_PROBE else _SHORTEST_PROBE * asked_for
