@@ -109,7 +109,7 @@ def _examples_in(inputs: dict[str, Any]) -> Iterator[Example]:
             yield Example(tokens[: learned[-1] + 1].tolist(), learned)
 
 
-def _dataset(examples: list[Example]) -> Dataset:
+def dataset(examples: list[Example]) -> Dataset:
     labels = [[t if place in e.learned else _NO_LOSS for place, t in enumerate(e.ids)] for e in examples]
     return Dataset.from_dict({"input_ids": [example.ids for example in examples], "labels": labels})
 
@@ -147,7 +147,7 @@ def compare(
         trainer = SFTTrainer(
             model,
             SFTConfig(folder, **options | setup.options),
-            train_dataset=_dataset(examples),
+            train_dataset=dataset(examples),
             processing_class=backbone.prompter.tokenizer,
             callbacks=[turns],
         )
