@@ -27,10 +27,11 @@ def sql(cli, tmp_path):
 
 
 @pytest.mark.operations
-@pytest.mark.parametrize("reducer", ["none", pytest.param("umap", marks=pytest.mark.long)])
+@pytest.mark.long  # the README's test runs the demo too
+@pytest.mark.parametrize("reducer", ["none", "umap"])
 def test_the_demo_starts_its_own_server_and_ends_cleanly(tmp_path, tiny, reducer):
     settings = [f"backbone.model={tiny('llama')}", "layers=1", "sources.0.limit=150", "funnel.epochs=1"]
-    settings += ["backbone.max_answer_tokens=64", "experts.steps=1"]
+    settings += ["backbone.max_cut_rows=1", "experts.steps=1"]
     settings += [f"encoder.model={tiny('xlm_roberta')}", f"partition.reducer={reducer}"]
     done = subprocess.run(
         [COMMAND, "demo", *(part for setting in settings for part in ("--set", setting))],

@@ -85,12 +85,14 @@ def test_the_readme_works_as_written(installed, tiny, prefect_api, tmp_path):
                 if command[1] in ("demo", "train", "study")
                 else []
             )
+            settings += ["sources.0.limit=300"] if command[1] == "demo" else []
             done = subprocess.run(
                 [*command, *(w for s in settings for w in ("--set", s))], capture_output=True, **place
             )
             assert done.returncode == 0, done.stderr
             said[command[1]] = done.stdout
     assert said.keys() == {"demo", "inspect", "train", "study", "sql"}
+    assert said["demo"].endswith("run: funnel-router serve workspace/bundle\n") and "Tallinn" in said["demo"]
     assert "One adapter" in said["train"] and "funnel" in said["sql"]
 
     with subprocess.Popen([*serve, "--port", port], **place) as server:

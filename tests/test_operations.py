@@ -101,6 +101,7 @@ def test_two_runs_that_want_the_same_artifacts_train_each_once(config, undisturb
     assert tables(tmp_path) == undisturbed[0]
 
 
+@pytest.mark.long
 def test_two_ray_nodes_on_s3_give_the_same_tables_though_one_is_killed(
     config, undisturbed, tmp_path, prefect_api, monkeypatch
 ):
