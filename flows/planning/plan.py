@@ -130,9 +130,7 @@ class Plan:
         values["experts"]["representations"] = self.config.with_experts
         if training:
             values["layers"], values["partition"]["k"] = list(training.layers), list(training.ks)
-            values["experts"]["learning_rate"] = (
-                training.trunk and training.probed_rate
-            ) or training.lora.learning_rate
+            values["experts"]["learning_rate"] = training.settings.learning_rate
             if training.found_steps:
                 values["experts"]["total_steps"] = training.found_steps
             elif not self.config.experts.total_steps:

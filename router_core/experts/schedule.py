@@ -11,7 +11,7 @@ RATES = (1e-4, 3e-4, 1e-3)
 PROBE_FACTOR = 3
 MIN_VALIDATION_ROWS = 32
 FALLBACK_PASSES = 3
-_FALLBACK_STEPS = 60
+FALLBACK_STEPS = 60
 TIME_LIMIT = "the time limit"  # how the reason for a length starts, if that cut it short
 _SHORTEST_PROBE, _LONGEST_PROBE = 4, 12
 _SHORTEST_PASS = 48
@@ -44,7 +44,7 @@ class Schedule:
     @property
     def fallback_steps(self) -> int:
         """Of the trunk and its decay together, if there are too few validation rows."""
-        return max(FALLBACK_PASSES * self.steps_per_pass, _FALLBACK_STEPS)
+        return max(FALLBACK_PASSES * self.steps_per_pass, FALLBACK_STEPS)
 
     def checks(self) -> Iterator[int]:
         return (round(self.shortest * 2 ** (number / 2)) for number in count(-1))

@@ -40,7 +40,7 @@ from tasks.stages.trunk import Trunk
 
 logger = logging.getLogger(__name__)
 
-# These are too small a part of a run to be worth a trial. They were measured on a CPU.
+# Rough figures, for what the trial does not time. They are set for a small model on a CPU.
 _TASK_SECONDS, _ENCODER_SECONDS = 0.3, 5.0
 _ENCODER_PROMPTS = 0.1  # encoding a text, in forward passes of a prompt
 _FUNNEL_PROMPTS = 0.016  # training the Funnel on a row, likewise

@@ -72,6 +72,11 @@ class LoraTraining:
     def trunk(self) -> Trunk | None:
         return self._trunk(self.trunk_k) if self.trunk_k and self.probed_rate else None
 
+    @property
+    def settings(self) -> LoraSettings:
+        """With the rate that the experts and the baselines share."""
+        return self.trunk.settings if self.trunk else self.lora
+
     def _trunk(self, k: int) -> Trunk:
         assert self.probed_rate
         steps = trunk_steps(self.total_steps(k), self.config.trunk_share)
@@ -94,8 +99,7 @@ class LoraTraining:
     def adapter(self, subset: Subset, first_block: int, name: str, k: int | None = None) -> Adapter:
         """An adapter without a trunk. With `k`, it trains for as long as a system of `k` experts."""
         steps = self.total_steps(k) if k else self.steps
-        settings = self.trunk.settings if self.trunk else self.lora
-        return Adapter(subset, self.backbone, settings, first_block, steps, self.seed, name)
+        return Adapter(subset, self.backbone, self.settings, first_block, steps, self.seed, name)
 
     def placements(self, own_layer: int | None) -> Iterator[Placement]:
         """A plugin system without a routing layer of its own is trained above each of the study's layers."""

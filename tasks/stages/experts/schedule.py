@@ -9,6 +9,7 @@ from router_core.backbone.model import shared_backbone
 from router_core.experts.config import LoraSettings
 from router_core.experts.schedule import (
     FALLBACK_PASSES,
+    FALLBACK_STEPS,
     MIN_VALIDATION_ROWS,
     RATES,
     TIME_LIMIT,
@@ -129,7 +130,7 @@ class LengthChoice(KeyedBySinks, Choice):
         else:
             reason = (
                 f"with fewer than {MIN_VALIDATION_ROWS} validation rows, training makes {FALLBACK_PASSES} "
-                f"passes, or at least {Schedule(0).fallback_steps} steps"
+                f"passes, or at least {FALLBACK_STEPS} steps"
             )
         return [Candidate(total_steps(steps, self.share), None, True, reason)]
 
