@@ -6,7 +6,7 @@ TRL gets its fastest set-up of `trunk_step`, twice our steady rate as its peak, 
 leaves out loading the libraries, and reading and tokenising the data.
 """
 
-import shlex
+import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +17,6 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, PrinterCallback, set_seed
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.commands import run
 from benchmarks.timing import describe, timed
 from benchmarks.trunk_step import dataset
 from flows.config import StudyConfig, recorded_config
@@ -87,7 +86,8 @@ def with_trl(
 def main(file: str, place: str, *flags: str) -> None:
     (folder := Path(place)).mkdir()
     places = "--out", str(folder / "bundle"), "--workspace", str(folder / "workspace")
-    _, ours = run(shlex.join(["funnel-router", "train", file, "--model", _MODEL, *places, *flags]))
+    command = ["funnel-router", "train", file, "--model", _MODEL, *places, *flags]
+    ours, _ = timed(lambda: subprocess.run(command, check=True))
     workspace = Workspace.open(str(folder / "workspace"))
     study = find_study(workspace, None)
     config = recorded_config(study.run["config"])
