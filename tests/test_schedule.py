@@ -46,7 +46,14 @@ def llama(tiny):
 
 @pytest.mark.parametrize(
     ("wrong", "step"),
-    [([100, 80, 60], None), ([100, 80, 79, 40], 2), ([100, 120], 1), ([9, 0, 0], 2), ([5], None)],
+    [
+        ([1000, 800, 600], None),
+        ([1000, 800, 790, 400], 2),
+        ([1000, 1200], 1),
+        ([139, 117, 119, 95, 100, 101], 5),  # of 44 rows, while 256 others improved at every check
+        ([9, 0, 0], 2),
+        ([5], None),
+    ],
 )
 def test_a_trunk_has_levelled_off_once_a_check_gains_little(wrong, step):
     assert levelled_at([Check(n, tokens, loss=n) for n, tokens in enumerate(wrong)]) == step
