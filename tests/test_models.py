@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from tiny import backbone_of, reference_model, save_model
 
 from router_core import InputError
+from router_core.backbone.config import BackboneConfig
+from router_core.backbone.resolve import resolve_model
 from router_core.backbone.states import read_states
 from router_core.bundle.folder import Bundle
 from router_core.experts.adapters import new_adapter
@@ -19,6 +21,25 @@ from router_core.experts.imported import ImportedLora
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.pooling.config import EncoderConfig
 from router_core.pooling.encoder import load_encoder
+
+
+@pytest.mark.parametrize(
+    ("instructions", "stated", "asked", "expected"),
+    [
+        ("avx512_bf16", {"dtype": "bfloat16"}, "auto", "bfloat16"),
+        ("amx_bf16", {"torch_dtype": "bfloat16"}, "auto", "bfloat16"),
+        ("avx512_f", {"dtype": "bfloat16"}, "auto", "float32"),
+        ("amx_bf16", {"dtype": "float16"}, "auto", "float32"),
+        ("amx_bf16", {}, "auto", "float32"),
+        ("amx_bf16", {"dtype": "bfloat16"}, "float32", "float32"),
+    ],
+)
+def test_a_cpu_gets_bfloat16_where_it_is_fast_and_rounds_no_weight(
+    tmp_path, monkeypatch, instructions, stated, asked, expected
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {instructions: True})
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    assert resolve_model(BackboneConfig(model=str(tmp_path), device="cpu", dtype=asked)).dtype == expected
 
 
 def test_missing_weights_are_not_made_up(tmp_path):

@@ -156,7 +156,8 @@ def _loader(config, causal):
 
 
 def backbone_of(model, **settings):
-    return shared_backbone(resolve_model(BackboneConfig(model=model, **{"device": "cpu", **settings})))
+    settings = {"device": "cpu", "dtype": "float32", **settings}
+    return shared_backbone(resolve_model(BackboneConfig(model=model, **settings)))
 
 
 def reference_model(model, causal=True):

@@ -63,7 +63,7 @@ BaseCopy = Annotated[
 Device = Annotated[str, Option(help="Where the model runs: auto, cpu, mps, cuda or cuda:N.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16"],
-    Option(help="The model's precision. auto is bfloat16 on CUDA, and float32 elsewhere."),
+    Option(help="The model's precision. auto is bfloat16 where the hardware has it, and float32 elsewhere."),
 ]
 Quantization = Annotated[
     Literal["none", "nf4"] | None,

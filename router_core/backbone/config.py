@@ -22,8 +22,9 @@ class ModelConfig(Settings):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """The device to run the model on. `auto` picks CUDA, then MPS, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The model's dtype. `auto` is bfloat16 on a CUDA device that supports it, and float32 otherwise.
+    """The model's dtype. `auto` is bfloat16 where the hardware has it, and float32 otherwise.
 
+    On a CPU, that takes AVX-512 BF16 or AMX, and a model that is stored in bfloat16.
     float16 is not offered, because the hidden states of first tokens overflow it.
     """
 

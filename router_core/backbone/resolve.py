@@ -1,6 +1,8 @@
 """Resolve a model's exact revision, dtype and device without loading weights."""
 
 import hashlib
+import json
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -19,11 +21,20 @@ _LARGE_BYTES = 2**26  # a smaller file can be written twice within one tick of i
 
 def resolve_model(config: Config) -> Config:
     """Return the config with an exact `revision` and `dtype`, because results depend on both."""
-    device, dtype = choose_device(config.device), config.dtype
-    if dtype == "auto":
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = "bfloat16" if has_bfloat16 else "float32"
-    return config.model_copy(update={"revision": _revision(config), "dtype": dtype})
+    device, (folder, revision) = choose_device(config.device), _locate(config)
+    dtype = _fastest_dtype(device, folder) if config.dtype == "auto" else config.dtype
+    return config.model_copy(update={"revision": revision, "dtype": dtype})
+
+
+def _fastest_dtype(device: torch.device, folder: Path) -> str:
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
+        with suppress(ValueError):  # loading the model explains a broken file
+            stated = json.loads((folder / "config.json").read_bytes())
+            if (stated.get("dtype") or stated.get("torch_dtype")) == "bfloat16":  # so no weight is rounded
+                return "bfloat16"
+    return "float32"
 
 
 def choose_device(name: str) -> torch.device:
@@ -41,12 +52,14 @@ def hub_revision(config: ModelConfig) -> str | None:
     return None if Path(config.model).is_dir() else config.revision
 
 
-def _revision(config: ModelConfig) -> str:
-    if Path(config.model).is_dir():
-        return _folder_digest(Path(config.model))
+def _locate(config: ModelConfig) -> tuple[Path, str]:
+    """The folder with the model's `config.json`, and the exact revision."""
+    if (folder := Path(config.model)).is_dir():
+        return folder, _folder_digest(folder)
     try:
         # The Hub cache stores a file in a folder named after its commit, so this also works offline.
-        return Path(hf_hub_download(config.model, "config.json", revision=config.revision)).parent.name
+        folder = Path(hf_hub_download(config.model, "config.json", revision=config.revision)).parent
+        return folder, folder.name
     except GatedRepoError:
         raise Unavailable(
             f"The model {config.model!r} is gated. Accept its terms on the Hub, then set HF_TOKEN."
