@@ -103,14 +103,16 @@ def measure(size: Size, device: torch.device, folder: Path) -> None:
 
 
 def _routing(stages: Stages) -> Iterator[str]:
-    """From the states of the routing layer to the expert: the Funnel, the n-grams and the head."""
+    """From the routing layer's states to the expert: the finder, the Funnel, the n-grams and the head."""
     model = stages.backbone.model
     selector = Selector(stages.bundle, model.device)
     for tokens in (17, 256, 1024):
         states = torch.randn(
             tokens, stages.backbone.architecture.width, device=model.device, dtype=model.dtype
         )
-        turn = UserTurn(slice(0, tokens), random_text(tokens, 0))
+        words = enumerate(random_text(tokens, 0).split())
+        spelling = [f" {word}" if (place + 1) % 12 else "." for place, word in words]
+        turn = UserTurn(slice(0, tokens), "".join(spelling), spelling)
         seconds = median_seconds(partial(selector.from_prefill, states, None, [turn]), ROUNDS)
         aim = f"the aim of {1000 * _ROUTING_AIM} ms is {'met' if seconds <= _ROUTING_AIM else 'missed'}"
         yield f"  routing {tokens} tokens: {1000 * seconds:.3f} ms ({aim})"

@@ -14,14 +14,15 @@ from router_core.backbone.model import Backbone
 from router_core.bundle.draft import Draft, DraftExpert
 from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import pin
-from router_core.bundle.manifest import HEAD, NGRAMS, Prompting, Routing, Trunk, pooler_file
+from router_core.bundle.manifest import FINDER, HEAD, NGRAMS, Prompting, Routing, Trunk, pooler_file
 from router_core.bundle.publishing import publish
 from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.files import block_of
 from router_core.pooling.config import FunnelConfig
+from router_core.pooling.finder import Finder
 from router_core.pooling.funnel import Funnel
-from router_core.pooling.ngrams import _count
+from router_core.pooling.ngrams import Ngrams, _count
 
 TRUNK, CLUSTERS = "trunk", [f"c{number}" for number in range(K)]
 _TARGETS = 32
@@ -54,7 +55,10 @@ def random_bundle(
     files = {
         HEAD: save(random_head(FunnelConfig().width, width, voters).tensors()),
         pooler_file("funnel"): save(Funnel(width, FunnelConfig().width).state_dict()),
-        NGRAMS: save_arrays(_random_ngrams()),
+        NGRAMS: save_arrays(vars(_random_ngrams(_TARGETS))),
+        FINDER: Finder(
+            torch.randn(width, 3).numpy() / width, np.full(1, 0, np.float32), _random_ngrams(1)
+        ).to_bytes(),
     }
     routing = Routing(
         representation="funnel",
@@ -74,13 +78,10 @@ def random_bundle(
     return publish(Draft(pin(backbone.config), prompting, routing, trunk, files, experts), out, force=True)
 
 
-def _random_ngrams() -> dict[str, np.ndarray]:
+def _random_ngrams(targets: int) -> Ngrams:
     """It knows the n-grams of `random_text`, because a known one takes longer than an unknown one."""
     known = [_count(random_text(250, seed))[0] for seed in range(100)]
     hashes, numbers = np.unique(np.concatenate(known)), np.random.default_rng(0)
-    return {
-        "hashes": hashes,
-        "idf": np.append(np.ones(len(hashes)), 3).astype(np.float32),  # none of them is rare
-        "weight": numbers.normal(0, 0.1, (len(hashes), _TARGETS)).astype(np.float16),
-        "shares": np.ones(2, np.float32),
-    }
+    idf = np.append(np.ones(len(hashes)), 3).astype(np.float32)  # none of them is rare
+    weight = numbers.normal(0, 0.1, (len(hashes), targets)).astype(np.float16)
+    return Ngrams(hashes, idf, weight, np.ones(2, np.float32))

@@ -12,6 +12,7 @@ from tasks.stages.partition.choices import Decide, choose_k, choose_layer
 from tasks.stages.partition.clusters import cluster, reduce_dimensions
 from tasks.stages.partition.head import fit_heads
 from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.finder import train_finders
 from tasks.stages.pooling.projected import distil_encoder
 from tasks.stages.pooling.states import hidden_states
 from tasks.stages.pooling.targets import training_targets
@@ -32,8 +33,11 @@ def pipeline(plan: Plan, decide: Decide) -> Steps:
         training = choose_schedule(training, plan.validation_rows, plan.seconds, decide)
     trunk = plan.given_trunk or training.trunk
 
-    # One vector per question. That of a chat mixes its latest turns.
-    states = hidden_states(samples, config.backbone, trunk, layers, config.funnel, plan.turns, plan.poolers)
+    # One vector per question, without the text around it. That of a chat mixes its latest turns.
+    finders = train_finders(samples, config.backbone, trunk, layers)
+    if plan.given_trunk:
+        finders = dict.fromkeys(layers, plan.given_finder)
+    states = hidden_states(samples, config.backbone, trunk, finders, config.funnel, plan.turns, plan.poolers)
     encoded = EncodedVectors(samples, config.encoder)
     targets = training_targets(states, encoded, config.funnel, plan.train_rows)
     trained = train_poolers(states, targets, plan.poolers, config.funnel, plan.seeds)

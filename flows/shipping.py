@@ -10,7 +10,6 @@ from router_core.bundle.manifest import BASE, Trunk
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.partition.config import PartitionConfig
 from router_core.pooling.poolers import find_pooler
-from router_core.pooling.restyling import RESTYLED_SHARE
 from storage.artifacts import Artifact
 from storage.ledgers import trained_with
 from tasks.engine.step import Columns, Step
@@ -20,6 +19,7 @@ from tasks.stages.experts.budget import Placement
 from tasks.stages.partition.choices import Decide
 from tasks.stages.partition.clusters import Reduced, cluster
 from tasks.stages.partition.head import FitHeadToClusters, fit_heads
+from tasks.stages.pooling.finder import train_finders
 from tasks.stages.pooling.states import States
 from tasks.stages.pooling.vectors import PooledVectors
 from tasks.stages.trunk import TRUNK
@@ -56,9 +56,10 @@ def _one_adapter(steps: Steps) -> Step:
 def _one_cluster_head(plan: Plan, steps: Steps) -> FitHeadToClusters:
     """A router with one cluster still flags a prompt that is far from the training data."""
     config, layer = plan.config, steps.training.layers[0]
-    restyle = RESTYLED_SHARE if config.has_trunk else 0.0
+    # The adapter is so close to its trunk that the trunk's finder serves it too.
+    finder = train_finders(plan.samples, config.backbone, steps.trunk, [layer])[layer]
     states = States(
-        plan.samples, config.backbone, layer, _one_adapter(steps), restyle=restyle, turns=plan.turns
+        plan.samples, config.backbone, layer, _one_adapter(steps), finder=finder, turns=plan.turns
     )
     vectors = PooledVectors(states, find_pooler("average"))
     unreduced = PartitionConfig(reducer=["none"])

@@ -4,11 +4,14 @@
 bytes, because Parquet has no bfloat16. The file's metadata gives the dtype. `question_attention` holds the
 attention that each token receives. It and `answer` are left out unless a run reads them.
 
+`text` is what those tokens spell, and `after_text` says if they are not the start of their turn. The shards
+of earlier releases lack both.
+
 A shard with chats has a second file, with one row for each turn that decides a chat's route.
 """
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -23,13 +26,14 @@ import torch
 from router_core.backbone.batching import in_batches
 from router_core.backbone.tokens import SampleStates, TokenStates
 from router_core.data.sample import Split
+from router_core.pooling.finder import Question
 from storage.artifacts import Artifact
 from storage.tables import read_table
 
 STAGE, _FILE, _ATTENTION = "shards", "states.parquet", "question_attention"
 # Empty files mark what a shard lacks, because those of the first release have everything.
 _NO_ANSWERS, _NO_ATTENTION = "questions_only", "no_attention"
-_TURNS, _TURN_COLUMNS = "turns.parquet", ["sample_id", "text", "share"]
+_TURNS, _ABOUT = "turns.parquet", ["sample_id", "text", "after_text", "share"]
 _NO_STATES = TokenStates(torch.empty(0, 0), torch.empty(0))
 _SHUFFLE_WINDOW = 4  # shards in memory at once
 _DICTIONARY_BYTES = 2**30  # Parquet stops looking for repeats beyond this. A page must stay below 2 GB
@@ -38,7 +42,7 @@ _DICTIONARY_BYTES = 2**30  # Parquet stops looking for repeats beyond this. A pa
 def write_shard(
     folder: Path,
     sample_ids: Sequence[str],
-    questions: Sequence[TokenStates],
+    questions: Sequence[Question],
     answers: Sequence[TokenStates] | None,
     attention: bool = True,
 ) -> None:
@@ -46,21 +50,25 @@ def write_shard(
         (folder / _NO_ANSWERS).touch()
     if not attention:
         (folder / _NO_ATTENTION).touch()
-    sides = {"question": questions, **({"answer": answers} if answers else {})}
-    _write(folder / _FILE, {"sample_id": pa.array(sample_ids)}, sides, attention)
+    _write(folder / _FILE, {"sample_id": pa.array(sample_ids)}, questions, answers, attention)
 
 
-def write_turns(
-    folder: Path, rows: Sequence[tuple[str, str, float]], states: Sequence[TokenStates], attention: bool
-) -> None:
-    """Each row has a sample's id, and the text and the share of one of its turns."""
-    columns = dict(zip(_TURN_COLUMNS, map(pa.array, zip(*rows, strict=True)), strict=True))
-    _write(folder / _TURNS, columns, {"question": states}, attention)
+def write_turns(folder: Path, rows: Sequence[tuple[str, Question, float]], attention: bool) -> None:
+    """Each row has a sample's id, the question in one of its turns, and that turn's share."""
+    sample_ids, questions, shares = zip(*rows, strict=True)
+    columns = {"sample_id": pa.array(sample_ids), "share": pa.array(shares)}
+    _write(folder / _TURNS, columns, questions, None, attention)
 
 
 def _write(
-    path: Path, columns: dict[str, pa.Array], sides: Mapping[str, Sequence[TokenStates]], attention: bool
+    path: Path,
+    columns: dict[str, pa.Array],
+    questions: Sequence[Question],
+    answers: Sequence[TokenStates] | None,
+    attention: bool,
 ) -> None:
+    columns |= {name: pa.array([getattr(q, name) for q in questions]) for name in ("text", "after_text")}
+    sides = {"question": [q.states for q in questions], **({"answer": answers} if answers else {})}
     for side, texts in sides.items():
         offsets = np.cumsum([0, *(len(text.states) for text in texts)])
         raw = torch.cat([text.states for text in texts]).view(torch.uint8).numpy()
@@ -107,18 +115,18 @@ class Shards:
     def count(self, split: Split) -> int:
         return sum(shard["stop"] - shard["start"] for shard in self.listed if shard["split"] == split)
 
-    def questions(self) -> Iterator[tuple[list[str], list[TokenStates]]]:
-        """Yield the sample ids and question states of each shard, for all splits."""
+    def questions(self) -> Iterator[tuple[list[dict[str, Any]], list[TokenStates]]]:
+        """Yield the rows and question states of each shard, for all splits."""
         for shard in self.listed:
-            table = self._table(shard["key"], ["sample_id", "question", _ATTENTION])
-            yield table["sample_id"].to_pylist(), _texts(table, "question")
+            table = self._table(shard["key"], [*_ABOUT, "question", _ATTENTION])
+            yield _rows(table), _texts(table, "question")
 
     def turns(self) -> Iterator[tuple[list[dict[str, Any]], list[TokenStates]]]:
         """Yield the rows and states that `write_turns` stored, for each shard that has some."""
         for shard in self.listed:
             if _TURNS in Artifact(self.index.workspace, STAGE, shard["key"]).manifest()["files"]:
                 table = self._table(shard["key"], name=_TURNS)
-                yield table.select(_TURN_COLUMNS).to_pylist(), _texts(table, "question")
+                yield _rows(table), _texts(table, "question")
 
     def pairs(self, split: Split, shuffle: random.Random | None = None) -> Iterator[SampleStates]:
         """Each shard is already a random sample of its split, so shuffling a few at a time is enough."""
@@ -137,6 +145,10 @@ class Shards:
     def _table(self, key: str, columns: list[str] | None = None, name: str = _FILE) -> pa.Table:
         content = Artifact(self.index.workspace, STAGE, key).verified(name)
         return pq.ParquetFile(pa.BufferReader(content)).read(columns)
+
+
+def _rows(table: pa.Table) -> list[dict[str, Any]]:
+    return table.select([name for name in _ABOUT if name in table.column_names]).to_pylist()
 
 
 def _texts(table: pa.Table, side: str) -> list[TokenStates]:

@@ -31,7 +31,7 @@ TIE = 5e-5  # gaps between a tiny model's logits were seen to move by 2.5e-5 fro
 def routed_questions(workspace, representation="funnel", each=2, fallback="trunk"):
     """Questions for each expert and for the fallback, with the expert id that the study gave them.
 
-    Held-out questions come first, because a run with a trunk routes restyled copies of the others.
+    Held-out questions come first, because a run with a trunk routes varied copies of the others.
     """
     found = rows(
         workspace,

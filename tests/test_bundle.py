@@ -31,7 +31,7 @@ def test_a_bundle_is_relocatable_json_and_safetensors_without_training_text(trai
     content = b"".join(path.read_bytes() for path in files)
     assert str(trained).encode() not in content
     assert not any(row["question"].encode() in content for row in DEMO_ROWS)
-    assert manifest(copy)["format_version"] == 4
+    assert manifest(copy)["format_version"] == 5
     assert [(e["id"], e["rank"], e["layers"]) for e in manifest(copy)["experts"]] == [
         (name, 16, [0, 1, 2, 3]) for name in ("c0", "c1", "c2", "trunk")
     ]

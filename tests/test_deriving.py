@@ -33,7 +33,7 @@ def test_a_replaced_adapter_keeps_its_names_and_the_other_files(shared, tmp_path
     other = DraftExpert("c0", "unused", source.adapter_folders()["c1"])
     after = derive_bundle(Bundle.open(tmp_path), tmp_path, [other])
 
-    assert (after.format_version, after.experts) == (4, named.experts)
+    assert (after.format_version, after.experts) == (5, named.experts)
     changed = {name for name, _ in after.files.items() ^ before.files.items()}
     assert changed - {"experts/c0/adapter_config.json"} == {
         "experts/c0/adapter_model.safetensors",

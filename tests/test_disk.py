@@ -17,6 +17,7 @@ from flows.planning.plan import make_plan
 from router_core import InputError
 from router_core.backbone.tokens import TokenStates
 from router_core.experts.files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, block_of
+from router_core.pooling.finder import Question
 from router_core.pooling.pooler import reads_attention
 from router_core.pooling.poolers import find_pooler
 from storage.adapters import adapter_folder, drop_lower_blocks
@@ -47,7 +48,7 @@ def test_a_repeated_state_is_stored_once_and_read_back_bit_for_bit(tmp_path):
     with index.draft({}) as out:
         write_table(out, "shard_index", [{"key": "k", "split": "train", "start": 0, "stop": 100}])
     with shard.draft({}) as out:
-        write_shard(out, [*map(str, range(100))], texts, None)
+        write_shard(out, [*map(str, range(100))], [Question(own, "") for own in texts], None)
     assert shard.manifest()["sizes"]["states.parquet"] == pytest.approx((30 + 100 * 10) * 512 * 4, rel=0.02)
     ((_, read),) = Shards(index).questions()
     for own, other in zip(read, texts, strict=True):
@@ -132,7 +133,8 @@ def test_attention_and_answers_are_stored_once_they_are_read_and_then_stay(
         tables = {s.split: s.artifact(workspace).table("states.parquet") for s in states.parts(workspace)}
         if need == "attention":
             assert all(t.received.sum() > 0 for _, texts in states.load(workspace).questions() for t in texts)
-        return {split: table.column_names[2:] for split, table in tables.items()}
+        always = ("sample_id", "text", "after_text", "question")
+        return {split: [c for c in table.column_names if c not in always] for split, table in tables.items()}
 
     monkeypatch.setattr(tasks.stages.pooling.states, "read_states", spy)
     assert (columns_after(None), asked) == ({"train": [], "validation": [], "test": []}, {False})

@@ -171,7 +171,7 @@ def chats_config(tmp_path_factory, tiny):
     config["sources"] = [{"path": str(write_jsonl(tmp_path_factory.mktemp("chats") / "chats.jsonl", chats))}]
     config["backbone"] |= {"max_tokens": 160, "shard_mb": 0.5}
     config["funnel"] |= {"ngrams": True, "epochs": 1}
-    # With a trunk the study would route restyled copies of the training rows, and the tests compare all rows.
+    # With a trunk the study would route varied copies of the training rows, and the tests compare all rows.
     config["experts"] = {"recipe": "independent", "steps": 1, "learning_rate": 0.02, "baselines": []}
     return config | {
         "partition": {"k": [2], "reducer": "none", "min_rows": 2},

@@ -56,7 +56,7 @@ def test_nf4_trains_and_keeps_its_routes_at_any_precision(tiny, wide, tmp_path):
     config["experts"] |= {"total_steps": 9, "baselines": []}
     train(TrainConfig.parse(config), str(bundle), str(workspace))
     manifest = json.loads((bundle / "bundle.json").read_text())
-    assert (manifest["format_version"], manifest["base"]["quantization"]) == (4, "nf4")
+    assert (manifest["format_version"], manifest["base"]["quantization"]) == (5, "nf4")
 
     tested = rows(
         workspace,

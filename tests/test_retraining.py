@@ -229,7 +229,8 @@ def test_after_an_edit_a_merged_expert_is_retrained_and_compare_counts_the_dropp
     names = Bundle.open("bundle").names
     cli("edit", "bundle", "--out=edited", "--merge=c0,c1", "--drop=c2", "--rename=c0=both")
     train(retraining(tiny, seen), "next", from_bundle="edited")
-    assert changed("edited", "next") == {"c0"} and "both (merged)" in notes()["retrained"]
+    assert changed("edited", "next") == {"c0"}
+    assert re.search(r"both \((\d new, )?merged\)", notes()["retrained"])  # it may get a dropped expert's row
     assert Bundle.open("next").manifest.resolve(names["c1"]) == "c0"
 
     few = write_jsonl(Path("few.jsonl"), seen[::10])

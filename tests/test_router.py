@@ -29,9 +29,7 @@ def test_a_reloaded_bundle_routes_as_the_study_did(trained, bundle, representati
             WHERE r.representation = '{representation}'""",
     )
     assert all(row["cluster"] == row["own"] for row in expected if row["split"] == "train")
-    expected = [
-        row for row in expected if row["split"] != "train"
-    ]  # the study routes restyled copies of those
+    expected = [row for row in expected if row["split"] != "train"]  # the study routes varied copies of those
     routes = Router.load(bundle(representation)).route([row["question"] for row in expected])
     assert [r.expert_id for r in routes] == [
         "trunk" if e["fallback"] else f"c{e['cluster']}" for e in expected

@@ -62,7 +62,7 @@ def test_each_expert_is_a_peft_adapter_and_one_prefill_serves_them_all(shared):
     assert_served_as_scored(folder, scored(shared / "workspace", "routed"))
 
     manifest = Bundle.open(folder).manifest
-    assert (manifest.format_version, manifest.trunk.shared_by) == (4, ["c0", "c1", "c2", "trunk"])
+    assert (manifest.format_version, manifest.trunk.shared_by) == (5, ["c0", "c1", "c2", "trunk"])
     assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".safetensors", ".md"}
     assert not list(folder.rglob("optimizer*"))
 

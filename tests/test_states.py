@@ -13,6 +13,7 @@ from router_core.backbone.model import load_backbone
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.states import read_states
 from router_core.backbone.tokens import TokenBatch, TokenStates
+from router_core.pooling.finder import Question
 from router_core.pooling.pooler import Pooler
 from router_core.pooling.poolers import find_pooler
 from storage.artifacts import Artifact
@@ -210,7 +211,8 @@ def test_shards_return_every_pair_bit_for_bit(tmp_path, dtype):
         write_table(out, "shard_index", index)
     for shard in index:
         with Artifact(artifact.workspace, "shards", shard["key"]).draft({}) as out:
-            write_shard(out, list("abcdefghij"), *zip(*pairs[shard["start"] : shard["stop"]], strict=True))
+            questions, answers = zip(*pairs[shard["start"] : shard["stop"]], strict=True)
+            write_shard(out, list("abcdefghij"), [Question(own, "") for own in questions], answers)
 
     shards = Shards(artifact)
     read = list(shards.pairs("train", random.Random(0)))

@@ -17,7 +17,6 @@ from router_core.partition.gates import KEPT
 from router_core.partition.head import MAX_DIMENSIONS
 from router_core.pooling.funnel import Funnel
 from router_core.pooling.ngrams import MAX_ROWS, stored_bytes
-from router_core.pooling.restyling import restyle
 from router_core.pooling.targets import DIMENSIONS
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
@@ -108,7 +107,7 @@ def _states_bytes(step: States, model: Architecture) -> float:
     for split in SPLITS:
         if not (rows := [row for row in step.samples.rows if row.split == split]):
             continue
-        sample = [restyle(row, step.restyled_share(split)) for row in _first_rows(rows, step.turns > 1)]
+        sample = _first_rows(rows, step.turns > 1)
         pairs = [(prompter.routed(row, step.turns), prompter.answer(row)) for row in sample]
         columns = [([question], [t for t, _ in question.deciding()], [answer]) for question, answer in pairs]
         row_bytes = token_bytes * sum(_all_states(own) for row in columns for own in row) / len(sample)

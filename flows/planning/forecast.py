@@ -26,6 +26,7 @@ _ORDER = (
     "samples",
     "omissions",
     "tags",
+    "finder",
     "states",
     "targets",
     "funnel",

@@ -38,6 +38,7 @@ from tasks.stages.data.omissions import Omissions
 from tasks.stages.data.samples import Samples
 from tasks.stages.evaluation.evaluator import Evaluator
 from tasks.stages.experts.budget import LoraTraining
+from tasks.stages.pooling.finder import BundleFinder
 from tasks.stages.trunk import BundleTrunk
 
 logger = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ class Plan:
     """Whether a built-in scorer reads any answer as a sum or a structure."""
     given_trunk: BundleTrunk | None = None
     """For `add-expert`: the trunk of the bundle that it extends."""
+    given_finder: BundleFinder | None = None
     seconds: float | None = None
     """For `train --time`: the most time to spend."""
 
@@ -160,7 +162,7 @@ def plan_without_clusters(
     """For `adopt`, `add-expert` and `train --from`, which need no clusters, tags, baselines or new trunk."""
     if isinstance(config.layers, list) and len(config.layers) > 1:
         raise InputError(f"One bundle needs one value in layers, not {config.layers}.")
-    trunk = BundleTrunk.of(source) if source else None
+    trunk, finder = (BundleTrunk.of(source), BundleFinder.of(source)) if source else (None, None)
     unused = {
         "partition": PartitionConfig(k=[1]),
         "tagger": TaggerConfig(enabled=False),
@@ -169,7 +171,9 @@ def plan_without_clusters(
         "experts.single_adapter_rates": None,
         "routing.fallback": None,
     }
-    return replace(plan_study(config.changed(unused), None, source, earlier), given_trunk=trunk)
+    return replace(
+        plan_study(config.changed(unused), None, source, earlier), given_trunk=trunk, given_finder=finder
+    )
 
 
 def make_plan(

@@ -3,7 +3,7 @@
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple, TypeVar
@@ -31,6 +31,8 @@ Text = TypeVar("Text", str, list[int])
 class UserTurn(NamedTuple):
     span: slice
     text: str
+    spelling: Sequence[str] = ()
+    """The characters of each token in `span`. They lack what was cut from the `text`."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,23 @@ class Prompt:
     """The number of old turns that did not fit."""
     earlier: tuple[UserTurn, ...] = ()
     """The user's earlier turns that routing reads, oldest first."""
+    spelling: Sequence[str] = field(default=(), compare=False)
+    """The characters of each token."""
 
     @property
     def turns(self) -> list[UserTurn]:
         """All that routing reads."""
-        return [*self.earlier, UserTurn(self.span, self.text)]
+        turns = [*self.earlier, UserTurn(self.span, self.text)]
+        return [turn._replace(spelling=self.spelling[turn.span]) for turn in turns]
+
+    def keeping(self, places: Sequence[int]) -> "Prompt":
+        """With only the tokens at these places. The caller must move the spans."""
+        ids, spelling = [self.ids[n] for n in places], [self.spelling[n] for n in places]
+        return replace(self, ids=ids, spelling=spelling, cut=len(ids) < len(self.ids))
 
     def by_turn(self) -> "list[Prompt]":
         """A prompt for each of `turns`. That of an earlier turn ends with it."""
-        return [*(Prompt(self.ids[: span.stop], span, text) for span, text in self.earlier), self]
+        return [*(Prompt(self.ids[: span.stop], span, text) for span, text, _ in self.earlier), self]
 
     def deciding(self) -> "list[tuple[Prompt, float]]":
         """The turns that decide a training sample's route, with their shares. None for a first turn."""
@@ -110,10 +120,12 @@ class Prompter:
             return fitting
         brief = self.chat(_brief_exchanges(history, places, 2 * most), *rest, sys.maxsize, turns)
         leading = leading_turn([turn.text for turn in brief.turns])
-        ids, spans = _shorten_evenly(brief.ids, [turn.span for turn in brief.turns], leading, most)
+        kept, spans = _shorten_evenly([*range(len(brief.ids))], [t.span for t in brief.turns], leading, most)
         if len(brief.earlier) < len(texts) or any(span.start == span.stop for span in spans):
             return fitting
-        return Prompt(ids, spans[-1], brief.text, cut=True, earlier=tuple(map(UserTurn, spans, texts)))
+        return replace(
+            brief.keeping(kept), span=spans[-1], cut=True, earlier=tuple(map(UserTurn, spans, texts))
+        )
 
     def chat(
         self,
@@ -134,23 +146,23 @@ class Prompter:
         starts = [0, *user_turns, len(history)] if history else [0]
 
         @cache
-        def encoded(start: int) -> tuple[list[int], range, tuple[UserTurn, ...]]:
+        def encoded(start: int) -> Prompt:
             kept = [turn for index, turn in enumerate(history) if index >= start or turn["role"] == "system"]
             wanted = earlier_turns(kept, text, turns) if self.config.span == "user" else []
             escape = self.vocabulary.escape
-            ids, turn, spans = self._encode(
+            ids, spelling, turn, spans = self._encode(
                 wanted, self.escaped(kept), escape(text), self.escaped(tool_turns), escape(tools)
             )
-            return ids, turn, tuple(UserTurn(span, kept[place]["content"]) for place, span in spans.items())
+            earlier = tuple(UserTurn(span, kept[place]["content"]) for place, span in spans.items())
+            return Prompt(ids, turn, text, earlier=earlier, spelling=spelling)
 
         def fits(start: int) -> bool:
-            return len(encoded(start)[0]) <= most
+            return len(encoded(start).ids) <= most
 
         start = 0 if fits(0) else starts[bisect_left(starts[:-1], True, key=fits)]
-        ids, turn, earlier = encoded(start)
-        prompt = self._truncate(ids, turn, text, bool(tool_turns), most)  # only if no earlier turn is left
+        prompt = self._truncate(encoded(start), bool(tool_turns), most)  # only if no earlier turn is left
         dropped = sum(turn["role"] != "system" for turn in history[:start])
-        return replace(prompt, lost=len(encoded(0)[0]) - len(prompt.ids), dropped=dropped, earlier=earlier)
+        return replace(prompt, lost=len(encoded(0).ids) - len(prompt.ids), dropped=dropped)
 
     def escaped(self, turns: Sequence[Turn]) -> list[Turn]:
         """A prompt's turns, ready for the template.
@@ -178,10 +190,10 @@ class Prompter:
 
     def _encode(
         self, wanted: list[int], history: list[Turn], text: str, tool_turns: list[Turn], tools: Tools
-    ) -> tuple[list[int], range, dict[int, slice]]:
+    ) -> tuple[list[int], list[str], slice, dict[int, slice]]:
         """Template and tokenize an escaped chat.
 
-        Returns the ids, the positions of `text`, and those of the `wanted` turns of the history.
+        Returns the ids, their spelling, and the positions of `text` and of the history's `wanted` turns.
         """
 
         def render(turns: list[Turn]) -> str:
@@ -194,17 +206,18 @@ class Prompter:
         # Mistral's template lists the tools before every user turn that equals the last one.
         start = len(head) if rendered.startswith(head) else stop - len(text)
         ids, offsets = self.vocabulary.encode(rendered)
-        turn = tokens_between(offsets, start, stop)
+        turn, spelling = tokens_between(offsets, start, stop), self.vocabulary.spelling(rendered, offsets)
         if not turn:  # a tokenizer may drop a whole text, such as a single zero-width space
-            return ids, range(len(ids)), {}
+            return ids, spelling, slice(0, len(ids)), {}
         located = _locate_turns(asked, rendered, render) if wanted else {}
         found = {place: tokens_between(offsets, *located[place]) for place in wanted if located}
         spans = {place: slice(own[0], own[-1] + 1) for place, own in found.items() if own}
-        return ids, range(turn[0], turn[-1] + 1), spans
+        return ids, spelling, slice(turn[0], turn[-1] + 1), spans
 
-    def _truncate(self, ids: list[int], turn: range, text: str, has_tool_turns: bool, most: int) -> Prompt:
+    def _truncate(self, whole: Prompt, has_tool_turns: bool, most: int) -> Prompt:
         """Truncate to `most` tokens. Text around the user's turn is cut first, down to half the budget."""
-        head, body, tail = ids[: turn.start], ids[turn.start : turn.stop], ids[turn.stop :]
+        places, turn = [*range(len(whole.ids))], whole.span
+        head, body, tail = places[: turn.start], places[turn], places[turn.stop :]
         if has_tool_turns:
             tail = _keep_ends(tail, max(most - turn.stop, most // 2))
         room = most - len(tail)
@@ -215,7 +228,7 @@ class Prompter:
         body = _keep_ends(body, room - len(head))
         kept = head + body + tail
         span = slice(len(head), len(head) + len(body)) if self.config.span == "user" else slice(0, len(kept))
-        return Prompt(kept, span, text, cut=len(kept) < len(ids))
+        return replace(whole.keeping(kept), span=span)
 
 
 def _with_thinking_apart(turn: Turn) -> Turn:
@@ -263,7 +276,7 @@ def _brief_exchanges(history: Sequence[Turn], places: Sequence[int], characters:
 
 
 def _shorten_evenly(
-    ids: list[int], spans: Sequence[slice], leading: int, most: int
+    places: list[int], spans: Sequence[slice], leading: int, most: int
 ) -> tuple[list[int], list[slice]]:
     """Cut the middle out of the longest stretches, in and between the `spans`, down to `most` tokens.
 
@@ -271,8 +284,8 @@ def _shorten_evenly(
     empty if `most` is too small for all. What precedes the first span, such as a system prompt, is cut to
     whole quarters of `most`. So it stays the same while a chat grows, and a prefix cache can hold it.
     """
-    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(ids)]
-    stretches = [ids[start:stop] for start, stop in pairwise(edges)]
+    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(places)]
+    stretches = [places[start:stop] for start, stop in pairwise(edges)]
 
     def sizes(cap: int) -> list[int]:
         caps = [*[cap] * (len(stretches) - 2), max(cap, most // 2), cap]

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -117,6 +118,12 @@ class Vocabulary:
             start += length
         return ids, offsets
 
+    def spelling(self, rendered: str, offsets: Offsets) -> list[str]:
+        """The characters that each token adds to the text. A split character goes to its first token."""
+        ends = accumulate((stop for _, stop in offsets), max, initial=0)
+        parts = [rendered[start:stop] for start, stop in pairwise(ends)]
+        return [_ESCAPED.sub(_unescaped, part) for part in parts] if _ESCAPE in rendered else parts
+
     def encode_text(self, text: str) -> list[int]:
         """Tokenize text without the chat template and without control tokens. Other markers stay."""
         with self._lock:
@@ -159,6 +166,10 @@ class Vocabulary:
 
 def _escaped(text: str) -> str:
     return f"{_ESCAPE}{text.encode().hex()}{_ESCAPE}"
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    return bytes.fromhex(match[1]).decode()
 
 
 def tokens_between(offsets: Offsets, start: int, stop: int) -> list[int]:

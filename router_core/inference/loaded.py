@@ -125,10 +125,9 @@ class LoadedBundle:
                 vectors = self.encode(texts)
                 return [self.selector.from_encoder(vectors[own], texts[own]) for own in rows]
             with self._with_trunk():
-                states = read_states(self._reader, turns, [layer], attention=self.selector.needs_attention)[
-                    layer
-                ]
-            return [self.selector.from_states(states[own], texts[own]) for own in rows]
+                states = read_states(self._reader, turns, [layer], attention=self.selector.needs_attention)
+            pairs = zip(rows, prompts, strict=True)
+            return [self.selector.from_states(states[layer][own], prompt.turns) for own, prompt in pairs]
 
     def route_cached(self, prompt: Prompt, cache_salt: str = "") -> Route:
         """As `route`, but it reads and fills the prefix cache."""

@@ -13,12 +13,13 @@ from router_core.backbone.attention import Received
 from router_core.backbone.prompts import UserTurn
 from router_core.backbone.tokens import TokenBatch, TokenStates
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import GATES, HEAD, NGRAMS, PROJECTION, pooler_file
+from router_core.bundle.manifest import FINDER, GATES, HEAD, NGRAMS, PROJECTION, pooler_file
 from router_core.data.follow_ups import turn_shares
 from router_core.errors import InputError
 from router_core.inference.request import Route
 from router_core.partition.gates import Gates
 from router_core.partition.head import NoveltyVectors, RoutingHead
+from router_core.pooling.finder import Finder, Question, find_questions, question_shares
 from router_core.pooling.mixing import mix_turns
 from router_core.pooling.ngrams import Ngrams
 from router_core.pooling.pooler import Pooler
@@ -26,8 +27,6 @@ from router_core.pooling.poolers import find_pooler, has_weights
 from router_core.pooling.projection import Projection
 
 _ROUNDING = 1e-6  # a unanimous vote must reach a minimum confidence of 1
-# Earlier turns shift a question's states, which looks novel to a head that saw only single questions.
-_AFTER_HISTORY = 1.15
 
 
 class Selector:
@@ -56,18 +55,28 @@ class Selector:
         self._pooler = Pooler(pooler, tensors(pooler_file(pooler.name)) if has_weights(pooler) else None)
         self._projection = Projection(**tensors(PROJECTION)) if PROJECTION in bundle.manifest.files else None
         self._ngrams = Ngrams(**load_arrays(bundle.read(NGRAMS))) if NGRAMS in bundle.manifest.files else None
+        self._finder = Finder.from_bytes(bundle.read(FINDER)) if FINDER in bundle.manifest.files else None
         self.needs_attention = self._pooler.reads_attention
 
     def pool(self, tokens: TokenBatch, texts: Sequence[str]) -> Tensor:
         """One vector for each of these turns of a user."""
         return self._ngrams(self._pooler(tokens), texts) if self._ngrams else self._pooler(tokens)
 
-    def from_states(self, states: Sequence[TokenStates], texts: Sequence[str]) -> Route:
-        """From the states and the text of each of a prompt's `turns`."""
-        shares = self._shares(texts)
-        tokens = TokenBatch.of([states[turn] for turn in shares], self._device)
-        vectors = self.pool(tokens, [texts[turn] for turn in shares])
-        return self._route(vectors, NoveltyVectors.average(tokens), shares)
+    def questions(self, states: Sequence[TokenStates], turns: Sequence[UserTurn]) -> list[Question]:
+        return find_questions(self._finder, states, turns)
+
+    def from_states(self, states: Sequence[TokenStates], turns: Sequence[UserTurn]) -> Route:
+        """From the states of each of a prompt's `turns`."""
+        questions, on_chats = self.questions(states, turns), self._routing.trained_on_chats
+        shares = (
+            question_shares(questions, on_chats) if self._finder else self._shares([t.text for t in turns])
+        )
+        tokens = TokenBatch.of([questions[turn].states for turn in shares], self._device)
+        vectors = self.pool(tokens, [questions[turn].text for turn in shares])
+        # A head that was fitted on chats is used to earlier turns.
+        shifted = [questions[turn].after_text or (turn > 0 and not on_chats) for turn in shares]
+        novelty = replace(NoveltyVectors.average(tokens), shifted=torch.tensor(shifted, device=self._device))
+        return self._route(vectors, novelty, shares)
 
     def from_prefill(self, states: Tensor, received: Received | None, turns: Sequence[UserTurn]) -> Route:
         """From one prompt's states [T, d] and, if `needs_attention`, the attention that they receive."""
@@ -78,7 +87,7 @@ class Selector:
 
         # As in `Prompt.by_turn`, an earlier turn gets no attention from the tokens after it.
         earlier = [tokens(turn.span, turn.span.stop) for turn in turns[:-1]]
-        return self.from_states([*earlier, tokens(turns[-1].span, len(states))], [t.text for t in turns])
+        return self.from_states([*earlier, tokens(turns[-1].span, len(states))], turns)
 
     def from_encoder(self, vectors: Tensor, texts: Sequence[str]) -> Route:
         """From the encoder's vector and the text of each of a prompt's `turns`."""
@@ -98,8 +107,6 @@ class Selector:
         leading = novelty[:1]
         mixed = mix_turns(vectors, shares.values())[None] if len(shares) > 1 else vectors
         decisions = self.head(mixed, leading, vectors[:1])
-        if next(iter(shares)) and not self._routing.trained_on_chats and self._routing.layer is not None:
-            decisions = replace(decisions, far=decisions.distance > _AFTER_HISTORY * self.head.threshold)
         if self._gates:
             decisions = self._gates(decisions, self.head.whiten(leading), len(self._voted))
         confidence, chosen = float(decisions.confidence), self._experts[int(decisions.cluster)]

@@ -26,7 +26,7 @@ def prompt_of_length(prompter: Prompter, questions: Sequence[str], length: int) 
     """Concatenate questions to `length` tokens. No template is used: it alone may exceed that length."""
     tokens = (token for text in cycle(questions) for token in prompter.encode_text(f"{text}\n"))
     ids = list(islice(tokens, length))
-    return Prompt(ids, slice(0, length), prompter.text(ids))
+    return Prompt(ids, slice(0, length), prompter.text(ids), spelling=[prompter.text([n]) for n in ids])
 
 
 def prefills(service: Service, prompt: Prompt, outside: Mapping[str, LoadedBundle]) -> Work:

@@ -25,6 +25,7 @@ _VOTERS = 15
 _MIN_CONSTANT_SHARE = 0.1
 _ROUNDING = 1e-4  # of a distance between unit vectors
 MAX_DIMENSIONS = 256
+_LEEWAY = 1.15  # how much further away a prompt may be if it is `shifted`
 
 # The few operations whose names differ between torch and NumPy. `einsum` is used because it starts no threads
 # that would compete with the model's.
@@ -47,6 +48,7 @@ class NoveltyVectors:
 
     vectors: Tensor  # [B, g]
     tokens: Tensor  # [B]: the number of token states that each vector averages
+    shifted: Tensor | None = None  # [B]: whether other text came before them, which makes them look novel
 
     @classmethod
     def whole(cls, vectors: Tensor) -> Self:
@@ -58,7 +60,12 @@ class NoveltyVectors:
         return cls(average_pool(batch.states, batch.real), batch.real.sum(dim=1).float())
 
     def __getitem__(self, rows: slice | list[bool]) -> Self:
-        return type(self)(self.vectors[rows], self.tokens[rows])
+        shifted = None if self.shifted is None else self.shifted[rows]
+        return type(self)(self.vectors[rows], self.tokens[rows], shifted)
+
+    @property
+    def leeway(self) -> Tensor:
+        return torch.ones_like(self.tokens) if self.shifted is None else 1 + (_LEEWAY - 1) * self.shifted
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ class RoutingHead:
         if leading is not None and not torch.equal(leading, vectors):
             vote = self(vectors, novelty)
             return replace(self(leading, novelty), cluster=vote.cluster, confidence=vote.confidence)
-        inputs = vectors, novelty.vectors, novelty.tokens
+        inputs = vectors, novelty.vectors, novelty.tokens, novelty.leeway
         if len(vectors) == 1 and vectors.is_cpu:  # for one prompt, torch's overhead per call would dominate
             found = _choose(_NUMPY, self._arrays, *(tensor.numpy(force=True) for tensor in inputs))
             return Decisions(*map(torch.from_numpy, found))
@@ -180,7 +187,7 @@ class RoutingHead:
             if are_predictions and shortfall.std() > _ROUNDING:
                 weight = deviation / shortfall.std()
                 head, distances = replace(head, shortfall_weight=weight), distances + weight * shortfall
-        return replace(head, threshold=conformal_threshold(distances, false_alarms))
+        return replace(head, threshold=conformal_threshold(distances / held_out.leeway, false_alarms))
 
 
 def _voters_to_keep(clusters: Tensor, max_rows: int) -> Tensor:
@@ -232,7 +239,9 @@ def _neighbors(ops: SimpleNamespace, head: Any, vectors: Any) -> tuple[Any, Any]
     return voters, ((head.points[voters] - points[:, None]) ** 2).sum(2)
 
 
-def _choose(ops: SimpleNamespace, head: Any, vectors: Any, novelty: Any, tokens: Any) -> tuple[Any, ...]:
+def _choose(
+    ops: SimpleNamespace, head: Any, vectors: Any, novelty: Any, tokens: Any, leeway: Any
+) -> tuple[Any, ...]:
     voters, squares = _neighbors(ops, head, vectors)
     weights = 1 / (squares + 1e-12)
     tally = (weights[:, :, None] * head.votes[voters]).sum(1)
@@ -241,6 +250,7 @@ def _choose(ops: SimpleNamespace, head: Any, vectors: Any, novelty: Any, tokens:
         distance = distance + head.nearest_weight * ops.amax(weights, 1) ** -0.5
     if head.shortfall_weight is not None:
         distance = distance + head.shortfall_weight * _shortfall(vectors)
+    distance = distance / leeway
     return tally.argmax(1), ops.amax(tally, 1) / tally.sum(1), distance, distance > head.threshold
 
 

@@ -46,10 +46,16 @@ class Ngrams:
 
     def familiarity(self, texts: Sequence[str]) -> list[float]:
         """About 1 or more for a text that states a training topic. A vague one gets a short prediction."""
-        return (np.linalg.norm(self._predict(texts), axis=1) / _SURE_LENGTH).tolist()
+        return (np.linalg.norm(self.predict(texts), axis=1) / _SURE_LENGTH).tolist()
 
     @classmethod
-    def fit(cls, texts: Sequence[str], units: Sequence[str], targets: np.ndarray) -> Self:
+    def fit(
+        cls,
+        texts: Sequence[str],
+        units: Sequence[str],
+        targets: np.ndarray,
+        weights: np.ndarray | None = None,
+    ) -> Self:
         """Ridge regression on TF-IDF vectors."""
         from scipy.sparse import csr_matrix  # a vLLM worker, which only predicts, may lack these
         from sklearn.linear_model import Ridge
@@ -67,8 +73,12 @@ class Ngrams:
         )
         scales = (model.idf[:-1] / model.idf[:-1].mean()) ** (_PENALTY_POWER / 2)
         features.data *= scales[features.indices]
-        ridge = Ridge(_RIDGE, fit_intercept=False, solver="sparse_cg", tol=1e-3).fit(features, targets)
-        return replace(model, weight=np.ascontiguousarray((ridge.coef_ * scales).T, dtype=np.float16))
+        ridge = Ridge(_RIDGE, fit_intercept=False, solver="sparse_cg", tol=1e-3).fit(
+            features, targets, weights
+        )
+        return replace(
+            model, weight=np.ascontiguousarray(np.atleast_2d(ridge.coef_ * scales).T, dtype=np.float16)
+        )
 
     def limited_to(self, texts: Sequence[str], units: Sequence[str]) -> Self:
         """Without the n-grams that too few of these units have."""
@@ -96,10 +106,10 @@ class Ngrams:
         return replace(self, shares=np.maximum(shares, 1e-3).astype(np.float32))  # so that no vector is zero
 
     def _parts(self, vectors: Tensor, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        spelled = torch.from_numpy(self._predict(texts)).to(vectors.device)
+        spelled = torch.from_numpy(self.predict(texts)).to(vectors.device)
         return F.normalize(vectors, dim=1), _to_width(spelled, vectors.shape[1])
 
-    def _predict(self, texts: Sequence[str]) -> np.ndarray:
+    def predict(self, texts: Sequence[str]) -> np.ndarray:
         predictions = [
             np.einsum("n,nt->t", values, self.weight[columns].astype(np.float32))
             for columns, values in map(self._tf_idf, texts)

@@ -1,6 +1,7 @@
 """Take the rows that have left the data out of a bundle's router.
 
-Three of its files hold something of single rows: the n-grams, the head's points and the reference.
+Four of its files hold something of single rows: the n-grams, the finder's own, the head's points and the
+reference.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from router_core.bundle.folder import Bundle
-from router_core.bundle.manifest import GATES, HEAD, NGRAMS, REFERENCE
+from router_core.bundle.manifest import FINDER, GATES, HEAD, NGRAMS, REFERENCE
 from router_core.data.sample import SPLITS, StudySample
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.request import Route
@@ -19,8 +20,10 @@ from router_core.inference.router import Router
 from router_core.inference.selector import Selector
 from router_core.partition.gates import KEPT, Gates, Reference
 from router_core.partition.head import NoveltyVectors, RoutingHead
+from router_core.pooling.finder import Finder
 from router_core.pooling.mixing import mix_turns
 from router_core.pooling.ngrams import Ngrams
+from router_core.pooling.wrapping import spelling_examples
 
 
 def ngrams_of(ngrams: Ngrams | None, rows: Sequence[StudySample]) -> dict[str, bytes]:
@@ -30,6 +33,14 @@ def ngrams_of(ngrams: Ngrams | None, rows: Sequence[StudySample]) -> dict[str, b
     train = [row for row in rows if row.split == "train"]
     limited = ngrams.limited_to([row.user_turn for row in train], [row.unit for row in train])
     return {NGRAMS: arrays.save(vars(limited))}
+
+
+def finder_of(bundle: Bundle, rows: Sequence[StudySample]) -> dict[str, bytes]:
+    """The same for the finder."""
+    if FINDER not in bundle.manifest.files:
+        return {}
+    examples = spelling_examples([row for row in rows if row.split == "train"])
+    return {FINDER: Finder.from_bytes(bundle.read(FINDER)).limited_to(*examples).to_bytes()}
 
 
 def vectors_of(loaded: LoadedBundle, rows: Sequence[StudySample]) -> dict[str, bytes]:
@@ -44,8 +55,8 @@ def vectors_of(loaded: LoadedBundle, rows: Sequence[StudySample]) -> dict[str, b
     loaded.selector = recorder = _Recorder(bundle, loaded.backbone.model.device)
     Router(loaded).route(rows)
 
-    vectors, leading, general, tokens = (torch.cat(part).cpu() for part in zip(*recorder.seen, strict=True))
-    novelty = NoveltyVectors(general, tokens)
+    vectors, leading, *general = (torch.cat(part).cpu() for part in zip(*recorder.seen, strict=True))
+    novelty = NoveltyVectors(*general)
     found, whitened = head(vectors, novelty, leading), head.whiten(novelty)
     if bundle.manifest.routing.added:
         found = Gates(**load(bundle.read(GATES)))(found, whitened, clusters)
@@ -64,9 +75,11 @@ class _Recorder(Selector):
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         super().__init__(bundle, device)
-        self.seen: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self.seen: list[tuple[Tensor, ...]] = []
 
     def _route(self, vectors: Tensor, novelty: NoveltyVectors, shares: dict[int, float]) -> Route:
         mixed = mix_turns(vectors, shares.values())[None] if len(shares) > 1 else vectors
-        self.seen.append((mixed, vectors[:1], novelty.vectors[:1], novelty.tokens[:1]))
+        self.seen.append(
+            (mixed, vectors[:1], novelty.vectors[:1], novelty.tokens[:1], novelty.leeway[:1] > 1)
+        )
         return super()._route(vectors, novelty, shares)

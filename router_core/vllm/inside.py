@@ -98,7 +98,9 @@ class InsideEngine(asyncio.DatagramProtocol):
         That happens after a wrong guess, if the expert lacks the trunk, or if vLLM read the prompt in chunks.
         """
         ids, salt = request.prompt.ids, request.cache_salt
-        turns = json.dumps([(span.start, span.stop, text_ends(text)) for span, text in request.prompt.turns])
+        turns = json.dumps(
+            [(t.span.start, t.span.stop, text_ends(t.text), t.spelling) for t in request.prompt.turns]
+        )
         for guess in dict.fromkeys([self._guesses.guess(ids, salt), None]):
             ticket, route, valid = secrets.token_hex(8), None, True
             extra = {"ticket": ticket, "turns": turns} | ({"expert": guess} if guess else {})

@@ -62,7 +62,7 @@ class HostedBundle:
         self.hooks: list[RemovableHandle] = []
 
         states = torch.ones(2, self.block.self_attn.qkv_proj.input_size, device=device)
-        self.selector.from_prefill(states, None, [UserTurn(slice(0, 2), "?")])
+        self.selector.from_prefill(states, None, [UserTurn(slice(0, 2), "a?", "a?")])
         self._linears, unmatched = {}, self.bank.shapes
         for number in range(0 if self.trunk else layer + 1, len(blocks)):
             for fused, parts in _FUSED.items():
@@ -164,7 +164,7 @@ class RoutedWorker(Worker):
             self._requests.pop(request_id, None)
         for new in scheduler_output.scheduled_new_reqs:
             extra = new.sampling_params.extra_args or {"expert": "base"}
-            turns = [UserTurn(slice(*span), text) for *span, text in json.loads(extra.get("turns", "[]"))]
+            turns = [UserTurn(slice(*turn[:2]), *turn[2:]) for turn in json.loads(extra.get("turns", "[]"))]
             request = _Request(
                 extra.get("bundle"),
                 extra.get("expert"),

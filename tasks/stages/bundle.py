@@ -11,6 +11,7 @@ from router_core.bundle.draft import Draft, DraftExpert
 from router_core.bundle.identity import pin
 from router_core.bundle.ledger import TrainedWith
 from router_core.bundle.manifest import (
+    FINDER,
     HEAD,
     NGRAMS,
     PROJECTION,
@@ -80,7 +81,7 @@ class BundleRouter:
         )
         files = _files_of(self.head, HEAD, REFERENCE) | dict(more_files or {})
         if vectors:
-            files |= _files_of(vectors, PROJECTION, NGRAMS)
+            files |= _files_of(vectors, PROJECTION, NGRAMS, FINDER)
             if weights := input_of(vectors, "funnel"):  # any pooler's weights are listed under this name
                 files[pooler_file(self.representation)] = weights.verified(WEIGHTS)
         return Draft(pin(backbone), prompting, routing, self.trunk, files, experts, profiles or {})

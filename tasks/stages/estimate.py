@@ -33,6 +33,7 @@ from tasks.stages.experts.schedule import RateChoice
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.experts.systems import TrainedAdapter
 from tasks.stages.pooling.encoder import EncodedVectors
+from tasks.stages.pooling.finder import TrainedFinder
 from tasks.stages.pooling.states import Shard, States
 from tasks.stages.pooling.targets import EncoderTargets
 from tasks.stages.pooling.training import TrainedFunnel
@@ -44,6 +45,7 @@ logger = logging.getLogger(__name__)
 _TASK_SECONDS, _ENCODER_SECONDS = 0.3, 5.0
 _ENCODER_PROMPTS = 0.1  # encoding a text, in forward passes of a prompt
 _FUNNEL_PROMPTS = 0.016  # training the Funnel on a row, likewise
+_FINDER_COPIES, _WRAPPED_PROMPTS = 600, 2.5  # the most that it reads, and the cost of each, likewise
 _ADAPTER_SLOWDOWN = 1.25  # of decoding
 _BASE_ANSWER_TOKENS = 80  # an untrained model answers at length
 
@@ -125,6 +127,9 @@ class Estimator:
                 return self._answers(asked, pace.answer_tokens, pace.longest_answer, _ADAPTER_SLOWDOWN)
             case EncodedVectors() | EncoderTargets():
                 return _ENCODER_SECONDS + rows * _ENCODER_PROMPTS * pace.prompt
+            case TrainedFinder():
+                copies = min(self.rows["train"], _FINDER_COPIES)
+                return copies * _WRAPPED_PROMPTS * pace.prompt * (step.layer + 1) / self.depth
             case TrainedFunnel():
                 return (step.config.epochs or 1) * (rows - self.rows["test"]) * _FUNNEL_PROMPTS * pace.prompt
         return 0.0

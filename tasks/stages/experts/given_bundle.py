@@ -19,7 +19,7 @@ from router_core.errors import InputError
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.router import Router
 from router_core.progress import progress
-from router_core.retraining.forgetting import ngrams_of, vectors_of
+from router_core.retraining.forgetting import finder_of, ngrams_of, vectors_of
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -94,7 +94,7 @@ class PrunedRouter(Step):
         rows = [row for row in rows if prompt_part(row_hash(row)) in self.known] or rows
         with self.bundle.loaded(workspace, self.backbone, generates=False) as loaded:
             files = ngrams_of(read_ngrams(loaded.bundle), rows)
-            files |= vectors_of(loaded, rows) if self.rows_removed else {}
+            files |= finder_of(loaded.bundle, rows) | vectors_of(loaded, rows) if self.rows_removed else {}
         for name, content in files.items():
             (out / name).write_bytes(content)
 

@@ -3,9 +3,10 @@
 One forward pass writes a shard for every layer that is needed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -22,8 +23,9 @@ from router_core.data.sample import SPLITS
 from router_core.extensions import Extension
 from router_core.memory import AdaptiveBatchSize
 from router_core.pooling.config import FunnelConfig
+from router_core.pooling.finder import find_questions, question_shares
 from router_core.pooling.pooler import reads_attention
-from router_core.pooling.restyling import RESTYLED_SHARE, restyle
+from router_core.pooling.wrapping import varied
 from router_core.progress import progress
 from router_core.settings import AddedLater
 from storage.artifacts import Artifact
@@ -33,6 +35,7 @@ from storage.workspace import Workspace
 from tasks.engine.sinks import KeyedBySinks
 from tasks.engine.step import BatchedStep, Step
 from tasks.stages.data.samples import Samples
+from tasks.stages.pooling.finder import FinderStep, TrainedFinder, load_finder
 from tasks.stages.trunk import with_adapter
 
 _IGNORED = frozenset({"max_answer_tokens"})  # planning has already made room for it in max_tokens
@@ -42,14 +45,17 @@ def hidden_states(
     samples: Samples,
     backbone: BackboneConfig,
     trunk: Step | None,
-    layers: Sequence[int],
+    finders: Mapping[int, FinderStep | None],
     config: FunnelConfig,
     turns: int,
     poolers: Sequence[Extension],
 ) -> "list[States]":
-    answers, restyled = config.recipe != "distilled", RESTYLED_SHARE if trunk else 0.0
-    attention = any(map(reads_attention, poolers))
-    return [States(samples, backbone, layer, trunk, answers, restyled, turns, attention) for layer in layers]
+    """`finders` has an entry for each layer."""
+    answers, attention = config.recipe != "distilled", any(map(reads_attention, poolers))
+    return [
+        States(samples, backbone, layer, trunk, answers, finder, turns, attention)
+        for layer, finder in finders.items()
+    ]
 
 
 @dataclass(frozen=True)
@@ -68,8 +74,8 @@ class States(KeyedBySinks, BatchedStep):
     """The adapter that the backbone runs with, because it will when the prompts are served."""
     answers: bool = field(default=False, compare=False)
     """Whether the answers' states are needed too. A shard that lacks them is then built again."""
-    restyle: Annotated[float, AddedLater(0.0)] = 0.0
-    """The share of the training questions that are read with another case or punctuation."""
+    finder: Annotated[FinderStep | None, AddedLater(None)] = None
+    """With one, only the question in a turn is stored, and training questions are `varied`."""
     turns: Annotated[int, AddedLater(1)] = 1
     attention: bool = field(default=False, compare=False)
     """The same as `answers`, for the attention that each of a question's tokens receives."""
@@ -78,20 +84,17 @@ class States(KeyedBySinks, BatchedStep):
         """Only a scorer may read a test row's answer, and it needs no states."""
         return self.answers and split != "test"
 
-    def restyled_share(self, split: str) -> float:
-        return self.restyle if split == "train" else 0.0
-
     @property
     def label(self) -> str:
         return f"index L{self.layer}"
 
     @property
     def passes_on(self) -> list[Step]:
-        return [self.trunk] if self.trunk else []
+        return [step for step in (self.trunk, self.finder) if step]
 
     @property
     def batch(self) -> str:
-        return replace(self, layer=0).key
+        return _at_any_layer(self)
 
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
@@ -128,8 +131,7 @@ class States(KeyedBySinks, BatchedStep):
         answers = self.stores_answers(part["split"])
         size = part["bytes"] if answers else part.get("question_bytes", part["bytes"])
         place = self.samples, self.backbone, self.layer, part["split"], part["start"], part["stop"]
-        restyled = self.restyled_share(part["split"])
-        return Shard(*place, size, number, self.trunk, answers, restyled, self.turns, self.attention)
+        return Shard(*place, size, number, self.trunk, answers, self.finder, self.turns, self.attention)
 
     def load(self, workspace: Workspace) -> Shards:
         return Shards(self.artifact(workspace))
@@ -152,7 +154,7 @@ class Shard(KeyedBySinks, BatchedStep):
     number: int = field(compare=False)
     trunk: Annotated[Step | None, AddedLater(None)] = None
     answers: bool = field(default=False, compare=False)
-    restyle: Annotated[float, AddedLater(0.0)] = 0.0
+    finder: Annotated[FinderStep | None, AddedLater(None)] = None
     turns: Annotated[int, AddedLater(1)] = 1
     attention: bool = field(default=False, compare=False)
 
@@ -182,7 +184,7 @@ class Shard(KeyedBySinks, BatchedStep):
 
     @property
     def batch(self) -> str:
-        return replace(self, layer=0).key
+        return _at_any_layer(self)
 
     @property
     def task_group(self) -> str:
@@ -198,12 +200,9 @@ class Shard(KeyedBySinks, BatchedStep):
             AdaptiveBatchSize(first.backbone.batch_tokens, "tokens"),
         )
         samples = to_samples(_splits(first, workspace)[first.split][first.start : first.stop])
-        samples = [restyle(sample, first.restyle) for sample in samples]
-        questions = [backbone.prompter.routed(sample, first.turns) for sample in samples]
-        turns = [
-            (s.sample_id, *turn) for s, q in zip(samples, questions, strict=True) for turn in q.deciding()
-        ]
-        prompts = [*questions, *(turn for _, turn, _ in turns)]
+        samples = [*map(varied, samples)] if first.finder and first.split == "train" else samples
+        chats = [backbone.prompter.routed(sample, first.turns) for sample in samples]
+        prompts = [turn for chat in chats for turn in chat.by_turn()]
         replies = [*map(backbone.prompter.answer, samples)] if any(step.answers for step, _ in outs) else []
         with (
             with_adapter(backbone, first.trunk, workspace),
@@ -214,12 +213,25 @@ class Shard(KeyedBySinks, BatchedStep):
             answered = (
                 tokens.run(partial(read_states, backbone, replies, layers, bar.update)) if replies else {}
             )
-        sample_ids, rows = [s.sample_id for s in samples], [(name, t.text, share) for name, t, share in turns]
+        sample_ids = [sample.sample_id for sample in samples]
         for step, out in outs:
-            states, answers = asked[step.layer], answered[step.layer] if step.answers else None
-            write_shard(out, sample_ids, states[: len(samples)], answers, step.attention)
-            if turns:
-                write_turns(out, rows, states[len(samples) :], step.attention)
+            finder = load_finder(step.finder, workspace) if step.finder else None
+            states = iter(asked[step.layer])
+            found = [find_questions(finder, [*islice(states, len(c.earlier) + 1)], c.turns) for c in chats]
+            answers = answered[step.layer] if step.answers else None
+            write_shard(out, sample_ids, [own[-1] for own in found], answers, step.attention)
+            if deciding := [
+                (name, own[turn], share)
+                for name, own in zip(sample_ids, found, strict=True)
+                if len(own) > 1
+                for turn, share in question_shares(own, trained_on_chats=True).items()
+            ]:
+                write_turns(out, deciding, step.attention)
+
+
+def _at_any_layer(step: States | Shard) -> str:
+    finder = replace(step.finder, layer=0) if isinstance(step.finder, TrainedFinder) else step.finder
+    return replace(step, layer=0, finder=finder).key
 
 
 def _splits(step: States | Shard, workspace: Workspace) -> dict[str, pa.Table]:

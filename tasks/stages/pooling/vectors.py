@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from router_core.backbone.batching import batches_by_length
 from router_core.backbone.resolve import choose_device
 from router_core.backbone.tokens import TokenBatch, TokenStates
+from router_core.bundle.manifest import FINDER
 from router_core.data.sample import SPLITS
 from router_core.data.units import MIN_UNITS
 from router_core.errors import InputError
@@ -77,15 +78,16 @@ class PooledVectors(Step):
         shards = self.states.load(workspace)
         pool = Pooler(self.pooler, self._weights(workspace, choose_device(self.states.backbone.device)))
         with progress(self.label, sum(map(shards.count, SPLITS)), "text") as bar:
-            questions = (([{"sample_id": name} for name in ids], texts) for ids, texts in shards.questions())
-            lengths, vectors = self._pool(pool, questions, bar.update)
+            lengths, vectors = self._pool(pool, shards.questions(), bar.update)
             turns = TurnVectors(*self._pool(pool, shards.turns(), lambda done: None))
         sample_ids = [row["sample_id"] for row in lengths]
         if self.blend_targets:
-            ngrams, vectors = blend_ngrams(sample_ids, vectors, self.blend_targets, workspace, out)
+            ngrams, vectors = blend_ngrams(lengths, vectors, self.blend_targets, workspace, out)
             turns = turns.mapped(partial(ngrams, texts=[row["text"] for row in turns.rows]))
         turns.write_mixed(out, sample_ids, vectors)
         write_table(out, "lengths", lengths)
+        if finder := self.states.finder:  # a bundle is made from this artifact, and the states may be evicted
+            (out / FINDER).write_bytes(finder.artifact(workspace).verified(FINDER))
 
     def _pool(
         self, pool: Pooler, shards: Iterable[tuple[Rows, list[TokenStates]]], advance: Callable[[int], object]
@@ -153,5 +155,8 @@ def read_novelty(step: Vectors, workspace: Workspace, sample_ids: list[str]) -> 
     if isinstance(step, EncodedVectors):
         return NoveltyVectors.whole(vectors)
     rows = [*read_table(artifact, "lengths"), *reversed(TurnVectors.read(artifact).rows)]
-    tokens = {row["sample_id"]: row["tokens"] for row in rows}
-    return NoveltyVectors(vectors, torch.tensor([tokens[name] for name in sample_ids], dtype=torch.float32))
+    by_id = {row["sample_id"]: row for row in rows}
+    tokens = torch.tensor([by_id[name]["tokens"] for name in sample_ids], dtype=torch.float32)
+    return NoveltyVectors(
+        vectors, tokens, torch.tensor([bool(by_id[n].get("after_text")) for n in sample_ids])
+    )

@@ -1,0 +1,54 @@
+"""How many questions keep their expert when other text surrounds them.
+
+python -m benchmarks.wrapped BUNDLE DATA.jsonl [validation]
+
+DATA marks its test rows. `wrappers.jsonl` is model-written, apart from the wrappers that the router learns
+from, and shares no text with them. A question gets a wrapper in its own language or in English. A prompt that
+enters or leaves the fallback has not kept its expert.
+"""
+
+import json
+import random
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from router_core import Router, read_samples
+from router_core.data.sample import Sample
+
+_PROMPTS = 200  # per kind
+
+
+def chat(row: Sample, kind: str, text: str) -> list[dict[str, str]]:
+    asked = {"role": "user", "content": row.user_turn}
+    if kind == "system":
+        return [{"role": "system", "content": text}, asked]
+    if kind == "note":
+        return [asked, {"role": "user", "content": text}]
+    if kind == "follow_up":
+        return [asked, {"role": "assistant", "content": row.answer}, {"role": "user", "content": text}]
+    return [{"role": "user", "content": text.replace("{question}", row.user_turn)}]
+
+
+def main(bundle: str, data: str, split: str = "test") -> None:
+    router, draw, by_kind = Router.load(bundle), random.Random(0), defaultdict(list)
+    for wrapper in map(json.loads, Path(__file__).with_name("wrappers.jsonl").read_bytes().splitlines()):
+        if wrapper["split"] == split:
+            by_kind[wrapper["kind"]].append(wrapper)
+    rows = [row for row in read_samples(data) if row.split == split]
+    rows = draw.sample(rows, min(len(rows), _PROMPTS))
+    plain = router.route(rows)
+    print(f"{len(rows)} rows, of which {sum(route.fallback for route in plain)} go to the fallback")
+    for kind, wrappers in by_kind.items():
+        chats = []
+        for row in rows:
+            language = draw.choice([row.language, row.language, "en"])
+            own = [wrapper for wrapper in wrappers if wrapper["language"] == language]
+            chats.append(chat(row, kind, draw.choice(own or wrappers)["text"]))
+        routes = router.route(chats)
+        kept = sum(old.expert_id == new.expert_id for old, new in zip(plain, routes, strict=True))
+        print(f"{kind}: {kept} keep their expert, {sum(r.fallback for r in routes)} fall back", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
