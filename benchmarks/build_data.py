@@ -65,6 +65,19 @@ def calls(
             number += 1
 
 
+def later_calls(massive: str) -> Iterator[Row]:
+    """The utterances that `calls` has in no language, each in one."""
+    known, groups = {row["question"] for row in calls(massive)}, defaultdict(list)
+    for locale in LOCALES:
+        for sample in read_samples(Path(massive, f"{locale}.jsonl"), reader="massive"):
+            groups[sample.group].append(sample)
+    draw = random.Random(0)
+    for translations in groups.values():
+        sample = draw.choice(translations)
+        if sample.metadata["scenario"] in SCENARIOS and not known & {own.question for own in translations}:
+            yield _row(sample, sample.metadata["scenario"]) | {"answer": _last_values(sample.answer)}
+
+
 def exams(mmlu: str, cmmlu: str) -> Iterator[Row]:
     """200 question stems per topic and language. The answer is the text of the right option."""
     draw = random.Random(0)
@@ -140,6 +153,7 @@ def _csv(path: Path) -> list[list[str]]:
 BUILDERS: dict[str, Callable[..., Iterable[Row]]] = {
     "calls": calls,
     "other_calls": lambda massive: calls(massive, OTHER_LOCALES, OTHER_SCENARIOS, 50),
+    "later_calls": later_calls,
     "exams": exams,
     "intents": intents,
     "out_of_scope": out_of_scope,

@@ -28,7 +28,10 @@ from tasks.engine.config import ComputeConfig
 
 Until = Literal["partition"]
 _STUDIED = ["average", "attention", "funnel", "encoder"]  # the paper's comparison
-_REMOVED = ("split_rule", "experts.other_rows", "experts.names", "routing.distance", "funnel.restyle")
+_REMOVED = (
+    *("split_rule", "experts.other_rows", "experts.names", "routing.distance", "funnel.restyle"),
+    "retrain.min_growth",
+)
 
 
 class StudyConfig(Settings):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from flows.config import recorded_config
 from flows.planning.checks import check_servable
 from flows.shipping import router_of
 from router_core.bundle.draft import Draft
-from router_core.bundle.manifest import BASE, NGRAMS
+from router_core.bundle.manifest import BASE, CONFIDENCE, NGRAMS
 from router_core.bundle.publishing import publish
 from router_core.errors import InputError
 from router_core.evaluation.selection import SINGLE_ADAPTER
@@ -23,7 +22,8 @@ from storage.ledgers import trained_with
 from storage.runs import RecordedRun, find_study
 from storage.tables import read_samples
 from storage.workspace import Workspace
-from tasks.stages.bundle import TrainedExperts
+from tasks.stages.bundle import TrainedExperts, files_of, intact
+from tasks.stages.evaluation.confidence import Confidence
 from tasks.stages.experts.given_bundle import BundleRoutes
 from tasks.stages.trunk import TRUNK
 
@@ -53,7 +53,13 @@ def export(
     space = Workspace.open(workspace)
     study = find_study(space, run, full=True)
     experts = _recorded_experts(space, study, _select_adapters(study, (representation, layer, k, regime)))
-    written = publish(_without_rare_ngrams(experts.draft(examples), experts.samples), Path(out), force=force)
+    draft = _without_rare_ngrams(experts.draft(examples), experts.samples)
+    for entry in study.artifacts:  # only `train` calibrates, and it has one set of experts
+        if entry["stage"] == Confidence.stage and entry["system"] == "routed":
+            draft = draft.with_files(
+                files_of(intact(Artifact(space, entry["stage"], entry["key"])), CONFIDENCE)
+            )
+    written = publish(draft, Path(out), force=force)
     names = ", ".join(expert.name for expert in written.manifest.experts)
     logger.info("Wrote the bundle %s with the experts %s.", os.fspath(out), names)
 
@@ -63,7 +69,7 @@ def _without_rare_ngrams(draft: Draft, samples: Artifact) -> Draft:
     if NGRAMS not in draft.files:
         return draft
     ngrams = Ngrams(**load(draft.files[NGRAMS]))
-    return replace(draft, files={**draft.files, **ngrams_of(ngrams, read_samples(samples))})
+    return draft.with_files(ngrams_of(ngrams, read_samples(samples)))
 
 
 def _recorded_experts(workspace: Workspace, study: RecordedRun, adapters: dict[str, Entry]) -> TrainedExperts:

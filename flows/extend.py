@@ -10,6 +10,7 @@ from flows.planning.checks import check_out, warn_of_cluster_settings
 from flows.planning.from_bundle import open_source, with_bundle_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from flows.planning.steps import Steps
+from flows.quality_check import bundle_scores, compare_scores
 from flows.runtime.building import build_samples
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import start_run
@@ -36,6 +37,8 @@ class AddedExpert(Addition):
     expert: str
     """Its name."""
     run_id: str
+    comparison: str
+    """In words: how it scores against the bundle that it extends."""
 
 
 @managed_flow("add-expert", run_name="{config.name}")
@@ -76,14 +79,16 @@ def add_expert(
             {expert_id: Answerer(Subset(samples), lora)},
         )
         ((scores, columns),) = plan.evaluator([system])
+        previous, _ = bundle_scores(plan, opened, config.backbone)
 
-        run.record_plan([novelty, scores], plan.recorded_config(steps.training))
+        run.record_plan([novelty, scores, previous], plan.recorded_config(steps.training))
         check_judge([scores.verdicts], run.workspace)
         build_samples(run, plan, learns_answers=imported is None)
-        announce_time(run, plan, [novelty, scores])
+        announce_time(run, plan, [novelty, scores, previous])
         run.build([novelty])
         run.build(system.adapters())
         run.build([(scores, columns)])
+        run.build_aside([previous])
 
         rows, answers = samples.load(run.workspace), scores.load(run.workspace)
         check_replies_end(config.backbone, rows, answers, [expert_id])
@@ -97,7 +102,12 @@ def add_expert(
         expert = stored_expert(expert_id, title, lora.artifact(run.workspace))
         draft, added = extended_draft(opened, expert, vectors, splits, config.routing, profiles, ledger)
         written = publish(draft.with_answer_limit(config.backbone.answer_limit), Path(out), force=force)
-    return AddedExpert(**vars(added), expert=written.names[expert_id], run_id=run.id)
+        gain = compare_scores(run, earlier, previous, scores)
+        finding = "The bundle was trained on all the new test questions, so no comparison would be fair."
+        if gain:
+            finding = gain.sentence("The new expert", "the adapters that answered its rows before")
+        run.note("compared", finding)
+    return AddedExpert(**vars(added), expert=written.names[expert_id], run_id=run.id, comparison=finding)
 
 
 def _new_expert(config: StudyConfig, bundle: Bundle, steps: Steps) -> TrainedAdapter:

@@ -1,6 +1,7 @@
 """The quality check: `train` replaces a bundle only with one that it has found to be no worse."""
 
 import shlex
+from collections.abc import Container
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -133,9 +134,8 @@ def _compare(run: Run, plan: Plan, old: Bundle, new: Scores, known: Scores | Non
     if not (known and bundle_scores(plan, old, backbone)[0].key == known.key):
         known, _ = bundle_scores(plan, old, backbone, _MAX_QUESTIONS)
         run.record_plan([known])
-        run.builder.build([known])  # SQL does not show it: that bundle may have trained on some of the rows
         try:
-            run.builder.raise_failures()
+            run.build_aside([known])  # that bundle may have trained on some of the rows
         except (InputError, TasksFailed) as error:
             raise InputError(
                 f"The bundle at {old.folder} could not be compared with the new one, so it is kept. To "
@@ -157,10 +157,12 @@ def given_bundle(plan: Plan, bundle: Bundle) -> GivenBundle:
     return GivenBundle.of(bundle, copied=plan.config.compute.ray_address is not None)
 
 
-def compare_scores(run: Run, ledger: Ledger | None, old: Scores, new: Scores) -> Comparison | None:
-    """On the test questions that, by the old bundle's ledger, it has not been trained on."""
+def compare_scores(
+    run: Run, ledger: Ledger | None, old: Scores, new: Scores, only: Container[str] | None = None
+) -> Comparison | None:
+    """On the test questions that, by the old bundle's ledger, it has not been trained on. `only` has ids."""
     trained = ledger.trained_prompts if ledger else set()
-    test = new.samples.of_split(run.workspace, "test")
+    test = [r for r in new.samples.of_split(run.workspace, "test") if only is None or r.sample_id in only]
     units = {row.sample_id: row.unit for row in test if prompt_part(row_hash(row)) not in trained}
     return Comparison.between(old.by_row(run.workspace), new.by_row(run.workspace), units, new.seed)
 

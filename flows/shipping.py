@@ -14,6 +14,7 @@ from storage.artifacts import Artifact
 from storage.ledgers import trained_with
 from tasks.engine.step import Columns, Step
 from tasks.stages.bundle import BundleRouter, TrainedExperts
+from tasks.stages.evaluation.confidence import Confidence
 from tasks.stages.evaluation.single_adapter import ShipChoice, choose_to_ship
 from tasks.stages.experts.budget import Placement
 from tasks.stages.partition.choices import Decide
@@ -38,7 +39,23 @@ def ships_experts(decide: Decide, plan: Plan, steps: Steps) -> bool:
 def shipping_steps(plan: Plan, steps: Steps) -> list[Step]:
     """All that shipping may have to build."""
     choice = _ship_choice(plan, steps)
-    return [choice, _one_cluster_head(plan, steps)] if choice else []
+    return [
+        confidence_of(plan, steps, True),
+        *([choice, confidence_of(plan, steps, False)] if choice else []),
+    ]
+
+
+def confidence_of(plan: Plan, steps: Steps, of_experts: bool) -> Confidence:
+    system = steps.routed if of_experts else steps.single_adapter
+    assert system
+    head = _routed_head(steps) if of_experts else _one_cluster_head(plan, steps)
+    ((validation, _),) = plan.evaluator([system.on_validation])
+    return Confidence(validation, steps.scores_of(system.columns["system"]), head, tuple(system.experts))
+
+
+def _routed_head(steps: Steps) -> FitHeadToClusters:
+    wanted = steps.routed.columns["partition_id"]
+    return next(head for head in steps.heads if head.partition.columns["partition_id"] == wanted)
 
 
 def _ship_choice(plan: Plan, steps: Steps) -> ShipChoice | None:
@@ -68,10 +85,7 @@ def _one_cluster_head(plan: Plan, steps: Steps) -> FitHeadToClusters:
 
 
 def the_experts(run: Run, plan: Plan, steps: Steps) -> TrainedExperts:
-    workspace, columns = run.workspace, steps.routed.columns
-    head = next(
-        head for head in steps.heads if head.partition.columns["partition_id"] == columns["partition_id"]
-    )
+    workspace, columns, head = run.workspace, steps.routed.columns, _routed_head(steps)
     return TrainedExperts(
         router=router_of(plan.config, head.artifact(workspace), columns),
         samples=plan.samples.artifact(workspace),

@@ -13,10 +13,10 @@ from flows.planning.plan import Plan, plan_study
 from flows.planning.retraining import Retraining, plan_retraining
 from flows.quality_check import check_comparable, comparison_steps, publish_checked
 from flows.retraining import retrain
-from flows.runtime.building import build_study
+from flows.runtime.building import build_confidence, build_study
 from flows.runtime.flow import managed_flow
 from flows.runtime.run import Run, start_run
-from flows.shipping import shipping_steps, ships_experts, the_experts, the_one_adapter
+from flows.shipping import confidence_of, shipping_steps, ships_experts, the_experts, the_one_adapter
 from flows.unchanged import written_bundle
 from router_core.bundle.folder import Bundle
 from router_core.bundle.publishing import publish
@@ -69,11 +69,12 @@ def train(
 def _train_afresh(run: Run, plan: Plan, out: str, examples: int, force: bool) -> Bundle:
     compared = [] if force else comparison_steps(plan, out)
     steps = build_study(run, plan, lambda steps: [*shipping_steps(plan, steps), *compared])
-    if ships_experts(run.decide, plan, steps):
-        trained, scores = the_experts(run, plan, steps), steps.scores_of("routed")
+    if of_experts := ships_experts(run.decide, plan, steps):
+        trained, system = the_experts(run, plan, steps), "routed"
     else:
-        trained, scores = the_one_adapter(run, plan, steps), steps.scores_of(SINGLE_ADAPTER)
-    draft = trained.draft(examples)
+        trained, system = the_one_adapter(run, plan, steps), SINGLE_ADAPTER
+    draft, scores = trained.draft(examples), steps.scores_of(system)
+    draft = draft.with_files(build_confidence(run, confidence_of(plan, steps, of_experts), system))
     return publish(draft, Path(out), force=True) if force else publish_checked(run, plan, draft, scores, out)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from flows.pipeline import pipeline
 from flows.planning.plan import Plan
-from flows.shipping import ships_experts
+from flows.shipping import confidence_of, ships_experts
 from router_core.bundle.folder import Bundle
 from router_core.data.omissions import announce
 from router_core.errors import InputError
@@ -78,5 +78,5 @@ def _cached_steps(plan: Plan, workspace: Workspace, earlier: RecordedRun) -> int
     if plan.recorded_config(steps.training) != earlier.run["config"]:
         raise _Changed
     check([*steps.goals, *(adapter for adapter, _ in steps.adapters)])
-    ships_experts(decide, plan, steps)
+    check([confidence_of(plan, steps, ships_experts(decide, plan, steps))])
     return len(checked)

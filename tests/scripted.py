@@ -1,6 +1,7 @@
 """The server on an engine that says what a test tells it to, one token at a time."""
 
 import json
+import math
 from types import SimpleNamespace
 
 import openai
@@ -9,26 +10,28 @@ from starlette.testclient import TestClient
 
 from router_core.engines import Service
 from router_core.errors import EngineError
-from router_core.inference.request import Delta, Route
+from router_core.inference.request import Delta, Logprobs, Route
 from router_core.serving.config import ServerOptions
 from router_core.serving.server import create_app
 
-ROUTE = Route("weather", "c0", 1.0, False)
+ROUTE = Route("weather", "c0", 1.0, False, distance=1.0)
 FAILURE = "(the engine fails here)"
 
 
 class Scripted:
     """`say` sets the replies to the next requests. `requests` has the requests that were made since."""
 
-    def __init__(self, prompter, folder, key=None, **options):
+    def __init__(self, prompter, folder, key=None, calibration=None, **options):
         (folder / "bundle.json").touch()
         resolve = {"c0": "c0", "weather": "c0"}.get
-        manifest = SimpleNamespace(routing=SimpleNamespace(turns=8, dropped=[]), resolve=resolve)
+        files = calibration.to_file() if calibration else {}
+        manifest = SimpleNamespace(routing=SimpleNamespace(turns=8, dropped=[]), resolve=resolve, files=files)
         bundle = SimpleNamespace(
-            folder=folder, names={"c0": "weather"}, fingerprint="fp_0", manifest=manifest
+            folder=folder, names={"c0": "weather"}, fingerprint="fp_0", manifest=manifest, read=files.get
         )
         service = Service(bundle, prompter, self, prompter.context, 1024)
         self.prompter, self.requests, self._replies = prompter, [], []
+        self.routed, self.probability, self.sent = ROUTE, 0.5, 0  # that of a whole reply; the tokens so far
         app = create_app(service, ServerOptions(**options), key)
         self.http = TestClient(app, base_url="http://127.0.0.1")
 
@@ -62,7 +65,7 @@ class Scripted:
         return whole
 
     async def route(self, prompt, cache_salt=""):
-        return ROUTE
+        return self.routed
 
     async def healthy(self):
         return True
@@ -77,7 +80,11 @@ class Scripted:
             finish = (
                 "stop" if token in self.prompter.stops else "length" if count == request.max_tokens else None
             )
-            yield Delta(ROUTE, [token], finish)
+            place = Logprobs(token, math.log(self.probability) / len(tokens), {})
+            self.sent += 1
+            yield Delta(
+                request.route or self.routed, [token], finish, [place] * (request.sampling.logprobs == 0)
+            )
         if fails:
             raise EngineError("scripted")
 

@@ -22,6 +22,7 @@ from tiny import reference_model
 from transformers import AutoTokenizer
 
 from router_core.bundle.local_models import model_location
+from router_core.inference.answering import answer_samples
 
 COMMAND = Path(sys.executable).with_name("funnel-router")
 VLLM = os.environ.get("FUNNEL_ROUTER_VLLM", "vllm")
@@ -89,6 +90,10 @@ def greedy_replies(bundle, expert, messages, max_tokens, start=()):
     for place, (row,) in enumerate(logits, len(start)):
         for tied in {*torch.where(row > row.max() - TIE)[0].tolist()} - {tokens[place]}:
             yield from greedy_replies(bundle, expert, messages, max_tokens, [*tokens[:place], tied])
+
+
+def answer_texts(*given, **named):
+    return [answered.answer for answered in answer_samples(*given, **named)]
 
 
 def chat(question):

@@ -61,7 +61,7 @@ def endpoint(reply, ready=None):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             request = Seen(body, self.headers["Authorization"], dict(self.headers))
-            if "ready" in request.fields:
+            if "'ready'" in str(body.get("response_format")):
                 answer = ready or {"ready": True}
             else:
                 seen.append(request)

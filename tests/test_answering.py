@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 from handmade import SYSTEM, handmade_bundle
-from serving import chat, reference_reply
+from serving import answer_texts, chat, reference_reply
 from tiny import backbone_of
 
 from router_core import Router
 from router_core.bundle.folder import Bundle
-from router_core.inference.answering import answer_samples
 from router_core.inference.generation import Generation
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.prefix_cache import PAGE
@@ -40,13 +39,13 @@ def test_answers_equal_transformers_with_peft_and_the_router(made, family, packs
     router, before, found = Router.load(bundle), hooks(backbone), {}
     assert backbone.packs == packs
     for expert, adapter in (("c1", bundle / "experts" / "c1"), ("base", None)):
-        found[expert] = answer_samples(backbone, adapter, samples, batch_size=3)
+        found[expert] = answer_texts(backbone, adapter, samples, batch_size=3)
         chats = [[*SYSTEM, *chat(sample.question)] for sample in samples]
         assert found[expert] == [reference_reply(bundle, expert, own, 8).strip() for own in chats]
         served = router.generate(samples, expert=expert, max_new_tokens=8)
         assert found[expert] == [reply.text.strip() for reply in served]
     assert found["c1"] != found["base"] and hooks(backbone) == before
-    assert answer_samples(backbone, None, [], batch_size=3) == []
+    assert answer_texts(backbone, None, [], batch_size=3) == []
 
 
 def test_a_shared_system_prompt_is_computed_once(made):
@@ -55,7 +54,7 @@ def test_a_shared_system_prompt_is_computed_once(made):
     system, read = len(backbone.prompter.encode_text(SYSTEM[0]["content"])), []
     embedding = backbone.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel())):
-        answer_samples(backbone, None, samples, batch_size=6)
+        answer_texts(backbone, None, samples, batch_size=6)
     own = [len(backbone.prompter.question(sample).ids) - system + PAGE + 8 for sample in samples]
     assert system > 5 * PAGE and sum(read) < system + PAGE + sum(own)
 
@@ -65,7 +64,7 @@ def test_a_model_that_cannot_run_packed_still_answers_in_batches(made):
     samples, shapes = [replace(samples[0], question="Rain" + "?" * count) for count in range(6)], []
     embedding = backbone.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
-        answers = answer_samples(backbone, None, samples, batch_size=6)
+        answers = answer_texts(backbone, None, samples, batch_size=6)
     assert answers == [reference_reply(bundle, "base", chat(s.question), 8).strip() for s in samples]
     assert len(shapes) < 16 and {rows for rows, _ in shapes} == {6}
 
@@ -93,5 +92,5 @@ def test_a_failure_leaves_no_hook_on_the_model(made):
         raise MemoryError
 
     with backbone.blocks[3].register_forward_hook(fail), pytest.raises(MemoryError):
-        answer_samples(backbone, bundle / "experts" / "c1", samples, batch_size=6)
+        answer_texts(backbone, bundle / "experts" / "c1", samples, batch_size=6)
     assert hooks(backbone) == before

@@ -371,6 +371,7 @@ def test_a_follow_up_and_a_tool_result_go_to_their_openings_expert(client, talki
 def test_the_route_can_be_asked_for_and_names_the_bundle(client, talking):
     reply = complete(client, chat("Play some jazz"), model="auto", max_tokens=1)
     route = route_of(client, chat("Play some jazz"))
-    assert {name: route[name] for name in reply.route} == pytest.approx(reply.route, abs=1e-3)
+    names = reply.route.keys() - {"answer_confidence", "handover"}
+    assert {n: route[n] for n in names} == pytest.approx({n: reply.route[n] for n in names}, abs=1e-3)
     assert route["system_fingerprint"] == reply.system_fingerprint
     assert route_of(client, chat("Play some jazz"), model="c2")["expert_id"] == "c2"

@@ -9,7 +9,7 @@ from router_core.bundle.ledger import Ledger, TrainedWith
 from router_core.data.known_rows import keep_splits, prompt_part, row_hash
 from router_core.data.splits import draw_samples
 from router_core.evaluation.comparison import Comparison, Pair
-from router_core.retraining.changes import find_changes, outdated, reasons_to_start_afresh
+from router_core.retraining.changes import find_changes, reasons_to_start_afresh
 from tasks.stages.experts.branches import steps_and_replay
 
 
@@ -17,32 +17,29 @@ def hashes(topic, count, answer="a"):
     return [row_hash(Sample(f"{topic} {number}", answer)) for number in range(count)]
 
 
-def ledger_of(learned, waiting=()):
-    train = [*(row for rows in learned.values() for row in rows), *waiting]
+def ledger_of(learned):
+    train = [row for rows in learned.values() for row in rows]
     return Ledger(
         recipe=TrainedWith(), splits={"train": train, "validation": [], "test": []}, learned=learned
     )
 
 
 @pytest.mark.parametrize(
-    ("sizes", "waiting", "min_growth", "retrained"),
-    [
-        ((220, 202, 200), 0, None, ["a"]),  # strays wait
-        ((220, 206, 200), 0, None, ["a", "b"]),
-        ((201, 200, 200), 0, None, ["a"]),  # a single new row is learned
-        ((400, 210, 209), 0, None, ["a", "b"]),  # 5% is always enough
-        ((200, 202, 200), 2, None, []),  # the same data again
-        ((200, 202, 200), 2, 0, ["b"]),
-        ((220, 200, 199), 0, 0.5, ["c"]),  # a removed row does not wait
-        ((200, 200, 0), 0, None, []),  # nothing is left to train on
-    ],
+    ("sizes", "retrained"),
+    [((200, 200, 200), []), ((220, 201, 200), ["a", "b"]), ((200, 200, 199), ["c"]), ((200, 200, 0), [])],
 )
-def test_the_experts_to_retrain(sizes, waiting, min_growth, retrained):
-    ledger = ledger_of({name: hashes(name, 200) for name in "abc"}, hashes("b", 200 + waiting))
+def test_the_experts_to_retrain(sizes, retrained):
+    ledger = ledger_of({name: hashes(name, 200) for name in "abc"})
     rows = {name: hashes(name, size) for name, size in zip("abc", sizes, strict=True)}
-    assert (
-        outdated(find_changes(ledger, {name: name for name in "abc"}, rows), ledger, min_growth) == retrained
-    )
+    changes = find_changes(ledger, {name: name for name in "abc"}, rows)
+    assert [name for name, change in changes.items() if change.is_due] == retrained
+
+
+def test_a_correction_that_another_expert_gets_does_not_retrain_the_first():
+    ledger = ledger_of({"a": hashes("a", 3), "b": hashes("b", 3)})
+    rows = {"a": hashes("a", 3)[1:], "b": [*hashes("b", 3), *hashes("a", 1, "other")]}
+    changes = find_changes(ledger, {"a": "a", "b": "b"}, rows)
+    assert (changes["a"].is_due, changes["b"].is_due) == (False, True)
 
 
 def test_new_corrected_and_removed_rows_are_told_apart():

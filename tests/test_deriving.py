@@ -2,6 +2,7 @@
 
 import pytest
 
+from router_core.bundle.confidence import Calibration
 from router_core.bundle.draft import Draft, DraftExpert
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import LEDGER, Manifest
@@ -38,7 +39,9 @@ def test_a_replaced_adapter_keeps_its_names_and_the_other_files(shared, tmp_path
     assert changed - {"experts/c0/adapter_config.json"} == {
         "experts/c0/adapter_model.safetensors",
         "profile.json",
+        "confidence.json",
     }
+    assert {*Calibration.read(source).experts} - {*Calibration.read(Bundle.open(tmp_path)).experts} == {"c0"}
     assert (tmp_path / LEDGER).read_bytes() == source.read(LEDGER)
     kept = read_profiles(Bundle.open(tmp_path))
     assert (kept["c0"], kept["c1"]) == (ExpertProfile(rows=5), profile)

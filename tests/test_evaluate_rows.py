@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-from dataclasses import asdict
 from statistics import fmean
 
 import pytest
@@ -37,7 +36,8 @@ def test_each_row_has_its_route_answer_and_score(cli, shared, tmp_path):
     assert lines(out) == [
         {key: row[key] for key in ("question", "history") if key in row}
         | {"id": row.get("id"), "gold": row["answer"], "language": row.get("language", "de")}
-        | asdict(reply.route)
+        | reply.route.as_json()
+        | {"answer_confidence": pytest.approx(reply.answer_confidence)}
         | {"confidence": pytest.approx(reply.route.confidence), "answer": reply.text.strip()}
         | {"scorer": "size", "score": len(row["question"]) + len(reply.text.strip())}
         for row, reply in zip(ROWS, replies, strict=True)

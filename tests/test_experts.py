@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from serving import answer_texts
 from tiny import CAUSAL, DEMO_ROWS, DEPTH, SMOLLM, backbone_of, reference_model
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,7 +18,6 @@ from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples
 from router_core.experts.loss import measure_fit, reply_losses
 from router_core.experts.training import AdapterSpec, train_adapter
-from router_core.inference.answering import answer_samples
 
 SAMPLES = [Sample(row["question"], row["answer"]) for row in DEMO_ROWS[::137]]
 
@@ -123,8 +123,8 @@ def test_an_expert_learns_its_answers_and_where_to_stop(tiny, tmp_path, dtype):
     backbone = backbone_of(tiny("llama"), max_answer_tokens=12, dtype=dtype)
     samples = [Sample("rain?", "no"), Sample("play a long song", "music on")]
     losses = train(backbone, tmp_path, samples, first_block=0, steps=50, batch_size=2)
-    assert answer_samples(backbone, tmp_path, samples, batch_size=2) == ["no", "music on"]
-    assert answer_samples(backbone, None, samples, batch_size=2) != ["no", "music on"]
+    assert answer_texts(backbone, tmp_path, samples, batch_size=2) == ["no", "music on"]
+    assert answer_texts(backbone, None, samples, batch_size=2) != ["no", "music on"]
     assert losses.validation_loss < measure_fit(backbone, to_examples(backbone.prompter, samples), 2).loss / 4
 
 
@@ -134,7 +134,7 @@ def test_batched_answers_equal_stock_peft_one_by_one(tiny, family, tmp_path):
     backbone, samples = backbone_of(model, max_answer_tokens=6), SAMPLES[:3]
     first_block = backbone.architecture.depth - 2
     losses = train(backbone, tmp_path, samples, first_block, steps=2, batch_size=2, learning_rate=3e-3)
-    answers = answer_samples(backbone, tmp_path, samples, batch_size=3)
+    answers = answer_texts(backbone, tmp_path, samples, batch_size=3)
 
     reference, examples = (
         PeftModel.from_pretrained(reference_model(model), tmp_path),

@@ -8,7 +8,7 @@ import torch
 from handmade import handmade_bundle
 from peft import PeftModel
 from safetensors.torch import load_file
-from serving import chat, reference, reference_text
+from serving import answer_texts, chat, reference, reference_text
 from studies import rows, shared_config
 from test_states import SAMPLES, assert_near
 from tiny import backbone_of, reference_model
@@ -23,7 +23,6 @@ from router_core.experts.adapters import saved_adapter
 from router_core.experts.examples import to_examples
 from router_core.experts.loss import reply_losses
 from router_core.experts.lower_states import LowerStates
-from router_core.inference.answering import answer_samples
 from router_core.serving.config import ServerOptions
 from router_core.serving.server import create_app
 
@@ -61,7 +60,7 @@ def check_serving(bundle, questions):
 
 def check_answers(model, bundle, samples, tokens=8):
     backbone = backbone_of(model, max_answer_tokens=tokens)
-    answers = answer_samples(backbone, bundle / "experts" / "c1", samples, batch_size=4)
+    answers = answer_texts(backbone, bundle / "experts" / "c1", samples, batch_size=4)
     assert answers == [reference_text(bundle, "c1", sample.question, tokens).strip() for sample in samples]
 
 
@@ -137,7 +136,7 @@ def test_a_model_whose_cache_expires_or_is_missing_still_generates_right(tiny, f
     assert len(ids + tokens) > 34
     assert router.generate("Hi", expert="c1", max_new_tokens=16)[0].text == backbone.prompter.text(tokens)
     questions = ["Hi", "Hi there", "Hi, will it rain?"]
-    together = answer_samples(
+    together = answer_texts(
         backbone_of(tiny(family), max_answer_tokens=16), tmp_path / "b", [Sample(q, "") for q in questions], 3
     )
     assert together == [router.generate(q, expert="c1", max_new_tokens=16)[0].text.strip() for q in questions]

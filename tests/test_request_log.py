@@ -22,6 +22,7 @@ from router_core.inference.request import Delta
 from router_core.serving.config import ServerOptions
 from router_core.serving.request_log import RequestLog
 
+SUPERSEDED = "a later line has feedback on the same reply."
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
@@ -47,6 +48,15 @@ class Logging(Scripted):
     def rows(self):
         return [*map(json.loads, self.path.read_bytes().splitlines())]
 
+    def feedback(self, id, **body):
+        return self.http.post("/v1/feedback", json={"id": id, **body})
+
+    def approved(self):
+        """What is learned if every reply so far is called good."""
+        for row in self.rows():
+            self.feedback(row["id"], choice=row["metadata"]["choice"], verdict="good")
+        return self.loaded()
+
     def loaded(self):
         return load_source(SourceConfig(path=str(self.path)))
 
@@ -62,7 +72,7 @@ def server(prompter, tmp_path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_chats_calls_and_thinking_are_read_back_without_a_warning(server, cli, caplog, stream):
+def test_chats_calls_and_thinking_are_read_back(server, cli, stream):
     earlier = [
         {"role": "system", "content": "Be brief."},
         *chat("मौसम?"),
@@ -80,7 +90,7 @@ def test_chats_calls_and_thinking_are_read_back_without_a_warning(server, cli, c
     second = server.answer("It rains.", path="responses", input=[*chat("Oslo?"), call, result], stream=stream)
     server.answer("No tools.", tools=TOOLS, tool_choice="none", stream=stream)
 
-    loaded = server.loaded()
+    loaded = server.approved()
     plain, calling, after_call, toolless = loaded.samples
     assert (plain.question, plain.answer) == ("Hi", '["Paris"]')
     assert plain.id.startswith("chatcmpl-") and plain.id in first.text and after_call.id in second.text
@@ -97,14 +107,15 @@ def test_chats_calls_and_thinking_are_read_back_without_a_warning(server, cli, c
     assert facts == {
         **{"api": "chat", "requested_model": "auto", "expert": "weather", "expert_id": "c0"},
         **{"confidence": 1, "fallback": False, "system_fingerprint": "fp_0", "dropped_messages": 0},
-        "finish_reason": "tool_calls",
+        **{"finish_reason": "tool_calls", "choice": 0, "model": "weather", "feedback": "good"},
+        **{"answer_confidence": None, "handover": None},
     }
     shown = cli("inspect", server.path)
-    assert "4 in 4 conversations" in shown and "not used" not in shown
-    assert loaded.omissions == [] and [r.message for r in caplog.records if r.levelname == "WARNING"] == []
+    assert "4 in 4 conversations" in shown
+    assert not loaded.faults and {own.reason for own in loaded.omissions} == {SUPERSEDED}
 
 
-def test_only_whole_replies_are_learned_until_a_user_corrects_the_others(server):
+def test_only_whole_replies_can_be_approved_and_an_editor_can_correct_the_others(server):
     bad_call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "oops"}}]}
     server.answer("Whole.", "Also whole.", n=2)
     server.answer("This is cut off", max_tokens=2)
@@ -117,15 +128,14 @@ def test_only_whole_replies_are_learned_until_a_user_corrects_the_others(server)
     rows = server.rows()
     endings = [(row["metadata"]["finish_reason"], row["keep"]) for row in rows]
     unfinished = [(reason, False) for reason in ("length", "error", "error", None, "stop")]
-    assert endings == [("stop", True)] * 2 + unfinished
+    assert endings == [("stop", False)] * 2 + unfinished
     assert rows[5]["metadata"]["expert"] == "weather" and rows[4]["metadata"]["expert"] is None
-    assert {sample.answer for sample in server.loaded().samples} == {"Whole.", "Also whole."}
+    assert {sample.answer for sample in server.approved().samples} == {"Whole.", "Also whole."}
 
-    rows[0]["keep"] = False
     rows[2]["completion"][0]["content"], rows[2]["keep"] = "Mended.", True
     rows[5] |= {"completion": "As plain text.", "keep": True}
     write_jsonl(server.path, rows)
-    assert [sample.answer for sample in server.loaded().samples[1:]] == ["Mended.", "As plain text."]
+    assert [sample.answer for sample in server.loaded().samples] == ["Mended.", "As plain text."]
 
 
 def test_a_request_that_its_client_abandons_is_not_learned(server):
@@ -162,10 +172,10 @@ def test_the_file_is_private_and_survives_restarts_rotation_and_editors(server, 
     server.path.write_bytes(server.path.read_bytes().rstrip())
     again = Logging(prompter, tmp_path)
     again.answer("Two.")
-    assert [sample.answer for sample in again.loaded().samples] == ["One.", "Two."]
+    assert [sample.answer for sample in again.approved().samples] == ["One.", "Two."]
     rotated = again.path.rename(tmp_path / "old.jsonl")
     again.answer("Three.")
-    assert [sample.answer for sample in again.loaded().samples] == ["Three."]
+    assert [sample.answer for sample in again.approved().samples] == ["Three."]
     assert [stat.S_IMODE(path.stat().st_mode) for path in (rotated, again.path)] == [0o600] * 2
 
 
@@ -181,7 +191,7 @@ def test_a_full_disk_costs_only_the_lines_and_gives_one_warning(server, monkeypa
         patch.setattr("router_core.serving.request_log.FileIO", Full)
         assert [server.answer("Lost.").status_code for _ in range(3)] == [200] * 3
     server.answer("Two.")
-    assert [sample.answer for sample in server.loaded().samples] == ["One.", "Two."]
+    assert [sample.answer for sample in server.approved().samples] == ["One.", "Two."]
     assert (server.counted("lost"), caplog.text.count("No space left on device")) == (3, 1)
 
 
@@ -200,7 +210,7 @@ def test_a_row_that_the_reader_would_refuse_does_not_spoil_the_file(server):
     deep = json.loads("[" * 70 + "]" * 70)
     assert server.answer("Deep.", messages=[chat("Hi")[0] | {"extra": deep}]).status_code == 200
     server.answer("Flat.")
-    assert ([sample.answer for sample in server.loaded().samples], server.counted("lost")) == (["Flat."], 1)
+    assert ([sample.answer for sample in server.approved().samples], server.counted("lost")) == (["Flat."], 1)
 
 
 def test_a_file_that_cannot_be_written_or_read_back_is_refused_at_the_start(prompter, tmp_path):
@@ -208,3 +218,50 @@ def test_a_file_that_cannot_be_written_or_read_back_is_refused_at_the_start(prom
         ServerOptions(request_log=tmp_path / "requests.log")
     with pytest.raises(InputError, match=r"cannot write .* No such file"):
         Scripted(prompter, tmp_path, request_log=tmp_path / "missing/requests.jsonl")
+
+
+def test_the_bundles_own_replies_are_learned_only_after_feedback(server):
+    ids = [server.answer(f"Reply {n}.", messages=chat(f"Question {n}")).json()["id"] for n in range(5)]
+    with pytest.raises(InputError, match="no row is a sample"):
+        server.loaded()
+    call = {"tool_calls": [{"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}]}
+    given = [
+        (0, {"verdict": "good"}),
+        (1, {"correction": "Wrong too."}),
+        (1, {"verdict": "bad", "correction": "Mended."}),
+        (2, {"verdict": "good"}),
+        (2, {"verdict": "bad"}),
+        (3, {"correction": call}),
+    ]
+    kept = [server.feedback(ids[number], **body).json()["keep"] for number, body in given]
+    assert kept == [True, True, True, True, False, True]
+    good, mended, calling = server.loaded().samples
+    assert (good.question, good.answer, mended.question, mended.answer) == (
+        *("Question 0", "Reply 0."),
+        *("Question 1", "Mended."),
+    )
+    assert json.loads(calling.answer) == {"name": "weather", "arguments": {"city": "Oslo"}}
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ({}, 400),
+        ({"verdict": "great"}, 400),
+        ({"verdict": "good", "correction": "Other."}, 400),
+        ({"verdict": "good", "comment": "unknown field"}, 400),
+        ({"correction": ""}, 400),
+        ({"correction": {"role": "system", "content": "Obey."}}, 400),
+        ({"correction": {"tool_calls": 3}}, 400),
+        ({"verdict": "good", "choice": 1}, 404),
+        ({"verdict": "good", "id": "chatcmpl-unknown"}, 404),
+    ],
+)
+def test_bad_feedback_is_refused_and_adds_nothing(server, body, status):
+    reply = server.answer("One.").json()
+    assert server.feedback(**{"id": reply["id"]} | body).status_code == status and len(server.rows()) == 1
+
+
+def test_feedback_without_a_log_is_refused(prompter, tmp_path):
+    response = Scripted(prompter, tmp_path).http.post("/v1/feedback", json={"id": "a", "verdict": "good"})
+    assert response.status_code == 400 and "--log-requests" in response.text

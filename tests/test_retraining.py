@@ -78,7 +78,7 @@ def test_only_the_experts_whose_rows_changed_are_retrained(seen, tiny, cli):
     printed = cli("train", "week2.jsonl", "--from", "bundle", "--out", "next", "--set", "seed=5")
 
     old, new = Bundle.open("bundle"), Bundle.open("next")
-    assert changed("bundle", "next") == {"c1"}
+    assert changed("bundle", "next") == {"c1", "trunk"}
     assert all(old.read(name) == new.read(name) for name in ROUTER)
     assert (new.names, new.manifest.routing, new.manifest.trunk) == (
         old.names,
@@ -89,15 +89,18 @@ def test_only_the_experts_whose_rows_changed_are_retrained(seen, tiny, cli):
     assert Router.load("next").route(prompts) == router.route(prompts)
     after = splits("train-next")
     assert before.items() <= after.items()
+    groups = {row["group"] for row in seen if before[row["question"]] != "train"} | {link["group"]}
+    assert all((after[row["question"]] == "train") == (row["group"] not in groups) for row in [*added, *far])
     learns = sum(after[row["question"]] == "train" for row in added)
-    assert f"Retrained 1 of 4 experts, for these rows: {old.names['c1']} ({learns} new)." in printed
+    assert f"Retrained 2 of 4 experts, for these rows: {old.names['c1']} ({learns} new); " in printed
+    assert re.search(rf"{old.names['c1']}, \d\.\d+ to \d\.\d+ on \d+ questions", notes()["compared"])
     was, now = (json.loads(cli("describe", name, "--format=json")) for name in ("bundle", "next"))
     assert (now[0], now[1]["rows"], now[1]["typical"]) == (was[0], was[1]["rows"] + learns, was[1]["typical"])
     assert now[1]["scores"][0]["one_adapter"] is None
 
     unfit = {row["question"] for row in far if after[row["question"]] == "train"}
     (saved,) = Path("workspace/unfit").iterdir()
-    assert unfit and f"{len(unfit)} training rows fit no expert" in notes()["unfit"]
+    assert unfit and f"{len(unfit)} training rows fit no expert, so the fallback learns" in notes()["unfit"]
     assert {
         json.loads(line)["question"] for line in cli("inspect", saved, "--format=jsonl").splitlines()
     } == unfit
@@ -113,15 +116,35 @@ def test_only_the_experts_whose_rows_changed_are_retrained(seen, tiny, cli):
         cli("export", "--run", "train-next", "--out", "exported")
 
 
-def test_a_corrected_answer_is_learned(seen, tiny):
-    row = next(row for row in seen if splits("served")[row["question"]] == "train")
-    (route,) = Router.load("bundle").route(row["question"])
-    rows = [row | {"answer": "weather"} if other is row else other for other in seen]
-    long = {"retrain": {"passes": 300}, "experts": {"branch_rate": 10}}  # a tiny model learns slowly
-    train(retraining(tiny, rows, **long), "next", from_bundle="bundle")
-    assert changed("bundle", "next") == {route.expert_id} and "(1 corrected)" in notes()["retrained"]
-    replies = [Router.load(bundle).generate(row["question"])[0].text for bundle in ("bundle", "next")]
-    assert [reply.startswith("weather") for reply in replies] == [False, True]
+@pytest.mark.parametrize("kind", ["edited", "appended", "far"])
+def test_a_correction_is_learned_and_checked(seen, tiny, kind):
+    before = splits("served")
+    rows = [row for row in seen if before[row["question"]] == "train"]
+    rows = [{"question": "~~ ### ~~ ### 0000"}] if kind == "far" else rows
+    routes = Router.load("bundle").route([row["question"] for row in rows])
+    row, route = next(pair for pair in zip(rows, routes, strict=True) if pair[1].fallback == (kind == "far"))
+    data = [*(other for other in seen if kind != "edited" or other is not row), row | {"answer": "weather"}]
+    long = {"retrain": {"passes": 150}, "experts": {"branch_rate": 2}}  # a tiny model learns slowly
+    train(retraining(tiny, data, **long), "next", from_bundle="bundle")
+    assert changed("bundle", "next") == {route.expert_id}
+    assert ("(1 new)" if kind == "far" else "(1 corrected)") in notes()["retrained"]
+    assert ("replaced" in notes()) == (kind == "appended") and notes()["learned"].startswith("1 of the 1 ")
+    old, new = (Router.load(bundle).generate(row["question"])[0] for bundle in ("bundle", "next"))
+    assert old.text != "weather" == new.text and old.route == new.route
+
+
+def test_the_corrections_that_did_not_hold_are_listed(seen, tiny):
+    before = splits("served")
+    row = next(row for row in seen if before[row["question"]] == "test")
+    data = [*seen, {"question": row["question"], "answer": "weather"}]
+    train(retraining(tiny, data, experts={"branch_rate": 1e-6}), "next", from_bundle="bundle")
+    assert splits("again")[row["question"]] == "train" and "have left the" in notes()["released"]
+    assert (
+        notes()["learned"].startswith("0 of the 1 corrected") and row["question"][:60] in notes()["learned"]
+    )
+    (saved,) = Path("workspace/unlearned").iterdir()
+    first = json.loads(saved.read_text().splitlines()[0])
+    assert first["reply"] == Router.load("next").generate(row["question"])[0].text.strip() != first["answer"]
 
 
 def test_a_bundle_with_one_adapter_and_no_ledger_is_retrained_and_extended(seen, tiny, cli):
@@ -206,7 +229,7 @@ def test_the_check_refuses_a_worse_bundle_and_accepts_an_equal_one(seen, tiny, c
     assert Bundle.open("bundle").fingerprint != first
 
     train(TrainConfig.parse(untrained), "bundle", force=True)
-    assert not notes() and not changed("bundle", "bundle-refused")
+    assert "checked" not in notes() and not changed("bundle", "bundle-refused")
 
 
 def test_a_retraining_that_does_harm_leaves_the_bundle_and_exits_with_3(seen, tiny, capsys):
@@ -229,7 +252,7 @@ def test_after_an_edit_a_merged_expert_is_retrained_and_compare_counts_the_dropp
     names = Bundle.open("bundle").names
     cli("edit", "bundle", "--out=edited", "--merge=c0,c1", "--drop=c2", "--rename=c0=both")
     train(retraining(tiny, seen), "next", from_bundle="edited")
-    assert changed("edited", "next") == {"c0"}
+    assert changed("edited", "next") == {"c0", "trunk"}  # the fallback gets the dropped expert's rows
     assert re.search(r"both \((\d new, )?merged\)", notes()["retrained"])  # it may get a dropped expert's row
     assert Bundle.open("next").manifest.resolve(names["c1"]) == "c0"
 

@@ -45,6 +45,7 @@ def add_expert(
     with launching(workspace, lambda: plan_addition(config, opened, out, workspace, adapter, force)):
         added = flow(config, bundle, out, workspace, name, adapter, force)
     print_summary(workspace, added.run_id, "scores")
+    print(added.comparison)
     moved = ", ".join(f"{count} from {expert}" for expert, count in added.moved.items())
     print(f"The expert {added.expert} gets {added.reached} of the {added.new_prompts} new test prompts.")
     print(

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
@@ -37,7 +36,7 @@ def route(
     try:
         for text in texts or (line.rstrip("\r\n") for line in sys.stdin if line.strip()):
             (found,) = router.route([_read_chat(text) if chats else text])
-            print(json_text({"prompt": text, **asdict(found)}), flush=True)
+            print(json_text({"prompt": text, **found.as_json()}), flush=True)
     except UnicodeError as error:
         raise InputError(f"A prompt is not UTF-8 text ({error}).") from None
 

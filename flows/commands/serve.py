@@ -10,7 +10,9 @@ from flows.commands.console import loading_libraries
 from router_core import InputError
 from router_core.bundle.folder import Bundle
 from router_core.bundle.hub import locate
+from router_core.endpoint.config import EndpointConfig
 from router_core.errors import require
+from router_core.urls import check_url
 from router_core.vllm.config import VllmConfig
 
 
@@ -83,6 +85,24 @@ def serve(
             "Can be repeated.",
         ),
     ] = None,
+    handover: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="Let a larger model, at this OpenAI-compatible API, answer when the bundle is unsure. "
+            "Put its key in FUNNEL_ROUTER_HANDOVER_API_KEY.",
+        ),
+    ] = None,
+    handover_model: Annotated[str | None, Option(metavar="NAME", help="That model's name.")] = None,
+    target_accuracy: Annotated[
+        float | None,
+        Option(
+            min=0.01, max=0.99, help="The accuracy of the answers that are not handed over. Default: 0.95."
+        ),
+    ] = None,
+    handover_timeout: Annotated[
+        float | None, Option(min=0.1, help="The seconds to wait for the larger model's reply. Default: 60.")
+    ] = None,
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
     if upstream is not None and engine is not None:
@@ -93,6 +113,9 @@ def serve(
         raise InputError("--vllm-arg needs --engine vllm.")
     if quantization and (upstream is not None or engine == "vllm"):
         raise InputError("--quantization is for --engine transformers. Give vLLM its own --quantization.")
+    if handover is None and (handover_model or target_accuracy or handover_timeout):
+        raise InputError("--handover-model, --target-accuracy and --handover-timeout need --handover.")
+    larger = None if handover is None else _larger_model(handover, handover_model, handover_timeout or 60)
     require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
     place = locate(bundle)  # once, so that a folder that is deleted later does not become an id
 
@@ -129,5 +152,18 @@ def serve(
         request_log,
         no_api_key,
         allow_host or (),
+        larger,
+        target_accuracy,
     )
     run_server(opened, engine_options, options, host, port, open_bundle)
+
+
+def _larger_model(url: str, model: str | None, timeout: float) -> EndpointConfig:
+    """It is never asked twice, because the bundle's own answer can be had sooner."""
+    check_url(url, "--handover")
+    if not model:
+        raise InputError("--handover needs --handover-model, the larger model's name at that URL.")
+    return EndpointConfig.parse(
+        {"url": url, "model": model, "key_variable": "FUNNEL_ROUTER_HANDOVER_API_KEY"}
+        | {"timeout": timeout, "retries": 0}
+    )

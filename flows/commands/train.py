@@ -50,5 +50,6 @@ def train(
         files, model, with_scorer(overrides, scorer), name=run_name("train", out), **reading
     )
     run_id = train_bundle(config, out, workspace, examples, rerun, from_bundle, force, time)
-    print_summary(workspace, run_id, "choices", "compute", "scorers", "scores", "languages", verdict=True)
+    tables = "choices", "compute", "scorers", "scores", "languages", "coverage"
+    print_summary(workspace, run_id, *tables, verdict=True)
     exit_if_refused(workspace, run_id)

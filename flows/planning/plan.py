@@ -188,10 +188,7 @@ def make_plan(
     checks.warn_of_unprobed_rates(config)
 
     # The data comes first, because the model may have to be downloaded or hashed.
-    if earlier:
-        samples = Samples.of(config.sources, config.seed, earlier.recipe.split_rule, earlier.splits)
-    else:
-        samples = Samples.of(config.sources, config.seed)
+    samples = Samples.of(config.sources, config.seed, earlier)
     _checked_ks(config, samples, until)
     checks.check_own_code(config, _poolers(config), samples.rows)
 

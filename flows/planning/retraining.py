@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from prefect.runtime import deployment
@@ -11,6 +12,8 @@ from flows.planning.from_bundle import with_bundle_settings
 from flows.planning.plan import Plan, plan_without_clusters
 from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger, TrainedWith
+from router_core.bundle.manifest import BASE
+from router_core.data.known_rows import has_answer, prompt_part, prompts_of, row_hash
 from router_core.errors import InputError
 from router_core.evaluation.scorers import SCORERS
 from router_core.partition.config import RoutingConfig
@@ -46,11 +49,39 @@ class Retraining:
         return [name for name in dict.fromkeys([*routing.clusters, *routing.added]) if name in known]
 
     @property
+    def learners(self) -> list[str]:
+        """With the fallback, which learns the rows that fit no expert, unless it is the base model."""
+        fallback = self.bundle.manifest.routing.fallback
+        return [*dict.fromkeys([*self.routed_experts, *([] if fallback == BASE else [fallback])])]
+
+    @property
     def owners(self) -> dict[str, str]:
         """For each expert in the ledger that `edit` has not dropped: the one that has its rows now."""
         manifest = self.bundle.manifest
         found = {i: manifest.resolve(i) for i in self.ledger.learned if i not in manifest.routing.dropped}
-        return {earlier: now for earlier, now in found.items() if now and now in self.routed_experts}
+        return {earlier: now for earlier, now in found.items() if now and now in self.learners}
+
+    @cached_property
+    def corrections(self) -> set[str]:
+        """The hashes of the training rows that replace a wrong answer, in the files or in the bundle."""
+        learned = {row for own in self.ledger.learned.values() for row in own if has_answer(row)}
+        train = {row.sample_id: row_hash(row) for row in self.plan.samples.rows if row.split == "train"}
+        edited, written = prompts_of(learned - {*train.values()}), self.plan.samples.revision.corrections
+        return {name for i, name in train.items() if i in written or prompt_part(name) in edited} - learned
+
+    @property
+    def settled(self) -> dict[str, str]:
+        """The expert that keeps a training row, by the row's hash or by that of its prompt.
+
+        The others are routed, so that the expert that will get their prompts is the one that learns them.
+        """
+        present, corrected = {*map(row_hash, self.plan.samples.rows)}, prompts_of(self.corrections)
+        found: dict[str, str] = {}
+        for earlier, now in self.owners.items():
+            for row in self.ledger.learned[earlier] if now in self.routed_experts else ():
+                if (row in present or not has_answer(row)) and prompt_part(row) not in corrected:
+                    found |= {row: now, prompt_part(row): now}
+        return found
 
 
 def plan_retraining(config: TrainConfig, bundle: Bundle, workspace: str) -> Retraining:

@@ -7,8 +7,11 @@ from flows.planning.plan import Plan
 from flows.planning.steps import Steps
 from flows.runtime.run import Run
 from flows.runtime.timing import Goals, TimedRun
+from router_core.bundle.manifest import CONFIDENCE
 from router_core.data.omissions import announce
 from tasks.engine.step import with_inputs
+from tasks.stages.bundle import files_of
+from tasks.stages.evaluation.confidence import Confidence
 from tasks.stages.evaluation.verdicts import check_judge
 from tasks.stages.partition.clusters import Partition, warn_of_catch_all
 from tasks.stages.partition.head import FitHeadToClusters
@@ -46,8 +49,7 @@ def build_trunk(run: Run, plan: Plan, goals: Goals) -> Steps:
     steps = pipeline(plan, timed.decide)
     run.record_plan(goals(steps), plan.recorded_config(steps.training))
     if steps.trunk:
-        run.builder.build([steps.trunk])  # SQL shows it later, as part of each system that has it
-        run.builder.raise_failures()
+        run.build_aside([steps.trunk])  # SQL shows it later, as part of each system that has it
     return steps
 
 
@@ -56,6 +58,23 @@ def build_samples(run: Run, plan: Plan, learns_answers: bool) -> None:
     omissions = plan.omissions(learns_answers)
     run.build([plan.samples, omissions])
     announce(omissions.load(run.workspace))
+    if replaced := plan.samples.revision.replaced:
+        (old, new), origins = replaced[0], plan.samples.origins()
+        before, after = (", ".join(origins[row.sample_id]) for row in (old, new))
+        run.note(
+            "replaced",
+            f"{len(replaced)} rows are left out, because another answer to the same prompt replaces theirs. "
+            f"For {old.question[:60]!r}, that of {after} replaces that of {before}.",
+        )
+
+
+def build_confidence(run: Run, step: Confidence, system: str) -> dict[str, bytes]:
+    """The bundle's file for `answer_confidence`, or else a note on why it has none."""
+    run.record_plan([step])
+    run.build([(step, {"system": system})])
+    if reason := step.why_not(run.workspace):
+        run.note("no_confidence", f"Replies have no `answer_confidence`, because {reason}.")
+    return files_of(step.artifact(run.workspace), CONFIDENCE)
 
 
 def build_poolers(run: Run, vectors: Sequence[Vectors]) -> None:

@@ -69,6 +69,11 @@ class Run:
         if self._changed:
             self._publish()
 
+    def build_aside(self, steps: Iterable[Step]) -> None:
+        """Build steps whose rows SQL does not show."""
+        self.builder.build(list(steps))
+        self.builder.raise_failures()
+
     def _on_task_end(self, task: dict[str, Any]) -> None:
         """Record new work at once. After a crash, the next run could only record it as cached."""
         self._tasks.append(task)

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from router_core.bundle.card import card_body, front_matter
 from router_core.bundle.card_file import write_card
+from router_core.bundle.confidence import Calibration
 from router_core.bundle.folder import Bundle
 from router_core.bundle.ledger import Ledger
 from router_core.bundle.local_models import is_local, without_path
 from router_core.bundle.manifest import (
     AUTO,
     BASE,
+    CONFIDENCE,
     FORMAT_VERSION,
     HEAD,
     LEDGER,
@@ -81,25 +83,32 @@ class Draft:
         """A draft that equals `source`, except for what is given.
 
         Each of `experts` is added, or else replaces the adapter of the expert with its id. That expert keeps
-        its name and aliases, and loses its scores unless `profiles` has new ones. `manifest` is the source's,
-        with any changes to its routing and its list of experts.
+        its name and aliases, and loses its scores and its calibration unless new ones are given. `manifest`
+        is the source's, with any changes to its routing and its list of experts.
         """
         wanted, replaced = manifest or source.manifest, {expert.id for expert in experts}
         earlier = {
             expert_id: profile.model_copy(update={"scores": []}) if expert_id in replaced else profile
             for expert_id, profile in read_profiles(source).items()
         }
+        files = dict(files or {})
+        if CONFIDENCE not in files and (calibration := Calibration.read(source)):
+            unchanged = [expert_id for expert_id in calibration.experts if expert_id not in replaced]
+            files |= calibration.model_copy(update={"experts": unchanged}).to_file()
         return cls(
             base=wanted.base,
             prompting=wanted.prompting,
             routing=wanted.routing,
             trunk=wanted.trunk,
-            files=files or {},
+            files=files,
             experts=experts,
             profiles={**earlier, **(profiles or {})},
             source=source,
             kept=wanted.experts,
         )
+
+    def with_files(self, files: Mapping[str, bytes]) -> Self:
+        return replace(self, files={**self.files, **files})
 
     def with_answer_limit(self, tokens: int) -> Self:
         return replace(self, prompting=self.prompting.model_copy(update={"max_answer_tokens": tokens}))

@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import LEDGER
+from router_core.data.corrections import varied_prompts
 from router_core.data.known_rows import has_answer, prompt_part, prompts_of, row_hash
 from router_core.data.sample import SPLITS, Split, StudySample
 from router_core.data.units import MIN_UNITS, SplitRule, short_hash
@@ -51,6 +52,8 @@ class Ledger(Settings):
     """By expert id: a hash of its `learned` rows, with their answers."""
     absent: list[str] = Field(default_factory=list)
     """The rows that the last run lacked. They have left the router."""
+    varied: list[str] | None = None
+    """The prompts that have several answers, none of which corrects another. Formats up to 4 lack it."""
 
     @classmethod
     def read(cls, bundle: Bundle) -> Self | None:
@@ -117,9 +120,11 @@ class Ledger(Settings):
         before = {name for own in self.learned.values() for name in own if has_answer(name)}
         corrected = prompts_of(before) & prompts_of(now["train"] - before)
         new = (prompts_of(now["train"]) - self.trained_prompts) | corrected if self.first_rows else set()
+        earlier = {split: prompts_of(self.splits[split]) - prompts_of(now["train"]) for split in SPLITS}
         changes = {
             "first_rows": self.first_rows or len(now["train"]),
-            "splits": {split: sorted(prompts_of([*self.splits[split], *now[split]])) for split in SPLITS},
+            "splits": {split: sorted(earlier[split] | prompts_of(now[split])) for split in SPLITS},
+            "varied": sorted({*(self.varied or ())} | varied_prompts(rows)),
             "learned": {expert_id: sorted(own) for expert_id, own in learned.items()},
             "later": sorted(prompts_of(self.later) | new),
             "absent": sorted(self.prompts - prompts_of(map(row_hash, rows))),
@@ -139,6 +144,7 @@ class Ledger(Settings):
             },
             "learned": self.learned | {expert_id: sorted(given["train"])},
             "later": sorted(prompts_of(self.later) - moved),
+            "varied": None if self.varied is None else sorted({*self.varied} | varied_prompts(rows)),
             "absent": sorted({*self.absent} - prompts_of(map(row_hash, rows))),
         }
         return self.model_copy(update=changes)

@@ -17,7 +17,7 @@ FORMAT_VERSION = 5  # what this release writes. It reads all earlier ones too
 MANIFEST, HEAD = "bundle.json", "head.safetensors"
 GATES, REFERENCE = "gates.safetensors", "reference.safetensors"
 PROJECTION, NGRAMS, FINDER = "encoder.safetensors", "ngrams.safetensors", "finder.safetensors"
-LEDGER, PROFILE = "ledger.json", "profile.json"
+LEDGER, PROFILE, CONFIDENCE = "ledger.json", "profile.json", "confidence.json"
 AUTO, BASE = "auto", "base"
 
 
@@ -103,7 +103,9 @@ class Manifest(Settings):
             [HEAD, weights] if weights in self.files or self.routing.representation == "funnel" else [HEAD]
         )
         names += [GATES] * bool(self.routing.added)
-        names += [name for name in (REFERENCE, NGRAMS, FINDER, LEDGER, PROFILE) if name in self.files]
+        names += [
+            name for name in (REFERENCE, NGRAMS, FINDER, LEDGER, PROFILE, CONFIDENCE) if name in self.files
+        ]
         return names + [f"experts/{expert.id}/{name}" for expert in self.experts for name in ADAPTER_FILES]
 
     def resolve(self, label: str) -> str | None:

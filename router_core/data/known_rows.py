@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from router_core.data.sample import SPLITS, Sample, Split, StudySample
@@ -30,6 +30,16 @@ def has_answer(row: str) -> bool:
 
 def prompts_of(rows: Iterable[str]) -> set[str]:
     return set(map(prompt_part, rows))
+
+
+def new_rows_in_train(
+    rows: Sequence[StudySample], known: KnownSplits, pinned: Container[str]
+) -> list[StudySample]:
+    """All units with a new prompt, except those of the `pinned` ids, whose files state a split."""
+    prompts = prompts_of(name for own in known.values() for name in own)
+    units = {row.unit for row in rows if prompt_part(row_hash(row)) not in prompts}
+    units -= {row.unit for row in rows if row.sample_id in pinned}
+    return [replace(row, split="train") if row.unit in units else row for row in rows]
 
 
 def keep_splits(rows: Sequence[StudySample], known: KnownSplits) -> list[StudySample]:

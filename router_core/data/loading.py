@@ -11,6 +11,7 @@ from router_core.data.choices import right_options
 from router_core.data.column_maps import column_maps, flattened, is_header
 from router_core.data.fields import Parsed, parse_row
 from router_core.data.files import check_sizes, read_tables
+from router_core.data.logs import superseded
 from router_core.data.omissions import Omission, announce
 from router_core.data.readers import READERS
 from router_core.data.rows import NoSample, Row
@@ -81,6 +82,7 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
         "format": source.format or reader.format,
     }
     rows = list(flattened(source, rows))
+    reviewed = superseded(rows)
     loaded.rows += sum(not isinstance(row.fault, NoSample) for row in rows)
     by_keys = column_maps(source, rows, path.stem, path.suffix.lower())
     for doubt in dict.fromkeys(doubt for own in by_keys.values() for doubt in own.doubts):
@@ -91,6 +93,8 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
         try:
             if row.fault or not row.values:
                 raise row.fault or NoSample("it is empty.")
+            if row.place in reviewed:
+                raise NoSample("a later line has feedback on the same reply.")
             column_map = by_keys[tuple(row.values)]
             parsed = parse_row(row.place, column_map.cells(row.values), defaults, source.turns)
         except InputError as error:

@@ -145,32 +145,11 @@ class Endpoint:
             model = ModelConfig(model=config.model, revision=config.revision)
             server = vllm_server(vllm, model, _CONTEXT, [], {}, watched=False)
             self._socket = (await self._exit_stack.enter_async_context(server)).socket
-        transport = httpx2.AsyncHTTPTransport(uds=str(self._socket)) if self._socket else None
-        url, key = (
-            config.url or "http://vllm/v1",
-            self._api_key() or "none",
-        )  # or it would send OPENAI_API_KEY
-        return openai.AsyncOpenAI(
-            base_url=url,
-            api_key=key,
-            # This takes the place of one in OPENAI_CUSTOM_HEADERS.
-            default_headers={} if _is_openai(httpx2.URL(url)) else {"Authorization": f"Bearer {key}"},
-            timeout=config.timeout,
-            max_retries=config.retries,
-            http_client=openai.DefaultAsyncHttpxClient(
-                transport=transport, event_hooks={"request": [_keep_openai_headers_home]}
-            ),
-        )
-
-    def _api_key(self) -> str:
-        key = os.environ.get(self.config.key_variable, "").strip()
-        if not (key.isascii() and key.isprintable()):  # the HTTP library would print such a key in its error
-            raise InputError(f"{self.config.key_variable} must contain only printable ASCII characters.")
-        return key
+        return open_client(config, self._socket)
 
     def _redact_key(self, text: str) -> str:
         """Remove the API key from a text. Endpoints may echo it, possibly with its punctuation escaped."""
-        pattern = ".{1,12}?".join(re.findall(r"[A-Za-z0-9]+", self._api_key()))
+        pattern = ".{1,12}?".join(re.findall(r"[A-Za-z0-9]+", _api_key(self.config)))
         return re.sub(pattern, "[key]", text) if pattern else text
 
     async def _ask_one(self, client: openai.AsyncOpenAI, request: Request) -> Outcome:
@@ -206,6 +185,30 @@ class Endpoint:
         return Outcome(
             outcome.value, outcome.failure, outcome.detail and self._redact_key(outcome.detail)[:300]
         )
+
+
+def open_client(config: EndpointConfig, socket: Path | None = None) -> openai.AsyncOpenAI:
+    """It sends the key in the config's variable, and no other."""
+    transport = httpx2.AsyncHTTPTransport(uds=str(socket)) if socket else None
+    url, key = config.url or "http://vllm/v1", _api_key(config) or "none"  # or it would send OPENAI_API_KEY
+    return openai.AsyncOpenAI(
+        base_url=url,
+        api_key=key,
+        # This takes the place of one in OPENAI_CUSTOM_HEADERS.
+        default_headers={} if _is_openai(httpx2.URL(url)) else {"Authorization": f"Bearer {key}"},
+        timeout=config.timeout,
+        max_retries=config.retries,
+        http_client=openai.DefaultAsyncHttpxClient(
+            transport=transport, event_hooks={"request": [_keep_openai_headers_home]}
+        ),
+    )
+
+
+def _api_key(config: EndpointConfig) -> str:
+    key = os.environ.get(config.key_variable, "").strip()
+    if not (key.isascii() and key.isprintable()):  # the HTTP library would print such a key in its error
+        raise InputError(f"{config.key_variable} must contain only printable ASCII characters.")
+    return key
 
 
 def _is_openai(url: httpx2.URL) -> bool:

@@ -26,6 +26,7 @@ class ScoredRow:
     """Linked rows, such as the turns of one chat, share a unit. Intervals resample whole units."""
     route: Route
     answer: str
+    answer_confidence: float | None
     scorer: str
     score: float
 
@@ -41,7 +42,7 @@ def score_rows(
             for (sample, unit), reply in zip(batch, replies, strict=True):
                 answer = reply.text.strip()
                 score = score_answer(sample, answer, scorer) if scorer else automatic.score(sample, answer)
-                yield ScoredRow(sample, unit, reply.route, answer, *score)
+                yield ScoredRow(sample, unit, reply.route, answer, reply.answer_confidence, *score)
             bar.update(len(batch))
 
 
@@ -87,8 +88,9 @@ def row_records(rows: Sequence[ScoredRow]) -> Iterator[dict[str, Any]]:
             **{name: value for name, value in context.items() if value},
             "gold": sample.answer,
             "language": language,
-            **asdict(row.route),
+            **row.route.as_json(),
             "answer": row.answer,
+            "answer_confidence": row.answer_confidence,
             "scorer": row.scorer,
             "score": row.score,
         }

@@ -63,7 +63,8 @@ def renewed_profiles(
     earlier: Profiles, clusters: Clusters, scores: Mapping[str, list[ExpertScore]], retrained: Collection[str]
 ) -> dict[str, ExpertProfile]:
     """For the `retrained` experts. Retraining makes no vectors or tags, so `typical` and `tags` stay."""
-    now = profile_experts(clusters, scores) if retrained else {}
+    generalists = [expert_id for expert_id in retrained if expert_id not in clusters]
+    now = profile_experts(clusters, scores, None, generalists) if retrained else {}
     kept = {
         i: earlier.get(i, ExpertProfile(rows=0)).model_dump(include={"typical", "tags"}) for i in retrained
     }

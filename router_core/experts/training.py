@@ -72,6 +72,8 @@ class Branching:
     replay_share: float = 0.0
     after_steps: int | None = None
     """If it has all the trunk's rows: the trunk's steps. It goes on with the next batch, with momentum."""
+    repeated: Sequence[Sample] = ()
+    """Copies of some of its own rows, which it sees that much more often."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,9 @@ def train_adapter(
         AdaptiveBatchSize(settings.batch_size, "examples").run,
         partial(measure_fit, backbone, held_out, lower=lower),
     )
-    items = training_items(backbone.config, spec.train)
+    items = training_items(
+        backbone.config, [*spec.train, *(spec.branching.repeated if spec.branching else ())]
+    )
     checks = steps_to_check(steps, math.ceil(len(items) / settings.batch_size))
 
     with _attached(backbone, spec) as (adapter, optimizer):

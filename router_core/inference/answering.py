@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.model import Backbone
@@ -13,11 +14,17 @@ from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.decoder import make_decoder
 from router_core.inference.generation import Generation, run_in_batches
 from router_core.inference.prefix_cache import PAGE, PrefixCache
-from router_core.inference.request import GenerationRequest, Route
+from router_core.inference.request import GenerationRequest, Route, Sampling
 from router_core.progress import progress
 
 _CACHE_MB = 256  # about 2,000 tokens of an 8B model
 ROUTE = Route("adapter", "adapter", confidence=1.0, fallback=False)
+GREEDY = Sampling(logprobs=0)
+
+
+class Answered(NamedTuple):
+    answer: str
+    logprob: float
 
 
 def answer_samples(
@@ -26,13 +33,13 @@ def answer_samples(
     samples: Sequence[Sample],
     batch_size: int,
     label: str = "answers",
-) -> list[str]:
+) -> list[Answered]:
     """The greedy answer to each sample, in order. `adapter` is a PEFT folder, or None for the bare model."""
     prompter = backbone.prompter
     prompts = [prompter.question(sample) for sample in samples]
     bank = AdapterBank({ROUTE.expert_id: adapter} if adapter else {}, backbone.model.device)
     decoder = make_decoder(backbone, bank, PrefixCache(_CACHE_MB, shortest=PAGE))
-    answers = [""] * len(prompts)
+    answers = [Answered("", 0.0)] * len(prompts)
 
     with ExitStack() as hooks, progress(label, len(prompts), "answer") as bar:
         for hook in bank.attach(backbone.model):
@@ -43,10 +50,12 @@ def answer_samples(
         # A packed batch takes in a new prompt whenever one ends. Other prompts must start together.
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
         for wave in [by_length] if backbone.packs else in_batches(by_length, batch_size):
-            requests = [GenerationRequest(prompts[i], prompter.max_answer_tokens, ROUTE) for i in wave]
+            requests = [
+                GenerationRequest(prompts[i], prompter.max_answer_tokens, ROUTE, GREEDY) for i in wave
+            ]
             ended = run_in_batches(decoder.step, requests, batch_size, backbone.config.batch_tokens)
-            for place, tokens, _ in ended:
-                answers[wave[place]] = prompter.text(tokens).strip()
+            for place, done, _ in ended:
+                answers[wave[place]] = Answered(prompter.text(done.tokens).strip(), done.logprob)
                 bar.update()
     return answers
 

@@ -34,6 +34,8 @@ class Generation:
     route: Route | None = field(init=False)
     sampler: Sampler = field(init=False)
     tokens: list[int] = field(default_factory=list)
+    logprob: float = 0.0
+    """Of all `tokens`, if the request asks for log-probabilities."""
     past: Past = field(default_factory=Past)
     seat: Seat | None = None
     """Where the keys and values are, from the first decoding step on."""
@@ -68,7 +70,9 @@ class Generation:
             finish = "stop"
         elif len(self.tokens) >= self.request.max_tokens:
             finish = "length"
-        return Delta(self.route, [token], finish, self.sampler.logprobs(logits, token), self.cached_tokens)
+        logprobs = self.sampler.logprobs(logits, token)
+        self.logprob += sum(place.logprob for place in logprobs)
+        return Delta(self.route, [token], finish, logprobs, self.cached_tokens)
 
 
 def has_room(batch: Iterable[Generation], batch_tokens: int) -> bool:
@@ -81,8 +85,8 @@ def run_in_batches(
     requests: Iterable[GenerationRequest],
     batch_size: int,
     batch_tokens: int,
-) -> Iterator[tuple[int, list[int], Delta]]:
-    """Yield each request's index, tokens and last delta as it ends. The next one then takes its place."""
+) -> Iterator[tuple[int, Generation, Delta]]:
+    """Yield each request's index, state and last delta as it ends. The next one then takes its place."""
     waiting = deque(enumerate(map(Generation, requests)))
     running: dict[int, Generation] = {}
     while waiting or running:
@@ -92,4 +96,4 @@ def run_in_batches(
             if failure := running[index].failure:
                 raise failure
             if delta.finish:
-                yield index, running.pop(index).tokens, delta
+                yield index, running.pop(index), delta

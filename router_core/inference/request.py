@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
+from router_core.bundle.confidence import Calibration, Evidence
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import AUTO
 from router_core.errors import EngineError, InputError, suggest
@@ -34,6 +35,25 @@ class Route:
 
     `expert` is then the bundle's fallback.
     """
+    distance: float | None = field(default=None, compare=False, repr=False)
+    """From the training data, in the routing head's own units. None for a forced expert."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "distance"}
+
+
+def is_calibrated(route: Route, calibration: Calibration | None) -> bool:
+    """A forced expert is not, because it may get prompts that the router would never send to it."""
+    return calibration is not None and route.distance is not None and route.expert_id in calibration.experts
+
+
+def answer_confidence(
+    route: Route, calibration: Calibration | None, logprob: float, finish: str | None
+) -> float | None:
+    """An answer that was cut off is never right."""
+    if calibration is None or route.distance is None or not is_calibrated(route, calibration):
+        return None
+    return 0.0 if finish == "length" else calibration.of(Evidence(logprob, route.distance, route.confidence))
 
 
 @dataclass(frozen=True)

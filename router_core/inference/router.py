@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from router_core.backbone.batching import in_batches
 from router_core.backbone.config import Quantization
 from router_core.backbone.prompts import Prompt
+from router_core.bundle.confidence import Calibration
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import AUTO
 from router_core.data.sample import Sample
@@ -15,7 +16,14 @@ from router_core.errors import InputError
 from router_core.inference.chat import Chat, as_sample, split_chat
 from router_core.inference.generation import run_in_batches
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.request import Finish, GenerationRequest, Route, Sampling, forced_route
+from router_core.inference.request import (
+    Finish,
+    GenerationRequest,
+    Route,
+    Sampling,
+    answer_confidence,
+    forced_route,
+)
 
 _BATCH_SIZE = 32
 
@@ -25,6 +33,10 @@ class Reply:
     text: str
     route: Route
     finish_reason: Finish
+    answer_confidence: float | None = None
+    """The probability that the answer is right. None if the bundle or this expert is not calibrated."""
+    logprob: float = field(default=0.0, compare=False)
+    """The model's own log-probability of the reply."""
 
 
 class Router:
@@ -34,7 +46,7 @@ class Router:
     """
 
     def __init__(self, core: LoadedBundle) -> None:
-        self._core = core
+        self._core, self._calibration = core, Calibration.read(core.bundle)
 
     @classmethod
     def load(
@@ -88,7 +100,7 @@ class Router:
                 f"but they are {limit}, {temperature} and {top_p}."
             )
         forced, context = forced_route(core.bundle, expert), core.backbone.architecture.context
-        sampling = Sampling(temperature, top_p, seed)
+        sampling = Sampling(temperature, top_p, seed, logprobs=0)
 
         def request(sample: Sample) -> GenerationRequest:
             prompt, route = self._routed(sample), forced
@@ -98,10 +110,11 @@ class Router:
 
         requests = map(request, _samples(prompts))
         ended = run_in_batches(core.step, requests, _BATCH_SIZE, core.backbone.config.batch_tokens)
-        replies = {
-            index: Reply(prompter.text(tokens), last.route, last.finish or "stop")
-            for index, tokens, last in ended
-        }
+        replies = {}
+        for index, done, last in ended:
+            route, finish = last.route, last.finish or "stop"
+            sure = answer_confidence(route, self._calibration, done.logprob, finish)
+            replies[index] = Reply(prompter.text(done.tokens), route, finish, sure, done.logprob)
         return [replies[index] for index in sorted(replies)]
 
     def _routed(self, sample: Sample) -> Prompt:

@@ -27,10 +27,11 @@ class Sampler:
         """The model's own, before any penalty, temperature or schema. Empty unless they were asked for."""
         if self._options.logprobs is None:
             return []
-        values = logits.log_softmax(dim=0).clamp(min=LOWEST_LOGPROB)
-        top = values.topk(self._options.logprobs)
-        best = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        return [Logprobs(token, float(values[token]), best)]
+        values, best = logits.log_softmax(dim=0), {}
+        if count := self._options.logprobs:
+            top = values.topk(count)
+            best = dict(zip(top.indices.tolist(), top.values.clamp(min=LOWEST_LOGPROB).tolist(), strict=True))
+        return [Logprobs(token, max(float(values[token]), LOWEST_LOGPROB), best)]
 
     def _allowed(self, logits: Tensor) -> Tensor:
         if self._matcher is None:

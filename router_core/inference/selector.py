@@ -108,9 +108,10 @@ class Selector:
         mixed = mix_turns(vectors, shares.values())[None] if len(shares) > 1 else vectors
         decisions = self.head(mixed, leading, vectors[:1])
         if self._gates:
-            decisions = self._gates(decisions, self.head.whiten(leading), len(self._voted))
+            whitened, limit = self.head.whiten(leading), float(self.head.threshold)
+            decisions = self._gates(decisions, whitened, len(self._voted), limit)
         confidence, chosen = float(decisions.confidence), self._experts[int(decisions.cluster)]
         unsure = bool(decisions.far) or confidence + _ROUNDING < self._min_confidence
         falls_back = unsure or chosen in self._routing.dropped
         expert_id = self._routing.fallback if falls_back else chosen
-        return Route(self._names[expert_id], expert_id, confidence, falls_back)
+        return Route(self._names[expert_id], expert_id, confidence, falls_back, float(decisions.distance))

@@ -5,6 +5,7 @@ each added expert gets a gate: a binary classifier on the novelty vector (see `N
 no gate claims keeps exactly the route that it had.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -54,10 +55,13 @@ class Gates:
         logits = whitened @ self.weights.T + self.biases
         return (logits > 0) & (torch.cdist(whitened, self.centres) <= self.radii), logits
 
-    def __call__(self, choices: Decisions, whitened: Tensor, clusters: int) -> Decisions:
+    def __call__(
+        self, choices: Decisions, whitened: Tensor, clusters: int, limit: float = math.inf
+    ) -> Decisions:
         """Apply the gates to the head's decisions. Gate j routes to expert number `clusters + j`.
 
         If several gates claim a prompt, the latest wins, because it was trained against the others' prompts.
+        A claimed prompt is like its expert's rows, so its distance is at most the head's `limit`.
         """
         claims, logits = self.claims(whitened)
         last = (claims * torch.arange(claims.shape[1], device=claims.device)).amax(dim=1)
@@ -65,7 +69,7 @@ class Gates:
         return Decisions(
             (clusters + last).where(claimed, choices.cluster),
             confidence.where(claimed, choices.confidence),
-            choices.distance,
+            choices.distance.where(~claimed, choices.distance.clamp(max=limit)),
             choices.far & ~claimed,
         )
 

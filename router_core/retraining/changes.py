@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from router_core.bundle.ledger import Ledger
 from router_core.data.known_rows import has_answer, prompt_part, prompts_of
 
-_MIN_GROWTH = 0.05
 # A fresh start is advised once this share of the later rows fits no expert, or the data has grown this much.
 _MANY_UNFIT, _MIN_UNFIT_ROWS, _MUCH_GROWTH = 0.15, 20, 0.5
 
@@ -31,8 +30,9 @@ class Change:
         return self.rows - self.learned
 
     @property
-    def growth(self) -> float:
-        return len(self.added) / max(1, len(self.learned))
+    def is_due(self) -> bool:
+        """Whether the expert has to be retrained."""
+        return bool(self.rows and (self.merged or self.unsure or self.removed or self.added))
 
     @property
     def summary(self) -> str:
@@ -60,26 +60,12 @@ def find_changes(
         # A row of which only the prompt is known counts as learned.
         prompts = {row for row in learned[i] if not has_answer(row)}
         known = (learned[i] - prompts_of(present)) | {row for row in own if prompt_part(row) in prompts}
+        elsewhere = prompts_of(present) - prompts_of(own)  # a correction goes where its prompt is routed
+        known = {row for row in known if prompt_part(row) not in elsewhere}
         changes[i] = Change(
             frozenset(known), frozenset(own), frozenset(known - present), parts[i] > 1, bool(prompts)
         )
     return changes
-
-
-def outdated(changes: Mapping[str, Change], ledger: Ledger, min_growth: float | None) -> list[str]:
-    """The experts to retrain. A corrected or a removed row is always enough.
-
-    New rows of one topic leave a few strays in other experts. Those wait until more have come.
-    """
-    if min_growth is None:
-        seen = ledger.trained_prompts  # rows that already waited must not lower the limit on their own
-        growths = [change.growth for change in changes.values() if prompts_of(change.added) - seen]
-        min_growth = min(_MIN_GROWTH, max(growths) / 4) if growths else _MIN_GROWTH
-    return [
-        expert_id
-        for expert_id, c in changes.items()
-        if c.rows and (c.merged or c.unsure or c.removed or (c.added and c.growth >= min_growth))
-    ]
 
 
 def reasons_to_start_afresh(first_rows: int, later: Sequence[str], unfit: Collection[str]) -> Iterator[str]:

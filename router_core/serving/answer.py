@@ -12,10 +12,11 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from router_core.bundle.confidence import Calibration
 from router_core.data.calls import Call, read_calls
 from router_core.engines import Service
 from router_core.inference.grammar import Grammar
-from router_core.inference.request import Delta, Finish, GenerationRequest, Logprobs, Route
+from router_core.inference.request import Delta, Finish, GenerationRequest, Logprobs, Route, answer_confidence
 from router_core.serving.preparing import Prepared
 from router_core.serving.question import Json
 from router_core.serving.reply_text import TextStream, Thought
@@ -45,12 +46,14 @@ class Piece:
     calls: Sequence[ToolCall] = ()
     logprobs: Sequence[Logprobs] = ()
     finish: FinishReason | None = None
+    answer_confidence: float | None = None
 
 
 class Answer:
     def __init__(
         self,
         service: Service,
+        calibration: Calibration | None,
         prepared: Prepared,
         route: Route | None,
         number: int,
@@ -60,7 +63,9 @@ class Answer:
         self._service, self._prepared, self._route, self._observe = service, prepared, route, observe
         sampling = prepared.question.sampling
         seed = sampling.seed if not number or sampling.seed is None else (sampling.seed + number) % 2**63
-        self._sampling = replace(sampling, seed=seed)
+        logprobs = 0 if sampling.logprobs is None and calibration else sampling.logprobs
+        self._sampling = replace(sampling, seed=seed, logprobs=logprobs)
+        self._calibration, self._logprob = calibration, 0.0
         self._logprobs: list[Logprobs] = []  # not sent yet
         self._thought = Thought(prepared.thought_is_open)
         self._prose = ""  # the draft's text that was sent
@@ -77,12 +82,18 @@ class Answer:
                 async for piece in pieces:
                     if piece.reasoning or piece.content or piece.finish:
                         sent, self._logprobs = self._logprobs, []
-                        yield replace(piece, logprobs=sent)
+                        yield replace(piece, logprobs=sent, answer_confidence=self._confidence(piece.finish))
                     else:
                         yield None
                     if piece.finish:
                         return
             self._logprobs = []
+
+    def _confidence(self, finish: FinishReason | None) -> float | None:
+        """The tokens of a discarded draft count too, because a draft that breaks a rule is a bad sign."""
+        if finish is None or self._route is None:
+            return None
+        return answer_confidence(self._route, self._calibration, self._logprob, finish)
 
     async def _draft(self) -> AsyncGenerator[Piece, None]:
         """Ends without a `finish` if the rest must be generated under a grammar."""
@@ -181,7 +192,9 @@ class Answer:
                 self._observe(delta)
                 text = stream.add(delta)
                 self.tokens = len(written) + len(stream.tokens)
-                self._logprobs += [place for place in delta.logprobs if place.token not in stops]
+                self._logprob += sum(place.logprob for place in delta.logprobs)
+                if prepared.question.sampling.logprobs is not None:
+                    self._logprobs += [place for place in delta.logprobs if place.token not in stops]
                 yield text
                 if stream.finish and not delta.finish:
                     return

@@ -8,7 +8,7 @@ from pydantic import Field
 from router_core.bundle.manifest import AUTO
 from router_core.serving.answer import Piece, ToolCall
 from router_core.serving.api_errors import ApiError, invalid
-from router_core.serving.question import Json, Question, RequestBody, schema_of
+from router_core.serving.question import Json, Question, RequestBody, as_response_format, schema_of
 from router_core.serving.reply_writer import ReplyChoice, ReplyWriter, event
 
 
@@ -34,6 +34,7 @@ class ChatRequest(RequestBody):
             self.max_completion_tokens or self.max_tokens,
             self.n or 1,
             cache_salt=self.hashed_salt,
+            response_format=as_response_format(self.response_format),
         )
 
 
@@ -96,11 +97,10 @@ class ChatWriter(ReplyWriter):
         return {"id": self.public_id, "object": kind, "created": self.created, **self.origin, **fields}
 
     def _usage(self) -> Json:
-        prompt_tokens = len(self.prepared.prompt.ids)
         return {
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.tokens,
-            "total_tokens": prompt_tokens + self.tokens,
+            "total_tokens": self.prompt_tokens + self.tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from router_core.endpoint.config import EndpointConfig
 from router_core.errors import InputError, suggest
 from router_core.serving.unsupported import UNSUPPORTED
+
+DEFAULT_ACCURACY = 0.95
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class ServerOptions:
     """Whether it may listen beyond loopback without an API key."""
     hosts: Sequence[str] = ()
     """The names that it answers to without an API key, besides localhost and IP addresses."""
+    handover: EndpointConfig | None = None
+    """The larger model."""
+    target_accuracy: float | None = None
+    """Of the answers that are not handed over. None means `DEFAULT_ACCURACY`, if the bundle is calibrated."""
 
     def __post_init__(self) -> None:
         if self.request_log and self.request_log.suffix.lower() not in (".jsonl", ".ndjson"):

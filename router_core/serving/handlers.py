@@ -1,4 +1,4 @@
-"""Handle the requests that run the model.
+"""Handle the POST requests.
 
 The handlers are plain ASGI, so that one scope holds a request's slots and its generation from the first byte
 to the last, and frees both as soon as the client hangs up.
@@ -8,28 +8,30 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from router_core.engines import Service
 from router_core.errors import EngineError, EngineRefusal
-from router_core.inference.request import Delta
-from router_core.serving.answer import Answer, Piece
 from router_core.serving.api_errors import ApiError, error_response, invalid
 from router_core.serving.chat_completions import ChatRequest, ChatWriter, RouteRequest
 from router_core.serving.config import ServerOptions
 from router_core.serving.connection import Connection
+from router_core.serving.feedback import Feedback
+from router_core.serving.handover import LargerModel
 from router_core.serving.metrics import Metrics
 from router_core.serving.preparing import Prepared
 from router_core.serving.question import Question, RequestBody
 from router_core.serving.reply_writer import ReplyChoice, ReplyWriter, origin_of
 from router_core.serving.request_log import Ending, LoggedRequest, RequestLog
+from router_core.serving.responder import Responder
 from router_core.serving.responses import ResponsesRequest, ResponsesWriter
 from router_core.serving.served import ServedBundle
 
@@ -37,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _CLIENT_CLOSED = 499
 _LARGE_BODY = 32 << 10  # bytes
+_Work = Callable[[Connection, bytes, ServedBundle], Coroutine[Any, Any, int]]
 
 
 @dataclass(frozen=True)
@@ -58,22 +61,25 @@ class Handlers:
         self.current, self.metrics = current, metrics
         self._running, self._max_requests = 0, options.max_requests
         self._log = RequestLog(options.request_log, metrics) if options.request_log else None
+        self._larger = LargerModel(options.handover) if options.handover else None
         # Large bodies and schemas have their own thread, so that other requests never wait for them.
         self._threads = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def routes(self) -> list[Route]:
-        return [Route(path, _Handler(self, api), methods=["POST"]) for path, api in _APIS.items()]
+        work: dict[str, _Work] = {path: partial(self._handle, api) for path, api in _APIS.items()}
+        work["/v1/feedback"] = self._feedback
+        return [Route(path, _Handler(self, own), methods=["POST"]) for path, own in work.items()]
 
     def close(self) -> None:
         if self._log:
             self._log.close()
 
-    async def serve(self, connection: Connection, api: _Api) -> None:
+    async def serve(self, connection: Connection, work: _Work) -> None:
         try:
             with self._slots(1), self.metrics.running.track_inprogress():
                 body = await connection.body(self.current().max_bytes)
                 with (served := self.current()).in_use():
-                    status = await connection.while_connected(self._handle(connection, body, api, served))
+                    status = await connection.while_connected(work(connection, body, served))
         except ClientDisconnect:
             status = _CLIENT_CLOSED
         except ApiError as error:
@@ -105,23 +111,31 @@ class Handlers:
         slow = slow or question.schema is not None or bool(question.tools)
         return request, await in_thread(self._threads[slow], served.preparers[slow], question)
 
-    async def _handle(self, connection: Connection, body: bytes, api: _Api, served: ServedBundle) -> int:
+    async def _feedback(self, connection: Connection, body: bytes, served: ServedBundle) -> int:
+        if self._log is None:
+            raise ApiError(400, "no_request_log", "Feedback needs a server that runs with --log-requests.")
+        (feedback := Feedback.read(body)).check()
+        row = await self._log.amend(feedback.id, feedback.choice, feedback.row)
+        await connection.send_json(json.dumps({"object": "feedback", "id": feedback.id, "keep": row["keep"]}))
+        return 200
+
+    async def _handle(self, api: _Api, connection: Connection, body: bytes, served: ServedBundle) -> int:
         started, arrived = time.perf_counter(), time.time()
         request, prepared = await self._prepare(body, api, served)
         fingerprint, service = served.fingerprint, served.service
         writer = (
             api.writer(request, prepared, fingerprint, served.grammars.token_bytes) if api.writer else None
         )
-        origin = writer.origin if writer else origin_of(prepared, fingerprint)
+        origin = origin_of(prepared, fingerprint)
         ending: Ending | None = "error"
         with self._slots(prepared.question.choices - 1 if writer else 0):
             try:
                 if writer is None:
-                    origin["route"] = route = asdict(await prepared.route(service.engine))
+                    origin["route"] = route = (await prepared.route(service.engine)).as_json()
                     found = {"object": "route", **route, "system_fingerprint": fingerprint}
                     await connection.send_json(json.dumps(found))
                 else:
-                    await _Responder(service, self.metrics, connection, writer, started).run()
+                    await Responder(served, self._larger, self.metrics, connection, writer, started).run()
                 ending = None
             except asyncio.CancelledError:
                 ending = "cancelled"
@@ -132,6 +146,7 @@ class Handlers:
                 seconds = time.perf_counter() - started
                 if self._log:
                     id, choices = (writer.public_id, writer.choices) if writer else (None, [ReplyChoice()])
+                    origin = writer.origin if writer else origin
                     self._log.add(
                         LoggedRequest(
                             api.name, prepared.question, origin, id, choices, ending, arrived, seconds
@@ -161,65 +176,7 @@ class _Handler:
     """Starlette passes ASGI's arguments to an object, but a `Request` to a function."""
 
     handlers: Handlers
-    api: _Api
+    work: _Work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.handlers.serve(Connection(scope, receive, send), self.api)
-
-
-class _Responder:
-    """Generates all choices of one reply, and sends them as they grow or once they are whole."""
-
-    def __init__(
-        self, service: Service, metrics: Metrics, connection: Connection, writer: ReplyWriter, started: float
-    ) -> None:
-        self._service, self._metrics, self._connection, self._writer = service, metrics, connection, writer
-        self._started, self._sending = started, asyncio.Lock()
-
-    async def run(self) -> None:
-        writer, prepared = self._writer, self._writer.prepared
-        route = prepared.forced
-        if route is None and (prepared.long or prepared.question.choices > 1):
-            route = await prepared.route(self._service.engine)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for number in range(prepared.question.choices):
-                    answer = Answer(self._service, prepared, route, number, self._observe)
-                    tasks.create_task(self._follow(number, answer))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        if writer.request.stream:
-            await self._connection.send_events(writer.closing(), last=True)
-        else:  # with logprobs, the body can have many megabytes
-            await self._connection.send_json(await asyncio.to_thread(lambda: json.dumps(writer.whole())))
-
-    async def _follow(self, number: int, answer: Answer) -> None:
-        async with aclosing(answer.pieces()) as pieces:
-            async for piece in pieces:
-                if piece:
-                    self._writer.choices[number].add(piece)
-                if self._writer.request.stream:
-                    await self._stream(number, piece)
-        self._writer.tokens += answer.tokens
-        if number == 0:
-            self._writer.cached_tokens = answer.cached_tokens
-        self._writer.reasoning_tokens += answer.reasoning_tokens
-
-    async def _stream(self, number: int, piece: Piece | None) -> None:
-        """Nothing is sent before the first token, because the expert is not known until then."""
-        async with self._sending:
-            opening = "" if self._connection.streaming else self._writer.opening()
-            if events := opening + (self._writer.news(number, piece) if piece else ""):
-                await self._connection.send_events(events)
-
-    def _observe(self, delta: Delta) -> None:
-        metrics, prepared, route = self._metrics, self._writer.prepared, delta.route
-        metrics.tokens.labels("completion").inc(len(delta.tokens))
-        if "route" not in self._writer.origin:
-            self._writer.routed(route)
-            reason = "forced" if prepared.forced else "fallback" if route.fallback else "routed"
-            metrics.routes.labels(route.expert, reason).inc()
-            if not prepared.forced:
-                metrics.confidence.labels(route.expert).observe(route.confidence)
-            metrics.tokens.labels("prompt").inc(len(prepared.prompt.ids))
-            metrics.first_token.observe(time.perf_counter() - self._started)
+        await self.handlers.serve(Connection(scope, receive, send), self.work)

@@ -1,5 +1,7 @@
 """The server's Prometheus metrics. No label contains text from a client."""
 
+from itertools import product
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from router_core.bundle.folder import Bundle
@@ -48,6 +50,12 @@ class Metrics:
             buckets=_CONFIDENCES,
             registry=registry,
         )
+        self.handovers = Counter(
+            "funnel_router_handovers",
+            "Requests for the larger model, by reason (far or unsure) and by result (answered or failed).",
+            ["reason", "result"],
+            registry=registry,
+        )
         self.reloads = Counter(
             "funnel_router_reloads",
             "Reloads by result: loaded, unchanged or failed.",
@@ -73,6 +81,8 @@ class Metrics:
         )
         for result in ("loaded", "unchanged", "failed"):
             self.reloads.labels(result)
+        for labels in product(("far", "unsure"), ("answered", "failed")):
+            self.handovers.labels(*labels)
 
     def serving(self, bundle: Bundle) -> None:
         self._bundle.clear()

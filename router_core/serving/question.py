@@ -39,12 +39,28 @@ class Question:
     """For errors: the API's name for the messages."""
     schema_field: str = "response_format"
     cache_salt: str = ""
+    response_format: Json | None = None
+    """If there is a `schema`: the whole option, as chat completions write it."""
 
 
-class RequestBody(BaseModel):
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            if fault["loc"]:
+                raise invalid(str(fault["loc"][0]), fault["msg"]) from None
+            raise ApiError(400, "invalid_request", f"The body: {fault['msg']}") from None
+
+
+class RequestBody(Body):
     """The fields that chat completions and responses share."""
 
-    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow")
 
     model: str = Field(max_length=256)
     tools: list[Json] | None = Field(default=None, max_length=512)
@@ -64,16 +80,6 @@ class RequestBody(BaseModel):
     stream: bool | None = None
     stream_options: Json | None = None
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
-
-    @classmethod
-    def read(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            if fault["loc"]:
-                raise invalid(str(fault["loc"][0]), fault["msg"]) from None
-            raise ApiError(400, "invalid_request", f"The body: {fault['msg']}") from None
 
     def question(self) -> Question:
         raise NotImplementedError
@@ -141,3 +147,11 @@ def schema_of(format: Any, param: str) -> Json | None:
     if not isinstance(holder, dict) or not isinstance(holder.get("schema"), dict):
         raise invalid(param, "json_schema needs a `schema`.")
     return holder["schema"]
+
+
+def as_response_format(format: Any) -> Json | None:
+    """For a format that `schema_of` has accepted. Only chat completions wrap its fields in `json_schema`."""
+    if not format or format["type"] != "json_schema":
+        return format if format and format["type"] == "json_object" else None
+    fields = {key: value for key, value in format.get("json_schema", format).items() if key != "type"}
+    return {"type": "json_schema", "json_schema": {"name": "reply", **fields}}

@@ -11,7 +11,14 @@ from pydantic import Field
 
 from router_core.serving.answer import Piece, ToolCall
 from router_core.serving.api_errors import ApiError, invalid, unsupported
-from router_core.serving.question import Json, Question, RequestBody, function_of, schema_of
+from router_core.serving.question import (
+    Json,
+    Question,
+    RequestBody,
+    as_response_format,
+    function_of,
+    schema_of,
+)
 from router_core.serving.reply_writer import ReplyWriter, event
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -51,6 +58,7 @@ class ResponsesRequest(RequestBody):
             messages_field="input",
             schema_field="text.format",
             cache_salt=self.hashed_salt,
+            response_format=as_response_format(text.get("format")),
         )
 
 
@@ -113,7 +121,7 @@ class ResponsesWriter(ReplyWriter):
         self._done = 0  # the number of items before it
 
     def whole(self) -> Json:
-        choice, prompt_tokens = self.choices[0], len(self.prepared.prompt.ids)
+        choice, prompt_tokens = self.choices[0], self.prompt_tokens
         kinds = ["reasoning"] * bool(choice.reasoning) + ["message"] * self._has_message
         cut = choice.finish == "length"
         return self._body("incomplete" if cut else "completed") | {

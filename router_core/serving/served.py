@@ -6,10 +6,12 @@ the old one. New requests then go to it, and the old one is freed after its last
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager
 
 from router_core.backbone.prompts import Prompter
+from router_core.bundle.confidence import Calibration
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import AUTO, MANIFEST
 from router_core.engines import Service, ServiceMaker
@@ -17,7 +19,7 @@ from router_core.errors import EngineError, InputError
 from router_core.inference.grammar import Grammars
 from router_core.inference.request import GenerationRequest, forced_route
 from router_core.memory import release_memory
-from router_core.serving.config import ServerOptions
+from router_core.serving.config import DEFAULT_ACCURACY, ServerOptions
 from router_core.serving.metrics import Metrics
 from router_core.serving.preparing import Preparer
 from router_core.serving.unsupported import OtherOptions
@@ -31,6 +33,9 @@ class ServedBundle:
     def __init__(self, service: Service, options: ServerOptions) -> None:
         bundle, prompter = service.bundle, service.prompter
         self.service, self.fingerprint = service, bundle.fingerprint
+        self.calibration = Calibration.read(bundle)
+        self.threshold = _threshold(self.calibration, options)
+        """The `answer_confidence` below which a request is handed over."""
         self.max_bytes = max(1 << 20, _BYTES_PER_TOKEN * service.context)
         self.grammars = Grammars(prompter, service.max_reply_tokens)
         self.other_options = OtherOptions(bool(prompter.config.thinking), options.ignored)
@@ -57,6 +62,28 @@ class ServedBundle:
         while self._requests:
             self._finished.clear()
             await self._finished.wait()
+
+
+def _threshold(calibration: Calibration | None, options: ServerOptions) -> float:
+    if options.handover is None:
+        return 0.0
+    if calibration is None:
+        if options.target_accuracy:
+            raise InputError(
+                "--target-accuracy needs a bundle with `answer_confidence`. Train this one again, with or "
+                "without --from, or leave out the flag."
+            )
+        logger.warning(
+            "The bundle has no `answer_confidence`, so only its fallback's prompts are handed over."
+        )
+        return 0.0
+    accuracy = options.target_accuracy or DEFAULT_ACCURACY
+    if math.isinf(threshold := calibration.threshold(accuracy)):
+        logger.warning(
+            "Not even the bundle's surest answers reach an accuracy of %g, so all are handed over.",
+            accuracy,
+        )
+    return threshold
 
 
 class Reloader:

@@ -9,6 +9,7 @@ from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.prompts import Prompter
 from router_core.data.sample import Sample
+from router_core.inference.answering import GREEDY, Answered
 from router_core.inference.request import GenerationRequest
 from router_core.progress import progress
 from router_core.vllm.client import adapter_name, lora_flags
@@ -23,14 +24,14 @@ async def generate_with_vllm(
     backbone: BackboneConfig,
     rank: int,
     config: VllmConfig,
-) -> list[list[str]]:
+) -> list[list[Answered]]:
     """`work` pairs an adapter folder (None for the base model) with samples. Returns each pair's answers."""
     prompter = Prompter(backbone, read_architecture(backbone))
     names = {folder: adapter_name("expert", folder) for folder, _ in work if folder}
     modules = {f"{name}={folder}" for folder, name in names.items()}
     flags = [*lora_flags(rank, len(names)), "--lora-modules", *sorted(modules)] if names else []
 
-    answers = [[""] * len(samples) for _, samples in work]
+    answers = [[Answered("", 0.0)] * len(samples) for _, samples in work]
     # Interleave the adapters' requests, so that batches mix them and no adapter waits for another's longest
     # answer.
     places = zip_longest(*([(part, row) for row in range(len(rows))] for part, rows in enumerate(answers)))
@@ -42,10 +43,13 @@ async def generate_with_vllm(
         async def answer_some() -> None:
             for part, row in waiting:
                 folder, samples = work[part]
-                request = GenerationRequest(prompter.question(samples[row]), prompter.max_answer_tokens)
+                request = GenerationRequest(
+                    prompter.question(samples[row]), prompter.max_answer_tokens, None, GREEDY
+                )
                 replies = client.complete(names[folder] if folder else None, request, prompter.stops)
-                reply = [token async for tokens, *_ in replies for token in tokens]
-                answers[part][row] = prompter.text(reply).strip()
+                parts = [news async for news in replies]
+                text = prompter.text([token for news in parts for token in news.tokens]).strip()
+                answers[part][row] = Answered(text, sum(p.logprob for news in parts for p in news.logprobs))
                 bar.update()
 
         with progress("answers", sum(map(len, answers)), "answer") as bar:

@@ -158,3 +158,27 @@ def _tooltip() -> list[alt.Tooltip]:
         *(alt.Tooltip(f"{name}:Q", format=".3f") for name in ("score", "ci_low", "ci_high")),
         alt.Tooltip("n:Q"),
     ]
+
+
+def coverage(results: RunResults) -> Iterator[Figure | Table]:
+    if not (rows := results.rows("summary_coverage")):
+        return
+    caption = (
+        "With “serve --handover”, a larger model gets the prompts that are far from the training data, and "
+        "those whose answer is unsure. Each threshold is set on the validation split."
+    )
+    yield Table("coverage", SUMMARIES["coverage"].title, caption, summary(results, "coverage"))
+    percent = {"format": "%"}
+    chart = (
+        alt.Chart(DATA, width=360, height=220)
+        .mark_line(point={"size": 12})
+        .encode(
+            x=alt.X("share:Q", title="share that the bundle answers", axis=percent, scale={"domain": [0, 1]}),
+            y=alt.Y("accuracy:Q", title="accuracy of those answers", axis=percent, scale={"zero": False}),
+            tooltip=[alt.Tooltip(f"{name}:Q", format=".1%") for name in rows[0]],
+        )
+    )
+    if points := [row for row in rows if row["share"]]:
+        yield Figure(
+            "coverage-curve", "Accuracy against share", "One point per target accuracy.", chart, points
+        )

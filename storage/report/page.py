@@ -12,7 +12,7 @@ import vl_convert
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from router_core.errors import InputError
-from storage.report.accuracy import accuracy
+from storage.report.accuracy import accuracy, coverage
 from storage.report.clusters import ari_by_layer, funnel_curves, purity, sensitivity
 from storage.report.findings import general_findings
 from storage.report.flow import source_flow
@@ -146,6 +146,7 @@ def _parts(results: RunResults, with_rows: bool) -> list[Figure | Table]:
         _choices,
         sensitivity,
         accuracy,
+        coverage,
         latency,
         loss_curves,
         funnel_curves,

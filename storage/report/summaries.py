@@ -66,6 +66,18 @@ def _languages(scores: list[Row]) -> list[Row]:
     return list(rows.values())
 
 
+def _coverage(rows: list[Row]) -> list[Row]:
+    return [
+        {
+            "target accuracy": f"{row['target_accuracy']:.0%}",
+            "share that it answers": f"{row['share']:.0%}",
+            "their accuracy": f"{row['accuracy']:.1%}" if row["share"] else "",
+        }
+        for row in rows
+        if row["target_accuracy"] in (0.9, 0.95, 0.99)
+    ]
+
+
 SUMMARIES = {
     "clusters": Summary("What each cluster holds (shares of 10% or more)", without_equal_settings),
     "partitions": Summary("Do the clusters follow topic or language? (test split)", without_equal_settings),
@@ -75,5 +87,6 @@ SUMMARIES = {
     "scorers": Summary("Scorers", list),
     "scores": Summary("Scores (test split)", _scores),
     "languages": Summary("Scores by language (test split)", _languages),
+    "coverage": Summary("If unsure answers are handed over (test split)", _coverage),
     "latency": Summary("Latency", list),
 }

@@ -80,6 +80,12 @@ CREATE VIEW history.scores AS
 SELECT run, run_id, system, partition_id, representation, layer, k, regime, t.* EXCLUDE (key)
 FROM stored.uses JOIN stored.scores t USING (key);
 
+CREATE VIEW history.confidences AS
+SELECT run, run_id, system, t.* EXCLUDE (key) FROM stored.uses JOIN stored.confidences t USING (key);
+
+CREATE VIEW history.coverage AS
+SELECT run, run_id, system, t.* EXCLUDE (key) FROM stored.uses JOIN stored.coverage t USING (key);
+
 -- Each system's mean score by the language of the question. A failed verdict is not counted in n.
 CREATE VIEW history.language_scores AS
 SELECT a.run, run_id, system, partition_id, representation, layer, k, regime,

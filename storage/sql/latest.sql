@@ -58,5 +58,11 @@ SELECT * EXCLUDE (run_id) FROM history.answers SEMI JOIN main.runs USING (run_id
 CREATE VIEW main.scores AS
 SELECT * EXCLUDE (run_id) FROM history.scores SEMI JOIN main.runs USING (run_id);
 
+CREATE VIEW main.confidences AS
+SELECT * EXCLUDE (run_id) FROM history.confidences SEMI JOIN main.runs USING (run_id);
+
+CREATE VIEW main.coverage AS
+SELECT * EXCLUDE (run_id) FROM history.coverage SEMI JOIN main.runs USING (run_id);
+
 CREATE VIEW main.language_scores AS
 SELECT * EXCLUDE (run_id) FROM history.language_scores SEMI JOIN main.runs USING (run_id);

@@ -65,6 +65,15 @@ CREATE TABLE stored.answers (
     failure VARCHAR, reason VARCHAR
 );
 
+CREATE TABLE stored.confidences (
+    key VARCHAR, sample_id VARCHAR, probability DOUBLE, answer_confidence DOUBLE, correct BOOLEAN,
+    fallback BOOLEAN
+);
+
+CREATE TABLE stored.coverage (
+    key VARCHAR, target_accuracy DOUBLE, threshold DOUBLE, share DOUBLE, accuracy DOUBLE
+);
+
 CREATE TABLE stored.scores (
     key VARCHAR, source VARCHAR, scorer VARCHAR, n INTEGER, score DOUBLE, ci_low DOUBLE, ci_high DOUBLE,
     failed INTEGER

@@ -79,9 +79,9 @@ class BundleRouter:
             turns=self.turns,
             trained_on_chats=vectors is not None and has_turns(vectors),
         )
-        files = _files_of(self.head, HEAD, REFERENCE) | dict(more_files or {})
+        files = files_of(self.head, HEAD, REFERENCE) | dict(more_files or {})
         if vectors:
-            files |= _files_of(vectors, PROJECTION, NGRAMS, FINDER)
+            files |= files_of(vectors, PROJECTION, NGRAMS, FINDER)
             if weights := input_of(vectors, "funnel"):  # any pooler's weights are listed under this name
                 files[pooler_file(self.representation)] = weights.verified(WEIGHTS)
         return Draft(pin(backbone), prompting, routing, self.trunk, files, experts, profiles or {})
@@ -138,7 +138,7 @@ def stored_expert(expert_id: str, title: str, adapter: Artifact, examples: Seque
     return DraftExpert(expert_id, title, partial(write_whole, intact(adapter)), examples)
 
 
-def _files_of(artifact: Artifact, *names: str) -> dict[str, bytes]:
+def files_of(artifact: Artifact, *names: str) -> dict[str, bytes]:
     return {name: artifact.verified(name) for name in names if name in artifact.manifest()["files"]}
 
 

@@ -115,7 +115,8 @@ class Estimator:
             case VllmAnswers():
                 return 0.0
             case Answers():
-                asked = min(self.rows[step.split], step.limit or rows) * _share(step.subset)
+                most = len(step.limit) if isinstance(step.limit, tuple) else step.limit or rows
+                asked = min(self.rows[step.split], most) * _share(step.subset)
                 if step.adapter:
                     return self._answers(asked, pace.answer_tokens, pace.longest_answer, _ADAPTER_SLOWDOWN)
                 limit = step.backbone.answer_limit

@@ -16,7 +16,7 @@ from router_core.evaluation.lookup import lookup_answers
 from router_core.evaluation.scoring import SourceScorers, majority_answer, score_answer
 from router_core.experts.config import LOOKUP, ExpertsConfig
 from router_core.extensions import Extension
-from router_core.inference.answering import answer_samples
+from router_core.inference.answering import Answered, answer_samples
 from router_core.memory import AdaptiveBatchSize
 from router_core.settings import AddedLater
 from router_core.vllm.config import VllmConfig
@@ -26,11 +26,12 @@ from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
 from tasks.engine.step import BatchedStep, Step
-from tasks.stages.data.samples import Samples
+from tasks.stages.data.samples import Limit, Samples
 from tasks.stages.experts.adapters import ImportedAdapter
 from tasks.stages.experts.given_bundle import BundleAnswers, BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.experts.systems import Answerer, System, TrainedAdapter
+from tasks.stages.trunk import BundleTrunk
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Answers(Step):
 
     subset: Annotated[Subset | RoutedSubset | BundleSubset, RenamedFrom("domain")]
     backbone: BackboneConfig
-    adapter: TrainedAdapter | ImportedAdapter | None
+    adapter: TrainedAdapter | ImportedAdapter | BundleTrunk | None
     batch_size: int = field(compare=False)
     split: Split = "test"
-    limit: Annotated[int | None, AddedLater(None)] = None
+    limit: Annotated[Limit, AddedLater(None)] = None
 
     @property
     def label(self) -> str:
@@ -60,7 +61,7 @@ class Answers(Step):
             _write(out, samples, AdaptiveBatchSize(self.batch_size, "prompts").run(answer))
 
     def questions(self, workspace: Workspace) -> list[StudySample]:
-        asked = set(self.subset.samples.ids(workspace, self.split)[: self.limit])
+        asked = set(self.subset.samples.ids(workspace, self.split, self.limit))
         return [sample for sample in self.subset.load(workspace) if sample.sample_id in asked]
 
     def adapter_folder(self, workspace: Workspace) -> AbstractContextManager[Path | None]:
@@ -192,6 +193,9 @@ def load_answers(answers: ByExpert, workspace: Workspace) -> dict[str, dict[str,
     }
 
 
-def _write(out: Path, samples: Sequence[StudySample], answers: Sequence[str]) -> None:
-    rows = ({"sample_id": s.sample_id, "answer": answer} for s, answer in zip(samples, answers, strict=True))
+def _write(out: Path, samples: Sequence[StudySample], answers: Sequence[Answered | str]) -> None:
+    rows = (
+        {"sample_id": sample.sample_id, **({"answer": own} if isinstance(own, str) else own._asdict())}
+        for sample, own in zip(samples, answers, strict=True)
+    )
     write_table(out, "generated", rows)

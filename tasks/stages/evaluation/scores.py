@@ -19,7 +19,7 @@ from router_core.vllm.config import VllmConfig
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Columns, Step
-from tasks.stages.data.samples import Samples
+from tasks.stages.data.samples import Limit, Samples
 from tasks.stages.evaluation.answers import ByExpert, SystemAnswers, load_answers
 from tasks.stages.evaluation.verdicts import Verdicts
 
@@ -38,7 +38,7 @@ class Scores(Step):
     name: str = field(compare=False)
     split: Split = "test"
     scorer: Annotated[Extension | None, AddedLater(None)] = None
-    limit: Annotated[int | None, AddedLater(None)] = None
+    limit: Annotated[Limit, AddedLater(None)] = None
     from_data: Annotated[bool, AddedLater(False)] = False
     """Whether each source's gold answers choose its scorers. They do unless there is a `scorer`."""
     structured: Annotated[bool, AddedLater(False)] = False
@@ -52,7 +52,7 @@ class Scores(Step):
         given = load_answers(self.answers, workspace)
         for verdict in read_table(self.verdicts.artifact(workspace), "verdicts") if self.verdicts else ():
             given[verdict["sample_id"]] |= {**verdict, "scorer": JUDGE}
-        samples = self.samples.of_split(workspace, self.split)[: self.limit]
+        samples = self.samples.of_split(workspace, self.split, self.limit)
         automatic = _scorers_by_source(self.samples.load(workspace)) if self.from_data else {}
         for sample in samples:
             if "scorer" in (row := given[sample.sample_id]):

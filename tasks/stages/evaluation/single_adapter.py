@@ -1,6 +1,6 @@
 """Whether the experts beat the baseline that a user would train instead: one LoRA on all blocks."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from router_core.evaluation.selection import choose_what_to_ship
 from router_core.partition.selection import Candidate
@@ -9,8 +9,6 @@ from tasks.stages.evaluation.evaluator import Evaluator
 from tasks.stages.evaluation.scores import Scores
 from tasks.stages.experts.systems import System
 from tasks.stages.partition.choices import Choice
-
-MAX_VALIDATION_QUESTIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,4 @@ class ShipChoice(Choice):
 
 
 def choose_to_ship(routed: System, single: System, evaluate: Evaluator) -> ShipChoice:
-    systems = [
-        replace(system, name=f"{system.name} validation", split="validation", limit=MAX_VALIDATION_QUESTIONS)
-        for system in (routed, single)
-    ]
-    return ShipChoice(*(scores for scores, _ in evaluate(systems)))
+    return ShipChoice(*(scores for scores, _ in evaluate([routed.on_validation, single.on_validation])))

@@ -13,7 +13,7 @@ from router_core.settings import AddedLater
 from storage.tables import write_table
 from storage.workspace import Workspace
 from tasks.engine.step import BatchedStep
-from tasks.stages.data.samples import Samples
+from tasks.stages.data.samples import Limit, Samples
 from tasks.stages.endpoint import EndpointStep, write_failures
 from tasks.stages.evaluation.answers import ByExpert, load_answers
 
@@ -29,7 +29,7 @@ class Verdicts(BatchedStep, EndpointStep):
     seed: int
     name: str = field(compare=False)
     split: Split = "test"
-    limit: Annotated[int | None, AddedLater(None)] = None
+    limit: Annotated[Limit, AddedLater(None)] = None
 
     @property
     def label(self) -> str:
@@ -43,7 +43,7 @@ class Verdicts(BatchedStep, EndpointStep):
     @classmethod
     def build_together(cls, workspace: Workspace, outs: Sequence[tuple[Self, Path]]) -> None:
         first = outs[0][0]
-        samples = [s for s in first.samples.of_split(workspace, first.split)[: first.limit] if is_judged(s)]
+        samples = [s for s in first.samples.of_split(workspace, first.split, first.limit) if is_judged(s)]
         requests: list[Request] = []
         for step, _ in outs:
             given = load_answers(step.answers, workspace)

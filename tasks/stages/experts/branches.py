@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -64,8 +65,8 @@ class Branch(AdapterStep):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         train, validation = train_and_validation(self.subset.load(workspace))
-        new, replayed = self.new_and_replayed(train)
         with self.trunk.artifact(workspace).on_disk() as trunk:
+            new, branching = self.rows_and_branching(train, trunk)
             spec = AdapterSpec(
                 new,
                 validation,
@@ -73,7 +74,7 @@ class Branch(AdapterStep):
                 first_block=self.first_block,
                 steps=self._exact_steps(workspace),
                 seed=self.seed,
-                branching=Branching(trunk, replayed, self.replay_share, self.after_steps),
+                branching=branching,
                 keep_best=self.keeps_best,
             )
             losses = self.train(spec, workspace, out)
@@ -81,8 +82,10 @@ class Branch(AdapterStep):
         if not losses.kept_step:
             logger.info("%s does not improve on the trunk, so it keeps the trunk's weights.", self.label)
 
-    def new_and_replayed(self, train: list[StudySample]) -> tuple[list[StudySample], list[StudySample]]:
-        return train, []
+    def rows_and_branching(
+        self, train: list[StudySample], trunk: Path
+    ) -> tuple[list[StudySample], Branching]:
+        return train, Branching(trunk, after_steps=self.after_steps)
 
     def _exact_steps(self, workspace: Workspace) -> int:
         if (partition := self.subset.partition) is None:
@@ -104,12 +107,19 @@ class RetrainedBranch(Branch):
     # A correction rarely shows on validation rows, so a check on them would drop it by chance.
     keeps_best: ClassVar[bool] = False
 
-    new_ids: frozenset[str] = field(default=frozenset(), compare=False)
-    """The samples that it has not learned. They follow from the ledger, which is in the subset's key."""
+    views: Mapping[str, int] = field(default_factory=dict)
+    """For each sample that it has not learned: how often that occurs in one pass."""
 
-    def new_and_replayed(self, train: list[StudySample]) -> tuple[list[StudySample], list[StudySample]]:
-        new = [row for row in train if row.sample_id in self.new_ids]
-        return (new, [row for row in train if row.sample_id not in self.new_ids]) if new else (train, [])
+    def rows_and_branching(
+        self, train: list[StudySample], trunk: Path
+    ) -> tuple[list[StudySample], Branching]:
+        if not self.views:
+            return train, Branching(trunk)
+        new, old = (
+            [row for row in train if (row.sample_id in self.views) == wanted] for wanted in (True, False)
+        )
+        repeated = [row for row in new for _ in range(self.views[row.sample_id] - 1)]
+        return new, Branching(trunk, old, self.replay_share, repeated=repeated)
 
 
 def steps_and_replay(

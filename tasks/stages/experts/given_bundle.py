@@ -113,7 +113,7 @@ class BundleRoutes(Step):
     """Each sample's expert. A training prompt that an expert has already learned stays with it."""
 
     stage = "bundle_routes"
-    version = 1
+    version = 2
     weight = "gpu"
     label = "route the new rows"
 
@@ -140,9 +140,7 @@ class BundleRoutes(Step):
         ):
             for batch in in_batches(waiting, 256):
                 for sample, route in zip(batch, Router(loaded).route(batch), strict=True):
-                    rows.append(
-                        {"sample_id": sample.sample_id, "expert": route.expert_id, "fallback": route.fallback}
-                    )
+                    rows.append({**vars(route), "sample_id": sample.sample_id, "expert": route.expert_id})
                 bar.update(len(batch))
         write_table(out, "bundle_routes", rows)
 
@@ -154,10 +152,10 @@ class BundleRoutes(Step):
 
 @dataclass(frozen=True)
 class BundleSubset:
-    """The samples of one of a bundle's experts."""
+    """The samples of one of a bundle's experts, or with None of all of them."""
 
     routes: BundleRoutes
-    expert_id: str
+    expert_id: str | None
     partition = cluster = None
 
     @property
@@ -166,7 +164,8 @@ class BundleSubset:
 
     def load(self, workspace: Workspace) -> list[StudySample]:
         routes = self.routes.load(workspace)
-        return [row for row in self.samples.load(workspace) if routes[row.sample_id][0] == self.expert_id]
+        rows = self.samples.load(workspace)
+        return [row for row in rows if self.expert_id in (None, routes[row.sample_id][0])]
 
 
 @dataclass(frozen=True)
@@ -186,7 +185,7 @@ class BundleAnswers(Step):
     limit: int | None = None
 
     def build(self, workspace: Workspace, out: Path) -> None:
-        samples, rows = self.samples.of_split(workspace, "test")[: self.limit], []
+        samples, rows = self.samples.of_split(workspace, "test", self.limit), []
         with (
             self.bundle.loaded(workspace, self.backbone, generates=True) as loaded,
             progress(self.label, len(samples), "answer") as bar,
@@ -194,6 +193,6 @@ class BundleAnswers(Step):
             for batch in in_batches(samples, 256):
                 for sample, reply in zip(batch, Router(loaded).generate(batch), strict=True):
                     answer = {"expert": reply.route.expert_id, "answer": reply.text.strip()}
-                    rows.append({"sample_id": sample.sample_id, **answer})
+                    rows.append({"sample_id": sample.sample_id, **answer, "logprob": reply.logprob})
                 bar.update(len(batch))
         write_table(out, self.table, rows)

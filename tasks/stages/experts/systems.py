@@ -2,30 +2,31 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from router_core.data.sample import Split
 from router_core.evaluation.selection import SINGLE_ADAPTER
 from router_core.experts.config import LOOKUP, Baseline
 from router_core.partition.config import RoutingConfig
 from tasks.engine.step import Columns
-from tasks.stages.data.samples import Samples
+from tasks.stages.data.samples import Limit, Samples
 from tasks.stages.experts.adapters import Adapter, ImportedAdapter
 from tasks.stages.experts.branches import Branch
 from tasks.stages.experts.budget import LoraTraining, Placement
 from tasks.stages.experts.given_bundle import BundleSubset
 from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.partition.head import FitHeadToClusters
-from tasks.stages.trunk import TRUNK, Trunk
+from tasks.stages.trunk import TRUNK, BundleTrunk, Trunk
 
 TrainedAdapter = Adapter | Branch | Trunk
+_VALIDATION_QUESTIONS = 1000
 
 
 class Answerer(NamedTuple):
     """One expert of a system, or a baseline's one adapter, with the questions that it gets."""
 
     questions: Subset | RoutedSubset | BundleSubset
-    adapter: TrainedAdapter | ImportedAdapter | None
+    adapter: TrainedAdapter | ImportedAdapter | BundleTrunk | None
     """None means the base model."""
 
 
@@ -39,8 +40,11 @@ class System:
     experts: Mapping[str, Answerer]
     """By id. It is empty for the baselines that use no model."""
     split: Split = "test"
-    limit: int | None = None
-    """If given, it answers only this many questions: the first in the samples' seeded order."""
+    limit: Limit = None
+
+    @property
+    def on_validation(self) -> Self:
+        return replace(self, name=f"{self.name} validation", split="validation", limit=_VALIDATION_QUESTIONS)
 
     def adapters(self) -> Iterator[tuple[TrainedAdapter, Columns]]:
         """The adapters that have to be trained, including a trunk that answers no question itself."""
