@@ -1,9 +1,9 @@
 """How well `answer_confidence` tells right from wrong, what it hands over, and what it costs.
 
-python -m benchmarks.confidence BUNDLE WORKSPACE OUT_OF_SCOPE.jsonl
+python -m benchmarks.confidence BUNDLE WORKSPACE [OUT_OF_SCOPE.jsonl]
 
 The workspace has only the run that trained the bundle. Every third out-of-scope question is left out, because
-the fallback's distance was chosen on those.
+the fallback's distance was chosen on those. Without that file, nothing is generated or timed.
 """
 
 import json
@@ -47,7 +47,7 @@ def time_ratios(loaded: LoadedBundle, questions: list[str]) -> list[float]:
     return [own[0] / own[None] for own in rounds]
 
 
-def main(bundle: str, workspace: str, out_of_scope: str) -> None:
+def main(bundle: str, workspace: str, out_of_scope: str | None = None) -> None:
     space, calibration = Workspace.open(workspace), Calibration.read(opened := Bundle.open(bundle))
     assert calibration
     rows = query(space, "FROM confidences JOIN samples USING (run, sample_id) ORDER BY sample_id")
@@ -58,6 +58,8 @@ def main(bundle: str, workspace: str, out_of_scope: str) -> None:
         print(f"{name}: AUROC {roc_auc_score(right, own):.3f}, error {calibration_error(own, right):.3f}")
     for row in query(space, "FROM coverage WHERE target_accuracy IN (0.9, 0.95, 0.99)").to_pylist():
         print("For {target_accuracy}, it keeps {share:.3f}, with an accuracy of {accuracy}".format(**row))
+    if out_of_scope is None:
+        return
 
     loaded = LoadedBundle(opened, None, "auto", "auto", generates=True)
     lines = Path(out_of_scope).read_text(encoding="utf-8").splitlines()

@@ -28,7 +28,7 @@ from router_core import Sample, read_samples
 from router_core.bundle.folder import Bundle
 from router_core.evaluation.scoring import SourceScorers
 
-_WEEKS, _REQUESTS, _POOL, _CLIENTS = 3, 1000, 3000, 32
+_WEEKS, _REQUESTS, _POOL, _CLIENTS = 3, 600, 1800, 32
 
 
 @contextmanager
