@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import httpx
 import jsonschema
+import numpy as np
 import openai
 import pytest
 import torch
@@ -15,6 +16,7 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from pydantic import BaseModel
+from scipy.special import logit
 from serving import (
     VLLM,
     ask,
@@ -32,13 +34,18 @@ from tiny import DEMO_ROWS, backbone_of, reference_model
 from router_core import Router
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.resolve import resolve_model
+from router_core.bundle.confidence import PERCENTS, Calibration
+from router_core.bundle.draft import Draft
+from router_core.bundle.folder import Bundle
 from router_core.bundle.identity import pin
+from router_core.bundle.publishing import publish
 from router_core.inference.chat import split_chat
 from router_core.vllm.client import SERVING_FLAGS
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": CITY}}]
 FLAT_TOOLS = [{"type": "function", **TOOLS[0]["function"]}]
+WEIGHTS = 1, 0.1, 0.1, 0.5
 QUESTION, ANSWER = "Rain in Oslo or Rome?", "Only in Oslo."
 CALLS = [{"name": "rain", "arguments": {"city": city}} for city in ("Oslo", "Rome")]
 RESULTS = ["yes", "no"]
@@ -92,7 +99,9 @@ def talking(bundle, tmp_path_factory):
     manifest = json.loads((folder / "bundle.json").read_text())
     manifest["base"] = pin(resolve_model(BackboneConfig(model=base, device="cpu"))).model_dump()
     (folder / "bundle.json").write_text(json.dumps(manifest))
-    return folder
+    calibration = Calibration(weights=WEIGHTS, experts=["c1"], thresholds=[None] * len(PERCENTS))
+    draft = Draft.derived_from(Bundle.open(folder), files=calibration.to_file())
+    return publish(draft, folder.with_name("calibrated")).folder
 
 
 @pytest.fixture(
@@ -326,6 +335,20 @@ def test_logprobs_are_the_models_own(client, talking, stream):
         assert place.logprob == pytest.approx(float(expected[300]), abs=5e-3)
         best = [top.logprob for top in place.top_logprobs]
         assert best == pytest.approx(expected.topk(3).values.tolist(), abs=5e-3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_confidence_has_the_end_token_the_distance_and_the_vote(client, talking, trained, stream):
+    question = next(text for text, expert in routed_questions(trained).items() if expert == "c1")
+    (route,), end = Router.load(talking).route(question), backbone_of(base_of(talking)).prompter.end_of_turn
+    odds = reference_logits(talking, question, [])[0].double().softmax(dim=0)[end].logit()
+    expected = np.dot(WEIGHTS, [1, odds, -route.distance, route.confidence])
+
+    options = {"model": "auto", "messages": chat(question), "logit_bias": {str(end): 100}, "stream": stream}
+    reply = client.chat.completions.create(**options)
+    last = [*reply][-1] if stream else reply
+    assert logit(last.route["answer_confidence"]) == pytest.approx(expected, abs=5e-3)
+    assert last.choices[0].logprobs is None
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"min_p": 1}, {"top_p": 0}])

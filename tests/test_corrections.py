@@ -1,8 +1,11 @@
 """Which answer counts where rows have the same prompt, and which split a new row gets."""
 
+from dataclasses import replace
+
 import pytest
 from tiny import write_jsonl
 
+from router_core import InputError
 from router_core.bundle.ledger import Ledger, TrainedWith
 from router_core.data.source import SourceConfig
 from tasks.stages.data.samples import Samples
@@ -91,3 +94,13 @@ def test_with_an_earlier_ledger_only_another_file_replaces_an_answer(read, ledge
     later = [{"question": question, "answer": "new"}]
     samples = read(OLD + VARIED, later, known=ledger.model_copy(update={"varied": None}))
     assert found(samples, question) == [("new", "train")] and len(found(samples, VARIED[0]["question"])) == 2
+
+
+def test_a_workspace_with_another_reading_of_the_files_stops_the_run(read, monkeypatch):
+    samples = read([{"question": "q", "answer": "a"}])
+    monkeypatch.setattr(Samples, "load", lambda *_: stored)
+    stored = samples.rows
+    samples.check_stored(None)
+    stored = [replace(row, answer="a</s>") for row in stored]
+    with pytest.raises(InputError, match="another --workspace"):
+        samples.check_stored(None)

@@ -62,3 +62,15 @@ def test_the_demo_rows_are_rarely_wrong_in_any_order():
     assert wrong <= 0.005 * len(found) and found.count("unknown") <= 0.05 * len(found)
     order = random.Random(0).sample(range(len(samples)), len(samples))
     assert detect_languages([samples[i] for i in order]) == [found[i] for i in order]
+
+
+def test_romanised_text_is_unknown_even_if_a_few_rows_look_like_some_language():
+    hinglish = [
+        *("mujhe kal ka mausam batao", "mera order kab tak aayega bhai", "kya kal baarish hone wali hai"),
+        *("main apna password bhool gaya hoon, kya karun", "aaj raat ko khane mein kya banau"),
+        *("mere liye subah saat baje ka alarm set karo", "mujhe apne bhai ko message bhejna hai"),
+        *("yeh gaana band karo aur koi aur lagao", "kya main apna pata badal sakta hoon"),
+    ]
+    draw = random.Random(0)
+    samples = rows(*(". ".join(draw.sample(hinglish, 3)) for _ in range(100)))
+    assert {*map(detect_language, samples)} != {"unknown"} == {*detect_languages(samples)}

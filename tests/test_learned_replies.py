@@ -18,7 +18,7 @@ Q = ASK["content"]
 def test_a_sharegpt_preference_file_gives_its_chosen_replies():
     loaded = load(CASES / "dpo_sharegpt.jsonl")
     assert loaded.samples == [FOLLOW_UP, Sample("Name a green fruit.", "A lime.")]
-    assert loaded.shapes[0].startswith("preference pair: chosen reply")
+    assert loaded.shapes[0].startswith("preference pair: only the chosen reply is learned")
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "unwrap": (
         bool,
         None,
-        "Whether an answer that is a list or an object only wraps the text to learn. Default: inferred.",
+        "Whether to take texts out of lists, objects, end tokens and escapes. Default: inferred.",
     ),
     "max_bad_rows": (
         float,

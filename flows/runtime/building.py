@@ -57,6 +57,7 @@ def build_samples(run: Run, plan: Plan, learns_answers: bool) -> None:
     """Also warns about the rows that are skipped or truncated."""
     omissions = plan.omissions(learns_answers)
     run.build([plan.samples, omissions])
+    plan.samples.check_stored(run.workspace)
     announce(omissions.load(run.workspace))
     if replaced := plan.samples.revision.replaced:
         (old, new), origins = replaced[0], plan.samples.origins()

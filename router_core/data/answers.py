@@ -52,18 +52,13 @@ def _inferred(
     if not rows:
         return _decoded_once if any(map(unquoted, answers)) else None
 
-    def mostly_asks(pattern: re.Pattern[str]) -> bool:
-        asking = columns.get("question", []) + columns.get("system", []) + columns.get("messages", [])
-        count = sum(any(pattern.search(str(row.get(name))) for name in asking) for row, _ in rows)
-        return 2 * count > len(rows)
-
     if "choices" in columns:
         singles = all(_is_wrapper(found) or _is_index(found) for _, found in rows)
         return _inner if singles and len(rows) == len(answers) else _decoded_once
     lists = [row[column] for row, found in rows if isinstance(found, list)]
     # Among ordinary answers, a text that happens to be a list is the answer to a question about code.
     by_chance = 2 * len(rows) <= len(answers) and any(isinstance(value, str) for value in lists)
-    if by_chance or mostly_asks(_ASKS_FOR_LIST if lists else _ASKS_FOR_JSON):
+    if by_chance or _mostly_asks(columns, rows):
         return _decoded_once
     accepted = folded_name(column) == "answers"
     if all(_is_wrapper(found) or (accepted and _is_annotated(found)) for _, found in rows):
@@ -78,6 +73,22 @@ def _inferred(
             "To learn each list as JSON, pass --no-unwrap or set `unwrap: false`."
         )
     return _decoded_once
+
+
+def _mostly_asks(columns: dict[str, list[str]], rows: list[tuple[dict[str, Any], Any]]) -> bool:
+    """Whether most of the rows' prompts ask for such an answer."""
+    pattern = _ASKS_FOR_LIST if any(isinstance(found, list) for _, found in rows) else _ASKS_FOR_JSON
+    asking = columns.get("question", []) + columns.get("system", []) + columns.get("messages", [])
+    return 2 * sum(any(pattern.search(str(row.get(name))) for name in asking) for row, _ in rows) > len(rows)
+
+
+def unasked_json(
+    columns: dict[str, list[str]], contents: Contents, unwrap: Callable[[Any], Any] | None
+) -> str | None:
+    """An answer that is learned as a list or an object, unless the prompts ask for those."""
+    values = ((row, row.get(columns["answer"][0])) for row in contents.rows if "choices" not in columns)
+    rows = [(r, found) for r, v in values if _is_data(found := structure(unwrap(v) if unwrap else v))]
+    return as_text(rows[0][1]) if rows and not _mostly_asks(columns, rows) else None
 
 
 def may_be_quotations(answers: list[Any]) -> bool:

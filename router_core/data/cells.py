@@ -25,6 +25,10 @@ _PAIRS = (
 _BOOLEANS = {word: word == pair.split("/")[0] for pair in _PAIRS.split() for word in pair.split("/")}
 _MISSING = ("null", "none", "nan", "na", "n/a", "#n/a", "<na>")
 _PYTHON_LITERAL = re.compile(r"\s*[\[{][\[{(\s]*(?:['\"]|True|False)")
+# NumPy prints an array without commas, and Python would join its texts into one.
+_NUMPY = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\]}])(\s+(?=['"\[{]|array\())?|array(?=\()|,\s*dtype=[^)]*"""
+)
 
 
 def value_of(cells: Cells, field: str) -> Any:
@@ -79,11 +83,11 @@ def unquoted(value: Any) -> str | None:
 
 
 def structure(value: Any) -> Any:
-    """Parse a list or an object from text: JSON, JSON encoded twice, or a Python literal as pandas writes it.
+    """Parse a list or an object from text: JSON, JSON encoded twice, or a literal of Python or NumPy.
 
     Any other value is returned unchanged.
     """
-    if not isinstance(value, str):
+    if not (isinstance(value, str) and value.lstrip().startswith(('"', "[", "{"))):
         return value
     text = unquoted(value) or value
     if not isinstance(found := decoded(text), str):
@@ -92,10 +96,14 @@ def structure(value: Any) -> Any:
         return value
     try:
         with warnings.catch_warnings(action="ignore"):  # about unknown escapes
-            found = json.loads(json.dumps(ast.literal_eval(text.strip())))
+            found = json.loads(json.dumps(ast.literal_eval(_NUMPY.sub(_with_comma, text).strip())))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
     return within_limits(found, "a cell's list or object")
+
+
+def _with_comma(found: re.Match[str]) -> str:
+    return (found[1] or "") + ("," if found[2] else "")
 
 
 def nested(field: str, value: Any, *kinds: type) -> Any:
@@ -108,6 +116,13 @@ def nested(field: str, value: Any, *kinds: type) -> Any:
             f"{field} must be {expected} in JSON, not {as_text(value)[:80]!r}. {ignore_hint(field)}"
         )
     return found
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all rows, so a call would get every other call's arguments."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def ignore_hint(field: str) -> str:

@@ -5,20 +5,32 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from router_core.data.answers import may_be_quotations, unwrapper
-from router_core.data.cells import Cells, as_boolean, folded_name, is_missing, named, structure
-from router_core.data.columns import REASONING, REPLIES, MissingColumn, match_columns
+from router_core.data.answers import may_be_quotations, unasked_json, unwrapper
+from router_core.data.cells import (
+    Cells,
+    as_boolean,
+    as_json,
+    folded_name,
+    ignore_hint,
+    is_missing,
+    named,
+    structure,
+)
+from router_core.data.columns import MAYBE_PASSAGES, REASONING, REPLIES, MissingColumn, match_columns
 from router_core.data.contents import Contents
 from router_core.data.flag_columns import possible_flags
 from router_core.data.flags import is_weight
 from router_core.data.media import is_link, is_media_name, items, points_at_media
 from router_core.data.readers import READERS, Origin, ReaderName
-from router_core.data.rows import NoSample, Row
+from router_core.data.rows import CellError, NoSample, Row
 from router_core.data.source import SourceConfig
+from router_core.data.turns import is_chat, with_json_replies, wraps_text
 from router_core.errors import InputError
 
 _GRIDS = (".csv", ".tsv", ".xlsx")
 _NOT_A_NAME = re.compile(r"[\d.,-]+|.*[?？.。!]|.{50,}", re.DOTALL)
+_TEXTS = ("question", "answer", "rejected", "context", "system", "choices", "messages", "history")
+_KEEP_JSON = "pass --no-unwrap or set `unwrap: false`."
 _ADD_HEADER = "add a first line that names the columns, such as `question` and `answer`."
 
 
@@ -28,6 +40,8 @@ class ColumnMap:
     description: str = ""
     """The columns that are read under another name, and those that are not read."""
     doubts: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+    """The columns that are not read, if no column is read as the answer."""
 
 
 def is_header(source: SourceConfig, names: list[str], contents: Contents | None = None) -> bool:
@@ -97,10 +111,16 @@ def _matched(source: SourceConfig, found: list[str], contents: Contents) -> Colu
         c for c in columns.get("keep", ()) if not is_weight(c) and any(map(as_boolean, contents.known(c)))
     ]
 
+    texts = [field for field in columns if field in _TEXTS]
+
     def cells(row: dict[str, Any]) -> Cells:
         values = {field: {column: row.get(column) for column in own} for field, own in columns.items()}
-        for field in values.keys() & {"answer", "rejected"}:
+        for field in values.keys() & {"answer", "rejected"} if unwrap else ():
             values[field] = {c: unwrap(value) if unwrap else value for c, value in values[field].items()}
+        for field in texts:
+            values[field] = {
+                c: _checked(field, c, value, source.unwrap) for c, value in values[field].items()
+            }
         for field in values.keys() & {"keep", "drop"}:
             values[field] = {
                 c: value for c, value in values[field].items() if c in rated or not is_missing(value)
@@ -118,7 +138,38 @@ def _matched(source: SourceConfig, found: list[str], contents: Contents) -> Colu
         description.append("answers unwrapped")
     if unused := [column for column in found if not any(column in own for own in columns.values())]:
         description.append(f"columns not used: {', '.join(unused)}")
-    return ColumnMap(cells, "; ".join(description), tuple(_doubts(source, columns, unused, contents)))
+    _check_no_passage(source, columns, unused, contents)
+    doubts = tuple(_doubts(source, columns, unused, contents, unwrap))
+    return ColumnMap(cells, "; ".join(description), doubts, () if "answer" in columns else tuple(unused))
+
+
+def _checked(field: str, column: str, value: Any, unwrap: bool | None) -> Any:
+    """A cell that becomes text of a prompt or a reply."""
+    if isinstance(value, CellError):
+        raise NoSample(f"`{column}` shows {value}.")
+    if unwrap is False:
+        return with_json_replies(value)
+    found = None if field in ("choices", "messages", "history") else structure(value)
+    if wraps_text(found) and not is_chat(found) and not (field == "system" and isinstance(found, list)):
+        raise InputError(
+            f"`{column}` has a turn or a text inside a list or an object that is not known: "
+            f"{as_json(found)[:80]}. Save the text alone. To learn it as JSON, {_KEEP_JSON}"
+        )
+    return value
+
+
+def _check_no_passage(
+    source: SourceConfig, columns: dict[str, list[str]], unused: list[str], contents: Contents
+) -> None:
+    if "question" not in columns or source.columns.keys() & {"question", "context"}:
+        return
+    for column in filter(contents.is_thinking, named(MAYBE_PASSAGES, unused)):
+        row = next(row for row in contents.rows if row.get(column))
+        if not all(str(row.get(name) or "").strip() in str(row[column]) for name in columns["question"]):
+            raise InputError(
+                f"the column {column!r} may hold a part of the question. To put it before the question, pass "
+                f"--column context={column} or set `columns: {{context: {column}}}`. {ignore_hint('context')}"
+            )
 
 
 def _published(source: SourceConfig, found: list[str], stem: str) -> ColumnMap:
@@ -164,7 +215,11 @@ def _advice(error: MissingColumn, source: SourceConfig, found: list[str], suffix
 
 
 def _doubts(
-    source: SourceConfig, columns: dict[str, list[str]], unused: list[str], contents: Contents
+    source: SourceConfig,
+    columns: dict[str, list[str]],
+    unused: list[str],
+    contents: Contents,
+    unwrap: Callable[[Any], Any] | None,
 ) -> Iterator[str]:
     """Warnings about columns that may be meant in another way. A field that is switched off has none."""
     for field, column, use in _unused(columns, unused, contents):
@@ -180,6 +235,11 @@ def _doubts(
         yield (
             f"every value of {answer!r} is in quotes, and is learned with them. To remove them, pass "
             "--unwrap or set `unwrap: true`. To keep them without this warning, pass --no-unwrap."
+        )
+    if source.unwrap is None and (example := unasked_json(columns, contents, unwrap)):
+        yield (
+            f"{answer!r} holds lists or objects, such as {example[:80]}. They are learned whole, as JSON. If "
+            f"that is meant, {_KEEP_JSON} If not, save only the reply's text."
         )
     if "messages" in columns and "rejected" not in columns:
         _, beside_reply = contents.reply_counts(columns["messages"][0], answer)

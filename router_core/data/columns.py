@@ -43,13 +43,17 @@ _CORRECT_OPTION_COLUMNS = (
     "label",
 )
 _PASSAGES = ("context", "passage", "paragraph")
+MAYBE_PASSAGES = (
+    *("article", "body", "question body", "question details", "details", "description", "stem", "text"),
+    *("story", "background", "scenario", "case", "premise", "facts", "document", "contexts", "passages"),
+)
 _MAYBE_CHATS = ("chat", "dialog", "dialogue", "segments", "text")
 _CHOSEN = ("chosen", "chosen response", "response chosen", "preferred output", "preferred completion")
 _REJECTED = (
     *("rejected", "rejected response", "response rejected"),
     *("non preferred output", "non preferred completion"),
 )
-REPLIES = ("answer", "completion", "response", "output", "chosen")
+REPLIES = ("answer", "completion", "response", "output", "chosen", "reference answer")
 REASONING = (
     "reasoning content",
     "reasoning",
@@ -109,7 +113,7 @@ def match_columns(
         if "question" not in mapping and (asked := _question(unused())):
             matched["question"] = asked
             guess("context", named(_PASSAGES, unused()))
-            guess("context", [*filter(contents.is_prose, named(["article"], unused()))])
+            guess("context", [*filter(contents.is_prose, named(["article", "body"], unused()))])
         if "answer" not in matched:
             guess("answer", _answer(unused(), matched.get("choices", []), contents))
         guess("question", [*filter(contents.is_chat, named(["chosen"], unused()))])

@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any, Literal
 
@@ -57,7 +58,10 @@ def csv_rows(
         if found == 0 or (found and 2 * consistency(other) >= consistency(seps[0])):
             start, sep = found, other
     yield from titles((f"line {n + 1}", top[n].split(sep)) for n in range(start))
-    for row in grid_rows(_records(reader(chain(top[start:], lines), top[start], sep, strict=True), start)):
+    records = _records(
+        partial(reader, line=top[start], sep=sep, strict=True), chain(top[start:], lines), start
+    )
+    for row in grid_rows(records):
         allowance.spend(items=len(row.values))  # a short line is filled up to the header's width
         # Spreadsheets quote the cells of a TSV file, but most other programs write quotes as plain text.
         if sep == "\t" and quoted is None and any(c and sep in c and "\n" in c for c in row.values.values()):
@@ -78,15 +82,24 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
     return top
 
 
-def _records(reader: Any, skipped: int) -> Iterator[tuple[str, list[str]]]:
-    place = f"line {skipped + 1}"
-    try:
-        for cells in reader:
-            yield place, cells
-            place = f"line {skipped + reader.line_num + 1}"
-    except csv.Error as error:
-        too_long = f" or {TOO_LONG}" if "field limit" in str(error) else f" ({error})."
-        raise InputError(
-            f"{place} has a stray or unclosed quote{too_long} "
-            "If quotes are plain text in this file, set `quoted` to false."
-        ) from None
+def _records(
+    new_reader: Callable[[Iterable[str]], Any], lines: Iterator[str], skipped: int
+) -> Iterator[tuple[str, list[str] | InputError]]:
+    """A stray quote costs one row if that row ends with its line. Otherwise no later row can be trusted."""
+    last: deque[str] = deque(maxlen=1)
+    reader = new_reader(line for line in lines if not last.append(line))  # type: ignore[func-returns-value]
+    while True:
+        start = reader.line_num + 1
+        place = f"line {skipped + start}"
+        try:
+            yield place, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            too_long = f" or {TOO_LONG}" if "field limit" in str(error) else "."
+            fault = f"has a stray or unclosed quote{too_long} Write a quote inside a quoted cell twice."
+            if reader.dialect.delimiter == "\t" or not last[0].rstrip().endswith('"'):
+                fault += " If no cell of this file is in quotes, set `quoted` to false."
+            if reader.line_num > start or last[0].count('"') % 2:
+                raise InputError(f"{place} {fault}") from None
+            yield place, InputError(f"it {fault}")

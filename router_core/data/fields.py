@@ -10,6 +10,7 @@ from router_core.data.chats import Turn
 from router_core.data.choices import Marked, read_options
 from router_core.data.flags import check_row
 from router_core.data.json_files import decoded
+from router_core.data.leftovers import Leftovers
 from router_core.data.media import NO_MEDIA, placeholder
 from router_core.data.omissions import reply_place
 from router_core.data.row_chats import RowChat, read_chat
@@ -81,23 +82,31 @@ class Parsed:
     """The reason for each reply that is not learned, by its place."""
     cut: str | None
     """If the end of the row is in no sample, the reason to report."""
+    unread: set[str]
+    """The keys and blocks of its turns that are not used."""
 
 
-def parse_row(where: str, cells: Cells, defaults: dict[str, str | None], turns: Turns = "all") -> Parsed:
+def parse_row(
+    where: str,
+    cells: Cells,
+    defaults: dict[str, str | None],
+    turns: Turns = "all",
+    leftovers: Leftovers | None = None,
+) -> Parsed:
     """Parse a row into one sample per assistant turn that is to be learned."""
 
     def label(field: str) -> str | None:
-        return as_text(value_of(cells, field)).strip() or defaults.get(field)
+        return (field in cells and as_text(value_of(cells, field)).strip()) or defaults.get(field)
 
     check_row(cells)
     stated = (label("format") or "").lower() or None
-    chat = read_chat(cells, bare_calls=stated != "qa")
+    chat = read_chat(cells, stated != "qa", leftovers)
     for entry in chat.entries if "media" in cells else ():
         if entry.role == "user" and (tag := placeholder(entry.turn["content"])):
             raise NoSample(
                 f"{tag[:40]} stands for a picture, audio or video, {NO_MEDIA} {ignore_hint('media')}"
             )
-    options = read_options(cells.get("choices", {}))
+    options = read_options(cells["choices"]) if "choices" in cells else {}
     found, left_out = exchanges(chat.entries, "all" if "tool_turns" in cells else turns)
     if not found and len(left_out) <= 1:
         raise NoSample(next(iter(left_out.values()), "no user turn has an assistant's reply."))
@@ -113,7 +122,7 @@ def parse_row(where: str, cells: Cells, defaults: dict[str, str | None], turns: 
         topic=label("topic"),
         group=label("group"),
         split=_split(label("split")),
-        metadata=nested("metadata", value_of(cells, "metadata"), dict),
+        metadata=nested("metadata", value_of(cells, "metadata"), dict) if "metadata" in cells else {},
     )
     whole = _encoded([entry.turn for entry in chat.entries])
     _encoded(vars(shared))
@@ -137,7 +146,8 @@ def parse_row(where: str, cells: Cells, defaults: dict[str, str | None], turns: 
     ]
     marked = Marked(where, options, samples[0].answer) if samples and samples[0].format == "mcq" else None
     reasons = {reply_place(where, number): reason for number, reason in left_out.items()}
-    return Parsed(samples, chat.shape, marked, reasons, _cut(chat, found[-1], turns) if found else None)
+    cut = _cut(chat, found[-1], turns) if found else None
+    return Parsed(samples, chat.shape, marked, reasons, cut, chat.unread)
 
 
 def _cut(chat: RowChat, last: Exchange, turns: Turns) -> str | None:

@@ -19,11 +19,11 @@ from router_core.errors import InputError
 
 # Each key of a turn, with the value that means "do not train on this".
 _TURN_FLAGS = dict.fromkeys(("weight", "loss_weight", "train", "training", "loss", "loss_mask"), False)
-_TURN_FLAGS |= {"label": False, "masked": True}
+_TURN_FLAGS |= {"loss_scale": False, "label": False, "masked": True}
 _RANGES = ("train_detail", "training_detail")
 FLAG_KEYS = {*_TURN_FLAGS, *_RANGES}
 
-WEIGHTS = ("weight", "sample weight", "loss weight")
+WEIGHTS = ("weight", "sample weight", "loss weight", "reward")
 
 
 def check_row(cells: Cells) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -22,6 +22,7 @@ _SURE = 0.7  # a text with this probability needs no other evidence
 _SHARPENING = 2  # the detector's probabilities are too flat on short texts
 _UNSEEN_SHARE = 0.0005  # the prior of a language that no row is surely written in
 _ACCEPTED = 0.9
+_SURE_SHARE = 0.15  # of the rows that get a language
 
 
 def detect_languages(samples: Sequence[Sample]) -> list[str]:
@@ -46,7 +47,12 @@ def detect_languages(samples: Sequence[Sample]) -> list[str]:
         if code in counts:
             counts[code] += 1
     prior = np.array([*counts.values()]) / (sum(counts.values()) + 1) + _UNSEEN_SHARE
-    return [sample.language or _decide(evidence[row], prior, codes) for row, sample in enumerate(samples)]
+    decided = {row: _decide(own, prior, codes) for row, own in evidence.items()}
+    # Text that the detector does not know, such as Hinglish, is taken for one language by a few chance hits.
+    chance = {code for code, n in Counter(decided.values()).items() if counts.get(code, n) < _SURE_SHARE * n}
+    return [
+        s.language or (UNKNOWN if decided[row] in chance else decided[row]) for row, s in enumerate(samples)
+    ]
 
 
 def detect_language(sample: Sample) -> str:

@@ -11,18 +11,20 @@ from router_core.data.choices import right_options
 from router_core.data.column_maps import column_maps, flattened, is_header
 from router_core.data.fields import Parsed, parse_row
 from router_core.data.files import check_sizes, read_tables
+from router_core.data.leftovers import Leftovers, find_leftovers
 from router_core.data.logs import superseded
 from router_core.data.omissions import Omission, announce
 from router_core.data.readers import READERS
 from router_core.data.rows import NoSample, Row
 from router_core.data.sample import Sample
 from router_core.data.source import SourceConfig
+from router_core.data.vendors import as_chat
 from router_core.errors import InputError, error_context
 
 logger = logging.getLogger(__name__)
 
 _PUBLISHED_BAD_ROWS = 0.1  # users cannot fix a public data set, so allow this share of bad rows
-_USUAL_SHAPE = "question and answer"
+_USUAL_SHAPE, _SHOWN = "question and answer", 20
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Loaded:
     """The omissions that are malformed rows."""
     shapes: list[str] = field(default_factory=list)
     """A short description of each row shape that was met."""
+    unused: list[str] = field(default_factory=list)
+    """The columns that may hold the replies to chats that have none."""
     rows: int = 0
     """The number of rows in the files, without titles and headers."""
     used_rows: int = 0
@@ -82,27 +86,46 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
         "format": source.format or reader.format,
     }
     rows = list(flattened(source, rows))
+    if not (source.reader or source.columns.keys() & {"question", "answer"}):
+        rows = [*map(_as_chat, rows)]
     reviewed = superseded(rows)
-    loaded.rows += sum(not isinstance(row.fault, NoSample) for row in rows)
-    by_keys = column_maps(source, rows, path.stem, path.suffix.lower())
-    for doubt in dict.fromkeys(doubt for own in by_keys.values() for doubt in own.doubts):
-        logger.warning("%s: %s", name, doubt)
-    found: list[tuple[str, Parsed]] = []
-    shapes = dict.fromkeys(loaded.shapes)
-    for row in rows:
+    loaded.rows += sum(not isinstance(row.fault, NoSample) or bool(row.values) for row in rows)
+    by_keys = column_maps(source, [row for row in rows if not row.fault], path.stem, path.suffix.lower())
+    loaded.unused += [column for own in by_keys.values() for column in own.unused]
+
+    def parse(row: Row, leftovers: Leftovers | None = None) -> Parsed | InputError:
+        if row.fault or not row.values:
+            return row.fault or NoSample("it is empty.")
+        if row.place in reviewed:
+            return NoSample("a later line has feedback on the same reply.")
         try:
-            if row.fault or not row.values:
-                raise row.fault or NoSample("it is empty.")
-            if row.place in reviewed:
-                raise NoSample("a later line has feedback on the same reply.")
-            column_map = by_keys[tuple(row.values)]
-            parsed = parse_row(row.place, column_map.cells(row.values), defaults, source.turns)
+            cells = by_keys[tuple(row.values)].cells(row.values)
+            return parse_row(row.place, cells, defaults, source.turns, leftovers)
         except InputError as error:
-            loaded.skip(name, row.place, error)
+            return error.with_traceback(None)
+
+    results, warnings = [*map(parse, rows)], [doubt for own in by_keys.values() for doubt in own.doubts]
+    samples = [sample for own in results if isinstance(own, Parsed) for sample in own.samples]
+    if not source.reader and (leftovers := find_leftovers(samples, source.unwrap)):
+        results = [parse(row, leftovers) for row in rows]
+        warnings.append(leftovers.description)
+
+    found: list[tuple[str, Parsed]] = []
+    shapes, unread = dict.fromkeys(loaded.shapes), dict[str, str]()
+    for row, parsed in zip(rows, results, strict=True):
+        if isinstance(parsed, InputError):
+            loaded.skip(name, row.place, parsed)
             continue
         found.append((row.place, parsed))
         loaded.omissions += [Omission(name, place, "skipped", why) for place, why in parsed.left_out.items()]
-        shapes["; ".join(filter(None, [parsed.shape, column_map.description])) or _USUAL_SHAPE] = None
+        description = by_keys[tuple(row.values)].description
+        shapes["; ".join(filter(None, [parsed.shape, description])) or _USUAL_SHAPE] = None
+        for key in sorted(parsed.unread):
+            unread.setdefault(key, f"`{key[:40]}` ({row.place})")
+    if unread:
+        warnings.append(f"these parts of turns are not used: {', '.join([*unread.values()][:_SHOWN])}.")
+    for warning in dict.fromkeys(warnings):
+        logger.warning("%s: %s", name, warning)
     loaded.shapes = list(shapes)
 
     marked = [parsed.marked for _, parsed in found if parsed.marked]
@@ -117,6 +140,13 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
         loaded.origins += [(name, place)] * len(samples)
         loaded.used_rows += bool(samples)
         loaded.omissions += [Omission(name, place, "truncated", parsed.cut)] if parsed.cut else []
+
+
+def _as_chat(row: Row) -> Row:
+    try:
+        return row if (values := as_chat(row.values)) is row.values else Row(row.place, values)
+    except InputError as error:
+        return replace(row, fault=error)
 
 
 def _with_option(sample: Sample, answer: str) -> Sample:
@@ -140,6 +170,10 @@ def _check(loaded: Loaded, source: SourceConfig) -> None:
         )
         raise InputError(example(loaded.faults[0]) + (advice if loaded.samples else ""))
     if not loaded.samples:
-        raise InputError(
+        fault = (
             f"no row is a sample. {example(loaded.omissions[-1])}" if loaded.omissions else "it has no rows."
         )
+        hint = (
+            f" If one of the columns {loaded.unused[:_SHOWN]} holds the replies, pass --column answer=NAME."
+        )
+        raise InputError(fault + hint * bool(loaded.unused))

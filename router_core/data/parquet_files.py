@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+from router_core.data.cells import without_nulls
 from router_core.data.rows import MAX_CHARACTERS, TOO_LONG, Row, within_limits
 from router_core.data.unpacking import Allowance
 from router_core.errors import InputError
@@ -82,7 +83,7 @@ def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
         rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
         for number, row in enumerate(rows, 1):
             within_limits(row, place := f"row {number}")
-            yield Row(place, {column: _without_nulls(value) for column, value in row.items()})
+            yield Row(place, {column: without_nulls(value) for column, value in row.items()})
 
 
 @contextmanager
@@ -95,13 +96,3 @@ def _parquet_errors() -> Iterator[None]:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"not a Parquet file that can be read ({error})") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drop null fields from structs.
-
-    Parquet gives each struct the fields of all rows, so a call would get every other call's arguments.
-    """
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

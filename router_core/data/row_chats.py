@@ -4,14 +4,24 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from router_core.data.cells import Cells, as_text, ignore_hint, is_blank, is_missing, structure, value_of
+from router_core.data.cells import (
+    Cells,
+    as_text,
+    ignore_hint,
+    is_blank,
+    is_missing,
+    structure,
+    value_of,
+    without_nulls,
+)
 from router_core.data.flag_columns import is_feedback
+from router_core.data.leftovers import Leftovers
 from router_core.data.prefixes import shared_length
 from router_core.data.rows import NoSample
 from router_core.data.tool_tags import Tool
 from router_core.data.tool_use import read_tools, with_calls, with_listed_tools
 from router_core.data.transcripts import is_segments, segment_turns, transcript
-from router_core.data.turns import Entry, assistant_turn, is_chat, joined, read_turns
+from router_core.data.turns import Entry, assistant_turn, is_chat, joined, plain_text, read_turns
 from router_core.errors import InputError
 
 _SAME = "the chosen reply is the same as the rejected one."
@@ -24,30 +34,25 @@ class RowChat:
     tools: list[Tool]
     shape: str
     """The kind of row, in a few words. Empty for a plain question and answer."""
+    unread: set[str]
 
 
-def read_chat(cells: Cells, bare_calls: bool) -> RowChat:
-    tools = read_tools(value_of(cells, "tools"))
-    if request := _request(cells):
-        cells = cells | {"question": {"input": request["messages"]}}
-        tools = tools or read_tools(request.get("tools") or request.get("functions"))
-    entries, shape = _entries(cells)
-    earlier = read_turns("history", value_of(cells, "history"))
-    system = Entry({"role": "system", "content": as_text(value_of(cells, "system"))})
-    if system.turn["content"] and system.turn not in [entry.turn for entry in (earlier + entries)[:1]]:
-        earlier.insert(0, system)
-    thinking = value_of(cells, "reasoning")
-    entries = _with_reasoning(
-        _as_prompt(earlier) + entries, "" if is_missing(thinking) else as_text(thinking)
-    )
+def read_chat(cells: Cells, bare_calls: bool, leftovers: Leftovers | None = None) -> RowChat:
+    tools, (entries, shape) = read_tools(value_of(cells, "tools")), _entries(cells)
+    earlier = read_turns("history", value_of(cells, "history")) if "history" in cells else []
+    if "system" in cells and (text := plain_text("system", value_of(cells, "system"))):
+        system = Entry({"role": "system", "content": text})
+        if system.turn not in [entry.turn for entry in (earlier + entries)[:1]]:
+            earlier.insert(0, system)
+    entries = _as_prompt(earlier) + entries
+    unread = {name for entry in entries for name in entry.unread}
+    if not is_missing(thinking := value_of(cells, "reasoning")):
+        entries = _with_reasoning(entries, plain_text("reasoning", thinking))
+    if leftovers:
+        entries = [replace(entry, turn=leftovers.of_turn(entry.turn)) for entry in entries]
+        tools = without_nulls(tools) if leftovers.nulls else tools
     entries, tools = with_listed_tools(entries, tools)
-    return RowChat(with_calls(entries, tools, bare_calls), tools, shape)
-
-
-def _request(cells: Cells) -> dict[str, Any] | None:
-    """OpenAI's preference format has a whole request, with `messages` and `tools`, as its `input`."""
-    found = structure(value_of(cells, "question"))
-    return found if isinstance(found, dict) and is_chat(found.get("messages")) else None
+    return RowChat(with_calls(entries, tools, bare_calls), tools, shape, unread)
 
 
 def _entries(cells: Cells) -> tuple[list[Entry], str]:
@@ -56,7 +61,7 @@ def _entries(cells: Cells) -> tuple[list[Entry], str]:
     rejected = value_of(cells, "rejected")
     feedback = any(map(is_feedback, cells.get("keep", {})))
     shape = "replies marked good or bad: the good ones" if feedback else ""
-    shape = "preference pair: chosen reply" if rejected is not None else shape
+    shape = "preference pair: only the chosen reply is learned" if rejected is not None else shape
     if "messages" in cells:
         prompt, style = _chat(cells)
         shape = shape or f"chat in `{next(iter(cells['messages']))}` ({style})"
@@ -67,7 +72,8 @@ def _entries(cells: Cells) -> tuple[list[Entry], str]:
     else:
         prompt = _prompt(cells)
         shape = shape or ("prompt and completion as turns" if len(prompt) > 1 else "")
-    prompt += read_turns("tool_turns", value_of(cells, "tool_turns"))
+    if "tool_turns" in cells:
+        prompt += read_turns("tool_turns", value_of(cells, "tool_turns"))
     if prompt or rejected is None or is_chat(structure(answer)) or transcript(answer):
         return _completed(prompt, answer, rejected), shape
     question, answer = _split_shared_text(as_text(answer), as_text(rejected))
@@ -82,7 +88,8 @@ def _chat(cells: Cells) -> tuple[list[Entry], str]:
     elif turns := transcript(found):
         found, style = turns, "text with speakers' names"
     else:
-        style = "ShareGPT" if is_chat(found) and isinstance(found, list) and "from" in found[0] else "OpenAI"
+        first_turn = found[0] if isinstance(found, list) and found else None
+        style = "ShareGPT" if isinstance(first_turn, dict) and "from" in first_turn else "OpenAI"
     entries = read_turns("messages", found)
     first = next((index for index, entry in enumerate(entries) if entry.role == "user"), None)
     if first is not None and (context := _text(cells, "context")):

@@ -31,6 +31,10 @@ class NoSample(InputError):
     """A valid row with nothing to train on, such as a title or an unanswered question. It is skipped."""
 
 
+class CellError(str):
+    """What a workbook's cell shows if its formula has failed, such as #N/A."""
+
+
 def bounded_lines(text: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_CHARACTERS:
@@ -78,19 +82,24 @@ def titles(lines: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:
             yield Row(place, fault=NoSample("it stands above the header."))
 
 
-def grid_rows(lines: Iterator[tuple[str, list[str]]]) -> Iterator[Row]:
+def grid_rows(lines: Iterator[tuple[str, list[str] | InputError]]) -> Iterator[Row]:
     """Convert (place, cells) pairs to rows. The first pair is the header."""
     place, cells = next(lines)
+    if isinstance(cells, InputError):
+        raise InputError(f"{place}: {cells}")
     header = [cell.strip() for cell in cells]
     if duplicate := repeated(filter(None, header)):
         raise InputError(f"{place} has the column {duplicate!r} twice. Rename or remove one.")
     named = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    rows = [(place, cells) for place, cells in lines if any(map(str.strip, within_limits(cells, place)))]
+    rows = [(p, c) for p, c in lines if isinstance(c, InputError) or any(map(str.strip, within_limits(c, p)))]
+    widths = [len(cells) for _, cells in rows if isinstance(cells, list)]
     # An extra empty cell on every row is a trailing delimiter. If only some rows have one, a stray delimiter
     # has shifted their cells.
-    trailing_delimiter = len(rows) > 1 and all(len(cells) == len(header) + 1 for _, cells in rows)
+    trailing_delimiter = len(widths) > 1 and {*widths} == {len(header) + 1}
     for place, cells in rows:
-        if [cell.strip() for cell in cells] == header:
+        if isinstance(cells, InputError):
+            yield Row(place, fault=cells)
+        elif [cell.strip() for cell in cells] == header:
             yield Row(place, fault=NoSample("it repeats the header."))
         elif len(cells) > len(header) + trailing_delimiter or any(map(str.strip, cells[named:])):
             count = f"it has {len(cells)} cells, but the header names {named}: {header[:named]}."

@@ -47,7 +47,7 @@ class SourceConfig(Dialect):
     turns: Turns = "all"
     """Which assistant turns of a chat are learned: all, the replies to a user, or the last such reply."""
     unwrap: Annotated[bool | None, AddedLater(None)] = None
-    """Whether an answer such as ["Paris"] or {"text": "Paris"} means the text inside. Default: inferred."""
+    """Whether to take texts out of what wraps them: ["Paris"], an end token, escapes. Default: inferred."""
     max_bad_rows: float | None = Field(default=None, ge=0, le=1)
     """The share of rows that may be malformed. They are skipped. Default: 0, or 0.1 with a `reader`."""
 

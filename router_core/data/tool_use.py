@@ -4,19 +4,30 @@ from dataclasses import replace
 from typing import Any
 
 from router_core.data.calls import function_names, is_call
-from router_core.data.cells import nested, structure
+from router_core.data.cells import as_json, ignore_hint, nested, structure
 from router_core.data.chats import Turn
 from router_core.data.json_files import decoded
 from router_core.data.tool_tags import Tool, split_calls, split_results, split_tools
 from router_core.data.turns import Entry, assistant_turn, joined
+from router_core.data.vendors import translated
 from router_core.errors import InputError
 
 
 def read_tools(value: Any) -> list[Tool]:
+    if value is None:
+        return []
     found = structure(value)
     tools = [*map(structure, [found] if isinstance(found, dict) and found else nested("tools", value, list))]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise InputError("each item of tools must be an object.")
+    known = [translated("tool", tool) or tool for tool in tools]
+    tools = [
+        tool for own in known for tool in (own.get("several", [own]) if isinstance(own, dict) else [own])
+    ]
+    for tool in tools:
+        if not isinstance(tool, dict) or not function_names(tool):
+            raise InputError(
+                f"each item of tools must be a function with a `name`, not {as_json(tool)[:80]}. "
+                + ignore_hint("tools")
+            )
     return tools
 
 
@@ -46,7 +57,7 @@ def with_calls(entries: list[Entry], tools: list[Tool], bare_calls: bool) -> lis
             entry = replace(entry, turn=_with_calls(entry.turn, tools, bare_calls, expected))
             if last and last.role == "assistant" and "tool_calls" in entry.turn:
                 done.pop()
-                entry = Entry(_merged(last.turn, entry.turn), last.flag or entry.flag, entry.in_prompt)
+                entry = replace(entry, turn=_merged(last.turn, entry.turn), flag=last.flag or entry.flag)
             done.append(entry)
         elif entry.role == "tool" or (last and (last.role == "tool" or "tool_calls" in last.turn)):
             done += [replace(entry, turn=turn) for turn in _results(entry.turn)]

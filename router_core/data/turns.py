@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
-from router_core.data.cells import as_text, is_blank, nested, structure
+from router_core.data.cells import as_json, as_text, is_blank, nested, structure
 from router_core.data.chats import Turn, read_call, read_turn
 from router_core.data.flags import FLAG_KEYS, reply_flag
 from router_core.data.media import NO_MEDIA, holds_media
 from router_core.data.reasoning import split_reasoning
 from router_core.data.rows import NoSample
 from router_core.data.tool_tags import split_calls
-from router_core.errors import InputError
+from router_core.data.vendors import translated
+from router_core.errors import InputError, error_context
 
 Part = dict[str, Any]  # one typed item of a turn's content
 
@@ -31,6 +33,16 @@ _MEDIA = re.compile(r"(input_|output_)?(image|audio|video)s?(_url)?")
 _TYPES = dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text")
 _TYPES |= dict.fromkeys(_THINKING_KEYS, "thinking")
 _TYPES |= {"tool_use": "call", "tool_call": "call", "tool_result": "tool_result"}
+_TYPES |= {"redacted_thinking": "encrypted"}
+_ROLE_TYPES = {"assistant": ("text", "thinking", "call", "encrypted"), "system": ("text",)}
+_TEXT = {"text", "cache_control", *FLAG_KEYS} - {"label"}  # the keys of a block without a type
+_USER_TEXT = {*_TEXT, "value", "content"}
+_OF_A_RESULT = {"type", "tool_use_id", "is_error", "cache_control"}
+# A turn's keys that are read, or that only describe it.
+_KNOWN_KEYS = {*_BODIES, *_THINKING_KEYS, *FLAG_KEYS, *_HARMONY_KEYS, "refusal", "name", "tool_call_id"}
+_KNOWN_KEYS |= {"id", "type", "status", "model", "timestamp", "createdat", "created_at", "run_id", "usage"}
+_KNOWN_KEYS |= {"annotations", "cache_control"}
+_NOT_PASSED_ON = {*FLAG_KEYS, *_HARMONY_KEYS, "type", "status", "createdat", "run_id"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class Entry:
     """If the file marks the turn as not to be learned, the reason to report."""
     in_prompt: bool = False
     """Whether the turn only leads up to the reply that the row is about."""
+    unread: tuple[str, ...] = field(default=(), compare=False)
+    """The names of the keys and blocks that the file's turn has, and that are not used."""
 
     @property
     def role(self) -> str:
@@ -51,12 +65,53 @@ class Entry:
 def is_turn(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return {"from", "value"} <= value.keys() or ("role" in value and any(key in value for key in _BODIES))
+    if {"from", "value"} <= value.keys() or ("role" in value and any(key in value for key in _BODIES)):
+        return True
+    return translated("turn", value) is not None and (
+        "parts" not in value or value.keys() <= {"role", "parts"}
+    )
 
 
 def is_chat(value: Any) -> bool:
-    """Whether a parsed value is a turn or a list of turns."""
-    return is_turn(value) or (isinstance(value, list) and bool(value) and all(map(is_turn, value)))
+    """Whether a parsed value is a turn, or a list with turns. Its other items are refused when it is read."""
+    return is_turn(value) or (isinstance(value, list) and any(map(is_turn, value)))
+
+
+def wraps_text(value: Any) -> bool:
+    """Whether a parsed value has a turn or a block of text somewhere inside, as an API's objects do."""
+    if isinstance(value, list):
+        return any(map(wraps_text, value))
+    if not isinstance(value, dict):
+        return False
+    is_block = value.get("type") in ("text", "input_text", "output_text") and isinstance(
+        value.get("text"), str
+    )
+    is_reply = "finish_reason" in value or {"delta", "index"} <= value.keys()
+    return is_block or is_reply or is_turn(value) or any(map(wraps_text, value.values()))
+
+
+def plain_text(name: str, value: Any) -> str:
+    """Of a system prompt or of thinking, which may be in blocks. Any other list or object is refused."""
+    found = structure(value)
+    if isinstance(value, str) and not (isinstance(found, list) and found and isinstance(found[0], dict)):
+        return value
+    with error_context(f"`{name}`"):
+        return _joined_parts(_read_parts(found, "system"), "system") if found != [] else ""
+
+
+def with_json_replies(value: Any) -> Any:
+    """A chat in which the replies that are a list or an object, but no blocks, are JSON text."""
+
+    def as_given(turn: Any) -> Any:
+        key = "content" if is_turn(turn) and "content" in turn else "value"
+        if not is_turn(turn) or not isinstance(content := turn.get(key), list | dict) or not content:
+            return turn
+        if _role(_speaker_and_content(turn)[0]) != "assistant" or all(_parts(content, "assistant")):
+            return turn
+        return turn | {key: as_json(content)}
+
+    found = structure(value)
+    return [*map(as_given, found if isinstance(found, list) else [found])] if is_chat(found) else value
 
 
 def read_turns(field: str, value: Any) -> list[Entry]:
@@ -76,10 +131,14 @@ def _with_thinking(entries: list[Entry]) -> list[Entry]:
     """A turn that has only thinking, such as Harmony's analysis, becomes part of the reply after it."""
     done: list[Entry] = []
     for entry in entries:
-        last = done[-1].turn if done and entry.role == "assistant" else {}
-        if "reasoning_content" in last and "tool_calls" not in last and not last["content"].strip():
-            thinking = joined(last["reasoning_content"], entry.turn.get("reasoning_content", ""))
-            entry = Entry(entry.turn | {"reasoning_content": thinking}, done.pop().flag or entry.flag)
+        last = done[-1].turn if done and entry.role == done[-1].role == "assistant" else {}
+        thinks = "reasoning_content" in last or (last and "redacted_thinking" in done[-1].unread)
+        if thinks and "tool_calls" not in last and not last["content"].strip():
+            thinking = joined(last.get("reasoning_content", ""), entry.turn.get("reasoning_content", ""))
+            turn, before = entry.turn | ({"reasoning_content": thinking} if thinking else {}), done.pop()
+            entry = replace(
+                entry, turn=turn, flag=before.flag or entry.flag, unread=before.unread + entry.unread
+            )
         done.append(entry)
     return done
 
@@ -109,26 +168,52 @@ def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
 def _entries(message: Any) -> Iterator[Entry]:
     """One turn of the file. Tool results among its content parts become turns of their own."""
     speaker, content, keys = _speaker_and_content(message)
-    role = "assistant" if speaker == "call" else read_turn({"role": speaker, "content": ""})["role"]
+    role = _role(speaker)
     content = "" if content == [] and role != "tool" else content
     parts = _read_parts(as_text(content) if speaker == "call" else content, role)
-    text = "\n".join(part["text"] for part in _of_type(parts, "text"))
+    text = _joined_parts(parts, role)
+    unread = [key for key, value in keys.items() if key not in _KNOWN_KEYS and value not in ("", [], {})]
+    unread += ["redacted_thinking"] * bool(_of_type(parts, "encrypted"))
 
     for part in _of_type(parts, "tool_result"):
-        own = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
-        yield from _entries({"role": "tool", "content": part.get("content") or "", **own})
+        own, result = (
+            {"tool_call_id": part.get("tool_use_id") or keys.get("tool_call_id")},
+            part.get("content"),
+        )
+        if isinstance(result, list) and all(isinstance(item, dict) and "type" in item for item in result):
+            result = _joined_parts(_read_parts(result, "system"), "tool")
+        yield from _entries({"role": "tool", "content": result or "", **own})
     if role == "assistant":
         turn = _reply(text, parts, keys, text_is_call=speaker == "call")
-        flags = (reply_flag(marked, text) for marked in (keys, *parts))
-        yield Entry(turn, next(filter(None, flags), None))
-    elif _of_type(parts, "text") or not _of_type(parts, "tool_result"):
-        yield Entry(_prompt_turn(role, None if content is None else text, keys))
+        flags = (reply_flag(marked, text) for marked in (keys, *parts) if not FLAG_KEYS.isdisjoint(marked))
+        yield Entry(turn, next(filter(None, flags), None), unread=tuple(unread))
+    elif text or not _of_type(parts, "tool_result"):
+        yield Entry(_prompt_turn(role, None if content is None else text, keys), unread=tuple(unread))
+
+
+def _role(speaker: Any) -> str:
+    return "assistant" if speaker == "call" else read_turn({"role": speaker, "content": ""})["role"]
+
+
+def _joined_parts(parts: list[Part], role: str) -> str:
+    """Each block gets its own line, except where a reply's sentence runs on, as it does around a citation."""
+    blocks = [part for part in _of_type(parts, "text") if part["text"]]
+    text = blocks[0]["text"] if blocks else ""
+    for before, block in pairwise(blocks):
+        spaced = before["text"][-1].isspace() or block["text"][0].isspace()
+        runs_on = role == "assistant" and (spaced or "citations" in before | block)
+        text += ("" if runs_on else "\n") + block["text"]
+    return text
 
 
 def _speaker_and_content(message: Any) -> tuple[Any, Any, dict[str, Any]]:
     """A turn's speaker, its content, and its other keys in lower case."""
     if not isinstance(message, dict):
         raise InputError("each turn of a chat needs a `role` and a `content`.")
+    if message.get("content") is None or "role" not in message:
+        message = translated("turn", message) or message
+        if message.keys().isdisjoint(("role", "from", "Role", "From")):
+            raise InputError(f"a turn needs a `role` and a `content`, but one has {_named(message)}.")
     keys = {key.lower(): value for key, value in message.items() if value is not None}
     _check_no_media(keys, is_turn=True)
     speaker, content = keys.pop("role", keys.pop("from", None)), keys.pop("content", keys.pop("value", None))
@@ -139,7 +224,7 @@ def _speaker_and_content(message: Any) -> tuple[Any, Any, dict[str, Any]]:
 
 def _prompt_turn(role: str, text: str | None, keys: dict[str, Any]) -> Turn:
     """A turn of the system, a user or a tool."""
-    kept = {key: value for key, value in keys.items() if key not in FLAG_KEYS | _HARMONY_KEYS}
+    kept = {key: value for key, value in keys.items() if key not in _NOT_PASSED_ON}
     if "name" in kept:
         kept["name"] = str(kept["name"]).removeprefix(_HARMONY_TOOL)
     return read_turn(kept | {"role": role, "content": text})
@@ -147,7 +232,7 @@ def _prompt_turn(role: str, text: str | None, keys: dict[str, Any]) -> Turn:
 
 def _reply(text: str, parts: list[Part], keys: dict[str, Any], text_is_call: bool) -> Turn:
     """An assistant's turn. Its thinking and its calls may be in its keys, its parts or its text."""
-    thoughts = [as_text(keys.get(key)) for key in _THINKING_KEYS if not isinstance(keys.get(key), bool)]
+    thoughts = [plain_text(k, keys[k]) for k in _THINKING_KEYS if k in keys and not isinstance(keys[k], bool)]
     thoughts += [part["text"] for part in _of_type(parts, "thinking")]
     calls = _listed(keys.get("tool_calls") or keys.get("function_call"))
     calls += [call for part in _of_type(parts, "call") for call in _listed(part.get("value", part))]
@@ -174,18 +259,45 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _read_parts(content: Any, role: str) -> list[Part]:
-    """A turn's content as parts of the types text, thinking, call and tool_result."""
+    """A turn's content as parts of the types in `_TYPES`. Only a tool's result may be any JSON."""
+    if isinstance(content, str) and role != "tool" and content.startswith("[{"):
+        stored = structure(content)  # as a table keeps a column of both texts and blocks
+        content = stored if isinstance(stored, list) and any(map(_is_typed_block, stored)) else content
     if not isinstance(content, list | dict):
         return [{"type": "text", "text": as_text(content)}]
-    items = content if isinstance(content, list) else [content]
-    if role != "tool" and len(items) == 1 and isinstance(items[0], str):
-        return _read_parts(items[0], role)
-    parts = [part for item in items if (part := _part(item, role))]
-    if parts and len(parts) == len(items):
-        return parts
-    if role == "tool" or (role == "assistant" and not parts):  # JSON that was not stored as text
+    items, parts = content if isinstance(content, list) else [content], _parts(content, role)
+    if role == "tool" and not (parts and all(parts)) and not any(map(_is_typed_block, items)):
         return [{"type": "text", "text": as_text(content)}]
-    raise InputError("each turn needs a `role` and a `content` that is text, or a list of text parts.")
+    for item, part in zip(items, parts, strict=True):
+        if not part or part["type"] not in _ROLE_TYPES.get(role, ("text", "tool_result")):
+            hint = " If the reply is JSON to learn, pass --no-unwrap or set `unwrap: false`."
+            raise InputError(
+                f"a block with {_named(item)} is not known in the `content` of the role {role}. Make it text."
+                + hint * (role == "assistant")
+            )
+    return [*filter(None, parts)]
+
+
+def _parts(content: Any, role: str) -> list[Part | None]:
+    """None for each item that is no known block."""
+    items = content if isinstance(content, list) else [content]
+    if (
+        role != "tool"
+        and all(isinstance(item, str) for item in items)
+        and (role != "assistant" or not items[1:])
+    ):
+        return [{"type": "text", "text": item} for item in items]
+    return [_part(item, role) for item in items]
+
+
+def _is_typed_block(item: Any) -> bool:
+    return isinstance(item, dict) and "type" in item and _part(item, "assistant") is not None
+
+
+def _named(item: Any) -> str:
+    if not isinstance(item, dict):
+        return f"the value {as_json(item)[:40]}"
+    return f"the type {item['type']!r:.40}" if item.get("type") else f"the keys {[*item]!r:.80}"
 
 
 def _of_type(parts: list[Part], kind: str) -> list[Part]:
@@ -201,7 +313,12 @@ def _check_no_media(values: dict[str, Any], is_turn: bool = False) -> None:
         or (value and _MEDIA.fullmatch(key) and not (isinstance(value, str) and is_turn))
         for key, value in values.items()
     )
-    if kind in ("file", "input_file", "document") or _MEDIA.fullmatch(kind) or attached:
+    if (
+        kind in ("file", "input_file", "document")
+        or values.keys() == {"document"}
+        or _MEDIA.fullmatch(kind)
+        or attached
+    ):
         raise NoSample(f"a turn has a picture, audio, video or file, {NO_MEDIA}")
 
 
@@ -209,12 +326,16 @@ def _part(item: Any, role: str) -> Part | None:
     if not isinstance(item, dict):
         return None
     part = {key: value for key, value in item.items() if value is not None}
+    if part.keys() - {"type", "text"}:
+        part = translated("block", part) or part
     if role in ("user", "system") or _MEDIA.fullmatch(str(part.get("type"))):
         _check_no_media(part)
-    if "type" not in part and role != "user" and not part.keys() <= {"text", *FLAG_KEYS} - {"label"}:
+    if "type" not in part and not part.keys() <= (_USER_TEXT if role == "user" else _TEXT):
         return None
     stated = str(part.get("type", "text"))
-    if (kind := _TYPES.get(stated)) in ("call", "tool_result"):
+    if (kind := _TYPES.get(stated)) in ("call", "tool_result", "encrypted"):
+        if kind == "tool_result" and "content" not in part and part.keys() - _OF_A_RESULT:
+            return None
         return part | {"type": kind}
     text = next((part[key] for key in ("text", "value", "content", stated) if key in part), None)
     return part | {"type": kind, "text": text} if kind and isinstance(text, str) else None

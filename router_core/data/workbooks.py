@@ -2,16 +2,18 @@
 
 import re
 import warnings
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, time
-from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import cache
 from math import inf
 from typing import IO, Any
 from zipfile import ZipFile
 
 from router_core.data.rows import (
     HEADER_SEARCH,
+    CellError,
     IsHeader,
     NoSample,
     Row,
@@ -23,7 +25,7 @@ from router_core.data.rows import (
 from router_core.data.unpacking import Allowance, measure_parts
 from router_core.errors import InputError, error_context, suggest
 
-_SIMPLE_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_LONGEST_FORMAT = 255  # as in Excel
 
 _Grid = dict[int, dict[int, str]]  # a sheet's filled cells, by row and column
 
@@ -103,33 +105,48 @@ def _grid(sheet: Any, allowance: Allowance) -> _Grid:
     formats = book._date_formats, book._timedelta_formats
     grid: _Grid = {}
     with sheet._get_source() as source:
-        for number, cells in WorkSheetParser(
-            source, sheet._shared_strings, True, book.epoch, *formats
-        ).parse():
+        parser = WorkSheetParser(source, sheet._shared_strings, True, book.epoch, *formats)
+        for number, cells in parser.parse():
             allowance.spend(items=max(0, number - last - 1))  # the rows that the file leaves out
             last = max(last, number)
             for cell in cells:
                 if text := _displayed_text(ReadOnlyCell(sheet, **cell)):
                     allowance.spend(len(text))  # a text that many cells repeat is stored only once
                     grid.setdefault(number, {})[cell["column"]] = text
-    return dict(sorted(grid.items()))
+    # A cell that is merged downwards belongs to each of its rows. One merged sideways is in its first column.
+    filled = sorted(grid)
+    for merged in parser.merged_cells.mergeCell if parser.merged_cells else ():
+        if text := grid.get(merged.min_row, {}).get(merged.min_col, ""):
+            for number in filled[bisect(filled, merged.min_row) : bisect(filled, merged.max_row)]:
+                allowance.spend(len(text), items=1)
+                grid[number][merged.min_col] = text
+    return {number: dict(sorted(grid[number].items())) for number in filled}
+
+
+@cache
+def _number_formats() -> Any:
+    from ssf import SSF
+
+    return SSF(errors="raise", locale_support=False)
 
 
 def _displayed_text(cell: Any) -> str:
     match value := cell.value:
         case None:
             return ""
+        case str() if cell.data_type == "e":
+            return CellError(value)
         case str():
             # Excel escapes control characters, such as a carriage return.
             return re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)
         case bool():
             return str(value).upper()
-        case int() | float() if form := _SIMPLE_FORMAT.fullmatch(cell.number_format):
-            thousands, digits, decimals, percent = form.groups("")
-            width = len(digits) + (len(decimals) + 1 if decimals else 0) + len(percent) + (value < 0)
-            with localcontext(rounding=ROUND_HALF_UP):
-                shape = f"0{width}{',' if thousands else ''}.{len(decimals)}{percent or 'f'}"
-                return format(Decimal(f"{value:.15g}"), shape)
+        case int() | float() if cell.number_format not in ("General", "@"):
+            number = value if value % 1 == 0 else value * (1 + 4e-16)  # Excel rounds 1.005 up
+            try:
+                return _number_formats().format(cell.number_format[:_LONGEST_FORMAT], number).strip()
+            except Exception:  # the library raises many types
+                return CellError(f"a number in the unknown format {cell.number_format[:40]}")
         case float():
             return f"{value:.15g}"  # Excel keeps 15 significant digits
         case datetime() if value.time() == time():

@@ -8,13 +8,14 @@ from typing import Annotated, Self
 
 from router_core.bundle.ledger import Ledger
 from router_core.data.corrections import Revision, revise, varied_prompts
-from router_core.data.known_rows import keep_splits, new_rows_in_train
+from router_core.data.known_rows import keep_splits, new_rows_in_train, row_hash
 from router_core.data.languages import with_languages
 from router_core.data.loading import Loaded, load_source
 from router_core.data.sample import Sample, Split, StudySample
 from router_core.data.source import SourceConfig
 from router_core.data.splits import draw_samples, sample_ids
 from router_core.data.units import SplitRule, short_hash
+from router_core.errors import InputError
 from router_core.settings import AddedLater
 from storage.tables import read_samples, write_samples
 from storage.workspace import Workspace
@@ -102,6 +103,14 @@ class Samples(Step):
 
     def build(self, workspace: Workspace, out: Path) -> None:
         write_samples(out, with_languages(self.rows))
+
+    def check_stored(self, workspace: Workspace) -> None:
+        """Building them again would change the earlier runs that have this artifact."""
+        if {*map(row_hash, self.load(workspace))} != {*map(row_hash, self.rows)}:
+            raise InputError(
+                "The workspace has these files as an earlier release read them, and some rows were wrong. "
+                "Give another --workspace. The runs in this one stay as they are."
+            )
 
     def load(self, workspace: Workspace) -> list[StudySample]:
         return read_samples(self.artifact(workspace))
