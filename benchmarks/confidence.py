@@ -3,7 +3,8 @@
 python -m benchmarks.confidence BUNDLE WORKSPACE [OUT_OF_SCOPE.jsonl]
 
 The workspace has only the run that trained the bundle. Every third out-of-scope question is left out, because
-the fallback's distance was chosen on those. Without that file, nothing is generated or timed.
+the fallback's distance and the lowest threshold were chosen on those. Without that file, nothing is generated
+or timed.
 """
 
 import json

@@ -41,6 +41,12 @@ def test_it_finds_the_true_chance_and_its_thresholds_hold_on_new_answers():
         )
 
 
+def test_many_sure_answers_do_not_carry_an_unsure_one():
+    evidence = [Evidence(math.log(chance), 1, 1) for chance in [0.999] * 980 + [0.4] * 20]
+    calibration = Calibration.fit(evidence, [True] * 988 + [False] * 12, [False] * 1000, ["c0"])
+    assert calibration.of(evidence[-1]) < calibration.threshold(0.95) == pytest.approx(0.7)
+
+
 def test_few_rows_promise_little():
     assert fitted(50).threshold(0.99) == math.inf and fitted(50).threshold(0.8) < 1
 

@@ -14,6 +14,8 @@ from router_core.settings import Settings
 MIN_ROWS = 50
 PERCENTS = range(1, 100)
 _SUREST = -1e-6  # a log-probability, below float32's rounding
+# Many sure answers would let the average carry very unsure ones, and those are often to foreign prompts.
+_MOST_RISK = 6  # times the share of wrong answers that the target allows
 # The fit starts from the model's own probability, and few rows move it only a little.
 _PRIOR, _STIFFNESS = np.array([0.0, 1.0, 0.0, 0.0]), np.array([0.1, 1.0, 4.0, 4.0])
 
@@ -96,4 +98,7 @@ def _thresholds(confidences: np.ndarray, right: np.ndarray) -> list[float | None
     reached = np.minimum(right[order].cumsum() / (kept + 1), ranked.cumsum() / kept)
     reached[:-1][ranked[:-1] == ranked[1:]] = 0  # a threshold cannot part equal confidences
     enough = (np.flatnonzero(reached >= percent / 100) for percent in PERCENTS)
-    return [float(ranked[places[-1]]) if len(places) else None for places in enough]
+    return [
+        max(float(ranked[places[-1]]), 1 - _MOST_RISK * (1 - percent / 100)) if len(places) else None
+        for percent, places in zip(PERCENTS, enough, strict=True)
+    ]

@@ -34,7 +34,7 @@ class _Row(NamedTuple):
 @dataclass(frozen=True)
 class Confidence(Step):
     stage = "confidence"
-    version = 1
+    version = 2
     label = "calibrate confidence"
 
     validation: Scores
