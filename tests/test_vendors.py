@@ -258,3 +258,8 @@ def test_a_column_that_may_hold_a_part_of_the_question_or_the_reply_is_asked_abo
     with pytest.raises(InputError, match=r"'ideal'.*--column answer=NAME"):
         load_rows(tmp_path, rows)
     assert answers(load_rows(tmp_path, rows, columns={"answer": "ideal"})) == ["a"]
+
+
+def test_a_turns_keys_may_be_in_any_case(tmp_path):
+    chat = [{"ROLE": "user", "CONTENT": "q"}, {"Role": "assistant", "Content": "a"}]
+    assert answers(load_rows(tmp_path, [{"messages": chat}])) == ["a"]

@@ -212,9 +212,9 @@ def _speaker_and_content(message: Any) -> tuple[Any, Any, dict[str, Any]]:
         raise InputError("each turn of a chat needs a `role` and a `content`.")
     if message.get("content") is None or "role" not in message:
         message = translated("turn", message) or message
-        if message.keys().isdisjoint(("role", "from", "Role", "From")):
-            raise InputError(f"a turn needs a `role` and a `content`, but one has {_named(message)}.")
     keys = {key.lower(): value for key, value in message.items() if value is not None}
+    if keys.keys().isdisjoint(("role", "from")):
+        raise InputError(f"a turn needs a `role` and a `content`, but one has {_named(message)}.")
     _check_no_media(keys, is_turn=True)
     speaker, content = keys.pop("role", keys.pop("from", None)), keys.pop("content", keys.pop("value", None))
     if str(speaker).startswith(_HARMONY_TOOL):
