@@ -11,6 +11,7 @@ from router_core.backbone.architecture import read_architecture
 from router_core.errors import InputError
 from router_core.evaluation.taxonomy import TaggerConfig
 from router_core.vllm.process import find_vllm
+from router_core.vllm.ways import model_obstacle, setup_obstacle
 from tasks.stages.latency import Latency
 from tasks.stages.partition.head import FitHeadToClusters
 
@@ -70,4 +71,11 @@ def plan_latency(config: StudyConfig) -> Plan:
         )
     if config.latency.engine == "vllm":
         find_vllm(config.vllm)
+        if reason := model_obstacle(architecture, config.backbone.quantization) or setup_obstacle(
+            config.vllm
+        ):
+            raise InputError(
+                f"Routing inside vLLM cannot be timed, because {reason}. Change `vllm.executable` or "
+                "`vllm.arguments`, or use --set latency.engine=transformers."
+            )
     return plan

@@ -47,9 +47,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        server = stack.enter_context(
-            _running("server", "start", "--host", "127.0.0.1", "--port", str(options.port))
-        )
+        command = [sys.executable, "-m", "flows.runtime.server_process", str(options.port)]
+        server = stack.enter_context(process_group(command, _GRACE_SECONDS))
         while not _is_up(url):
             if server.poll() is not None:
                 sys.exit("Error: the Prefect server did not start.")

@@ -148,7 +148,8 @@ def bundle_scores(
     plan: Plan, bundle: Bundle, backbone: BackboneConfig, limit: int | None = None
 ) -> tuple[Scores, Columns]:
     """The step that scores a finished bundle on the run's test questions, as the run scores its own."""
-    answers = BundleAnswers(given_bundle(plan, bundle), plan.samples, backbone, limit)
+    at_once = plan.config.experts.generation_batch_size
+    answers = BundleAnswers(given_bundle(plan, bundle), plan.samples, backbone, at_once, limit)
     system = System(PREVIOUS, {"system": PREVIOUS}, plan.samples, {}, limit=limit)
     return plan.evaluator.score([SystemAnswers(system, {PREVIOUS: answers})])[0]
 

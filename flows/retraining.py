@@ -71,7 +71,9 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     experts = {i: Answerer(BundleSubset(routes, i), branch) for i, branch in branches.items()}
     system = System("routed", {"system": "routed"}, plan.samples, experts)
     own_answers = plan.evaluator.answer([system])[0].by_expert if experts else {}
-    kept_answers = {PREVIOUS: BundleAnswers(pruned, plan.samples, backbone)} if pruned else previous.answers
+    kept_answers, at_once = previous.answers, plan.config.experts.generation_batch_size
+    if pruned:
+        kept_answers = {PREVIOUS: BundleAnswers(pruned, plan.samples, backbone, at_once)}
     ((scores, columns),) = plan.evaluator.score([SystemAnswers(system, {**kept_answers, **own_answers})])
     checked = _checked_rows(job, system, [row for own in new.values() for row in own])
     confidence = _confidence(job, system, routes, scores)
@@ -106,11 +108,12 @@ def retrain(run: Run, job: Retraining, out: str, force: bool) -> Bundle:
     draft = Draft.derived_from(bundle, adapters, files, profiles).with_answer_limit(backbone.answer_limit)
     if removed:
         draft = _without_other_questions(draft, {sample.question for sample in samples})
-    written = (
-        publish(draft, Path(out), force=True)
-        if force
-        else publish_checked(run, plan, draft, scores, out, previous)
-    )
+    if force:
+        written = publish(draft, Path(out), force=True)
+    elif not (branches or pruned) and Path(out).resolve() == bundle.folder.resolve():  # the same weights
+        written = publish(draft, Path(out), compared=bundle)
+    else:
+        written = publish_checked(run, plan, draft, scores, out, previous)
     comparison = compare_scores(run, ledger, previous, scores)
     if written.folder == Path(out).absolute() and comparison and comparison.is_worse:
         sentence = comparison.sentence(f"The bundle at {out}", f"the {PREVIOUS} one")
@@ -148,7 +151,7 @@ def _branch(
     old = len(training_items(config.backbone, [row for row in rows if row.sample_id not in own_views]))
     passes = config.retrain.passes if job.ledger.first_rows else 1
     steps, replay = steps_and_replay(
-        new, old, passes, config.experts.batch_size, change.merged or change.unsure
+        new, old, passes, config.experts.examples_per_step, change.merged or change.unsure
     )
     # The rate at which the bundle's branches started, or the like of it.
     settings = config.experts.lora(config.experts.default_steps(len(rows), 1))

@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from router_core.team import TEAM
+
 
 class CheckpointStore(Protocol):
     """Stores the latest checkpoint of one training loop."""
@@ -32,7 +34,8 @@ class Checkpoints:
 
     def save_if_due(self, position: dict[str, Any], now: bool = False) -> None:
         """Save if the interval has passed. `position` is any other loop state, as JSON-serialisable data."""
-        if self._store is None or not (now or time.monotonic() - self._last_saved >= self._seconds):
+        is_due = now or time.monotonic() - self._last_saved >= self._seconds
+        if self._store is None or not (is_due and TEAM.get().leads):
             return
         tensors = {f"weight.{index}": weight.detach() for index, weight in enumerate(self._weights)}
         for index, state in self._optimizer.state_dict()["state"].items():

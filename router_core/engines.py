@@ -1,12 +1,15 @@
 """Start an engine that runs a bundle: transformers, or vLLM with the routing inside or outside it."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import torch
 
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import Quantization
@@ -19,9 +22,12 @@ from router_core.inference.loaded import LoadedBundle, Models
 from router_core.inference.request import Engine
 from router_core.urls import check_url
 from router_core.vllm.config import VllmConfig
+from router_core.vllm.gpus import leaving_room, on_enough_gpus, router_gpu
 from router_core.vllm.inside import inside_vllm
-from router_core.vllm.outside import StockVllm, leaving_room, stock_obstacle, stock_vllm, upstream_vllm
+from router_core.vllm.outside import StockVllm, stock_obstacle, stock_vllm, upstream_vllm
 from router_core.vllm.ways import Way, bundle_obstacle, routes_inside
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,7 @@ async def _embedded(first: Bundle, options: EngineOptions) -> AsyncIterator[Serv
 @asynccontextmanager
 async def _upstream(first: Bundle, options: EngineOptions, url: str) -> AsyncIterator[ServiceMaker]:
     check_url(url, "--upstream")
-    load = _Loader(first, options, generates=False)
+    load = _Loader(first, _beside_vllm(options, _spare_gpu(first, options, None)), generates=False)
     async with upstream_vllm(url, os.environ.get("FUNNEL_ROUTER_UPSTREAM_API_KEY")) as vllm:
         yield lambda bundle: _outside(bundle, load, vllm, options)
 
@@ -163,7 +169,10 @@ async def _own_vllm(first: Bundle, options: EngineOptions) -> AsyncIterator[Serv
         check(bundle, None if bundle is first else stock_obstacle(first, bundle, config))
         return _outside(bundle, load, stock, options)
 
-    if routes_inside(way, first, architecture, config):
+    if way != "inside":
+        config = on_enough_gpus(config, backbone)
+    spare = _spare_gpu(first, options, config)
+    if routes_inside(way, first, architecture, config, spare is not None):
         prompter = Prompter(backbone, architecture, first.manifest.prompting.template)
         step = min(architecture.context, prompter.max_tokens + longest)
         async with inside_vllm(
@@ -171,9 +180,27 @@ async def _own_vllm(first: Bundle, options: EngineOptions) -> AsyncIterator[Serv
         ) as vllm:
             yield inside
     else:
-        load = _Loader(first, options, generates=False)  # before vLLM, so that the free memory is known
+        # Before vLLM, so that the free memory is known.
+        load = _Loader(first, _beside_vllm(options, spare), generates=False)
         async with stock_vllm(first, backbone, leaving_room(config, load.device, options.cache_mb)) as stock:
             yield outside
+
+
+def _spare_gpu(first: Bundle, options: EngineOptions, own: VllmConfig | None) -> torch.device | None:
+    if options.device != "auto" or not torch.cuda.device_count():
+        return None
+    return router_gpu(
+        first, base_config(first.manifest, options.model, "auto", options.dtype), options.cache_mb, own
+    )
+
+
+def _beside_vllm(options: EngineOptions, spare: torch.device | None) -> EngineOptions:
+    """With the router's device."""
+    if options.device != "auto" or not torch.cuda.device_count():
+        return options
+    if spare is None:
+        logger.warning("No GPU has room for the router beside vLLM, so it runs on the CPU, which is slower.")
+    return replace(options, device=str(spare or "cpu"))
 
 
 def _check_base(first: Bundle, later: Bundle) -> None:

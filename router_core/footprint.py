@@ -8,16 +8,16 @@ the results with measured peaks.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from router_core.backbone.architecture import SOFTMAX_ATTENTION, Architecture, read_architecture, skeleton
 from router_core.backbone.attention import QUERIES_PER_CALL, SHORT_SEQUENCE
 from router_core.backbone.batching import batches_by_prefix, in_batches
 from router_core.backbone.blocks import ROUTED
 from router_core.backbone.config import BackboneConfig
+from router_core.backbone.quantization import weight_bytes
 from router_core.data.prefixes import shared_length
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import Example
@@ -30,7 +30,6 @@ Sequences = Sequence[list[int]]
 
 _FLOAT = 4
 _SCORE = 3 * _FLOAT  # an attention score that is written out: the product, and two steps of the softmax
-_NF4_BITS = 4.127  # with its scales
 _FUNNEL_ROWS = 16  # per forward pass
 _ANSWERS_CACHE_MB = 256
 
@@ -82,7 +81,7 @@ class ModelSizes:
         has_sinks = any(hasattr(module, "sinks") for module in blocks.modules())
         return cls(
             architecture,
-            _weight_bytes(model, blocks, number, config.quantization == "nf4"),
+            weight_bytes(config),
             number,
             activations,
             recurrent=1 - len(attending) / depth,
@@ -218,28 +217,3 @@ def _decoding(model: ModelSizes, prompts: Sequences, answer_tokens: int, batch_t
 def _funnel_weights(input_width: int, width: int) -> int:
     """Two of its matrices read the backbone's states, and 16 are square."""
     return _FLOAT * width * (2 * input_width + 16 * width)
-
-
-def _weight_bytes(model: Any, blocks: torch.nn.Module, number: int, nf4: bool) -> int:
-    """Only the blocks' matrices are ever quantised. bitsandbytes leaves out a mixture's fused ones."""
-    stored = getattr(model.config, "quantization_config", None) or {}
-    method = stored.get("quant_method", "bitsandbytes" if nf4 else None)
-    total = number * sum(weight.numel() for weight in model.parameters())
-    if method in (None, "mxfp4"):  # which is unpacked when it is loaded
-        return total
-    if method == "bitsandbytes":
-        matrices = [own.weight for own in blocks.modules() if isinstance(own, torch.nn.Linear | Conv1D)]
-    else:
-        matrices = [weight for weight in blocks.parameters() if weight.ndim > 1]
-    quantized = sum(weight.numel() for weight in matrices)
-    return total - round(quantized * (number - _bits(stored) / 8))
-
-
-def _bits(stored: dict[str, Any]) -> float:
-    """Per quantised weight, with the scales of its group. A method that states none counts as 4 bits."""
-    if not stored:
-        return _NF4_BITS
-    if stored.get("load_in_8bit") or stored.get("quant_method") in ("fp8", "fbgemm_fp8", "eetq"):
-        return 8
-    groups = (group.get("weights") or {} for group in (stored.get("config_groups") or {}).values())
-    return (stored.get("bits") or max((own.get("num_bits", 4) for own in groups), default=4)) + 0.25

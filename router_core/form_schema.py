@@ -6,12 +6,15 @@ from typing import Any
 Schema = dict[str, Any]
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_FIRST = ("sources", "backbone", "path", "model")  # the form sorts by `position`, whose default is 0
 _TITLES = {"array": "List", "null": "Not set", "integer": "Number", "number": "Number", "string": "Text"}
 
 
 def shape_for_forms(section: Schema) -> None:
     """The schema accepts the same values afterwards."""
-    for setting in section.get("properties", {}).values():
+    for name, setting in section.get("properties", {}).items():
+        if name in _FIRST:
+            setting["position"] = _FIRST.index(name) - len(_FIRST)
         if "anyOf" not in setting and setting.get("type") != "number":
             setting |= _take_bounds(setting)
             continue

@@ -9,6 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from router_core.team import TEAM
+
 logger = logging.getLogger(__name__)
 
 WATCHER: ContextVar[Callable[[tqdm], None]] = ContextVar("watcher")
@@ -41,5 +43,5 @@ def bar_options(description: str, unit: str) -> dict[str, Any]:
 
 
 def progress(description: str, total: int, unit: str, done: int = 0) -> tqdm:
-    hidden: dict[str, Any] = {"delay": math.inf} if WHOLE_RUN.get(None) else {}
+    hidden: dict[str, Any] = {"delay": math.inf} if WHOLE_RUN.get(None) or not TEAM.get().leads else {}
     return _Bar(total=total, initial=done, **bar_options(description, unit) | hidden)

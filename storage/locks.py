@@ -59,11 +59,12 @@ def _claim(workspace: Workspace, folder: str, wait: bool) -> str:
                 raise TimeoutError(f"{folder} is in use")
             seen, since = (last, content), time.monotonic()
         if content == _FREE or time.monotonic() - since > LEASE_SECONDS:
+            name = f"{folder}/{last + 1}"
             try:
-                workspace.fs.pipe_file(path := workspace.path(f"{folder}/{last + 1}"), b"0", mode="create")
-                return path
-            # Another writer was faster; S3 reports simultaneous writes as a conflict.
+                workspace.fs.pipe_file(workspace.path(name), b"0", mode="create")
+                return workspace.path(name)
+            # Another writer was faster. Each store has its own error for that, and S3 also has a conflict.
             except OSError as error:
-                if not isinstance(error, FileExistsError) and "conflict" not in str(error).lower():
+                if "conflict" not in str(error).lower() and not workspace.exists(name):
                     raise
         time.sleep(LEASE_SECONDS / 30)

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
+from s3fs import S3FileSystem
 
 BIN = Path(sys.executable).parent
 
@@ -89,6 +90,25 @@ def s3_server(folder):
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": "test",
         }
+
+
+@contextmanager
+def minio_server(folder, monkeypatch):
+    address, key = f"127.0.0.1:{free_port()}", "test-only"
+    settings = {
+        "MINIO_ROOT_USER": key,
+        "MINIO_ROOT_PASSWORD": key,
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    ours = {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": key}
+    for name, value in ours.items():
+        monkeypatch.setenv(name, value)
+    command = ["minio", "server", folder / "objects", "--address", address]
+    with running(command, folder / "minio.log", settings | {"HOME": str(folder)}):
+        until(lambda: "API:" in (folder / "minio.log").read_text())
+        yield
+    S3FileSystem.clear_instance_cache()
 
 
 @contextmanager

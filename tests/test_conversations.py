@@ -19,7 +19,7 @@ from router_core.backbone.prompts import Prompter
 from router_core.backbone.replies import reply_tokens
 from router_core.backbone.tokenizing import Vocabulary
 from router_core.data.conversations import conversations_of
-from router_core.experts.examples import Example, in_parts, to_examples
+from router_core.experts.examples import Example, own_parts, to_examples
 from router_core.experts.loss import reply_losses
 
 CASES = Path(__file__).parent / "cases"
@@ -251,9 +251,9 @@ def test_one_pass_gives_the_loss_of_its_turns_and_computes_only_the_last_ones_to
 
 def test_a_long_batch_is_split_so_that_shared_prefixes_stay_together():
     batch = [Example([start] * 100 + [end], [100]) for end in range(3) for start in (7, 8)]
-    assert list(in_parts(batch, 8, 1000)) == [batch]
-    assert list(in_parts(batch, 8, 160)) == [batch[::2], batch[1::2]]
-    assert [len(part) for part in in_parts(batch, 8, 50)] == [1] * 6
+    assert list(own_parts(batch, 8, 1000)) == [batch]
+    assert list(own_parts(batch, 8, 160)) == [batch[::2], batch[1::2]]
+    assert [len(part) for part in own_parts(batch, 8, 50)] == [1] * 6
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

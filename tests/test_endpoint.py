@@ -44,6 +44,30 @@ def test_outcomes_keep_their_order_and_each_request_is_paid_for_once(ask):
         assert len(seen) == 5
 
 
+def test_a_reasoning_model_gets_no_sampling_options_and_room_to_think(ask):
+    def reasoner(request):
+        if name := next((name for name in ("temperature", "seed") if name in request.body), None):
+            return Raw(400, json.dumps({"error": {"message": "Unsupported parameter.", "param": name}}))
+        if request.body["max_completion_tokens"] < 5000:
+            return completion("", "length")
+        return completion(f"<think>Is it {{}}?</think>\n{json.dumps(echo(request))}")
+
+    with endpoint(reasoner) as (url, seen):
+        with pytest.raises(EngineError, match="spent all its tokens on reasoning"):
+            ask(url, [1], max_tokens=100)
+        seen.clear()
+        assert [outcome.value for outcome in ask(url, [1, 2], concurrency=1)] == [{"n": 1}, {"n": 2}]
+        assert [request.prompt for request in seen] == list("11112")
+
+
+@pytest.mark.parametrize(("body", "value"), [("{}", {"n": 7}), ('{"code": "insufficient_quota"}', None)])
+def test_a_rate_limit_outlasts_the_quick_retries_unless_the_quota_is_spent(ask, monkeypatch, body, value):
+    monkeypatch.setattr("router_core.endpoint.client._RATE_SECONDS", 0)
+    script = iter([{"n": 0}, Raw(429, body, SOON), Raw(429, body, SOON), {"n": 7}])
+    with endpoint(lambda request: next(script)) as (url, _):
+        assert ask(url, [0, 1], retries=1, concurrency=1)[1].value == value
+
+
 def test_concurrency_is_used_and_bounded(ask):
     together, running, most = threading.Barrier(3), set(), []
 

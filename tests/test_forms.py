@@ -66,5 +66,21 @@ def test_each_field_has_help_and_choices_that_the_form_can_draw(entrypoint):
             assert "number" not in [choice.get("type") for choice in (field, *field.get("anyOf", ()))], name
 
 
+def test_the_data_and_the_model_come_first_and_enter_adds_nothing():
+    def in_form(section):
+        fields = schema_of("flows.train:train")["definitions"][section]["properties"]
+        return sorted(fields, key=lambda name: fields[name].get("position", 0))
+
+    assert in_form("TrainConfig")[:2] == ["sources", "backbone"]
+    assert (in_form("SourceConfig")[0], in_form("BackboneConfig")[0]) == ("path", "model")
+    typed = {"config": {"backbone": {"model": "m\n"}, "sources": [{"path": "a.csv\n"}]}, "out": "b\r\n"}
+    found = checked(load_flow_from_entrypoint("flows.train:train").fn, typed)
+    assert (found["config"].backbone.model, found["config"].sources[0].path, found["out"]) == (
+        "m",
+        "a.csv",
+        "b",
+    )
+
+
 def test_names_are_distinct():
     assert len({entry["name"] for entry in LISTED}) == len(LISTED)

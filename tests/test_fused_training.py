@@ -9,6 +9,7 @@ from peft import LoraConfig, PeftModel, inject_adapter_in_model
 from test_experts import SAMPLES, plain_loss
 from test_families import OTHER_PACKED, OTHER_UNPACKED, TRAINED
 from tiny import backbone_of, reference_model
+from torch.nn import Sequential
 
 from router_core.backbone.attention import Attention
 from router_core.backbone.config import BackboneConfig
@@ -18,8 +19,6 @@ from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples
 from router_core.experts.optimizer import new_optimizer
-
-CPU = torch.device("cpu")
 
 
 def lora_layer(base, **options):
@@ -44,14 +43,13 @@ def nf4():
     return layer
 
 
-@pytest.mark.parametrize("as_mask", [False, True])  # a GPU draws a mask
 @pytest.mark.parametrize("base", [lambda: torch.nn.Linear(64, 24), nf4], ids=["linear", "nf4"])
-def test_a_fused_layer_equals_peft_with_the_same_dropout(base, as_mask, monkeypatch):
+def test_a_fused_layer_equals_peft_with_the_same_dropout(base, monkeypatch):
     model, x = lora_layer(base(), lora_dropout=0.25), torch.randn(2, 5, 64)
-    mask = torch.rand(x.shape) < 0.25
-    dropped = mask.flatten() if as_mask else mask.flatten().nonzero()[:, 0]
-    monkeypatch.setattr(fused, "draw_dropped", lambda *_: dropped)
-    with fused.fused_lora(model):
+    dropped = torch.randint(64, (10, 18))
+    mask = torch.zeros(10, 64, dtype=torch.bool).scatter(1, dropped, True).view_as(x)
+    monkeypatch.setattr(fused.Dropout, "draw", lambda *_: (dropped, 0.75))
+    with fused.fused_lora(Sequential(model), 5):
         found = outputs_and_gradients(model, x)
         without_dropout = model.eval()(x)
     torch.testing.assert_close(without_dropout, model(x), atol=1e-5, rtol=1e-4)
@@ -62,7 +60,7 @@ def test_a_fused_layer_equals_peft_with_the_same_dropout(base, as_mask, monkeypa
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}])
 def test_other_kinds_of_lora_keep_pefts_code(options):
     model, x = lora_layer(torch.nn.Linear(8, 8), **options), torch.randn(3, 8)
-    with fused.fused_lora(model):
+    with fused.fused_lora(Sequential(model), 3):
         found = outputs_and_gradients(model, x)
     torch.testing.assert_close(found, outputs_and_gradients(model, x))
 
@@ -71,7 +69,7 @@ def test_a_bfloat16_layer_keeps_float32_weights_but_no_float32_activations():
     model, x, kept = lora_layer(torch.nn.Linear(64, 24), lora_dropout=0.0), torch.randn(7, 64), []
     half = deepcopy(model)
     half[0].base_layer.bfloat16()
-    with fused.fused_lora(half):
+    with fused.fused_lora(Sequential(half), 7):
         found = outputs_and_gradients(half, x.bfloat16())
         with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
             half(x.bfloat16())
@@ -94,13 +92,15 @@ def test_attention_in_bfloat16_has_the_gradients_of_float32(tokens, window):
 
 
 @pytest.mark.parametrize("share", [0.05, 0.6])
-def test_dropout_picks_each_element_independently(share):
+def test_dropout_loses_the_share_that_it_makes_up_for_and_depends_on_the_position_alone(share):
     torch.manual_seed(0)
-    masks = torch.zeros(4000, 12)
-    for mask in masks:
-        mask[fused.draw_dropped(len(mask), share, CPU)] += 1
-    torch.testing.assert_close(masks.mean(dim=0), torch.full([12], share), atol=0.025, rtol=0)
-    torch.testing.assert_close(masks.T.corrcoef(), torch.eye(12), atol=0.07, rtol=0)
+    (dropout := fused.Dropout(4000)).positions = torch.tensor([*range(4000), 7])
+    dropped, kept = dropout.draw(torch.empty(4001, 200), share)
+    masks = torch.ones(4001, 200).scatter(1, dropped, 0)
+    assert kept == pytest.approx(1 - share, abs=0.003)
+    torch.testing.assert_close(masks.mean(dim=0), torch.full([200], kept), atol=0.03, rtol=0)
+    torch.testing.assert_close(masks.T.corrcoef(), torch.eye(200), atol=0.08, rtol=0)
+    assert masks[-1].equal(masks[7]) and not masks[-1].equal(masks[8])
 
 
 def gradients_of(backbone, examples, folder=None, **settings):
@@ -140,6 +140,9 @@ def test_a_family_has_pefts_gradients_in_parts_and_with_checkpointing(tiny, fami
     on, off = (gradients_of(backbone, examples, dropout=0.3, gradient_checkpointing=c) for c in (True, False))
     assert (on[2], off[2]) == (2, 1)
     torch.testing.assert_close(on[:2], off[:2])
+    if family != "gpt2":  # it has dropout of its own
+        one_by_one = gradients_of(backbone, examples, dropout=0.3, batch_size=1)
+        torch.testing.assert_close(one_by_one[:2], off[:2], atol=2e-4, rtol=1e-3)
 
 
 def test_no_logits_are_kept_for_the_backward_pass(tiny):

@@ -210,7 +210,9 @@ def test_a_proposal_fits_and_changes_results_only_if_it_must(plan):
     assert "--set backbone.quantization=nf4" in small
     assert "The results change with backbone.quantization." in small
     assert "GB of disk in all" in small
-    assert plan("--gpu-memory=5")["flags"] is None
+    smallest = plan("--gpu-memory=5")
+    assert (smallest["flags"], smallest["gpus"], tight["gpus"]) == (None, 5, 1)
+    assert "splits the model over 2 such GPUs" in small
 
 
 def test_without_a_gpu_a_plan_shows_this_machines_peaks(plan):

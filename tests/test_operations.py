@@ -8,7 +8,9 @@ import re
 import shutil
 import signal
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from playwright.sync_api import sync_playwright
 from pools import started_pool
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from services import BIN, family, is_alive, kill, ray_cluster, running, s3_server, until
+from services import BIN, family, is_alive, kill, minio_server, ray_cluster, running, s3_server, until
 from stub import a_call, endpoint
 from studies import small_config, tables, values, written
 from tiny import DEMO_ROWS, write_jsonl
@@ -29,6 +31,8 @@ from flows import pool as pool_command
 from flows.config import StudyConfig
 from flows.study import study
 from router_core import read_samples
+from storage.locks import lock
+from storage.workspace import Workspace
 
 pytestmark = pytest.mark.operations
 
@@ -133,6 +137,25 @@ def test_two_ray_nodes_on_s3_give_the_same_tables_though_one_is_killed(
         assert tables("s3://bucket/w") == undisturbed[0]
         assert bucket.exists("bucket/w/report.html")
     assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+
+
+@pytest.mark.skipif(not shutil.which("minio"), reason="needs minio on the PATH")
+def test_on_a_real_s3_server_a_lock_has_one_holder(tmp_path, monkeypatch):
+    monkeypatch.setattr("storage.locks.LEASE_SECONDS", 3.0)
+    events, together = [], threading.Barrier(6)
+
+    def hold(_):
+        together.wait(60)
+        with lock(workspace, "key"):
+            events.append("in")
+            time.sleep(0.05)
+            events.append("out")
+
+    with minio_server(tmp_path, monkeypatch), ThreadPoolExecutor(6) as holders:
+        s3fs.S3FileSystem().mkdir("bucket")
+        workspace = Workspace.create("s3://bucket/w")
+        list(holders.map(hold, range(6)))
+    assert events == ["in", "out"] * 6
 
 
 @pytest.fixture(scope="class")
@@ -277,6 +300,11 @@ class TestThePool:
             f"/deployments/{deployment['id']}/create_flow_run", json={"parameters": parameters}
         )
         assert re.search(r"partition\.k.* 0 is less than the minimum of 1$", refusal.json()["detail"])
+
+    def test_it_takes_every_submission_while_others_write(self, pool):
+        later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
+        with ThreadPoolExecutor(8) as people:
+            assert len({*people.map(lambda _: pool.start("train/new-bundle", state=later), range(24))}) == 24
 
     def test_deploying_again_names_the_edits_that_it_replaces(self, pool, monkeypatch, capsys):
         listed = yaml.safe_load((pool.folder / "prefect.yaml").read_text())["deployments"]

@@ -91,6 +91,9 @@ def test_addresses_do_not_become_links_and_prose_stays_as_it_is():
         "me@example.invalid",
     ):
         assert markdown.text(f"See {address}") == f"See `{address}`"
+    assert (
+        markdown.text("They are in /w/unfit/1.jsonl, for now.") == "They are in `/w/unfit/1.jsonl`, for now."
+    )
     prose = "मौसम beats single_adapter: +0.120 (95% interval -0.01 to 0.25), K = 3. Run `serve x y`."
     assert markdown.text(prose) == prose
     assert markdown.text("Next, run: funnel-router serve 'a b'") == "Next, run: `funnel-router serve 'a b'`"

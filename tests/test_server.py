@@ -28,7 +28,8 @@ from router_core.serving.server import create_app
 from router_core.vllm.adapters import adapter_copies
 from router_core.vllm.client import News, VllmClient, adapter_name
 from router_core.vllm.config import VllmConfig
-from router_core.vllm.outside import OutsideEngine, StockVllm, memory_share
+from router_core.vllm.gpus import memory_share
+from router_core.vllm.outside import OutsideEngine, StockVllm
 from router_core.vllm.process import _while_running
 
 GOOD = {"model": "auto", "messages": chat("hello"), "max_tokens": 2}

@@ -112,7 +112,7 @@ def serve(
     if vllm_arg and engine != "vllm":
         raise InputError("--vllm-arg needs --engine vllm.")
     if quantization and (upstream is not None or engine == "vllm"):
-        raise InputError("--quantization is for --engine transformers. Give vLLM its own --quantization.")
+        raise InputError("--quantization is for --engine transformers. vLLM runs the checkpoint as it is.")
     if handover is None and (handover_model or target_accuracy or handover_timeout):
         raise InputError("--handover-model, --target-accuracy and --handover-timeout need --handover.")
     larger = None if handover is None else _larger_model(handover, handover_model, handover_timeout or 60)

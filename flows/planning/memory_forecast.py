@@ -9,13 +9,13 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers.utils import cached_file
 
 from flows.config import StudyConfig
 from flows.planning.plan import Plan, needs_encoder
 from router_core import footprint
 from router_core.backbone.config import BackboneConfig
+from router_core.backbone.gpus import gpu_memory, gpus_needed, gpus_taken
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.resolve import choose_device, hub_revision, resolve_model
 from router_core.errors import InputError, Unavailable
@@ -34,7 +34,7 @@ _CACHE_MB = 1024  # the default of `serve`
 _SAMPLED_ROWS, _LONGEST_ROWS = 256, 8  # rows are in a seeded random order, so the first are a fair sample
 _FEWEST_TOKENS = 128
 _NOTHING_FITS = (
-    "No batch size or precision makes it fit. Use a smaller model, a GPU with more memory, or a lower "
+    "No batch size or precision makes it fit. Use a smaller model, more or larger GPUs, or a lower "
     "backbone.max_tokens."
 )
 
@@ -52,6 +52,8 @@ class MemoryForecast:
     """What makes it fit. None if nothing does, or if there is no GPU to fit."""
     max_requests: int | None = None
     """The most requests that `serve` can then hold at once."""
+    gpus: int | None = None
+    """How many such GPUs the model takes as it is, if there are that many."""
 
 
 def memory_forecast(plan: Plan, given: StudyConfig, resolved: bool, gpu_gb: float | None) -> MemoryForecast:
@@ -64,7 +66,8 @@ def memory_forecast(plan: Plan, given: StudyConfig, resolved: bool, gpu_gb: floa
         automatic = [name for name in ("backbone", "encoder") if getattr(given, name).dtype == "auto"]
         config = config.changed({f"{name}.dtype": "bfloat16" for name in automatic})
     on_cpu = not gpu_gb and choose_device(config.backbone.device).type == "cpu"
-    estimate = _Estimate(plan, config, resolved, on_cpu)
+    split = 1 if gpu_gb or config.compute.ray_address else gpus_taken(config.backbone)
+    estimate = _Estimate(plan, config, resolved, on_cpu, split)
     stages = [{"stage": stage, "peak GB": _gb(estimate.peak(stage, {}))} for stage in estimate.stages]
     notes = estimate.notes()
     if (memory := gpu_gb * 1e9 if gpu_gb else _gpu_memory(config)) is None:
@@ -72,11 +75,16 @@ def memory_forecast(plan: Plan, given: StudyConfig, resolved: bool, gpu_gb: floa
 
     room = _USABLE * memory
     notes.append(f"Of the GPU's {_gb(memory):g} GB, tensors can use about {_gb(room):g}.")
+    if (gpus := gpus_needed(estimate.model.weights, memory)) > 1:
+        notes.append(
+            f"Each worker splits the model over {gpus} such GPUs, where there are that many. "
+            f"The peaks and the advice here are for {'one' if split == 1 else f'each of {split}'}."
+        )
     for lossy in _compromises(estimate):
         if (batches := _batch_sizes(estimate, lossy, room)) is not None:
             break
     else:
-        return MemoryForecast(stages, [*notes, _NOTHING_FITS], _gb(memory), fits=False)
+        return MemoryForecast(stages, [*notes, _NOTHING_FITS], _gb(memory), fits=False, gpus=gpus)
     changes = lossy | batches
     flags = [f"--set {key}={str(value).lower()}" for key, value in changes.items()]
     effect = f"The results change with {', '.join(lossy)}." if lossy else "These change no result."
@@ -96,7 +104,7 @@ def memory_forecast(plan: Plan, given: StudyConfig, resolved: bool, gpu_gb: floa
     if changes or fewer:
         for row, stage in zip(stages, estimate.stages, strict=True):
             row["as proposed"] = _gb(estimate.peak(stage, changes, requests or 1))
-    return MemoryForecast(stages, notes, _gb(memory), not changes, flags, requests)
+    return MemoryForecast(stages, notes, _gb(memory), not changes, flags, requests, gpus)
 
 
 @dataclass(frozen=True)
@@ -115,8 +123,9 @@ class _Rows:
 class _Estimate:
     """Applies the formula to one run, and to that run with some settings changed."""
 
-    def __init__(self, plan: Plan, config: StudyConfig, has_rows: bool, on_cpu: bool) -> None:
+    def __init__(self, plan: Plan, config: StudyConfig, has_rows: bool, on_cpu: bool, gpus: int) -> None:
         self.config, self._plan, self._has_rows, self._on_cpu = config, plan, has_rows, on_cpu
+        self._gpus = gpus
         self._sizes = cache(ModelSizes.of)
         self.model = self._sizes(config.backbone, on_cpu)
         self._encodes = needs_encoder(config) or (plan.categories is not None and not config.tagger.available)
@@ -139,7 +148,7 @@ class _Estimate:
         backbone, place = self.config.backbone, "CPU" if self._on_cpu else "GPU"
         notes = [
             f"Each peak is a rough estimate for a {place} in {backbone.dtype}, and includes "
-            f"{_gb(self.model.weights)} GB of weights."
+            f"{_gb(self.model.weights / self._gpus)} GB of weights."
         ]
         if not self._has_rows:
             notes.append("Without the data, memory is estimated for rows that fill the token limits.")
@@ -156,7 +165,7 @@ class _Estimate:
         config = self.config.changed(changes)
         precision = config.backbone.model_dump(include={"dtype", "quantization"})
         model = self._sizes(self.config.backbone.model_copy(update=precision), self._on_cpu)
-        return model.weights + self._above_weights(stage, config, model, requests)
+        return model.weights // self._gpus + self._above_weights(stage, config, model, requests)
 
     def _above_weights(self, stage: str, config: StudyConfig, model: ModelSizes, requests: int) -> int:
         backbone, experts, rows = config.backbone, config.experts, self._rows
@@ -279,9 +288,7 @@ def _gpu_memory(config: StudyConfig) -> int | None:
     """The bytes of the smallest local CUDA device that the backbone may run on. None if it runs elsewhere."""
     if config.compute.ray_address or (device := choose_device(config.backbone.device)).type != "cuda":
         return None
-    several = device.index is None and (config.compute.workers or 1) > 1
-    devices = range(torch.cuda.device_count()) if several else [device.index or 0]
-    return min(torch.cuda.get_device_properties(index).total_memory for index in devices)
+    return min(gpu_memory()) if device.index is None else gpu_memory()[device.index]
 
 
 def _halves(size: int, least: int = 1) -> Iterator[int]:

@@ -16,6 +16,7 @@ from flows.planning import checks
 from flows.planning.chats import check_chats, fitted_prompter, without_long_answers
 from router_core.backbone.architecture import read_architecture
 from router_core.backbone.config import ModelConfig
+from router_core.backbone.gpus import gpus_taken
 from router_core.backbone.quantization import check_quantization
 from router_core.backbone.resolve import resolve_model
 from router_core.bundle.folder import Bundle
@@ -23,15 +24,17 @@ from router_core.bundle.ledger import Ledger
 from router_core.data.follow_ups import earlier_turns
 from router_core.data.sample import SPLITS, StudySample
 from router_core.endpoint.config import EndpointConfig
-from router_core.errors import InputError
+from router_core.errors import InputError, error_context
 from router_core.evaluation.automatic import ScorerChoice
 from router_core.evaluation.judge import is_judged
 from router_core.evaluation.scorers import find_scorer
 from router_core.evaluation.taxonomy import TaggerConfig
+from router_core.experts.config import default_batch_size
 from router_core.experts.examples import training_items
 from router_core.extensions import Extension
 from router_core.partition.config import DEFAULT_K, PartitionConfig
 from router_core.pooling.poolers import find_pooler, has_weights
+from router_core.vllm.gpus import on_enough_gpus
 from router_core.vllm.process import find_vllm
 from tasks.engine.workers import check_compute
 from tasks.stages.data.omissions import Omissions
@@ -152,8 +155,22 @@ def plan_study(
     if not config.compute.ray_address:  # Ray's workers have their own software
         check_quantization(plan.config.backbone, read_architecture(plan.config.backbone))
         if uses_vllm(plan.config, until):
-            find_vllm(config.vllm)
+            _check_vllm(plan)
     return plan
+
+
+def _check_vllm(plan: Plan) -> None:
+    """Each model that the run will launch must fit on this machine."""
+    config = plan.config
+    find_vllm(config.vllm)
+    if plan.until is None and config.experts.engine == "vllm":
+        on_enough_gpus(config.vllm, config.backbone)
+    for role, endpoint in (("judge", plan.judge), ("tagger", config.tagger if plan.categories else None)):
+        if endpoint and endpoint.launched:
+            from router_core.endpoint.client import launch_settings  # `openai` is slow to import
+
+            with error_context(f"The {role}"):
+                launch_settings(endpoint, config.vllm)
 
 
 def plan_without_clusters(
@@ -211,11 +228,13 @@ def make_plan(
     logger.info("%s: %s samples", config.name, ", ".join(f"{sizes[split]} {split}" for split in SPLITS))
     if config.partition.k is None and ks[0] < DEFAULT_K:
         logger.info("K lowered to %d for %d training rows", ks[0], sizes["train"])
+    examples = len(training_items(prompter.config, [row for row in rows if row.split == "train"]))
     config = config.changed(
         {
             "backbone": prompter.config,
             "backbone.max_tokens": prompter.max_tokens,
             "funnel": config.funnel.with_defaults(sizes["train"]),
+            "experts.batch_size": config.experts.batch_size or default_batch_size(examples),
         }
     )
     topics = config.tagger.names()
@@ -233,7 +252,7 @@ def make_plan(
         categories=topics if tagged else None,
         judge=config.judge if judged else None,
         validation_rows=sizes["validation"],
-        train_examples=len(training_items(config.backbone, [row for row in rows if row.split == "train"])),
+        train_examples=examples,
         turns=config.turns if has_chats else 1,
         structured=until is None and not judged and _has_structured_answers(config, rows),
     )
@@ -254,16 +273,21 @@ def _checked_ks(config: StudyConfig, samples: Samples, until: Until | None) -> l
 
 
 def _with_other_models(config: StudyConfig, tagged: bool, judged: bool) -> StudyConfig:
-    """Pin the encoder, the tagger and the judge if the run uses them, and give each GPU a worker."""
+    """Pin the encoder, the tagger and the judge if the run uses them, and put every GPU to work."""
     encoded = needs_encoder(config) or (tagged and not config.tagger.available)
     encoder = resolve_model(config.encoder) if encoded else config.encoder
-    devices = torch.cuda.device_count() if {config.backbone.device, encoder.device} <= {"auto", "cuda"} else 1
+    workers = config.compute.workers
+    if not (workers or config.compute.ray_address):  # a cluster is asked when the work starts
+        gpus = (
+            torch.cuda.device_count() if {config.backbone.device, encoder.device} <= {"auto", "cuda"} else 0
+        )
+        workers = max(1, gpus // gpus_taken(config.backbone))
     return config.changed(
         {
             "encoder": encoder,
             "tagger": pin_endpoint(config.tagger) if tagged else config.tagger,
             "judge": pin_endpoint(config.judge) if judged else config.judge,
-            "compute.workers": config.compute.workers or devices or 1,
+            "compute.workers": workers,
         }
     )
 

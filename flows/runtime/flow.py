@@ -102,10 +102,19 @@ def checked(function: Callable[..., Any], parameters: Mapping[str, Any]) -> dict
     types, values = get_type_hints(function, include_extras=True), {}
     for name, value in parameters.items():
         try:
-            values[name] = TypeAdapter(types.get(name, Any)).validate_python(value)
+            values[name] = TypeAdapter(types.get(name, Any)).validate_python(_without_enter(value))
         except ValidationError as error:
             raise BadParameter(list_faults(error, within=None if name == "config" else name)) from None
     return values
+
+
+def _without_enter(value: Any) -> Any:
+    """In the form, the Enter key adds a line end to a text."""
+    if isinstance(value, dict):
+        return {key: _without_enter(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_without_enter, value)]
+    return value.strip("\r\n") if isinstance(value, str) else value
 
 
 def complete_as(message: str, name: str = "Completed") -> None:

@@ -31,7 +31,11 @@ def text(value: str) -> str:
         if match[1]:
             return code(match[1]) + match[2]
         starts_list = match.start() == 0 and _STARTS_LIST.fullmatch(match[0])
-        return match[0] if _PLAIN_WORD.fullmatch(match[0]) and not starts_list else code(match[0])
+        if _PLAIN_WORD.fullmatch(match[0]) and not starts_list:
+            return match[0]
+        # A path is copied without the sentence's punctuation. A command ends with its line.
+        copied = (" " not in match[0] and match[0].rstrip(".,;:")) or match[0]
+        return code(copied) + match[0][len(copied) :]
 
     return _CODE_OR_WORD.sub(word, " ".join(value.split()))
 

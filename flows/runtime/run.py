@@ -11,6 +11,7 @@ from flows.runtime.flow import complete_as, typed_name
 from flows.runtime.form_words import for_its_reader
 from flows.runtime.outage import ServerLost
 from flows.runtime.run_page import refusals, show_run
+from router_core.backbone.model import release_backbone
 from storage.locks import lock
 from storage.runs import RunRecord, all_runs
 from storage.warehouse import publish, run_results
@@ -129,6 +130,8 @@ def start_run(
             with suppress(Exception):  # a second failure, as on a full disk, must not hide the first
                 end("failed" if isinstance(error, Exception) else "interrupted", str(error) or None)
             raise
+        finally:
+            release_backbone()  # the caller may go on to load the bundle
         outcomes = run.builder.outcomes
         logger.info("Done: %d built, %d cached.", outcomes["built"], outcomes["cached"])
         end("completed")

@@ -20,6 +20,7 @@ from storage.runs import RecordedRun
 from storage.warehouse import run_results
 from storage.workspace import Workspace
 
+_STOPPED = "The run was cancelled or stopped. Its finished work is kept, so run it again for the rest."
 _TABLES = {"study": ("scores", "partitions"), "latency": ("latency", "partitions")}
 
 
@@ -39,7 +40,8 @@ def show_run(recorded: RecordedRun, workspace: Workspace, report: str | None) ->
     """`report` is the path or URL of the run's own report."""
     run, found = recorded.run, _findings(recorded, workspace)
     notes = [note["text"] for note in recorded.notes]
-    headline = next(filter(None, [run["error"], *refusals(recorded), *found.advice, *notes]), None)
+    error = _STOPPED if run["state"] == "interrupted" else run["error"]
+    headline = next(filter(None, [error, *refusals(recorded), *found.advice, *notes]), None)
     if headline := headline and for_its_reader(headline):
         complete_as(headline)
     for name, rows in found.tables.items():
@@ -51,7 +53,7 @@ def show_run(recorded: RecordedRun, workspace: Workspace, report: str | None) ->
     if link:
         get_run_logger().info("Open the report at %s", link)
     sections = {
-        f"The run {'failed' if run['state'] == 'failed' else 'was interrupted'}": [run["error"] or ""],
+        f"The run {'failed' if run['state'] == 'failed' else 'was interrupted'}": [error or ""],
         "Decisions and notes": notes,
         "What to do": found.advice,
     }

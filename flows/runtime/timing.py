@@ -57,8 +57,9 @@ class TimedRun:
             self._run.builder.build(step for step in self._waiting(self.draft) if _needs_no_training(step))
             self._run.builder.raise_failures()
             fixed, per_step = self._after_trunk(choice)
-            fixed += self._estimator.validation(1.0)  # of the trunk, when it is saved
-            step, end = self._estimator.pace.step, self._run.builder.bar.started + self._plan.seconds
+            workers, end = self._estimator.workers, self._run.builder.bar.started + self._plan.seconds
+            fixed += self._estimator.validation(1.0) / workers  # of the trunk, when it is saved
+            step = self._estimator.pace.step / workers
             choice = replace(
                 choice, deadline=Deadline(end - _ENDING_SECONDS, step, fixed / step, per_step / step)
             )
@@ -130,7 +131,7 @@ def _announce(run: Run, plan: Plan, seconds: float, assumed: str = "") -> None:
     seconds += run.builder.bar.spent + _ENDING_SECONDS
     if plan.seconds and seconds > plan.seconds:
         seconds, assumed = plan.seconds, ", as --time allows no more"
-    where = " on one device" if run.builder.workers.elsewhere else ""
+    where = f" on {count} workers" if (count := run.builder.workers.count) > 1 else ""
     if uses_vllm(plan.config, plan.until) or plan.judge or plan.config.tagger.available:
         where += ", plus the time of vLLM and of endpoints"
     logger.info("Estimated time for the whole run: %s%s%s.", duration_in_words(seconds), where, assumed)

@@ -1,11 +1,9 @@
 """The frozen base model."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,12 +12,14 @@ from safetensors import SafetensorError
 from router_core.backbone.architecture import Architecture, read_architecture
 from router_core.backbone.attention import using_attention
 from router_core.backbone.config import BackboneConfig
+from router_core.backbone.gpus import placement
 from router_core.backbone.packing import Packing, packing_fault
 from router_core.backbone.prompts import Prompter
 from router_core.backbone.quantization import check_quantization, keep_trainable, loading_options
-from router_core.backbone.resolve import choose_device, hub_revision
+from router_core.backbone.resolve import hub_revision
 from router_core.backbone.template import Template
 from router_core.errors import InputError, Unavailable
+from router_core.memory import release_memory
 
 logger = logging.getLogger(__name__)
 
@@ -55,17 +55,22 @@ class Backbone:
         return using_attention(self.model) if self.packs else nullcontext()
 
 
-@lru_cache(maxsize=1)
+_shared: dict[BackboneConfig, Backbone] = {}
+
+
 def shared_backbone(config: BackboneConfig) -> Backbone:
-    """Load the model once and cache it, so that consecutive stages in a process share it."""
-    return load_backbone(config)
+    """Load the model once and keep it, so that consecutive stages in a process share it."""
+    if _shared and config not in _shared:
+        release_backbone()
+    if not _shared:
+        _shared[config] = load_backbone(config)
+    return _shared[config]
 
 
 def release_backbone() -> None:
-    """Free the cached model's memory, to make room for another process or another copy."""
-    shared_backbone.cache_clear()
-    gc.collect()
-    torch.cuda.empty_cache()
+    """Free the kept model's memory, to make room for another process or another copy."""
+    _shared.clear()
+    release_memory()
 
 
 def load_backbone(
@@ -83,9 +88,10 @@ def load_backbone(
             config.model,
             revision=hub_revision(config),
             dtype=config.dtype,
-            device_map=choose_device(config.device),
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would download code to replace some layers
             output_loading_info=True,
+            **placement(config, 1.0 if blocks is None else blocks / architecture.depth),
             **loading_options(config, architecture),
         )
     except ImportError as error:  # its message names the package

@@ -97,6 +97,10 @@ class Packing:
         }
 
     def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.slots.device != q.device:  # the model goes on there
+            self.slots, self.owners, self.real = (
+                t.to(q.device) for t in (self.slots, self.owners, self.real)
+            )
         if self.owned:
             return self._attend_once(self.owned, attention, q, k, v)
         q, k, v = (self._spread(part.transpose(1, 2)).transpose(1, 2) for part in (q, k, v))
@@ -109,7 +113,7 @@ class Packing:
 
     def receive(self, weights: Tensor) -> None:
         """Fill in `received` from the padded batch's attention probabilities [B, heads, T, T]."""
-        queries = self.real / self.real.sum(dim=1, keepdim=True)
+        queries = (self.real / self.real.sum(dim=1, keepdim=True)).to(weights.device)
         self.received = torch.einsum("bq,bqk->bk", queries, weights.mean(dim=1))
 
     def _attend_once(
@@ -161,9 +165,10 @@ def packing_fault(
     layout = _Watched(packed)
 
     def compare(number: int, states: Tensor) -> None:
-        right = expected[number].flatten(0, 1)[packed.owners].view_as(states)
+        owners, real = packed.owners.to(states.device), packed.real.to(states.device)
+        right = expected[number].flatten(0, 1)[owners].view_as(states)
         error = (states - right).float().norm(dim=-1) / right.float().norm(dim=-1).clamp(min=1e-9)
-        errors.append(error.flatten()[packed.real.flatten()[packed.owners]].quantile(_QUANTILE).item())
+        errors.append(error.flatten()[real.flatten()[owners]].quantile(_QUANTILE).item())
         states.copy_(right)  # so that rounding errors do not add up over the blocks
 
     _run(model, blocks, unpacked.model_inputs(), lambda _, states: expected.append(states.clone()))

@@ -9,7 +9,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -17,19 +17,24 @@ import httpx2
 import openai
 from jsonschema import Draft202012Validator, validators
 
-from router_core.backbone.config import ModelConfig
+from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import release_backbone
+from router_core.data.reasoning import split_reasoning
 from router_core.endpoint.config import EndpointConfig
 from router_core.endpoint.requests import MISSING, Outcome, Request, count_failures, record
 from router_core.errors import EngineError, InputError
 from router_core.progress import progress
 from router_core.vllm.config import VllmConfig
+from router_core.vllm.gpus import on_enough_gpus
 from router_core.vllm.process import vllm_server
 
 logger = logging.getLogger(__name__)
 
 _CONTEXT = 8192
+_REPLY_TOKENS, _REASONING_TOKENS = 2048, 16384
+_RATE_SECONDS = 20  # most limits are per minute, and the client's own retries end well before that
 _PROBE_AFTER = 32  # consecutive requests without a reply, after which the endpoint is checked
+_ONLY_THOUGHT = Outcome(None, "unanswered", "It spent all its tokens on reasoning. Raise its `max_tokens`.")
 # Length limits in a schema only keep replies short. A reply that exceeds them is still valid.
 _Validator = validators.extend(
     Draft202012Validator, dict.fromkeys(["maxLength", "maxItems"], lambda *_: None)
@@ -50,6 +55,8 @@ class Endpoint:
         self._loop, self._exit_stack = asyncio.Runner(), AsyncExitStack()
         self._socket: Path | None = None
         self._has_answered = False
+        self._refused: set[str] = set()  # the options that this endpoint does not take
+        self._max_tokens = config.max_tokens or _REPLY_TOKENS
 
     def __enter__(self) -> Self:
         return self
@@ -141,9 +148,7 @@ class Endpoint:
         config = self.config
         if config.url is None and self._socket is None:
             release_backbone()
-            vllm = self.vllm.model_copy(update={"arguments": self.vllm.arguments + config.arguments})
-            model = ModelConfig(model=config.model, revision=config.revision)
-            server = vllm_server(vllm, model, _CONTEXT, [], {}, watched=False)
+            server = vllm_server(*launch_settings(config, self.vllm), _CONTEXT, [], {}, watched=False)
             self._socket = (await self._exit_stack.enter_async_context(server)).socket
         return open_client(config, self._socket)
 
@@ -153,38 +158,69 @@ class Endpoint:
         return re.sub(pattern, "[key]", text) if pattern else text
 
     async def _ask_one(self, client: openai.AsyncOpenAI, request: Request) -> Outcome:
-        config = self.config
+        """A reasoning model may need a second try: without sampling options, or with room to think."""
+        config, waits = self.config, 0
+        while True:
+            limit, sampling = self._max_tokens, {"temperature": request.temperature, "seed": request.seed}
+            sampling = {name: value for name, value in sampling.items() if name not in self._refused}
+            try:
+                outcome = _parse_response(await self._send(client, request, limit, sampling), request.schema)
+            except openai.APIStatusError as error:
+                status, text = error.status_code, error.response.text
+                if status == 400 and (named := {n for n in sampling if re.search(rf"\b{n}\b", text)}):
+                    self._refused |= named
+                elif status == 429 and waits < config.retries and "insufficient_quota" not in text:
+                    waits += 1
+                    await asyncio.sleep(_RATE_SECONDS)
+                else:
+                    return self._failure(status, text)
+            except openai.APIConnectionError as error:
+                return Outcome(None, "unanswered", error.message)
+            else:
+                if (
+                    outcome != _ONLY_THOUGHT
+                    or config.max_tokens
+                    or limit == _REASONING_TOKENS
+                    or self._socket
+                ):
+                    return replace(outcome, detail=outcome.detail and self._redact_key(outcome.detail)[:300])
+                self._max_tokens = _REASONING_TOKENS
+
+    async def _send(
+        self, client: openai.AsyncOpenAI, request: Request, limit: int, sampling: dict[str, Any]
+    ) -> str:
         content = [
             {"type": "image_url", "image_url": {"url": request.image}},
             {"type": "text", "text": request.prompt},
         ]
         message: Any = {"role": "user", "content": content if request.image else request.prompt}
-        try:
-            response = await client.chat.completions.with_raw_response.create(
-                model=config.model,
-                messages=[message],
-                response_format={
-                    "type": "json_schema",
-                    "json_schema": {"name": "reply", "strict": True, "schema": request.schema},
-                },
-                temperature=request.temperature,
-                seed=request.seed,
-                max_completion_tokens=config.max_tokens,
-            )
-        except openai.APIStatusError as error:
-            status, detail = error.status_code, self._redact_key(error.response.text)[:300]
-            if status in (401, 403):  # the response body may contain part of the key
-                detail = f"(check the key in {config.key_variable})."
-            elif status == 404:
-                detail += f" Check its `url` (most end in /v1) and its `model` ({config.model})."
-            transient = status in (408, 409, 429) or status >= 500
-            return Outcome(None, "unanswered" if transient else "rejected", f"{status} {detail}")
-        except openai.APIConnectionError as error:
-            return Outcome(None, "unanswered", error.message)
-        outcome = _parse_response(response.text, request.schema)
-        return Outcome(
-            outcome.value, outcome.failure, outcome.detail and self._redact_key(outcome.detail)[:300]
+        response = await client.chat.completions.with_raw_response.create(
+            model=self.config.model,
+            messages=[message],
+            response_format={
+                "type": "json_schema",
+                "json_schema": {"name": "reply", "strict": True, "schema": request.schema},
+            },
+            max_completion_tokens=limit,
+            **sampling,
         )
+        return response.text
+
+    def _failure(self, status: int, text: str) -> Outcome:
+        detail = self._redact_key(text)[:300]
+        if status in (401, 403):  # the response body may contain part of the key
+            detail = f"(check the key in {self.config.key_variable})."
+        elif status == 404:
+            detail += f" Check its `url` (most end in /v1) and its `model` ({self.config.model})."
+        transient = status in (408, 409, 429) or status >= 500
+        return Outcome(None, "unanswered" if transient else "rejected", f"{status} {detail}")
+
+
+def launch_settings(config: EndpointConfig, vllm: VllmConfig) -> tuple[VllmConfig, BackboneConfig]:
+    """Raises `InputError` if the model does not fit on this machine's GPUs."""
+    model = BackboneConfig(model=config.model, revision=config.revision)
+    own = vllm.model_copy(update={"arguments": vllm.arguments + config.arguments})
+    return on_enough_gpus(own, model), model
 
 
 def open_client(config: EndpointConfig, socket: Path | None = None) -> openai.AsyncOpenAI:
@@ -235,6 +271,10 @@ def _parse_response(body: str, schema: dict[str, Any]) -> Outcome:
         return Outcome(None, "unanswered", f"The reply is not a chat completion: {body!r}")
     if refusal or finish == "content_filter":
         return Outcome(None, "refused", repr(refusal or finish))
+    if isinstance(text, str) and not text.lstrip().startswith("{"):
+        text = split_reasoning(text)[1]
+    if finish == "length" and not text:
+        return _ONLY_THOUGHT
     if finish == "length":
         return Outcome(None, "cut_off", f"It reached max_tokens: {text!r}")
     try:

@@ -44,8 +44,8 @@ class EndpointConfig(Settings):
     """The timeout of one attempt at a request, in seconds."""
     retries: NonNegativeInt = 5
     """How often to retry a request after a timeout, a lost connection, or status 408, 409, 429 or 5xx."""
-    max_tokens: PositiveInt = 2048
-    """The maximum reply length in tokens."""
+    max_tokens: PositiveInt | None = None
+    """The maximum reply length in tokens. Default: 2,048, and 16,384 once reasoning has used that up."""
     retry_failed: bool = False
     """Repeat the requests whose cached reply was a refusal, cut off or malformed."""
 

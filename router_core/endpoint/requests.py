@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 Failure = Literal["refused", "cut_off", "malformed", "rejected", "unanswered"]
 FAILURES: tuple[Failure, ...] = get_args(Failure)
-# These failures mean that no reply arrived. Nothing was paid for or cached, so the next run retries.
+# These failures mean that no reply arrived. Nothing is cached, so the next run retries.
 MISSING: tuple[Failure, ...] = ("rejected", "unanswered")
 
 _TAG_OR_CONTROL_TOKEN = re.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z_]{3,}\])")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def new_adapter(backbone: Backbone, settings: LoraSettings, first_block: int) ->
 @contextmanager
 def branch_of(backbone: Backbone, trunk: Path, first_block: int) -> Iterator[PeftModel]:
     """The adapter in the folder `trunk`, trainable from `first_block` up."""
-    with _removing(backbone, PeftModel.from_pretrained(backbone.model, trunk, is_trainable=True)) as model:
+    with _loaded(backbone, trunk, is_trainable=True) as model:
         frozen = backbone.blocks[:first_block].requires_grad_(False)
         for name, module in frozen.named_modules():
             if "lora_dropout" in name and isinstance(module, Dropout):
@@ -63,11 +63,15 @@ def branch_of(backbone: Backbone, trunk: Path, first_block: int) -> Iterator[Pef
         yield model
 
 
-@contextmanager
-def saved_adapter(backbone: Backbone, folder: Path) -> Iterator[PeftModel]:
+def saved_adapter(backbone: Backbone, folder: Path) -> AbstractContextManager[PeftModel]:
     """The adapter in a PEFT folder, for inference."""
-    with _removing(backbone, PeftModel.from_pretrained(backbone.model, folder)) as model:
-        yield model
+    return _loaded(backbone, folder, is_trainable=False)
+
+
+def _loaded(backbone: Backbone, folder: Path, is_trainable: bool) -> AbstractContextManager[PeftModel]:
+    """By default PEFT reads the file onto GPU 0, wherever the model is."""
+    model = PeftModel.from_pretrained(backbone.model, folder, is_trainable=is_trainable, torch_device="cpu")
+    return _removing(backbone, model)
 
 
 def save_adapter(adapter: PeftModel, folder: Path) -> None:

@@ -17,6 +17,12 @@ LOOKUP: Final = "lookup"
 
 _BASELINES: list[Baseline] = ["base", "single_adapter"]
 TRUNK_SETTINGS = ("trunk_share", "branch_rate")
+_LEAST_BATCH, _MOST_BATCH, _STEPS_PER_PASS = 8, 128, 1000
+
+
+def default_batch_size(examples: int) -> int:
+    """The largest power of two that leaves a pass enough steps. It is the same for any number of workers."""
+    return min(max(1 << (examples // _STEPS_PER_PASS).bit_length() >> 1, _LEAST_BATCH), _MOST_BATCH)
 
 
 class _SharedSettings(Settings):
@@ -28,8 +34,6 @@ class _SharedSettings(Settings):
     """LoRA's alpha."""
     dropout: float = Field(default=0.05, ge=0, lt=1)
     """Dropout on the adapter's input."""
-    batch_size: PositiveInt = 8
-    """Examples per step. A conversation is one example, however many of its turns are learned."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: with `nf4`, or once a single example does not fit."""
     checkpoint_seconds: NonNegativeFloat = 300
@@ -45,6 +49,7 @@ class _SharedSettings(Settings):
 class LoraSettings(_SharedSettings):
     """The part of `experts` that shapes one adapter."""
 
+    batch_size: PositiveInt = _LEAST_BATCH
     learning_rate: PositiveFloat = 2e-4
 
 
@@ -66,6 +71,11 @@ class ExpertsConfig(_SharedSettings):
     """The regimes of the baselines and of the encoder's experts. Default: the same as `regimes`."""
     multi_task_draws: Literal["rows", "sources"] = "rows"
     """Whether the multi-task adapters sample every row equally often, or every source."""
+    batch_size: PositiveInt | None = None
+    """Examples per step, for all workers together. Default: 8, and from 16,000 examples on more, up to 128.
+
+    A conversation is one example, however many of its turns are learned.
+    """
     steps: PositiveInt | None = None
     """Optimiser steps per expert. Default without a trunk: two passes over a cluster, from 20 to 2,000."""
     total_steps: PositiveInt | None = None
@@ -104,7 +114,13 @@ class ExpertsConfig(_SharedSettings):
     def lora(self, steps: int) -> LoraSettings:
         """Short runs get a higher rate: at the paper's, a few dozen steps do not even teach the format."""
         rate = self.learning_rate or min(2e-3, max(2e-4, 0.04 / steps))
-        return LoraSettings(**self.model_dump(include=set(_SharedSettings.model_fields)), learning_rate=rate)
+        shared = self.model_dump(include=set(_SharedSettings.model_fields))
+        return LoraSettings(**shared, batch_size=self.examples_per_step, learning_rate=rate)
+
+    @property
+    def examples_per_step(self) -> int:
+        """Planning sets it from the data."""
+        return self.batch_size or _LEAST_BATCH
 
     def default_steps(self, train_rows: int, k: int) -> int:
-        return min(2000, max(20, math.ceil(2 * train_rows / k / self.batch_size)))
+        return min(2000, max(20, math.ceil(2 * train_rows / k / self.examples_per_step)))

@@ -10,7 +10,9 @@ from router_core.backbone.prompts import Prompter
 from router_core.backbone.replies import WrittenReply, reply_tokens, write_reply
 from router_core.backbone.tokenizing import tokens_between
 from router_core.data.conversations import conversations_of
+from router_core.data.prefixes import shared_length
 from router_core.data.sample import Sample
+from router_core.team import TEAM
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,11 @@ def _alone(prompter: Prompter, sample: Sample) -> Example:
     return Example(prompt + reply, list(range(len(prompt), len(prompt) + len(reply))))
 
 
-def in_parts(batch: Sequence[Example], size: int, max_tokens: int) -> Iterator[list[Example]]:
-    """Split a batch into forward passes of up to `size` examples and about `max_tokens` computed tokens."""
-    if len(batch) <= size and sum(len(example.ids) for example in batch) <= max_tokens:
+def own_parts(whole: Sequence[Example], size: int, max_tokens: int) -> Iterator[list[Example]]:
+    """This member's share of a batch, in passes of up to `size` examples and about `max_tokens` tokens."""
+    common = shared_length(min(e.ids for e in whole), max(e.ids for e in whole))  # each computes it once
+    batch = [whole[place] for place in TEAM.get().share([len(e.ids) - common + 1 for e in whole])]
+    if 0 < len(batch) <= size and sum(len(example.ids) for example in batch) <= max_tokens:
         yield list(batch)
         return
     for part in batches_by_prefix([example.ids for example in batch], max_tokens, size):

@@ -2,11 +2,15 @@
 
 It computes in the model's dtype from float32 master weights, as autocast would. It also keeps less for the
 backward pass: PEFT keeps a float32 copy of each layer's input, and this keeps only the input itself.
+
+Dropout depends on a token's position, and not on its place in the batch. So however a batch is split, among
+workers or to fit in memory, its gradient is the same.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,11 +23,37 @@ from router_core.experts.replacing import replaced_forwards
 
 
 @contextmanager
-def fused_lora(model: torch.nn.Module) -> Iterator[None]:
-    """Layers that are not plain LoRA, such as DoRA, keep PEFT's code."""
+def fused_lora(model: torch.nn.Module, longest: int) -> Iterator[None]:
+    """For sequences of up to `longest` tokens. Other kinds of LoRA, such as DoRA, keep PEFT's code."""
     layers: list[Any] = [module for module in model.modules() if _is_plain(module)]
-    with replaced_forwards({layer: partial(_forward, layer, *layer.lora_A) for layer in layers}):
+    dropout = Dropout(longest)
+    with (
+        model.register_forward_pre_hook(dropout.note_positions, with_kwargs=True),
+        replaced_forwards({layer: partial(_forward, layer, *layer.lora_A, dropout) for layer in layers}),
+    ):
         yield
+
+
+@dataclass
+class Dropout:
+    longest: int
+    positions: Tensor = field(init=False)  # [tokens], in the running forward pass
+
+    def note_positions(self, model: Any, _: Any, inputs: dict[str, Any]) -> None:
+        ids, positions = inputs["input_ids"], inputs.get("position_ids")
+        if positions is None:  # a padded batch
+            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        self.positions = positions.flatten()
+
+    def draw(self, rows: Tensor, share: float) -> tuple[Tensor, float]:
+        """The features that each token loses, [tokens, draws], and the chance that a feature is kept.
+
+        It draws the few features to drop, which is much faster than a draw for each feature.
+        """
+        missed = 1 - 1 / rows.shape[1]  # by one draw
+        draws = max(1, round(math.log(1 - share, missed)))
+        by_position = torch.randint(rows.shape[1], (self.longest, draws), device=rows.device)
+        return by_position[self.positions.to(rows.device)], missed**draws
 
 
 def _is_plain(layer: Any) -> bool:
@@ -36,42 +66,20 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _forward(layer: Any, name: str, x: Tensor) -> Tensor:
+def _forward(layer: Any, name: str, dropout: Dropout, x: Tensor) -> Tensor:
     base, rows = layer.base_layer, x.reshape(-1, x.shape[-1])
-    dropout = getattr(layer.lora_dropout[name], "p", 0.0) if layer.training else 0.0
-    dropped = draw_dropped(rows.numel(), dropout, x.device) if dropout else None
-    lora = rows, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name] / (1 - dropout)
+    share = getattr(layer.lora_dropout[name], "p", 0.0) if layer.training else 0.0
+    dropped, kept = dropout.draw(rows, share) if share else (None, 1.0)
+    lora = rows, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name] / kept
     if type(base) is Linear and type(base.weight) is torch.nn.Parameter and base.weight.dtype == x.dtype:
         return _Lora.apply(*lora, dropped, base.weight, base.bias).unflatten(0, x.shape[:-1])
     result = base(x)  # such as a quantised layer
     return result + _Lora.apply(*lora, dropped, None, None).view_as(result).to(result.dtype)
 
 
-def draw_dropped(size: int, share: float, device: torch.device) -> Tensor:
-    """Choose each of `size` elements independently with probability `share`. Returns indices or a mask.
-
-    A CPU draws random numbers slowly. So it draws only the gaps between chosen elements, which are geometric.
-    """
-    if device.type != "cpu":
-        return torch.empty(size, dtype=torch.bool, device=device).bernoulli_(share)
-    expected, parts, last = size * share, [], -1
-    while last < size:
-        uniform = torch.rand(int(expected + 4 * math.sqrt(expected)) + 1)
-        gaps = uniform.log_().div_(math.log1p(-share)).clamp_(max=2 * size).long().add_(1)
-        gaps[0] += last
-        parts.append(gaps.cumsum_(0))
-        last = int(gaps[-1])
-    places = torch.cat(parts)
-    return places[: int(torch.searchsorted(places, size))]
-
-
 def _zero(values: Tensor, dropped: Tensor | None) -> Tensor:
     """In place."""
-    if dropped is not None and dropped.dtype == torch.bool:
-        values.view(-1).masked_fill_(dropped, 0)
-    elif dropped is not None:
-        values.view(-1).scatter_(0, dropped, 0)
-    return values
+    return values if dropped is None else values.scatter_(1, dropped, 0)
 
 
 def _after_dropout(x: Tensor, dropped: Tensor | None) -> Tensor:

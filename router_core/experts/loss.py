@@ -11,9 +11,10 @@ from torch.nn import functional as F
 from router_core.backbone.blocks import StopForward
 from router_core.backbone.model import Backbone
 from router_core.backbone.packing import Packing
-from router_core.experts.examples import Example, in_parts
+from router_core.experts.examples import Example, own_parts
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.replacing import replaced_forwards
+from router_core.team import TEAM
 
 MAX_LOGITS = 2**25  # at a time: 128 MB in float32, or 128 tokens of Gemma's vocabulary
 OutputLayer = Callable[[Tensor], Tensor]  # from states [tokens, d] to float32 logits [tokens, vocabulary]
@@ -75,7 +76,8 @@ def _losses(output_layer: OutputLayer, states: Tensor, targets: Tensor) -> Tenso
     if not states.requires_grad:
         return losses
     (slopes,) = torch.autograd.grad(losses.sum(), detached)
-    return losses.detach() + ((states - states.detach()).float() * slopes).sum(dim=1)  # adds zero
+    zero = ((states - states.detach()).float() * slopes).sum(dim=1)
+    return losses.detach() + zero.to(losses.device)
 
 
 def _predict(
@@ -91,7 +93,9 @@ def _predict(
     with lower.in_place_of_blocks(sequences, packing) if lower else nullcontext():
         states, output_layer = run_blocks(backbone, packing)
     size = max(1, MAX_LOGITS // backbone.model.config.get_text_config().vocab_size)
-    return output_layer, [*zip(states[predicting_slots].split(size), targets.split(size), strict=True)]
+    return output_layer, [
+        *zip(states[predicting_slots.to(states.device)].split(size), targets.split(size), strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -101,15 +105,16 @@ def measure_fit(
     """Measured without dropout. Training can go on afterwards."""
     was_training = backbone.model.training
     backbone.model.eval()
-    wrong, losses = 0, []
+    wrong, total = 0, 0.0
     try:
         with backbone.packed():
-            for batch in in_parts(examples, batch_size, backbone.config.batch_tokens):
+            for batch in own_parts(examples, batch_size, backbone.config.batch_tokens):
                 output_layer, parts = _predict(backbone, batch, lower)
                 for states, targets in parts:
                     logits = output_layer(states)
                     wrong += int((logits.argmax(dim=1) != targets).sum())
-                    losses.append(F.cross_entropy(logits, targets, reduction="none"))
+                    total += float(F.cross_entropy(logits, targets, reduction="sum"))
     finally:
         backbone.model.train(was_training)
-    return Fit(wrong, torch.cat(losses).mean().item())
+    wrongs, totals = zip(*TEAM.get().gather((wrong, total)), strict=True)
+    return Fit(sum(wrongs), sum(totals) / sum(len(example.learned) for example in examples))

@@ -1,7 +1,7 @@
 """One optimiser step: AdamW, whose state a trunk hands on to its branches, and a batch's gradients."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from router_core.backbone.model import Backbone
 from router_core.experts.config import LoraSettings
-from router_core.experts.examples import Example, in_parts
+from router_core.experts.examples import Example, own_parts
 from router_core.experts.fused_lora import fused_lora
 from router_core.experts.loss import reply_losses
 from router_core.experts.lower_states import LowerStates
 from router_core.experts.replacing import replaced_forwards
 from router_core.memory import AdaptiveBatchSize, is_out_of_memory, release_memory
+from router_core.team import TEAM
 
 logger = logging.getLogger(__name__)
 
@@ -76,9 +77,18 @@ class Gradients:
         self._checkpointing = settings.starts_with_checkpointing(backbone.config)
 
     def compute(self, batch: Sequence[Example]) -> float:
-        """Set the weights' gradients, and return the mean loss per answer token."""
+        """Set the weights' gradients, and return the mean loss per answer token.
+
+        Each member of the team fits its share into its own memory, and they meet only at the end.
+        """
+        seed = int(torch.randint(2**62, ()))
+        loss = self._fitted(partial(self._backward, batch, seed))
+        torch.manual_seed(seed + 1)  # the next step must not depend on what this member drew
+        return TEAM.get().add_up(self._optimizer.param_groups[0]["params"], loss)
+
+    def _fitted(self, backward: Callable[[int], float]) -> float:
         try:
-            return self._micro_batch.run(partial(self._backward, batch))
+            return self._micro_batch.run(backward)
         except RuntimeError as error:
             if not is_out_of_memory(error) or self._checkpointing:
                 raise
@@ -88,13 +98,15 @@ class Gradients:
         release_memory()
         logger.warning("Out of memory with one example per batch: turning on gradient checkpointing.")
         self._checkpointing, self._micro_batch.size = True, self._settings.batch_size
-        return self.compute(batch)
+        return self._fitted(backward)
 
-    def _backward(self, batch: Sequence[Example], size: int) -> float:
+    def _backward(self, batch: Sequence[Example], seed: int, size: int) -> float:
         self._optimizer.zero_grad()
         tokens, total = sum(len(example.learned) for example in batch), 0.0
-        with self._backbone.packed(), fused_lora(self._backbone.model), self._recomputing():
-            for part in in_parts(batch, size, self._backbone.config.batch_tokens):
+        longest = max(len(example.ids) for example in batch)
+        with self._backbone.packed(), fused_lora(self._backbone.model, longest), self._recomputing():
+            for part in own_parts(batch, size, self._backbone.config.batch_tokens):
+                torch.manual_seed(seed)  # for dropout
                 loss = reply_losses(self._backbone, part, self._lower).sum() / tokens
                 loss.backward()
                 total += loss.item()

@@ -100,6 +100,11 @@ class AdapterBank:
             linears = {name: model.get_submodule(name) for name in self.modules}
         except AttributeError as error:
             raise InputError(f"An adapter has a module that the model lacks: {error}.") from None
+        for name, linear in linears.items():  # a large model is on several devices
+            own, device = self._stacks[name], next(linear.parameters()).device
+            self._stacks[name] = _Stack(
+                own.down.to(device), own.up.to(device), own.users.to(device), own.rows
+            )
         return [linear.register_forward_hook(partial(adapt, name)) for name, linear in linears.items()]
 
     def select(self, experts: Sequence[str | None], lengths: Sequence[int]) -> None:
@@ -132,7 +137,8 @@ class AdapterBank:
             rows = slice(min(part.start for part in used), max(part.stop for part in used))
             hidden = inputs.float() @ stack.down[rows].T
             if self._expert_per_token is not None:
-                hidden = hidden.where(stack.users[self._expert_per_token[: hidden.shape[-2]], rows], 0)
+                experts = self._expert_per_token[: hidden.shape[-2]].to(hidden.device)
+                hidden = hidden.where(stack.users[experts, rows], 0)
             outputs += hidden @ stack.up[rows]
 
 

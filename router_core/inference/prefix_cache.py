@@ -42,7 +42,7 @@ class PrefixCache:
         """It keeps prompts from the `shortest` on. By default, those that could be most of a long one."""
         self.budget, self.bytes, self._shortest = megabytes * 2**20, 0, shortest
         self._pages: OrderedDict[tuple[Hashable, bytes], Tensor] = OrderedDict()  # each [PAGE, all features]
-        self._shapes: dict[Hashable, dict[Hashable, tuple[torch.Size, torch.dtype]]] = {}
+        self._shapes: dict[Hashable, dict[Hashable, tuple[torch.Size, torch.dtype, torch.device]]] = {}
 
     def known(self, owner: Hashable, ids: Sequence[int], salt: str) -> int:
         """How many of these tokens `load` would cover."""
@@ -52,10 +52,10 @@ class PrefixCache:
         if not (found := self._found(owner, ids, salt)):
             return Past()
         rows, shapes = torch.cat(found), self._shapes[owner]
-        columns = rows.split([shape.numel() for shape, _ in shapes.values()], dim=1)
+        columns = rows.split([shape.numel() for shape, *_ in shapes.values()], dim=1)
         parts = {
-            name: own.unflatten(1, shape).movedim(0, -2).to(dtype)
-            for (name, (shape, dtype)), own in zip(shapes.items(), columns, strict=True)
+            name: own.unflatten(1, shape).movedim(0, -2).to(device, dtype)
+            for (name, (shape, dtype, device)), own in zip(shapes.items(), columns, strict=True)
         }
         return Past(len(rows), parts)
 
@@ -63,8 +63,10 @@ class PrefixCache:
         """The `parts` of a `Past` that covers `ids`. An owner must always give the same names."""
         if not self.budget or len(ids) < self._shortest:
             return
-        by_token = {name: part.movedim(-2, 0) for name, part in parts.items()}
-        shapes = self._shapes.setdefault(owner, {n: (p.shape[1:], p.dtype) for n, p in by_token.items()})
+        first = next(iter(parts.values())).device  # of those that the model is on
+        by_token = {name: part.movedim(-2, 0).to(first) for name, part in parts.items()}
+        kinds = {name: (own.shape[1:], own.dtype, parts[name].device) for name, own in by_token.items()}
+        shapes = self._shapes.setdefault(owner, kinds)
         page_bytes = PAGE * sum(part[0].nbytes for part in by_token.values())
         keys = [(owner, digest) for digest in page_hashes(ids, salt)[: int(self.budget // page_bytes)]]
         for key in filter(self._pages.__contains__, keys):

@@ -25,8 +25,6 @@ from router_core.inference.request import (
     forced_route,
 )
 
-_BATCH_SIZE = 32
-
 
 @dataclass(frozen=True)
 class Reply:
@@ -45,8 +43,8 @@ class Router:
     A prompt is a text, a list of chat messages that ends with the user's or a tool's, or a `Sample`.
     """
 
-    def __init__(self, core: LoadedBundle) -> None:
-        self._core, self._calibration = core, Calibration.read(core.bundle)
+    def __init__(self, core: LoadedBundle, batch_size: int = 32) -> None:
+        self._core, self._batch_size, self._calibration = core, batch_size, Calibration.read(core.bundle)
 
     @classmethod
     def load(
@@ -109,7 +107,7 @@ class Router:
             return GenerationRequest(prompt, min(limit, context - len(prompt.ids)), route, sampling)
 
         requests = map(request, _samples(prompts))
-        ended = run_in_batches(core.step, requests, _BATCH_SIZE, core.backbone.config.batch_tokens)
+        ended = run_in_batches(core.step, requests, self._batch_size, core.backbone.config.batch_tokens)
         replies = {}
         for index, done, last in ended:
             route, finish = last.route, last.finish or "stop"

@@ -78,6 +78,9 @@ class SlabStep:
 
     def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Take the whole batch's q, k and v as [tokens, heads, D]. Return the outputs at `places`."""
+        if self.places.device != q.device:  # the model goes on there
+            for name in ("_rows", "_lengths", "places", "_queries", "_distances"):
+                setattr(self, name, getattr(self, name).to(q.device))
         keys, values = (self._slab.parts[block, name][self._span, :, : self._longest] for name in "kv")
         keys[self._rows, :, self._lengths] = k[self.places]
         values[self._rows, :, self._lengths] = v[self.places]

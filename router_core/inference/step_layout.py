@@ -55,7 +55,8 @@ class StepLayout:
     def attend(self, block: torch.nn.Module, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         output = v.new_empty(q.shape[2], q.shape[1], v.shape[3])
         for slab in self._slabs:
-            output[slab.places] = slab.attend(block, attention, *(p[0].transpose(0, 1) for p in (q, k, v)))
+            attended = slab.attend(block, attention, *(p[0].transpose(0, 1) for p in (q, k, v)))
+            output[slab.places] = attended
         for stretch, end in zip(self.stretches, self.ends, strict=True):
             if not stretch.seat:
                 own, past = slice(end - len(stretch.ids), end), stretch.past

@@ -16,10 +16,10 @@ from router_core.progress import progress
 def load_encoder(config: EncoderConfig) -> Any:
     from sentence_transformers import SentenceTransformer  # slow to import, and serving rarely needs it
 
-    device = str(choose_device(config.device))
+    device, options = str(choose_device(config.device)), {"dtype": config.dtype, "use_kernels": False}
     try:
         return SentenceTransformer(
-            config.model, revision=hub_revision(config), device=device, model_kwargs={"dtype": config.dtype}
+            config.model, revision=hub_revision(config), device=device, model_kwargs=options
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"Cannot load the encoder {config.model!r}: {str(error).splitlines()[0]}") from None

@@ -14,6 +14,7 @@ from router_core.inference.request import GenerationRequest
 from router_core.progress import progress
 from router_core.vllm.client import adapter_name, lora_flags
 from router_core.vllm.config import VllmConfig
+from router_core.vllm.gpus import on_enough_gpus
 from router_core.vllm.process import vllm_server
 
 _IN_FLIGHT = 256
@@ -38,7 +39,7 @@ async def generate_with_vllm(
     waiting = (place for turn in places for place in turn if place)
 
     context = prompter.max_tokens + prompter.max_answer_tokens
-    async with vllm_server(config, backbone, context, flags, {}) as client:
+    async with vllm_server(on_enough_gpus(config, backbone), backbone, context, flags, {}) as client:
 
         async def answer_some() -> None:
             for part, row in waiting:

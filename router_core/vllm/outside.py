@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path, PurePosixPath
 
-import torch
-
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.prompts import Prompt
 from router_core.backbone.resolve import hub_revision
@@ -33,8 +31,6 @@ from router_core.vllm.client import (
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.process import vllm_server
 
-_WORKING_BYTES = 2 * 2**30  # for the router's activations, and the CUDA context of vLLM's own process
-_VLLM_SHARE = 0.9
 # With several API servers, vLLM refuses to start if adapters may be loaded later.
 _SEVERAL_SERVERS = re.compile(r"-(dp|dpl|asc)\b|--(data.parallel|api.server.count)")
 
@@ -167,21 +163,3 @@ def stock_obstacle(first: Bundle, later: Bundle, config: VllmConfig) -> str | No
 
 def _fixing_argument(config: VllmConfig) -> str | None:
     return next(filter(_SEVERAL_SERVERS.match, config.arguments), None)
-
-
-def leaving_room(config: VllmConfig, device: torch.device, cache_mb: float) -> VllmConfig:
-    """Unless the user has set vLLM's share of the GPU, make it fit beside what this process has loaded."""
-    if device.type != "cuda" or re.search("gpu.memory.utilization", " ".join(config.arguments)):
-        return config
-    share = memory_share(*torch.cuda.mem_get_info(device), cache_mb)
-    return config.model_copy(
-        update={"arguments": [*config.arguments, f"--gpu-memory-utilization={share:.3f}"]}
-    )
-
-
-def memory_share(free: int, total: int, cache_mb: float) -> float:
-    """The share of a GPU that vLLM may take, if the router's cache is to fit as well."""
-    left = free - cache_mb * 2**20 - _WORKING_BYTES
-    if left <= 0:
-        raise InputError("The router leaves no GPU memory for vLLM. Lower --cache-mb, or use --device cpu.")
-    return min(_VLLM_SHARE, left / total)

@@ -11,6 +11,8 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 from router_core.backbone.config import ModelConfig
 from router_core.backbone.resolve import hub_revision
 from router_core.errors import EngineError, InputError, Unavailable, install
@@ -19,6 +21,9 @@ from router_core.vllm.client import VllmClient
 from router_core.vllm.config import VllmConfig
 
 logger = logging.getLogger(__name__)
+
+# FlashInfer's sampler is compiled at start-up, which needs the CUDA toolkit.
+_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 
 def find_vllm(config: VllmConfig) -> str:
@@ -47,10 +52,13 @@ async def vllm_server(
     """
     with TemporaryDirectory(prefix="funnel-router-") as folder:
         socket, log = Path(folder) / "vllm", Path(folder) / "log"
-        revision = hub_revision(model)
+        executable, revision, dtype = find_vllm(config), hub_revision(model), str(model.dtype)
+        if dtype == "float32" and "--enable-lora" in flags and torch.cuda.device_count():
+            logger.warning("vLLM's LoRA kernels need 16 bits on a GPU, so it does not run in float32.")
+            dtype = "auto"
         command = [
-            *(find_vllm(config), "serve", model.model, *(("--revision", revision) if revision else ())),
-            *("--dtype", model.dtype, "--generation-config", "vllm"),
+            *(executable, "serve", model.model, *(("--revision", revision) if revision else ())),
+            *("--dtype", dtype, "--generation-config", "vllm"),
             *("--max-model-len", str(context or "auto")),  # auto: as much of the model's as fits in memory
             "--disable-uvicorn-access-log",
             *config.arguments,
@@ -58,13 +66,15 @@ async def vllm_server(
             *("--uds", str(socket)),
         ]
         inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+        # It runs tools of its own environment, such as ninja.
+        inherited["PATH"] = os.pathsep.join([str(Path(executable).resolve().parent), *os.get_exec_path()])
         logger.info("Starting vLLM. Its log is %s", log)
         with (
             log.open("wb") as output,
             process_group(
                 command,
                 grace=30,
-                env={"VLLM_NO_USAGE_STATS": "1", **inherited, **environment},
+                env={**_DEFAULTS, **inherited, **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -5,8 +5,6 @@ import re
 import subprocess
 from typing import Literal
 
-import torch
-
 from router_core.backbone.architecture import Architecture
 from router_core.bundle.folder import Bundle
 from router_core.errors import InputError
@@ -24,16 +22,18 @@ _NOT_INSIDE = re.compile(
 )
 
 
-def routes_inside(wanted: Way, bundle: Bundle, architecture: Architecture, config: VllmConfig) -> bool:
-    """Logs the choice and its reason."""
+def routes_inside(
+    wanted: Way, bundle: Bundle, architecture: Architecture, config: VllmConfig, router_has_gpu: bool
+) -> bool:
+    """Logs the choice and its reason. `router_has_gpu` says whether a GPU has room for it outside."""
     find_vllm(config)
     reason: str | None
     if wanted == "outside":
         reason = "--vllm-routing or --device asks for it"
-    elif wanted == "auto" and torch.cuda.is_available():
+    elif wanted == "auto" and router_has_gpu:
         reason = "routing inside would turn off torch.compile on the GPU"
     else:
-        reason = bundle_obstacle(bundle, architecture) or _setup_obstacle(config)
+        reason = bundle_obstacle(bundle, architecture) or setup_obstacle(config)
     if reason is None:
         logger.info("Routing inside vLLM's prefill.")
     elif wanted == "inside":
@@ -49,14 +49,18 @@ def bundle_obstacle(bundle: Bundle, architecture: Architecture) -> str | None:
         return "the bundle routes by an external encoder"
     if not bundle.single_prefill:
         return "the experts differ below the routing layer (experts.regimes is not plugin)"
-    if bundle.manifest.base.quantization != "none" or architecture.quantized_with:
+    return model_obstacle(architecture, bundle.manifest.base.quantization)
+
+
+def model_obstacle(architecture: Architecture, quantization: str) -> str | None:
+    if quantization != "none" or architecture.quantized_with:
         return "the router was trained on the states of a quantised model"
     if architecture.model_type not in FAMILIES:
         return f"our vLLM worker does not support {architecture.model_type} models"
     return None
 
 
-def _setup_obstacle(config: VllmConfig) -> str | None:
+def setup_obstacle(config: VllmConfig) -> str | None:
     """The worker depends on vLLM's internals, so it runs only in the setups where it was tested."""
     if argument := next(filter(_NOT_INSIDE.match, config.arguments), None):
         return f"our vLLM worker does not support {argument}"

@@ -116,9 +116,9 @@ def recommendation(results: RunResults) -> list[str]:
     found = _Evidence.of(results, system, run["seed"])
     if "worse" in kinds:
         return ["Recommendation: keep the previous bundle.", "The new one is worse, as shown above.", afresh]
-    if "unchanged" in kinds:
+    if "unchanged" in kinds and not found.is_near_zero:
         advice = ["Recommendation: keep serving the bundle.", found.summary(), f"If no server runs: {serve}"]
-    elif "retrained" in kinds:
+    elif kinds & {"retrained", "unchanged"}:
         advice = _after_retraining(found, serve, afresh)
     else:
         (training,) = results.rows("training_length")

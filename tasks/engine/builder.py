@@ -1,14 +1,18 @@
 """Decide which steps need building, and hand those to the workers."""
 
 import logging
+import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from typing import Any
 
+from router_core.backbone.batching import in_batches
 from router_core.errors import EngineError, InputError, TasksFailed
 from storage.workspace import Workspace, require_space
-from tasks.engine.job import Job, result_storage
+from tasks.engine.job import Job, result_storage, worth_retrying
 from tasks.engine.run_bar import RunBar
 from tasks.engine.step import Step
 from tasks.engine.workers import Workers
@@ -84,11 +88,22 @@ class Builder:
         task_groups: dict[str, dict[str, list[Step]]] = defaultdict(lambda: defaultdict(list))
         for step in steps:
             task_groups[step.task_group][step.batch].append(step)
-        return [Job(self.workspace, list(batches.values())) for batches in task_groups.values()]
+        groups = [list(batches.values()) for batches in task_groups.values()]
+        if all(batches[0][0].needs == "light" for batches in groups) or not self.workers.elsewhere:
+            return [Job(self.workspace, batches) for batches in groups]
+        # So that no worker stays idle, groups are split, and the largest jobs start first.
+        size = math.ceil(sum(map(len, groups)) / self.workers.count)
+        jobs = (Job(self.workspace, part) for batches in groups for part in in_batches(batches, size))
+        return sorted(jobs, key=lambda job: (job.needs == "all_gpus", -job.divisible))
 
     def _run(self, jobs: Sequence[Job]) -> None:
         workers, deaths = self.workers, Counter[str]()
         jobs = [job for job in jobs if job.steps[0].key not in self._done]
+        # All workers share a job that is more than one worker's share of the work.
+        whole = sum(job.divisible for job in jobs)
+        while whole and jobs and jobs[0].divisible * workers.count > whole * (1 + 1e-9):
+            self._run_as_team(jobs.pop(0))
+            whole = sum(job.divisible for job in jobs)
         while jobs:
             results = [workers.submit(job.as_task(workers.config, self._results), job.needs) for job in jobs]
             stranded: list[Job] = []
@@ -103,9 +118,10 @@ class Builder:
                 else:
                     self._finish(job, cost)
             # A dead worker breaks the whole pool. A running job caused it, so those are retried last.
+            if not stranded:
+                return
             suspects, jobs = stranded[: workers.count], stranded[workers.count :]
-            if suspects:
-                workers.restart()
+            workers.restart()
             for job in suspects:
                 deaths[job.title] += 1
                 if deaths[job.title] > workers.config.retries:
@@ -114,6 +130,21 @@ class Builder:
                     )
                 else:
                     jobs.append(job)
+
+    def _run_as_team(self, job: Job) -> None:
+        config = self.workers.config
+        for attempt in range(config.retries + 1):
+            try:
+                with self.bar.building(job.title, job.steps):
+                    cost = self.workers.run_as_team(partial(job.as_task, config, self._results))
+            except Exception as error:
+                if attempt == config.retries or not worth_retrying(error):
+                    self._fail(job, error)
+                    return
+                time.sleep(config.retry_seconds * 2**attempt)
+            else:
+                self._finish(job, cost)
+                return
 
     def _finish(self, job: Job, cost: dict[str, Any]) -> None:
         state = "cached" if job.reuse else "built"

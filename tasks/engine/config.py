@@ -13,7 +13,7 @@ class ComputeConfig(Settings):
     ray_gpus: NonNegativeFloat | None = None
     """The GPUs that a task which loads a model requests from Ray. Default: 1 if the cluster has a GPU now."""
     workers: PositiveInt | None = None
-    """How many heavy tasks run at once here, each in its own process. Default: one per CUDA device."""
+    """The processes that share the work, here or on Ray. Default: as many as the GPUs can hold the model."""
     retries: NonNegativeInt = 2
     """How often a failed task is retried. Bad input is never retried."""
     retry_seconds: NonNegativeFloat = 10

@@ -1,4 +1,4 @@
-"""Set up a worker process, and give it one of this machine's CUDA devices."""
+"""Set up a worker process, and give it its own part of this machine's CUDA devices."""
 
 import logging
 import multiprocessing
@@ -22,8 +22,9 @@ def share_out(workers: int) -> "SimpleQueue[str]":
     count, named = torch.cuda.device_count(), os.environ.get(_VISIBLE)
     devices = (named.split(",") if named else list(map(str, range(count))))[:count] or [""]
     queue: SimpleQueue[str] = multiprocessing.get_context("spawn").SimpleQueue()
+    each = max(1, len(devices) // workers)
     for worker in range(workers):
-        queue.put(devices[worker % len(devices)])
+        queue.put(",".join(devices[worker * each % len(devices) :][:each]))
     return queue
 
 
@@ -44,7 +45,7 @@ def use_own_device() -> None:
     """Call this at the start of each task, because Prefect gives each task the parent's environment."""
     if _own:
         os.environ[_VISIBLE] = _own[0]
-        if torch.cuda.device_count() > 1:
+        if torch.cuda.device_count() > len(_own[0].split(",")):
             raise InputError(
                 "A worker used CUDA before it was given its own GPU, so all workers would share one. "
                 "Move CUDA calls in your script under `if __name__ == '__main__':`."

@@ -36,6 +36,16 @@ def recording_curves(workspace: Workspace, step: Step) -> Iterator[None]:
         events.flush()
 
 
+@contextmanager
+def recording_nothing() -> Iterator[None]:
+    """For the other members of a team, which must take part in the leader's validation."""
+    token = RECORDER.set(lambda step, values: None)
+    try:
+        yield
+    finally:
+        RECORDER.reset(token)
+
+
 class _EventFile:
     """torch's `SummaryWriter` would not go through the workspace's file system."""
 

@@ -3,25 +3,27 @@
 import hashlib
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from prefect import Task, task
-from prefect.client.schemas.objects import State
 from prefect.filesystems import RemoteFileSystem
 
 from router_core.errors import InputError, Unavailable
 from router_core.progress import progress
+from router_core.team import TEAM
 from storage.locks import lock
 from storage.workspace import Workspace, explain_full_disk
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import use_own_device
-from tasks.engine.event_files import recording_curves, require_tensorboard
+from tasks.engine.event_files import recording_curves, recording_nothing, require_tensorboard
 from tasks.engine.monitoring import in_background, measured, shown_in_ui
 from tasks.engine.step import Step, Weight
+from tasks.engine.teams import Member, joined
 
 logger = logging.getLogger(__name__)
 
@@ -49,15 +51,26 @@ class Job:
     def needs(self) -> Weight:
         return "light" if self.reuse else self.steps[0].needs
 
-    def as_task(self, config: ComputeConfig, storage: Storage) -> Task[[], dict[str, Any]]:
+    @property
+    def divisible(self) -> float:
+        return 0.0 if self.reuse else self.steps[0].divisible
+
+    def as_task(
+        self, config: ComputeConfig, storage: Storage, member: Member | None = None
+    ) -> Task[[], dict[str, Any]]:
+        """A `member` of a team is not retried alone."""
         if config.tensorboard:
             require_tensorboard()
         keys, title = [step.key for step in self.steps], self.title
         key = keys[0] if len(keys) == 1 else hashlib.sha256(repr(keys).encode()).hexdigest()
 
         def make() -> dict[str, Any]:  # a closure, because Prefect inspects every field of a parameter
-            return self._run(config.tensorboard)
+            return self._run(config.tensorboard, member)
 
+        if member and not member.team.leads:
+            title += f" (worker {member.team.rank + 1})"
+            return task(name=self.steps[0].stage, task_run_name=lambda: title, persist_result=False)(make)
+        retries = 0 if member else config.retries
         return task(
             name=self.steps[0].stage,
             task_run_name=lambda: title,  # a plain string would be read as a format template
@@ -66,16 +79,28 @@ class Job:
             persist_result=True,
             result_serializer="json",
             result_storage=storage,
-            retries=config.retries,
-            retry_delay_seconds=[config.retry_seconds * 2**attempt for attempt in range(config.retries)],
-            retry_condition_fn=_worth_retrying,
+            retries=retries,
+            retry_delay_seconds=[config.retry_seconds * 2**attempt for attempt in range(retries)],
+            retry_condition_fn=lambda task, run, state: worth_retrying(state.data),
         )(make)
 
-    def _run(self, curves: bool) -> dict[str, Any]:
+    def _run(self, curves: bool, member: Member | None) -> dict[str, Any]:
         """Build the steps, and return the time and memory that this took."""
         if self.reuse:
             return {}
         use_own_device()
+        with _freeing_tensors(), joined(member) if member else nullcontext():
+            return self._lead(curves) if TEAM.get().leads else self._follow(curves)
+
+    def _follow(self, curves: bool) -> dict[str, Any]:
+        """Do what the leader does, once it has the lock, and keep none of the files."""
+        if TEAM.get().agree(False):
+            with self.workspace.scratch() as out, recording_nothing() if curves else nullcontext():
+                self.steps[0].build(self.workspace, out)
+            TEAM.get().gather(None)
+        return {}
+
+    def _lead(self, curves: bool) -> dict[str, Any]:
         with shown_in_ui(self.title), measured() as cost, explain_full_disk(self.workspace):
             logger.info("%s ...", self.title)
             if len(self.batches) == 1:
@@ -105,9 +130,10 @@ class Job:
                     for step, about in zip(steps, abouts, strict=True)
                 ]
                 started = time.perf_counter()
-                if steps:
+                if TEAM.get().agree(bool(steps)):
                     with recording_curves(workspace, steps[0]) if curves else nullcontext():
                         steps[0].build_together(workspace, outs)
+                    TEAM.get().gather(None)  # so that nobody still needs the checkpoint
                 for about in abouts:  # the manifests are written when the drafts close
                     about["seconds"] = (time.perf_counter() - started) / len(steps)
             for step in steps:
@@ -122,8 +148,21 @@ class Job:
             return False
 
 
-def _worth_retrying(task: object, run: object, state: State[Any]) -> bool:
-    if isinstance(error := state.data, InputError) and not isinstance(error, Unavailable):
+@contextmanager
+def _freeing_tensors() -> Iterator[None]:
+    """An error is kept until the run ends. Its frames would keep their tensors on the device."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+
+
+def worth_retrying(error: object) -> bool:
+    if isinstance(error, InputError) and not isinstance(error, Unavailable):
         return False
     logger.warning("%s: %s. Trying again.", type(error).__name__, error)
     return True

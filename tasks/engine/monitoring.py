@@ -128,7 +128,7 @@ def shown_in_ui(title: str) -> Iterator[None]:
 def measured() -> Iterator[dict[str, Any]]:
     """Yield a dict that holds the block's time and peak memory once the block has ended.
 
-    Memory is that of the whole process, sampled 20 times per second.
+    Memory is that of the whole process, sampled 20 times per second. For GPUs, it is that of the fullest.
     """
     process, ended, started = psutil.Process(), threading.Event(), time.perf_counter()
     peak = process.memory_info().rss
@@ -138,8 +138,8 @@ def measured() -> Iterator[dict[str, Any]]:
         while not ended.wait(0.05):
             peak = max(peak, process.memory_info().rss)
 
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
+    for gpu in _gpus_in_use():
+        torch.cuda.reset_peak_memory_stats(gpu)
     cost: dict[str, Any] = {"host": platform.node()}
     threading.Thread(target=sample, daemon=True).start()
     try:
@@ -147,5 +147,10 @@ def measured() -> Iterator[dict[str, Any]]:
     finally:
         ended.set()
         cost["seconds"], cost["peak_memory_mb"] = time.perf_counter() - started, peak / 1e6
-        if torch.cuda.is_initialized():
-            cost["peak_gpu_mb"] = torch.cuda.max_memory_allocated() / 1e6
+        if gpus := _gpus_in_use():
+            cost["peak_gpu_mb"] = max(map(torch.cuda.max_memory_allocated, gpus)) / 1e6
+
+
+def _gpus_in_use() -> list[int]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return [gpu for gpu in gpus if torch.cuda.max_memory_reserved(gpu)]

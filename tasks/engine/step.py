@@ -11,7 +11,7 @@ from storage.artifacts import Artifact, CheckpointFile
 from storage.workspace import Workspace
 from tasks.engine.keys import Keyed, hash_key
 
-Weight = Literal["light", "cpu", "gpu"]
+Weight = Literal["light", "cpu", "gpu", "all_gpus"]
 # The values under which SQL shows an artifact's rows, such as its `layer` and `k`.
 Columns = dict[str, Any]
 
@@ -54,6 +54,11 @@ class Step(Keyed, ABC):
     @property
     def needs(self) -> Weight:
         return self.weight
+
+    @property
+    def divisible(self) -> float:
+        """Its size beside the other steps of its stage, if a team of workers can share it. Otherwise 0."""
+        return 0.0
 
     @property
     def task_group(self) -> str:

@@ -1,17 +1,23 @@
 """Where a heavy task runs: in this process, in one worker process per device, or on Ray."""
 
 import logging
+import math
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from functools import cached_property, partial
+from queue import SimpleQueue
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from prefect import Task
-from prefect.context import SettingsContext, get_settings_context
+from prefect.context import SettingsContext, get_settings_context, serialize_context
+from prefect.futures import PrefectFuture
 from prefect.settings import (
     PREFECT_API_REQUEST_TIMEOUT,
     PREFECT_CLIENT_MAX_RETRIES,
@@ -21,10 +27,12 @@ from prefect.settings import (
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
 from router_core.errors import InputError, require
+from router_core.team import Team
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import share_out, start_worker
 from tasks.engine.event_files import require_tensorboard
 from tasks.engine.step import Weight
+from tasks.engine.teams import Member, MemberTask, train_on_ray
 
 # A worker asks the Prefect server only for display purposes, so it must not fail or wait if that is down.
 _WORKER_SETTINGS: dict[Any, Any] = {
@@ -39,7 +47,7 @@ _ray_timers: list[threading.Timer] = []
 
 def check_compute(config: ComputeConfig) -> None:
     if config.ray_address:
-        require("ray", "compute.ray_address", "prefect_ray")
+        require("ray", "compute.ray_address", "prefect_ray", "pandas")  # Ray Train needs pandas
     if config.tensorboard:
         require_tensorboard()
 
@@ -47,7 +55,7 @@ def check_compute(config: ComputeConfig) -> None:
 def ray_options(needs: Weight, config: ComputeConfig, cluster: dict[str, float]) -> dict[str, float]:
     gpus = float(cluster.get("GPU", 0) > 0) if config.ray_gpus is None else config.ray_gpus
     return {
-        "num_gpus": gpus if needs == "gpu" else 0,
+        "num_gpus": gpus if needs in ("gpu", "all_gpus") else 0,
         "max_calls": 0,  # see `_keep_ray_worker`
         # For a lost node, and for each idle worker that ends because it has another GPU.
         "max_retries": max(config.retries, 1) + int(cluster.get("GPU", 0)),
@@ -59,31 +67,86 @@ class Workers(ExitStack):
 
     def __init__(self, config: ComputeConfig) -> None:
         super().__init__()
-        self.config, self.count = config, config.workers or 1
+        self.config = config
 
     @property
     def elsewhere(self) -> bool:
         return bool(self.config.ray_address) or self.count > 1
 
+    @property
+    def count(self) -> int:
+        """On Ray, no more than the cluster has room for now."""
+        wanted = self.config.workers
+        if not self.config.ray_address:
+            return wanted or 1
+        cluster = self._cluster()
+        gpus = ray_options("gpu", self.config, cluster)["num_gpus"]
+        room = int(min(cluster.get("CPU", 0), cluster.get("GPU", 0) / gpus if gpus else math.inf))
+        return max(1, min(wanted or (room if gpus else 1), room))
+
     def restart(self) -> None:
-        """Replace the pool after one of its processes has died."""
-        _abandon_messages(self._runner)
-        self.close()
-        del self._runner
+        """End the worker processes, and free their devices. The next task starts new ones."""
+        if "_runner" in vars(self) and not self.config.ray_address:
+            self.__exit__(BrokenProcessPool, BrokenProcessPool(), None)
+            del self._runner
+
+    def run_as_team(self, task_of: MemberTask) -> Any:
+        """Run a task on every worker, and return the leader's result. The first failure ends them all."""
+        size, _ = self.count, self._runner  # which must start with the run's own settings
+        with temporary_settings(_WORKER_SETTINGS):
+            if not self.config.ray_address:
+                return self._run_in_processes(task_of, size)
+
+            import ray
+
+            gpus = ray_options("gpu", self.config, self._cluster())["num_gpus"]
+            launcher = ray.remote(train_on_ray).options(num_cpus=0, max_retries=0)  # a client cannot do it
+            try:
+                return ray.get(launcher.remote(task_of, serialize_context(), size, gpus))
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from None
+
+    def _run_in_processes(self, task_of: MemberTask, size: int) -> Any:
+        ended: SimpleQueue[PrefectFuture[Any]] = SimpleQueue()
+        with TemporaryDirectory() as folder:
+            store = partial(_file_store, f"{folder}/store", size)
+            has_own_gpu = torch.cuda.device_count() >= size  # NCCL refuses to share one
+            members = (Member(Team(rank, size), store, "127.0.0.1", has_own_gpu) for rank in range(size))
+            futures = [self._runner.submit(task_of(member), {}) for member in members]
+            for future in futures:
+                future.add_done_callback(ended.put)
+            try:
+                for _ in futures:
+                    ended.get().result()
+            except Exception:
+                self.restart()
+                raise
+        return futures[0].result()
+
+    def _run_here(self, task: Task[[], Any]) -> Any:
+        self.restart()
+        return task()
+
+    def _cluster(self) -> dict[str, float]:
+        import ray
+
+        assert self._runner  # which connects
+        return ray.cluster_resources()
 
     def submit(self, task: Task[[], Any], needs: Weight) -> Callable[[], Any]:
         """Return a function that waits for the task's result. A task for this process runs in that call."""
         if needs == "light" or not self.elsewhere:
             return task
+        if needs == "all_gpus" and not self.config.ray_address:
+            return partial(self._run_here, task)
         runner = self._runner
         with temporary_settings(_WORKER_SETTINGS):  # Prefect sends the current settings along with the task
             if not self.config.ray_address:
                 return runner.submit(task, {}).result
 
-            import ray
             from prefect_ray.context import remote_options
 
-            options = ray_options(needs, self.config, ray.cluster_resources())
+            options = ray_options(needs, self.config, self._cluster())
             _keep_ray_worker(task, has_gpu=options["num_gpus"] > 0)
             with remote_options(**options):
                 return runner.submit(task, {}).result
@@ -118,6 +181,10 @@ class Workers(ExitStack):
         self.enter_context(runner)
         self.push(end_workers_on_error)
         return runner
+
+
+def _file_store(path: str, size: int) -> dist.Store:
+    return dist.FileStore(path, size)
 
 
 def _use_settings_in_thread(settings: SettingsContext) -> Callable[..., tuple[str, Any]]:

@@ -28,7 +28,7 @@ class EndpointStep(Step):
 
     @property
     def needs(self) -> Weight:
-        return "gpu" if self.endpoint.launched else "light"
+        return "all_gpus" if self.endpoint.launched else "light"
 
     def connect(self, workspace: Workspace) -> "Endpoint":
         from router_core.endpoint.client import Endpoint  # `openai` is slow to import and seldom needed

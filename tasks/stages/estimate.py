@@ -28,9 +28,8 @@ from tasks.engine.workers import Workers
 from tasks.stages.evaluation.answers import Answers, VllmAnswers
 from tasks.stages.experts.adapters import Adapter
 from tasks.stages.experts.branches import Branch
-from tasks.stages.experts.given_bundle import BundleAnswers, BundleSubset
+from tasks.stages.experts.given_bundle import BundleAnswers
 from tasks.stages.experts.schedule import RateChoice
-from tasks.stages.experts.subsets import RoutedSubset, Subset
 from tasks.stages.experts.systems import TrainedAdapter
 from tasks.stages.pooling.encoder import EncodedVectors
 from tasks.stages.pooling.finder import TrainedFinder
@@ -60,6 +59,7 @@ class Estimator:
     """In the training split."""
     answers_at_once: int
     workspace: Workspace
+    workers: int = 1
 
     @classmethod
     def measure(
@@ -87,7 +87,8 @@ class Estimator:
         logger.info("Peak memory in a few trial steps: %s.", memory)
         rows = largest.samples.load(workspace)
         examples = training_items(largest.backbone, [row for row in rows if row.split == "train"])
-        return cls(pace, depth, Counter(row.split for row in rows), len(examples), answers_at_once, workspace)
+        sizes = Counter(row.split for row in rows)
+        return cls(pace, depth, sizes, len(examples), answers_at_once, workspace, workers.count)
 
     def seconds(self, steps: Iterable[Step]) -> dict[str, float]:
         """By key. The shards of hidden states have no keys yet, so they come under their stage."""
@@ -96,7 +97,8 @@ class Estimator:
             s.batch: s for s in sorted((s for s in steps if isinstance(s, States)), key=lambda s: s.layer)
         }
         shards = sum(self._states(states) for states in deepest.values())
-        return {step.key: _TASK_SECONDS + self._work(step) for step in steps} | {Shard.stage: shards}
+        each = {s.key: _TASK_SECONDS + self._work(s) / (self.workers if s.divisible else 1) for s in steps}
+        return each | {Shard.stage: shards}
 
     def _work(self, step: Step) -> float:
         pace, rows = self.pace, self.rows.total()
@@ -111,12 +113,12 @@ class Estimator:
                 return 2 * pace.attaching + (step.steps - done) * pace.step + checks * self.validation(1.0)
             case Adapter() | Branch():
                 training = step.steps * pace.step * trained_share(step.first_block, self.depth)
-                return 2 * pace.attaching + training + 2 * self.validation(_share(step.subset))
+                return 2 * pace.attaching + training + 2 * self.validation(step.subset.share)
             case VllmAnswers():
                 return 0.0
             case Answers():
                 most = len(step.limit) if isinstance(step.limit, tuple) else step.limit or rows
-                asked = min(self.rows[step.split], most) * _share(step.subset)
+                asked = min(self.rows[step.split], most) * step.subset.share
                 if step.adapter:
                     return self._answers(asked, pace.answer_tokens, pace.longest_answer, _ADAPTER_SLOWDOWN)
                 limit = step.backbone.answer_limit
@@ -155,18 +157,6 @@ class Estimator:
         return asked * pace.prompt + slowdown * decoding
 
 
-def _share(subset: Subset | RoutedSubset | BundleSubset) -> float:
-    """Of all rows, if clusters and sources are of equal size."""
-    match subset:
-        case RoutedSubset():
-            return subset.head.false_alarms if subset.cluster is None else 1 / subset.head.partition.k
-        case Subset(partition=partition) if partition:
-            return 0.0 if subset.cluster is None else 1 / partition.k
-        case Subset():
-            return 1 / len(subset.samples.sources) if subset.source else 1.0
-    return 1 / len(set(subset.routes.known.values()) or [None])
-
-
 def _trial(
     adapter: TrainedAdapter, answers_at_once: int, workspace: Workspace, has_router: bool
 ) -> tuple[Pace, int, str]:
@@ -185,7 +175,7 @@ def _trial(
     memory = f"{cost['peak_memory_mb'] / 1e3:.1f} GB in this process"
     if (device := backbone.model.device).type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
-        memory = f"{torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB of the GPU's {total / 1e9:.1f} GB"
+        memory = f"{cost['peak_gpu_mb'] / 1e3:.1f} GB of the GPU's {total / 1e9:.1f} GB"
     return pace, backbone.architecture.depth, memory
 
 

@@ -25,7 +25,7 @@ from router_core.partition.reduce import fit_reduction
 from router_core.pooling.config import EncoderConfig
 from router_core.progress import progress
 from router_core.vllm.config import VllmConfig
-from router_core.vllm.outside import leaving_room
+from router_core.vllm.gpus import leaving_room
 from storage.tables import read_vectors, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
@@ -108,7 +108,7 @@ class Latency(Step):
                 config.engine,
                 None,
                 None,
-                device,
+                "auto" if on_vllm else device,  # vLLM chooses its own
                 dtype,
                 max(config.prompt_tokens),
                 leaving_room(self.vllm, cores[0].backbone.model.device, 0) if on_vllm else self.vllm,

@@ -33,6 +33,7 @@ class Trunk(AdapterStep):
     """Trunks that differ only in length share one checkpoint, which is kept. So a longer one goes on."""
 
     version = 2
+    divisible = 1.0
     first_block: ClassVar[int] = 0
 
     samples: Samples

@@ -19,6 +19,7 @@ from router_core.extensions import Extension
 from router_core.inference.answering import Answered, answer_samples
 from router_core.memory import AdaptiveBatchSize
 from router_core.settings import AddedLater
+from router_core.team import TEAM
 from router_core.vllm.config import VllmConfig
 from router_core.vllm.generation import generate_with_vllm
 from storage.adapters import adapter_folder
@@ -54,11 +55,19 @@ class Answers(Step):
         name = self.adapter.name if self.adapter else "base"
         return f"answers {name}" if self.split == "test" else f"answers {name} {self.split}"
 
+    @property
+    def divisible(self) -> float:
+        return self.subset.share * (1 if self.adapter else 4)  # an untrained model answers at length
+
     def build(self, workspace: Workspace, out: Path) -> None:
         samples, backbone = self.questions(workspace), shared_backbone(self.backbone)
+        size = AdaptiveBatchSize(self.batch_size, "prompts")
         with self.adapter_folder(workspace) as adapter:
-            answer = partial(answer_samples, backbone, adapter, samples, label=self.label)
-            _write(out, samples, AdaptiveBatchSize(self.batch_size, "prompts").run(answer))
+
+            def answer(own: list[StudySample]) -> list[Answered]:
+                return size.run(partial(answer_samples, backbone, adapter, own, label=self.label))
+
+            _write(out, samples, TEAM.get().map(answer, samples, [len(s.question) + 1 for s in samples]))
 
     def questions(self, workspace: Workspace) -> list[StudySample]:
         asked = set(self.subset.samples.ids(workspace, self.split, self.limit))
@@ -71,6 +80,8 @@ class Answers(Step):
 @dataclass(frozen=True, kw_only=True)
 class VllmAnswers(BatchedStep, Answers):
     """All experts of one system answer together, on one server."""
+
+    divisible = 0.0
 
     engine: str = "vllm"
     system: str = field(compare=False)

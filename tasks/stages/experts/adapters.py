@@ -37,6 +37,10 @@ class Adapter(AdapterStep):
     def samples(self) -> Samples:
         return self.subset.samples
 
+    @property
+    def divisible(self) -> float:
+        return self.subset.share
+
     def build(self, workspace: Workspace, out: Path) -> None:
         train, validation = train_and_validation(self.subset.load(workspace))
         train = balance_sources(train) if self.even_sources else train

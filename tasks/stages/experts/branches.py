@@ -53,6 +53,10 @@ class Branch(AdapterStep):
         return self.subset.samples
 
     @property
+    def divisible(self) -> float:
+        return self.subset.share
+
+    @property
     def steps(self) -> int:
         """For estimates: its steps if all clusters have the same size."""
         partition, cluster = self.subset.partition, self.subset.cluster or 0

@@ -1,10 +1,10 @@
 """Run a finished bundle on a run's samples, as it would be served."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 from urllib.parse import quote, unquote
 
 from router_core.backbone.batching import in_batches
@@ -17,13 +17,17 @@ from router_core.data.known_rows import prompt_part, row_hash
 from router_core.data.sample import StudySample
 from router_core.errors import InputError
 from router_core.inference.loaded import LoadedBundle
-from router_core.inference.router import Router
+from router_core.inference.router import Reply, Router
+from router_core.memory import AdaptiveBatchSize
 from router_core.progress import progress
 from router_core.retraining.forgetting import finder_of, ngrams_of, vectors_of
+from router_core.team import TEAM
 from storage.tables import read_table, write_table
 from storage.workspace import Workspace
 from tasks.engine.step import Step
 from tasks.stages.data.samples import Samples
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ class BundleRoutes(Step):
     stage = "bundle_routes"
     version = 2
     weight = "gpu"
+    divisible = 1.0
     label = "route the new rows"
 
     bundle: GivenBundle | PrunedRouter
@@ -134,14 +139,10 @@ class BundleRoutes(Step):
                 rows.append({"sample_id": sample.sample_id, "expert": expert, "fallback": False})
             else:
                 waiting.append(sample)
-        with (
-            self.bundle.loaded(workspace, self.backbone, generates=False) as loaded,
-            progress(self.label, len(waiting), "prompt") as bar,
-        ):
-            for batch in in_batches(waiting, 256):
-                for sample, route in zip(batch, Router(loaded).route(batch), strict=True):
-                    rows.append({**vars(route), "sample_id": sample.sample_id, "expert": route.expert_id})
-                bar.update(len(batch))
+        with self.bundle.loaded(workspace, self.backbone, generates=False) as loaded:
+            routes = _in_team(Router(loaded).route, waiting, self.label)
+        for sample, route in zip(waiting, routes, strict=True):
+            rows.append({**vars(route), "sample_id": sample.sample_id, "expert": route.expert_id})
         write_table(out, "bundle_routes", rows)
 
     def load(self, workspace: Workspace) -> dict[str, tuple[str, bool]]:
@@ -162,6 +163,10 @@ class BundleSubset:
     def samples(self) -> Samples:
         return self.routes.samples
 
+    @property
+    def share(self) -> float:
+        return 1 / len(set(self.routes.known.values()) or [None]) if self.expert_id else 1.0
+
     def load(self, workspace: Workspace) -> list[StudySample]:
         routes = self.routes.load(workspace)
         rows = self.samples.load(workspace)
@@ -175,6 +180,7 @@ class BundleAnswers(Step):
     stage = "answers"
     version = 1
     weight = "gpu"
+    divisible = 1.0
     label = "answers previous bundle"
     table = "routed_answers"
     adapter = None
@@ -182,17 +188,31 @@ class BundleAnswers(Step):
     bundle: GivenBundle | PrunedRouter
     samples: Samples
     backbone: BackboneConfig
+    batch_size: int = field(compare=False)
     limit: int | None = None
 
     def build(self, workspace: Workspace, out: Path) -> None:
         samples, rows = self.samples.of_split(workspace, "test", self.limit), []
-        with (
-            self.bundle.loaded(workspace, self.backbone, generates=True) as loaded,
-            progress(self.label, len(samples), "answer") as bar,
-        ):
-            for batch in in_batches(samples, 256):
-                for sample, reply in zip(batch, Router(loaded).generate(batch), strict=True):
-                    answer = {"expert": reply.route.expert_id, "answer": reply.text.strip()}
-                    rows.append({"sample_id": sample.sample_id, **answer, "logprob": reply.logprob})
-                bar.update(len(batch))
+        size = AdaptiveBatchSize(self.batch_size, "prompts")
+        with self.bundle.loaded(workspace, self.backbone, generates=True) as loaded:
+
+            def answer(batch: list[StudySample]) -> list[Reply]:
+                return size.run(lambda at_once: Router(loaded, at_once).generate(batch))
+
+            replies = _in_team(answer, samples, self.label)
+        for sample, reply in zip(samples, replies, strict=True):
+            said = {"expert": reply.route.expert_id, "answer": reply.text.strip(), "logprob": reply.logprob}
+            rows.append({"sample_id": sample.sample_id, **said})
         write_table(out, self.table, rows)
+
+
+def _in_team(ask: Callable[[list[StudySample]], list[T]], samples: list[StudySample], label: str) -> list[T]:
+    def work(own: list[StudySample]) -> list[T]:
+        found = []
+        with progress(label, len(own), "prompt") as bar:
+            for batch in in_batches(own, 256):
+                found += ask(batch)
+                bar.update(len(batch))
+        return found
+
+    return TEAM.get().map(work, samples, [len(sample.question) + 1 for sample in samples])

@@ -20,6 +20,7 @@ from router_core.experts.schedule import (
 )
 from router_core.experts.trunk import History, probe_rates
 from router_core.partition.selection import Candidate
+from router_core.team import TEAM
 from storage.workspace import Workspace
 from tasks.engine.sinks import KeyedBySinks
 from tasks.stages.data.samples import Samples
@@ -35,6 +36,7 @@ _TRIAL_WEIGHT = 4  # the pace of the trial steps counts as much as that of so ma
 class RateChoice(KeyedBySinks, Choice):
     setting = "learning rate"
     weight = "gpu"
+    divisible = 1.0
     ignores = frozenset({"span"})
 
     samples: Samples
@@ -73,6 +75,7 @@ class LengthChoice(KeyedBySinks, Choice):
 
     setting = "total steps"
     weight = "gpu"
+    divisible = 1.0
     label = "lora trunk"
     ignores = frozenset({"span"})
 
@@ -119,7 +122,7 @@ class LengthChoice(KeyedBySinks, Choice):
                 rest = (
                     1 + self.deadline.fixed + self.deadline.per_step * (history.steps + 1)
                 )  # with one more step
-                return time.time() + pace * rest >= self.deadline.end
+                return TEAM.get().agree(time.time() + pace * rest >= self.deadline.end)
 
             training.run(self.label, self.expected_end(history), is_done)
         steps = min(history.steps, self.end_of(history) or history.steps)
@@ -140,7 +143,7 @@ def choose_schedule(
 ) -> LoraTraining:
     """The same rate and length serve the experts and the one adapter that they must beat."""
     config, share = training.config, training.config.trunk_share
-    schedule = Schedule(math.ceil(training.train_examples / config.batch_size))
+    schedule = Schedule(math.ceil(training.train_examples / config.examples_per_step))
     has_validation = validation_rows >= MIN_VALIDATION_ROWS
     is_open = bool(training.trunk_k) and not (config.steps or config.total_steps)
     least = total_steps(schedule.shortest, share) if has_validation else schedule.fallback_steps

@@ -18,6 +18,13 @@ class Subset:
     partition: Partition | None = None
     cluster: int | None = None
 
+    @property
+    def share(self) -> float:
+        """Of all rows, if clusters and sources are of equal size."""
+        if self.partition:
+            return 0.0 if self.cluster is None else 1 / self.partition.k
+        return 1 / len(self.samples.sources) if self.source else 1.0
+
     def load(self, workspace: Workspace) -> list[StudySample]:
         rows = [row for row in self.samples.load(workspace) if self.source in (None, row.source)]
         if self.partition is None:
@@ -36,6 +43,10 @@ class RoutedSubset:
     @property
     def samples(self) -> Samples:
         return self.head.samples
+
+    @property
+    def share(self) -> float:
+        return self.head.false_alarms if self.cluster is None else 1 / self.head.partition.k
 
     def load(self, workspace: Workspace) -> list[StudySample]:
         clusters = self.head.load(workspace)
