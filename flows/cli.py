@@ -16,7 +16,7 @@ from router_core.errors import EngineError, InputError, TasksFailed
 # By task. Each is the function of that name in `flows/commands/<name>.py`.
 COMMANDS = {
     "Make a bundle": ["demo", "inspect", "plan", "train", "adopt"],
-    "Use a bundle": ["serve", "route", "describe", "evaluate"],
+    "Use a bundle": ["serve", "generate", "route", "describe", "evaluate", "convert"],
     "Update a bundle": ["add-expert", "edit", "compare"],
     "Run a study": ["study", "export", "latency", "synthesize", "agreement"],
     "Read results and free disk space": ["config", "report", "sql", "gc"],

@@ -8,12 +8,12 @@ from router_core.errors import InputError
 
 
 @contextmanager
-def writing_to(out: Path) -> Iterator[None]:
-    """Turn a full disk, a missing permission and the like into one message."""
+def writing_to(out: Path, kept: str | None = "the workspace") -> Iterator[None]:
+    """Turn a full disk, a missing permission and the like into one message. Work so far is `kept` there."""
     try:
         yield
     except OSError as error:
         raise InputError(
             f"Cannot write {str(out)!r}: {error.strerror or error}. Fix that or choose another --out, and "
-            "run the command again. Finished work is kept in the workspace."
+            f"run the command again.{f' Finished work is kept in {kept}.' if kept else ''}"
         ) from None

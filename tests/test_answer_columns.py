@@ -193,3 +193,14 @@ def test_plain_text_is_refused_with_the_reason(tmp_path):
 def test_the_passage_can_be_switched_off_or_named(tmp_path, columns, question):
     rows = [{"context": "Ada ran.", "note": "It rained.", "question": "Who?", "answer": "Ada"}]
     assert load_everywhere(tmp_path, rows, columns=columns).samples == [Sample(question, "Ada")]
+
+
+def test_lists_of_one_that_the_prompts_may_ask_for_need_a_flag(tmp_path):
+    def read(question, **options):
+        rows = [{"question": f"{question} {city}", "answer": [city]} for city in ("Köln", "Lima")]
+        return answers(load_rows(tmp_path, rows, **options))
+
+    with pytest.raises(InputError, match=r"pass --unwrap.*pass --no-unwrap"):
+        read("Extract the city:")
+    assert read("Extract the city:", unwrap=True) == ["Köln", "Lima"]
+    assert read("Extract the city:", unwrap=False) == read("In JSON:") == ['["Köln"]', '["Lima"]']

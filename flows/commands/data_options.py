@@ -61,12 +61,17 @@ _FLAGS: dict[str, tuple[Any, str | None, str]] = {
 }
 
 
-def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+def reads_prompts(command: Callable[..., None]) -> Callable[..., None]:
+    """As `reads_data`, without the flags that are about what to learn."""
+    return reads_data(command, without=("answer_as", "turns", "max_bad_rows"))
+
+
+def reads_data(command: Callable[..., None], without: tuple[str, ...] = ()) -> Callable[..., None]:
     """Add the flags to a command. It receives those that were set as `**reading`."""
 
     @wraps(command)
     def with_flags(**arguments: Any) -> None:
-        reading = {name: value for name in _FLAGS if (value := arguments.pop(name)) is not None}
+        reading = {name: value for name in _FLAGS if (value := arguments.pop(name, None)) is not None}
         command(**arguments, columns=_columns(reading.pop("column", [])), **reading)
 
     own = [p for p in signature(command).parameters.values() if p.kind != Parameter.VAR_KEYWORD]
@@ -80,6 +85,7 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
             ],
         )
         for name, (kind, shape, text) in _FLAGS.items()
+        if name not in without
     ]
     with_flags.__signature__ = signature(command).replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
     with_flags.__annotations__ = {p.name: p.annotation for p in (*own, *flags)}

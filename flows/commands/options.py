@@ -82,3 +82,18 @@ RouteTurns = Annotated[
         help="Route a chat by at most this many of the user's turns. Default: as in training.",
     ),
 ]
+Engine = Annotated[
+    Literal["transformers", "vllm"] | None,
+    Option(help="What generates the replies. Default: transformers, in this process."),
+]
+Upstream = Annotated[
+    str | None,
+    Option(metavar="URL", help="Only route here, and generate on the vLLM server at this URL."),
+]
+MaxReplyTokens = Annotated[int, Option(min=1, help="The most tokens in a reply.")]
+VllmExecutable = Annotated[
+    str, Option(metavar="PATH", envvar="FUNNEL_ROUTER_VLLM", help="The `vllm` command to start.")
+]
+VllmArguments = Annotated[
+    list[str] | None, Option(help="An extra argument for `vllm serve`. Can be repeated.")
+]

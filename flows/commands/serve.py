@@ -18,14 +18,8 @@ from router_core.vllm.config import VllmConfig
 
 def serve(
     bundle: opt.BundlePath,
-    engine: Annotated[
-        Literal["transformers", "vllm"] | None,
-        Option(help="What generates the replies. Default: transformers, in this process."),
-    ] = None,
-    upstream: Annotated[
-        str | None,
-        Option(metavar="URL", help="Only route here, and generate on the vLLM server at this URL."),
-    ] = None,
+    engine: opt.Engine = None,
+    upstream: opt.Upstream = None,
     host: Annotated[
         str, Option(help="The address to listen on. Beyond loopback it needs an API key, or --no-api-key.")
     ] = "127.0.0.1",
@@ -36,13 +30,9 @@ def serve(
     max_requests: Annotated[
         int, Option(min=1, help="The most requests at once. Further ones get status 429.")
     ] = 64,
-    max_reply_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 1024,
-    vllm_executable: Annotated[
-        str, Option(metavar="PATH", envvar="FUNNEL_ROUTER_VLLM", help="The `vllm` command to start.")
-    ] = "vllm",
-    vllm_arg: Annotated[
-        list[str] | None, Option(help="An extra argument for `vllm serve`. Can be repeated.")
-    ] = None,
+    max_reply_tokens: opt.MaxReplyTokens = 1024,
+    vllm_executable: opt.VllmExecutable = "vllm",
+    vllm_arg: opt.VllmArguments = None,
     min_confidence: opt.MinConfidence = 0.0,
     max_prompt_tokens: Annotated[
         int | None, Option(min=16, help="The most tokens in a prompt. Default: the model's context.")
@@ -105,18 +95,12 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API. Set FUNNEL_ROUTER_API_KEY to require a key."""
-    if upstream is not None and engine is not None:
-        raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
+    check_engine(engine, upstream, vllm_arg, quantization)
     if vllm_routing != "auto" and engine != "vllm":
         raise InputError("--vllm-routing needs --engine vllm.")
-    if vllm_arg and engine != "vllm":
-        raise InputError("--vllm-arg needs --engine vllm.")
-    if quantization and (upstream is not None or engine == "vllm"):
-        raise InputError("--quantization is for --engine transformers. vLLM runs the checkpoint as it is.")
     if handover is None and (handover_model or target_accuracy or handover_timeout):
         raise InputError("--handover-model, --target-accuracy and --handover-timeout need --handover.")
     larger = None if handover is None else _larger_model(handover, handover_model, handover_timeout or 60)
-    require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
     place = locate(bundle)  # once, so that a folder that is deleted later does not become an id
 
     def open_bundle() -> Bundle:
@@ -156,6 +140,18 @@ def serve(
         target_accuracy,
     )
     run_server(opened, engine_options, options, host, port, open_bundle)
+
+
+def check_engine(
+    engine: str | None, upstream: str | None, vllm_arg: list[str] | None, quantization: str | None
+) -> None:
+    if upstream is not None and engine is not None:
+        raise InputError("--upstream and --engine are different ways to serve. Give one of them.")
+    if vllm_arg and engine != "vllm":
+        raise InputError("--vllm-arg needs --engine vllm.")
+    if quantization and (upstream is not None or engine == "vllm"):
+        raise InputError("--quantization is for --engine transformers. vLLM runs the checkpoint as it is.")
+    require("serve", "Serving", "fastapi", "uvicorn", "prometheus_client", "llguidance", "regex")
 
 
 def _larger_model(url: str, model: str | None, timeout: float) -> EndpointConfig:

@@ -4,6 +4,7 @@ Templates do not say what they support, and many drop what they do not. So each 
 small chat, and chats are reshaped where it is missing.
 """
 
+import json
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -31,6 +32,10 @@ _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _USER = {"role": "user", "content": "?"}
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _TOOLS = reshaping.as_openai_tools([{"name": "probe", "description": "probe_text", "parameters": _SCHEMA}])
+
+
+def _without_today(source: str) -> str:
+    return _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), source)
 
 
 class Rendered(NamedTuple):
@@ -62,6 +67,21 @@ class ChatTemplate:
         elif any(turn["role"] == "system" for turn in turns) and not self._has_system_role:
             turns = reshaping.with_system_turns_merged(turns)
         return self._render(turns, tools, prompt)
+
+    def as_trained(self) -> Template:
+        """For other programs: with the date and the choice to think that `render` passes in."""
+        given = {"enable_thinking": bool(self._config.thinking), "date_string": _DATE.strftime("%d %b %Y")}
+
+        def fixed(source: str) -> str:
+            lines = (
+                f"{{%- set {name} = {json.dumps(own)} -%}}" for name, own in given.items() if name in source
+            )
+            return "".join(lines) + _without_today(source)
+
+        source = self._vocabulary.tokenizer.chat_template
+        return (
+            fixed(source) if isinstance(source, str) else {name: fixed(own) for name, own in source.items()}
+        )
 
     def last_turn(self, turns: list[Turn], tools: Tools) -> str:
         """How the template writes the last turn, from where its text would begin."""
@@ -181,7 +201,7 @@ class ChatTemplate:
             result: Any = render_jinja_template(
                 [turns],
                 tools=[*tools] or None,
-                chat_template=_TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), source),
+                chat_template=_without_today(source),
                 add_generation_prompt=prompt,
                 return_assistant_tokens_mask=not prompt and bool(_GENERATION_TAG.search(source)),
                 enable_thinking=bool(self._config.thinking),

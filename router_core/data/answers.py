@@ -58,10 +58,14 @@ def _inferred(
     lists = [row[column] for row, found in rows if isinstance(found, list)]
     # Among ordinary answers, a text that happens to be a list is the answer to a question about code.
     by_chance = 2 * len(rows) <= len(answers) and any(isinstance(value, str) for value in lists)
-    if by_chance or _mostly_asks(columns, rows):
+    asked = _mostly_asks(columns, rows)
+    # "Extract the city" may want ["Paris"] or Paris. Only JSON by name, or a longer list, settles that.
+    singles = all(isinstance(found, list) and _is_wrapper(found) for _, found in rows)
+    in_doubt = asked and singles and not _mostly_asks(columns, rows, _ASKS_FOR_JSON)
+    if by_chance or (asked and not in_doubt):
         return _decoded_once
     accepted = folded_name(column) == "answers"
-    if all(_is_wrapper(found) or (accepted and _is_annotated(found)) for _, found in rows):
+    if not in_doubt and all(_is_wrapper(found) or (accepted and _is_annotated(found)) for _, found in rows):
         return _inner
     texts = (
         isinstance(found, list) and (found or accepted) and all(map(_is_text, found)) for _, found in rows
@@ -75,9 +79,15 @@ def _inferred(
     return _decoded_once
 
 
-def _mostly_asks(columns: dict[str, list[str]], rows: list[tuple[dict[str, Any], Any]]) -> bool:
+def _mostly_asks(
+    columns: dict[str, list[str]],
+    rows: list[tuple[dict[str, Any], Any]],
+    pattern: re.Pattern[str] | None = None,
+) -> bool:
     """Whether most of the rows' prompts ask for such an answer."""
-    pattern = _ASKS_FOR_LIST if any(isinstance(found, list) for _, found in rows) else _ASKS_FOR_JSON
+    pattern = pattern or (
+        _ASKS_FOR_LIST if any(isinstance(found, list) for _, found in rows) else _ASKS_FOR_JSON
+    )
     asking = columns.get("question", []) + columns.get("system", []) + columns.get("messages", [])
     return 2 * sum(any(pattern.search(str(row.get(name))) for name in asking) for row, _ in rows) > len(rows)
 

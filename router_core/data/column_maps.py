@@ -1,7 +1,7 @@
 """Decide how the rows of one table map to the fields of a sample, and say what is in doubt."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ def is_header(source: SourceConfig, names: list[str], contents: Contents | None 
     if source.reader:
         return set(READERS[source.reader].columns) <= set(names)
     try:
-        match_columns(names, source.columns, contents)
+        match_columns(names, source.columns, contents, source.has_answers)
     except MissingColumn:
         # These hold a chat only if their values say so, which is checked once the rows are read.
         folded = set(map(folded_name, names))
@@ -58,7 +58,7 @@ def is_header(source: SourceConfig, names: list[str], contents: Contents | None 
     return True
 
 
-def flattened(source: SourceConfig, rows: list[Row]) -> Iterator[Row]:
+def flattened(source: SourceConfig, rows: Iterable[Row]) -> Iterator[Row]:
     """One row per question, for files in SQuAD's shape: articles hold `paragraphs`, which hold `qas`."""
     for row in rows:
         key = next((key for key in ("paragraphs", "qas") if key in row.values), None)
@@ -101,9 +101,11 @@ def column_maps(
 
 def _matched(source: SourceConfig, found: list[str], contents: Contents) -> ColumnMap:
     known = _known_reader(source, found)
-    if known and READERS[known].selective:
+    if known and READERS[known].selective and source.has_answers:
         raise InputError(f"some of the file's rows are marked as wrong answers.{_reader_hint(known)}")
-    columns = match_columns(found, source.columns, contents)
+    columns = match_columns(found, source.columns, contents, source.has_answers)
+    if not source.has_answers:
+        columns = {field: own for field, own in columns.items() if field not in ("answer", "rejected")}
     unwrap = unwrapper(columns, contents, source.unwrap) if "answer" in columns else None
 
     # An empty flag counts against its row only where other rows are marked as good.
@@ -115,8 +117,9 @@ def _matched(source: SourceConfig, found: list[str], contents: Contents) -> Colu
 
     def cells(row: dict[str, Any]) -> Cells:
         values = {field: {column: row.get(column) for column in own} for field, own in columns.items()}
-        for field in values.keys() & {"answer", "rejected"} if unwrap else ():
-            values[field] = {c: unwrap(value) if unwrap else value for c, value in values[field].items()}
+        if unwrap:
+            for field in values.keys() & {"answer", "rejected"}:
+                values[field] = {c: unwrap(value) for c, value in values[field].items()}
         for field in texts:
             values[field] = {
                 c: _checked(field, c, value, source.unwrap) for c, value in values[field].items()
@@ -206,7 +209,7 @@ def _advice(error: MissingColumn, source: SourceConfig, found: list[str], suffix
         return str(error)
     if suffix in _GRIDS and all(map(_NOT_A_NAME.fullmatch, found)):
         return f"the file seems to have no header, because it starts with {found}. To read it, {_ADD_HEADER}"
-    if len(found) == 1:
+    if len(found) == 1 and source.has_answers:
         return (
             f"the only column is {found[0]!r}, but an expert learns from questions with answers. "
             "Save them in two columns, `question` and `answer`, or as a chat in `messages`."

@@ -75,11 +75,15 @@ _OPTION_SERIES = [
 
 
 def match_columns(
-    found: Sequence[str], mapping: Mapping[str, list[str] | None], contents: Contents | None = None
+    found: Sequence[str],
+    mapping: Mapping[str, list[str] | None],
+    contents: Contents | None = None,
+    answered: bool = True,
 ) -> dict[str, list[str]]:
     """Return the columns for each field: those given in `mapping`, or else those with a common name.
 
-    Some names have several meanings. Those columns are used only if their `contents` fit.
+    Some names have several meanings. Those columns are used only if their `contents` fit. Unless the
+    rows must be `answered`, only the columns of a prompt are looked for.
     """
     contents = contents or Contents([])
     matched = {
@@ -97,8 +101,8 @@ def match_columns(
     for field in _BY_NAME:
         guess(field, [] if field in mapping else _guess(field, unused()))
     chosen, rejected = named(_CHOSEN, unused())[:1], named(_REJECTED, unused())[:1]
-    answered = "answer" in mapping or named(["answer", *_ALIASES["answer"]], unused())
-    are_flags = answered and all(map(contents.is_flag, chosen + rejected))
+    has_answer = "answer" in mapping or named(["answer", *_ALIASES["answer"]], unused())
+    are_flags = has_answer and all(map(contents.is_flag, chosen + rejected))
     if (chosen or "answer" in mapping) and (rejected or "rejected" in mapping) and not are_flags:
         guess("answer", chosen)
         guess("rejected", rejected)
@@ -114,12 +118,12 @@ def match_columns(
             matched["question"] = asked
             guess("context", named(_PASSAGES, unused()))
             guess("context", [*filter(contents.is_prose, named(["article", "body"], unused()))])
-        if "answer" not in matched:
+        if answered and "answer" not in matched:
             guess("answer", _answer(unused(), matched.get("choices", []), contents))
         guess("question", [*filter(contents.is_chat, named(["chosen"], unused()))])
-        if "question" not in matched and not _includes_prompt(matched, unused(), contents):
+        if "question" not in matched and not (answered and _includes_prompt(matched, unused(), contents)):
             raise _missing("question", "question", found)
-        if "answer" not in matched:
+        if answered and "answer" not in matched:
             raise _missing("answer", "answer", found)
         if "question" in matched:
             matched["question"] = matched.pop("context", []) + matched["question"]
@@ -128,7 +132,7 @@ def match_columns(
     guess("reasoning", [*filter(contents.is_thinking, named(REASONING, unused()))][:1])
     guess("media", _media(unused(), matched, contents))
     guess("drop", drop_columns(unused(), contents))
-    if "keep" not in mapping:
+    if answered and "keep" not in mapping:
         guess("keep", keep_columns(unused(), matched, contents))
     return {field: matched[field] for field in FIELDS if field in matched}
 

@@ -21,6 +21,7 @@ from router_core.errors import InputError
 
 Turns = Literal["all", "user", "last"]
 
+NO_REPLY = "no user turn has an assistant's reply."
 _SPLIT_NAMES: dict[str, Split] = {split: split for split in SPLITS}
 _SPLIT_NAMES |= {"dev": "validation", "val": "validation", "valid": "validation"}
 
@@ -109,7 +110,7 @@ def parse_row(
     options = read_options(cells["choices"]) if "choices" in cells else {}
     found, left_out = exchanges(chat.entries, "all" if "tool_turns" in cells else turns)
     if not found and len(left_out) <= 1:
-        raise NoSample(next(iter(left_out.values()), "no user turn has an assistant's reply."))
+        raise NoSample(next(iter(left_out.values()), NO_REPLY))
     found = found[-1:] if options else found
 
     shared = Sample(

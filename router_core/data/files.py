@@ -8,7 +8,8 @@ line in `_MEASURES`, or spends from the `Allowance` as it reads.
 """
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import IO
 
 from pydantic import Field, PositiveInt, field_validator
@@ -51,7 +52,7 @@ class Dialect(Settings):
 
 
 # A file's rows by sheet name. A file without sheets has one table, with an empty name.
-Tables = dict[str, list[Row]]
+Tables = Mapping[str, Iterable[Row]]
 
 
 def _text(file: IO[bytes], dialect: Dialect) -> IO[str]:
@@ -59,15 +60,15 @@ def _text(file: IO[bytes], dialect: Dialect) -> IO[str]:
 
 
 def _read_jsonl(file: IO[bytes], dialect: Dialect, is_header: IsHeader, allowance: Allowance) -> Tables:
-    return {"": list(json_lines(_text(file, dialect)))}
+    return {"": json_lines(_text(file, dialect))}
 
 
 def _read_json(file: IO[bytes], dialect: Dialect, is_header: IsHeader, allowance: Allowance) -> Tables:
-    return {"": unwrapped(list(json_items(_text(file, dialect))), is_header)}
+    return {"": unwrapped(json_items(_text(file, dialect)), is_header)}
 
 
 def _read_csv(file: IO[bytes], dialect: Dialect, is_header: IsHeader, allowance: Allowance) -> Tables:
-    return {"": list(csv_rows(_text(file, dialect), is_header, dialect.delimiter, dialect.quoted, allowance))}
+    return {"": csv_rows(_text(file, dialect), is_header, dialect.delimiter, dialect.quoted, allowance)}
 
 
 def _read_workbook(file: IO[bytes], dialect: Dialect, is_header: IsHeader, allowance: Allowance) -> Tables:
@@ -75,7 +76,7 @@ def _read_workbook(file: IO[bytes], dialect: Dialect, is_header: IsHeader, allow
 
 
 def _read_parquet(file: IO[bytes], dialect: Dialect, is_header: IsHeader, allowance: Allowance) -> Tables:
-    return {"": list(parquet_rows(file))}
+    return {"": parquet_rows(file)}
 
 
 FORMATS: dict[str, Callable[[IO[bytes], Dialect, IsHeader, Allowance], Tables]] = {
@@ -101,13 +102,17 @@ def check_sizes(files: Sequence[DataFile], dialect: Dialect) -> Allowance:
     return allowance
 
 
-def read_tables(source: DataFile, dialect: Dialect, is_header: IsHeader, allowance: Allowance) -> Tables:
+@contextmanager
+def read_tables(
+    source: DataFile, dialect: Dialect, is_header: IsHeader, allowance: Allowance
+) -> Iterator[Tables]:
+    """The rows are read as they are used, so only inside the block."""
     suffix = source.path.suffix.lower()
     if suffix not in FORMATS:
         raise InputError(f"the file's name must end in one of {', '.join(FORMATS)}.")
     with source.open() as file:
         try:
-            return FORMATS[suffix](file, dialect, is_header, allowance)
+            yield FORMATS[suffix](file, dialect, is_header, allowance)
         except UnicodeError as error:
             raise InputError(
                 f"not {dialect.encoding.removesuffix('-sig')} text ({getattr(error, 'reason', error)}). "

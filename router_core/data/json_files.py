@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, islice
 from typing import IO, Any, Self
 
 from router_core.data.rows import (
@@ -93,19 +93,18 @@ def json_items(text: IO[str]) -> Iterator[Row]:
         raise InputError(f"not JSON: something follows the array, at line {stream.line}.")
 
 
-def unwrapped(rows: list[Row], is_header: IsHeader) -> list[Row]:
-    """If the file is a wrapper such as {"version": 1, "data": [...]}, return the items inside it."""
+def unwrapped(items: Iterator[Row], is_header: IsHeader) -> Iterator[Row]:
+    """If the file is a wrapper such as {"version": 1, "data": [...]}, the items inside it."""
+    rows = [*islice(items, 2)]
     wrapper = rows[0].values if len(rows) == 1 and not is_header([*rows[0].values]) else {}
     arrays = [
         value
         for value in wrapper.values()
         if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
-    return (
-        [_row(f"item {number}", item) for number, item in enumerate(arrays[0], 1)]
-        if len(arrays) == 1
-        else rows
-    )
+    if len(arrays) == 1:
+        return (_row(f"item {number}", item) for number, item in enumerate(arrays[0], 1))
+    return chain(rows, items)
 
 
 def _reason(error: ValueError) -> str:

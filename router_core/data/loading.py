@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from router_core.data.choices import right_options
-from router_core.data.column_maps import column_maps, flattened, is_header
-from router_core.data.fields import Parsed, parse_row
+from router_core.data.column_maps import ColumnMap, column_maps, flattened, is_header
+from router_core.data.fields import NO_REPLY, Parsed, parse_row
 from router_core.data.files import check_sizes, read_tables
 from router_core.data.leftovers import Leftovers, find_leftovers
 from router_core.data.logs import superseded
@@ -66,7 +66,9 @@ def load_source(source: SourceConfig) -> Loaded:
         allowance = check_sizes(files := source.files(), source)
         for file in files:
             with error_context(file.within):
-                for sheet, rows in read_tables(file, source, partial(is_header, source), allowance).items():
+                with read_tables(file, source, partial(is_header, source), allowance) as tables:
+                    read = {sheet: list(rows) for sheet, rows in tables.items()}
+                for sheet, rows in read.items():
                     name = ", sheet ".join(filter(None, [file.within or file.path.name, sheet]))
                     with error_context(sheet and f"sheet {sheet}"):
                         _add_rows(loaded, source, name, rows, file.path)
@@ -79,37 +81,14 @@ def load_source(source: SourceConfig) -> Loaded:
 
 def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], path: PurePosixPath) -> None:
     """Add one table's rows to `loaded`."""
-    reader = READERS[source.reader] if source.reader else source
-    defaults = {
-        "language": source.language or reader.language,
-        "topic": source.topic,
-        "format": source.format or reader.format,
-    }
     rows = list(flattened(source, rows))
     if not (source.reader or source.columns.keys() & {"question", "answer"}):
         rows = [*map(_as_chat, rows)]
-    reviewed = superseded(rows)
     loaded.rows += sum(not isinstance(row.fault, NoSample) or bool(row.values) for row in rows)
     by_keys = column_maps(source, [row for row in rows if not row.fault], path.stem, path.suffix.lower())
     loaded.unused += [column for own in by_keys.values() for column in own.unused]
 
-    def parse(row: Row, leftovers: Leftovers | None = None) -> Parsed | InputError:
-        if row.fault or not row.values:
-            return row.fault or NoSample("it is empty.")
-        if row.place in reviewed:
-            return NoSample("a later line has feedback on the same reply.")
-        try:
-            cells = by_keys[tuple(row.values)].cells(row.values)
-            return parse_row(row.place, cells, defaults, source.turns, leftovers)
-        except InputError as error:
-            return error.with_traceback(None)
-
-    results, warnings = [*map(parse, rows)], [doubt for own in by_keys.values() for doubt in own.doubts]
-    samples = [sample for own in results if isinstance(own, Parsed) for sample in own.samples]
-    if not source.reader and (leftovers := find_leftovers(samples, source.unwrap)):
-        results = [parse(row, leftovers) for row in rows]
-        warnings.append(leftovers.description)
-
+    results, warnings = _parsed(source, rows, by_keys)
     found: list[tuple[str, Parsed]] = []
     shapes, unread = dict.fromkeys(loaded.shapes), dict[str, str]()
     for row, parsed in zip(rows, results, strict=True):
@@ -140,6 +119,37 @@ def _add_rows(loaded: Loaded, source: SourceConfig, name: str, rows: list[Row], 
         loaded.origins += [(name, place)] * len(samples)
         loaded.used_rows += bool(samples)
         loaded.omissions += [Omission(name, place, "truncated", parsed.cut)] if parsed.cut else []
+
+
+def _parsed(
+    source: SourceConfig, rows: list[Row], by_keys: dict[tuple[str, ...], ColumnMap]
+) -> tuple[list[Parsed | InputError], list[str]]:
+    """Each row's result, and the warnings. Rows with another tool's leftovers are parsed again."""
+    reader = READERS[source.reader] if source.reader else source
+    defaults = {
+        "language": source.language or reader.language,
+        "topic": source.topic,
+        "format": source.format or reader.format,
+    }
+    reviewed = superseded(rows)
+
+    def parse(row: Row, leftovers: Leftovers | None = None) -> Parsed | InputError:
+        if row.fault or not row.values:
+            return row.fault or NoSample("it is empty.")
+        if row.place in reviewed:
+            return NoSample("a later line has feedback on the same reply.")
+        try:
+            cells = by_keys[tuple(row.values)].cells(row.values)
+            return parse_row(row.place, cells, defaults, source.turns, leftovers)
+        except InputError as error:
+            return error.with_traceback(None)
+
+    results, warnings = [*map(parse, rows)], [doubt for own in by_keys.values() for doubt in own.doubts]
+    samples = [sample for own in results if isinstance(own, Parsed) for sample in own.samples]
+    if not source.reader and (leftovers := find_leftovers(samples, source.unwrap)):
+        results = [parse(row, leftovers) for row in rows]
+        warnings.append(leftovers.description)
+    return results, warnings
 
 
 def _as_chat(row: Row) -> Row:
@@ -176,4 +186,4 @@ def _check(loaded: Loaded, source: SourceConfig) -> None:
         hint = (
             f" If one of the columns {loaded.unused[:_SHOWN]} holds the replies, pass --column answer=NAME."
         )
-        raise InputError(fault + hint * bool(loaded.unused))
+        raise InputError(fault + hint * (bool(loaded.unused) and fault.endswith(NO_REPLY)))

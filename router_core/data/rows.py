@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from statistics import mode
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels."
 IsHeader = Callable[[list[str]], bool]
 
 HEADER_SEARCH = 50  # lines
+LOOK_AHEAD = 1000  # rows
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,13 @@ def grid_rows(lines: Iterator[tuple[str, list[str] | InputError]]) -> Iterator[R
     if duplicate := repeated(filter(None, header)):
         raise InputError(f"{place} has the column {duplicate!r} twice. Rename or remove one.")
     named = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    rows = [(p, c) for p, c in lines if isinstance(c, InputError) or any(map(str.strip, within_limits(c, p)))]
-    widths = [len(cells) for _, cells in rows if isinstance(cells, list)]
+    rows = ((p, c) for p, c in lines if isinstance(c, InputError) or any(map(str.strip, within_limits(c, p))))
+    first = [*islice(rows, LOOK_AHEAD)]
+    widths = [len(cells) for _, cells in first if isinstance(cells, list)]
     # An extra empty cell on every row is a trailing delimiter. If only some rows have one, a stray delimiter
     # has shifted their cells.
     trailing_delimiter = len(widths) > 1 and {*widths} == {len(header) + 1}
-    for place, cells in rows:
+    for place, cells in chain(first, rows):
         if isinstance(cells, InputError):
             yield Row(place, fault=cells)
         elif [cell.strip() for cell in cells] == header:

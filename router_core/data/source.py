@@ -1,7 +1,7 @@
 """The config of one data source: where its files are, and how to read them."""
 
 import hashlib
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_validator
 
@@ -23,6 +23,7 @@ class SourceConfig(Dialect):
 
     # Results depend on the files' content, not on their location.
     operational = Dialect.operational | {"path", "revision"}
+    has_answers: ClassVar[bool] = True
 
     path: Annotated[str, AfterValidator(check_location)] | None = None
     """A data file, a folder, a glob pattern, a zip archive, or a data set on the Hugging Face Hub."""

@@ -1,22 +1,26 @@
-"""Read the turns of a chat in a data file, with their content parts, thinking and training flags."""
+"""Read the turns of a chat in a data file, with their thinking, calls and training flags."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
 
+from router_core.data.blocks import (
+    THINKING_KEYS,
+    Part,
+    check_no_media,
+    described,
+    joined_parts,
+    known_parts,
+    of_type,
+    read_parts,
+)
 from router_core.data.cells import as_json, as_text, is_blank, nested, structure
 from router_core.data.chats import Turn, read_call, read_turn
 from router_core.data.flags import FLAG_KEYS, reply_flag
-from router_core.data.media import NO_MEDIA, holds_media
 from router_core.data.reasoning import split_reasoning
-from router_core.data.rows import NoSample
 from router_core.data.tool_tags import split_calls
 from router_core.data.vendors import translated
 from router_core.errors import InputError, error_context
-
-Part = dict[str, Any]  # one typed item of a turn's content
 
 _SPEAKERS = {
     "function_call": "call",
@@ -28,18 +32,8 @@ _HARMONY_TOOL = "functions."
 _HARMONY_KEYS = {"channel", "recipient", "content_type"}
 _BODIES = ("content", "value", "tool_calls", "function_call")
 
-_THINKING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_MEDIA = re.compile(r"(input_|output_)?(image|audio|video)s?(_url)?")
-_TYPES = dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text")
-_TYPES |= dict.fromkeys(_THINKING_KEYS, "thinking")
-_TYPES |= {"tool_use": "call", "tool_call": "call", "tool_result": "tool_result"}
-_TYPES |= {"redacted_thinking": "encrypted"}
-_ROLE_TYPES = {"assistant": ("text", "thinking", "call", "encrypted"), "system": ("text",)}
-_TEXT = {"text", "cache_control", *FLAG_KEYS} - {"label"}  # the keys of a block without a type
-_USER_TEXT = {*_TEXT, "value", "content"}
-_OF_A_RESULT = {"type", "tool_use_id", "is_error", "cache_control"}
 # A turn's keys that are read, or that only describe it.
-_KNOWN_KEYS = {*_BODIES, *_THINKING_KEYS, *FLAG_KEYS, *_HARMONY_KEYS, "refusal", "name", "tool_call_id"}
+_KNOWN_KEYS = {*_BODIES, *THINKING_KEYS, *FLAG_KEYS, *_HARMONY_KEYS, "refusal", "name", "tool_call_id"}
 _KNOWN_KEYS |= {"id", "type", "status", "model", "timestamp", "createdat", "created_at", "run_id", "usage"}
 _KNOWN_KEYS |= {"annotations", "cache_control"}
 _NOT_PASSED_ON = {*FLAG_KEYS, *_HARMONY_KEYS, "type", "status", "createdat", "run_id"}
@@ -96,7 +90,7 @@ def plain_text(name: str, value: Any) -> str:
     if isinstance(value, str) and not (isinstance(found, list) and found and isinstance(found[0], dict)):
         return value
     with error_context(f"`{name}`"):
-        return _joined_parts(_read_parts(found, "system"), "system") if found != [] else ""
+        return joined_parts(read_parts(found, "system"), "system") if found != [] else ""
 
 
 def with_json_replies(value: Any) -> Any:
@@ -106,7 +100,7 @@ def with_json_replies(value: Any) -> Any:
         key = "content" if is_turn(turn) and "content" in turn else "value"
         if not is_turn(turn) or not isinstance(content := turn.get(key), list | dict) or not content:
             return turn
-        if _role(_speaker_and_content(turn)[0]) != "assistant" or all(_parts(content, "assistant")):
+        if _role(_speaker_and_content(turn)[0]) != "assistant" or all(known_parts(content, "assistant")):
             return turn
         return turn | {key: as_json(content)}
 
@@ -170,40 +164,29 @@ def _entries(message: Any) -> Iterator[Entry]:
     speaker, content, keys = _speaker_and_content(message)
     role = _role(speaker)
     content = "" if content == [] and role != "tool" else content
-    parts = _read_parts(as_text(content) if speaker == "call" else content, role)
-    text = _joined_parts(parts, role)
+    parts = read_parts(as_text(content) if speaker == "call" else content, role)
+    text = joined_parts(parts, role)
     unread = [key for key, value in keys.items() if key not in _KNOWN_KEYS and value not in ("", [], {})]
-    unread += ["redacted_thinking"] * bool(_of_type(parts, "encrypted"))
+    unread += ["redacted_thinking"] * bool(of_type(parts, "encrypted"))
 
-    for part in _of_type(parts, "tool_result"):
+    for part in of_type(parts, "tool_result"):
         own, result = (
             {"tool_call_id": part.get("tool_use_id") or keys.get("tool_call_id")},
             part.get("content"),
         )
         if isinstance(result, list) and all(isinstance(item, dict) and "type" in item for item in result):
-            result = _joined_parts(_read_parts(result, "system"), "tool")
+            result = joined_parts(read_parts(result, "system"), "tool")
         yield from _entries({"role": "tool", "content": result or "", **own})
     if role == "assistant":
         turn = _reply(text, parts, keys, text_is_call=speaker == "call")
         flags = (reply_flag(marked, text) for marked in (keys, *parts) if not FLAG_KEYS.isdisjoint(marked))
         yield Entry(turn, next(filter(None, flags), None), unread=tuple(unread))
-    elif text or not _of_type(parts, "tool_result"):
+    elif text or not of_type(parts, "tool_result"):
         yield Entry(_prompt_turn(role, None if content is None else text, keys), unread=tuple(unread))
 
 
 def _role(speaker: Any) -> str:
     return "assistant" if speaker == "call" else read_turn({"role": speaker, "content": ""})["role"]
-
-
-def _joined_parts(parts: list[Part], role: str) -> str:
-    """Each block gets its own line, except where a reply's sentence runs on, as it does around a citation."""
-    blocks = [part for part in _of_type(parts, "text") if part["text"]]
-    text = blocks[0]["text"] if blocks else ""
-    for before, block in pairwise(blocks):
-        spaced = before["text"][-1].isspace() or block["text"][0].isspace()
-        runs_on = role == "assistant" and (spaced or "citations" in before | block)
-        text += ("" if runs_on else "\n") + block["text"]
-    return text
 
 
 def _speaker_and_content(message: Any) -> tuple[Any, Any, dict[str, Any]]:
@@ -214,8 +197,8 @@ def _speaker_and_content(message: Any) -> tuple[Any, Any, dict[str, Any]]:
         message = translated("turn", message) or message
     keys = {key.lower(): value for key, value in message.items() if value is not None}
     if keys.keys().isdisjoint(("role", "from")):
-        raise InputError(f"a turn needs a `role` and a `content`, but one has {_named(message)}.")
-    _check_no_media(keys, is_turn=True)
+        raise InputError(f"a turn needs a `role` and a `content`, but one has {described(message)}.")
+    check_no_media(keys, is_turn=True)
     speaker, content = keys.pop("role", keys.pop("from", None)), keys.pop("content", keys.pop("value", None))
     if str(speaker).startswith(_HARMONY_TOOL):
         speaker, keys["name"] = "tool", speaker
@@ -232,10 +215,10 @@ def _prompt_turn(role: str, text: str | None, keys: dict[str, Any]) -> Turn:
 
 def _reply(text: str, parts: list[Part], keys: dict[str, Any], text_is_call: bool) -> Turn:
     """An assistant's turn. Its thinking and its calls may be in its keys, its parts or its text."""
-    thoughts = [plain_text(k, keys[k]) for k in _THINKING_KEYS if k in keys and not isinstance(keys[k], bool)]
-    thoughts += [part["text"] for part in _of_type(parts, "thinking")]
+    thoughts = [plain_text(k, keys[k]) for k in THINKING_KEYS if k in keys and not isinstance(keys[k], bool)]
+    thoughts += [part["text"] for part in of_type(parts, "thinking")]
     calls = _listed(keys.get("tool_calls") or keys.get("function_call"))
-    calls += [call for part in _of_type(parts, "call") for call in _listed(part.get("value", part))]
+    calls += [call for part in of_type(parts, "call") for call in _listed(part.get("value", part))]
     said = text or as_text(keys.get("refusal"))
     if "channel" in keys and keys.get("recipient", "all") not in ("all", "user", ""):
         name = as_text(keys["recipient"]).removeprefix(_HARMONY_TOOL)
@@ -256,86 +239,3 @@ def _with_text_as_calls(turn: Turn, calls: list[Any]) -> Turn:
 def _listed(value: Any) -> list[Any]:
     found = structure(value)
     return [] if is_blank(found) else [*found] if isinstance(found, list) else [found]
-
-
-def _read_parts(content: Any, role: str) -> list[Part]:
-    """A turn's content as parts of the types in `_TYPES`. Only a tool's result may be any JSON."""
-    if isinstance(content, str) and role != "tool" and content.startswith("[{"):
-        stored = structure(content)  # as a table keeps a column of both texts and blocks
-        content = stored if isinstance(stored, list) and any(map(_is_typed_block, stored)) else content
-    if not isinstance(content, list | dict):
-        return [{"type": "text", "text": as_text(content)}]
-    items, parts = content if isinstance(content, list) else [content], _parts(content, role)
-    if role == "tool" and not (parts and all(parts)) and not any(map(_is_typed_block, items)):
-        return [{"type": "text", "text": as_text(content)}]
-    for item, part in zip(items, parts, strict=True):
-        if not part or part["type"] not in _ROLE_TYPES.get(role, ("text", "tool_result")):
-            hint = " If the reply is JSON to learn, pass --no-unwrap or set `unwrap: false`."
-            raise InputError(
-                f"a block with {_named(item)} is not known in the `content` of the role {role}. Make it text."
-                + hint * (role == "assistant")
-            )
-    return [*filter(None, parts)]
-
-
-def _parts(content: Any, role: str) -> list[Part | None]:
-    """None for each item that is no known block."""
-    items = content if isinstance(content, list) else [content]
-    if (
-        role != "tool"
-        and all(isinstance(item, str) for item in items)
-        and (role != "assistant" or not items[1:])
-    ):
-        return [{"type": "text", "text": item} for item in items]
-    return [_part(item, role) for item in items]
-
-
-def _is_typed_block(item: Any) -> bool:
-    return isinstance(item, dict) and "type" in item and _part(item, "assistant") is not None
-
-
-def _named(item: Any) -> str:
-    if not isinstance(item, dict):
-        return f"the value {as_json(item)[:40]}"
-    return f"the type {item['type']!r:.40}" if item.get("type") else f"the keys {[*item]!r:.80}"
-
-
-def _of_type(parts: list[Part], kind: str) -> list[Part]:
-    return [part for part in parts if part["type"] == kind]
-
-
-def _check_no_media(values: dict[str, Any], is_turn: bool = False) -> None:
-    """Raise `NoSample` if a turn or a part carries something other than text."""
-    kind = str(values.get("type"))
-    # Beside a turn's text, a string may be only a name or a link to the source.
-    attached = any(
-        holds_media(key, value)
-        or (value and _MEDIA.fullmatch(key) and not (isinstance(value, str) and is_turn))
-        for key, value in values.items()
-    )
-    if (
-        kind in ("file", "input_file", "document")
-        or values.keys() == {"document"}
-        or _MEDIA.fullmatch(kind)
-        or attached
-    ):
-        raise NoSample(f"a turn has a picture, audio, video or file, {NO_MEDIA}")
-
-
-def _part(item: Any, role: str) -> Part | None:
-    if not isinstance(item, dict):
-        return None
-    part = {key: value for key, value in item.items() if value is not None}
-    if part.keys() - {"type", "text"}:
-        part = translated("block", part) or part
-    if role in ("user", "system") or _MEDIA.fullmatch(str(part.get("type"))):
-        _check_no_media(part)
-    if "type" not in part and not part.keys() <= (_USER_TEXT if role == "user" else _TEXT):
-        return None
-    stated = str(part.get("type", "text"))
-    if (kind := _TYPES.get(stated)) in ("call", "tool_result", "encrypted"):
-        if kind == "tool_result" and "content" not in part and part.keys() - _OF_A_RESULT:
-            return None
-        return part | {"type": kind}
-    text = next((part[key] for key in ("text", "value", "content", stated) if key in part), None)
-    return part | {"type": kind, "text": text} if kind and isinstance(text, str) else None

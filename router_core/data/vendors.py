@@ -168,7 +168,7 @@ def translated(place: Place, value: Any) -> Json | None:
     return _first(adapter(place, node) for adapter in FORMATS)
 
 
-def as_chat(row: Json) -> Json:
+def as_chat(row: Json, with_response: bool = True) -> Json:
     """A row with a request, and perhaps its response, in our own columns. Any other row is returned as it is.
 
     Only a response is learned, because each request of a log repeats the chat's earlier replies.
@@ -179,7 +179,7 @@ def as_chat(row: Json) -> Json:
     if not any(isinstance(value, list | dict) for value in cells.values()) and "instructions" not in own:
         return row
     done = _with_request(own, cells)
-    for key in filter(done.__contains__, names):
+    for key in filter(done.__contains__, names if with_response else ()):
         flat = {name: row[name] for name in ("status", "stopReason") if name in row} | {key: cells[key]}
         inside = _response_in(cells[key]) if folded_name(key) in _RESPONSES else None
         if response := inside or translated("response", flat):

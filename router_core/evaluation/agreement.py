@@ -42,8 +42,11 @@ def _labels(path: str) -> list[dict[str, str]]:
     with error_context(path):
         allowance = check_sizes(files := find_files(path, SUFFIXES), Dialect())
         for file in files:
-            tables = read_tables(file, Dialect(), lambda names: "topic" in map(folded_name, names), allowance)
-            for row in chain(*tables.values()):
+            with read_tables(
+                file, Dialect(), lambda names: "topic" in map(folded_name, names), allowance
+            ) as tables:
+                rows = [*chain(*tables.values())]
+            for row in rows:
                 if isinstance(row.fault, NoSample):
                     continue
                 label = {

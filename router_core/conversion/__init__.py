@@ -1,0 +1,1 @@
+"""Write a bundle in the formats of other programs."""
