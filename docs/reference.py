@@ -13,6 +13,7 @@ from typer.core import TyperArgument, TyperOption
 from typer.main import get_command
 
 from flows.cli import COMMANDS, Command, app, explanation, spelling
+from flows.commands.data_options import FLAGS
 from flows.config import StudyConfig, TrainConfig
 from router_core.data.source import SourceConfig
 from router_core.endpoint.config import EndpointConfig
@@ -89,8 +90,8 @@ def settings_table(settings: dict[str, FieldInfo]) -> str:
     return table(["Setting", "Meaning"], rows)
 
 
-def flags_table(parameters: Iterable[TyperArgument | TyperOption]) -> str:
-    return table(["Argument", "Meaning"], ((f"`{spelling(p)}`", explanation(p)) for p in parameters))
+def flags_list(parameters: Iterable[TyperArgument | TyperOption]) -> str:
+    return "\n".join(f"- `{spelling(p)}`: {explanation(p)}" for p in parameters)
 
 
 def commands() -> list[str]:
@@ -114,15 +115,15 @@ def commands() -> list[str]:
         also = [f"`{p.opts[0]}`" for p in optional if identity(p) in shared.keys() - reading.keys()]
         also += ["the flags for reading data"] if any(identity(p) in reading for p in optional) else []
         parts += [f"### {name}", f"`{usage}`", " ".join((command.help or "").split())]
-        parts += [flags_table(own)] if own else []
+        parts += [flags_list(own)] if own else []
         parts += [f"Shared flags: {', '.join(also)}."] if also else []
     others = sorted((p for key, p in shared.items() if key not in reading), key=spelling)
     return [
         *parts,
         "### Shared arguments and flags",
-        flags_table(others),
+        flags_list(others),
         "### Flags for reading data",
-        flags_table(reading.values()),
+        flags_list(reading.values()),
     ]
 
 
@@ -162,8 +163,9 @@ def reference() -> str:
         settings_table(common),
         *commands(),
         "## Sources",
-        "These are the keys of an entry of `sources`, such as `sources.0.limit`.",
-        settings_table(settings_of(SourceConfig)),
+        "An entry of `sources` has these keys, such as `sources.0.limit`. Each [flag for reading data]"
+        "(#flags-for-reading-data) is a key too, with `_` for `-`.",
+        settings_table({key: own for key, own in settings_of(SourceConfig).items() if key not in FLAGS}),
         "## Tuning settings",
         "Most runs need none of these. The tables give a study's defaults, from which two presets differ:",
         presets(),

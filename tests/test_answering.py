@@ -3,13 +3,17 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from handmade import SYSTEM, handmade_bundle
 from serving import answer_texts, chat, reference_reply
-from tiny import backbone_of
+from tiny import DEPTH, backbone_of
 
-from router_core import Router
+from router_core import Router, Sample
+from router_core.backbone.model import load_backbone
 from router_core.bundle.folder import Bundle
+from router_core.inference.answering import answer_samples
 from router_core.inference.generation import Generation
+from router_core.inference.half_weights import half_weight_forwards
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.prefix_cache import PAGE
 from router_core.inference.request import GenerationRequest, forced_route
@@ -94,3 +98,16 @@ def test_a_failure_leaves_no_hook_on_the_model(made):
     with backbone.blocks[3].register_forward_hook(fail), pytest.raises(MemoryError):
         answer_texts(backbone, bundle / "experts" / "c1", samples, batch_size=6)
     assert hooks(backbone) == before
+
+
+def test_weights_from_16_bits_decode_from_a_half_copy_with_the_same_result(tiny, monkeypatch):
+    backbone = load_backbone(backbone_of(tiny("qwen2"), max_answer_tokens=8, dtype="float32").config)
+    samples = [Sample(question, "") for question in ("Will it rain?", "Play some jazz")]
+    backbone.model.model.bfloat16().float()  # the output layer keeps all its bits
+    copied = half_weight_forwards(backbone.model)
+    if "fbgemm" in torch.backends.quantized.supported_engines:
+        assert len(copied) == 7 * DEPTH and backbone.model.lm_head not in copied
+    found = answer_samples(backbone, None, samples, 2)
+    monkeypatch.setattr("router_core.inference.decoder.MOST_TOKENS", 0)
+    expected = answer_samples(backbone, None, samples, 2)
+    assert found == [(own.answer, pytest.approx(own.logprob, abs=1e-4)) for own in expected]

@@ -14,7 +14,7 @@ from router_core.data.unpacking import MAX_UNPACKED_MB
 from router_core.errors import InputError
 
 # Except for `column`, each flag has the name of a source's config key.
-_FLAGS: dict[str, tuple[Any, str | None, str]] = {
+FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "column": (
         list[str],
         "FIELD=NAME",
@@ -71,7 +71,7 @@ def reads_data(command: Callable[..., None], without: tuple[str, ...] = ()) -> C
 
     @wraps(command)
     def with_flags(**arguments: Any) -> None:
-        reading = {name: value for name in _FLAGS if (value := arguments.pop(name, None)) is not None}
+        reading = {name: value for name in FLAGS if (value := arguments.pop(name, None)) is not None}
         command(**arguments, columns=_columns(reading.pop("column", [])), **reading)
 
     own = [p for p in signature(command).parameters.values() if p.kind != Parameter.VAR_KEYWORD]
@@ -84,7 +84,7 @@ def reads_data(command: Callable[..., None], without: tuple[str, ...] = ()) -> C
                 kind | None, Option(metavar=shape, help=text, rich_help_panel="Reading the data")
             ],
         )
-        for name, (kind, shape, text) in _FLAGS.items()
+        for name, (kind, shape, text) in FLAGS.items()
         if name not in without
     ]
     with_flags.__signature__ = signature(command).replace(parameters=[*own, *flags])  # type: ignore[attr-defined]

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from router_core.backbone.model import Backbone
+from router_core.experts.replacing import replaced_forwards
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.generation import Cohort, Generation
+from router_core.inference.half_weights import MOST_TOKENS, half_weight_forwards
 from router_core.inference.past import Past
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import PrefixCache
@@ -28,7 +30,7 @@ class Decoder:
     ) -> None:
         """The `bank` must be attached to the model."""
         self._backbone, self._bank, self._cache, self._router = backbone, bank, cache, router
-        self._slabs = Slabs()
+        self._slabs, self._faster = Slabs(), half_weight_forwards(backbone.model)
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
@@ -46,7 +48,8 @@ class Decoder:
             trunk = router.bundle.trunk_id if router else None
             self._bank.select([g.route.expert_id if g.route else trunk for g in generations], layout.lengths)
 
-        with ExitStack() as cleanup, self._backbone.packed():
+        faster = replaced_forwards(self._faster if layout.ends[-1] <= MOST_TOKENS else {})
+        with ExitStack() as cleanup, self._backbone.packed(), faster:
             cleanup.callback(self._bank.select, [], [])
             select({})
             if router and unrouted:
