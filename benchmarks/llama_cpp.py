@@ -59,7 +59,8 @@ def server(*command: object) -> Iterator[str]:
 
 
 async def ask_all(url: str, options: Options, questions: Sequence[str], clients: int) -> list[Timed]:
-    waiting, replies = iter(enumerate(questions)), {}
+    waiting = iter(enumerate(questions))
+    replies: dict[int, Timed] = {}
 
     async def client() -> None:
         for number, question in waiting:
@@ -108,7 +109,7 @@ def main(bundle: Bundle, data: str, source: Path, folder: Path, stack: ExitStack
     write_merged(bundle, folder / "merged", expert, None)
     write_gguf(bundle, gguf := folder / "gguf", None, None, str(source))
     quantize = [source / "build/bin/llama-quantize", gguf / "base.gguf", gguf / "q8.gguf", "Q8_0"]
-    subprocess.run(quantize, check=True, capture_output=True)
+    subprocess.run([*map(str, quantize)], check=True, capture_output=True)
 
     def lora(question: str) -> dict[str, Any]:
         return {"lora": [{"id": ids.index(expert_of[question]), "scale": 1}]}

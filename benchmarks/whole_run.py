@@ -41,7 +41,7 @@ def with_trl(
 ) -> list[str]:
     """The answers to the prompts, which must be sorted by length."""
     experts, device, tokenizer = config.experts, choose_device(config.backbone.device), prompter.tokenizer
-    assert experts.learning_rate and experts.total_steps
+    assert experts.learning_rate and experts.total_steps and experts.batch_size
     lengths = [len(example.ids) for example in examples]
     tokens = experts.batch_size * fmean(lengths)  # per step
     width = max(*lengths, int(tokens / _PACKED_ROWS))

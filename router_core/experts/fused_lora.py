@@ -29,7 +29,7 @@ def fused_lora(model: torch.nn.Module, longest: int) -> Iterator[None]:
     dropout = Dropout(longest)
     with (
         model.register_forward_pre_hook(dropout.note_positions, with_kwargs=True),
-        replaced_forwards({layer: partial(_forward, layer, *layer.lora_A, dropout) for layer in layers}),
+        replaced_forwards({layer: partial(_forward, layer, dropout) for layer in layers}),
     ):
         yield
 
@@ -66,7 +66,8 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _forward(layer: Any, name: str, dropout: Dropout, x: Tensor) -> Tensor:
+def _forward(layer: Any, dropout: Dropout, x: Tensor) -> Tensor:
+    (name,) = layer.lora_A
     base, rows = layer.base_layer, x.reshape(-1, x.shape[-1])
     share = getattr(layer.lora_dropout[name], "p", 0.0) if layer.training else 0.0
     dropped, kept = dropout.draw(rows, share) if share else (None, 1.0)

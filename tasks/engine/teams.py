@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch.distributed as dist
@@ -58,6 +58,7 @@ def train_on_ray(task_of: MemberTask, context: dict[str, Any], size: int, gpus: 
     from ray.train import RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
     from ray.train.v2.api.exceptions import WorkerGroupError
+    from ray.train.v2.api.result import Result
 
     def work() -> Any:
         return run_task_sync(task_of(_ray_member(gpus >= 1)), context=context)
@@ -67,7 +68,7 @@ def train_on_ray(task_of: MemberTask, context: dict[str, Any], size: int, gpus: 
     with TemporaryDirectory() as unused:  # our checkpoints are in the workspace
         trainer = DataParallelTrainer(work, scaling_config=scaling, run_config=RunConfig(storage_path=unused))
         try:
-            return trainer.fit().return_value
+            return cast(Result, trainer.fit()).return_value
         except WorkerGroupError as error:
             raise next(iter(error.worker_failures.values()), error) from None
 

@@ -87,7 +87,7 @@ class Estimator:
         logger.info("Peak memory in a few trial steps: %s.", memory)
         rows = largest.samples.load(workspace)
         examples = training_items(largest.backbone, [row for row in rows if row.split == "train"])
-        sizes = Counter(row.split for row in rows)
+        sizes = Counter[str](row.split for row in rows)
         return cls(pace, depth, sizes, len(examples), answers_at_once, workspace, workers.count)
 
     def seconds(self, steps: Iterable[Step]) -> dict[str, float]:
