@@ -128,8 +128,8 @@ def test_attention_and_answers_are_stored_once_they_are_read_and_then_stay(
         pooler, recipe = "attention" if need == "attention" else "funnel", "distilled"
         own = {"representations": [pooler], "funnel": {"recipe": "paper" if need == "answer" else recipe}}
         states = next(s for s in steps_of(StudyConfig.parse(config | own))[1] if isinstance(s, States))
-        Job(workspace, [[states.samples], [states]])._run(curves=False)
-        Job(workspace, [[shard] for shard in states.parts(workspace)])._run(curves=False)
+        Job(workspace, [[states.samples], [states]])._run(curves=False, member=None)
+        Job(workspace, [[shard] for shard in states.parts(workspace)])._run(curves=False, member=None)
         tables = {s.split: s.artifact(workspace).table("states.parquet") for s in states.parts(workspace)}
         if need == "attention":
             assert all(t.received.sum() > 0 for _, texts in states.load(workspace).questions() for t in texts)

@@ -62,7 +62,8 @@ def test_reading_holds_only_some_rows(tmp_path, suffix, monkeypatch):
     def peak(count):
         line = '{"question": "TEXT"}\n' if suffix == "jsonl" else "TEXT\n"
         (path := tmp_path / f"a.{suffix}").write_text(
-            "question\n" * (suffix == "csv") + line.replace("TEXT", "?" * 2000) * count
+            "question\n" * (suffix == "csv")
+            + line.replace("TEXT", "?" * 40_000) * count  # far above other threads' memory
         )
         tracemalloc.start()
         assert sum(1 for _ in read_prompts(PromptSource(path=str(path)))) == count
@@ -70,7 +71,7 @@ def test_reading_holds_only_some_rows(tmp_path, suffix, monkeypatch):
         tracemalloc.stop()
         return found
 
-    assert peak(1000) < 1.5 * peak(100)
+    assert peak(500) < 1.5 * peak(100)
 
 
 @pytest.fixture

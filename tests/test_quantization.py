@@ -149,6 +149,6 @@ def test_mxfp4_experts_are_unpacked_and_trained_through(tmp_path):
     assert train_adapter(backbone, ONE_STEP, tmp_path / "a").train_loss > 0
 
 
-def test_vllm_takes_its_own_quantization_flag(cli):
-    with pytest.raises(InputError, match="Give vLLM its own"):
+def test_vllm_refuses_our_quantization(cli):
+    with pytest.raises(InputError, match="vLLM runs the checkpoint as it is"):
         cli("serve", "bundle", "--engine", "vllm", "--quantization", "nf4")

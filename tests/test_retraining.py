@@ -298,16 +298,18 @@ def test_a_bundle_that_cannot_be_compared_stops_train_before_any_work(seen, tiny
     assert plan_training(config, "bundle", "fresh", force=True).train_rows
 
 
-def test_an_edit_during_a_retraining_is_not_lost(seen, tiny, cli, monkeypatch):
-    check = flows.retraining.publish_checked
+@pytest.mark.parametrize(("publisher", "new"), [("publish", 0), ("publish_checked", 1)])
+def test_an_edit_during_a_retraining_is_not_lost(seen, tiny, cli, monkeypatch, publisher, new):
+    publish = getattr(flows.retraining, publisher)
 
-    def edit_first(*arguments):
+    def edit_first(*arguments, **options):
         cli("edit", "bundle", "--out=bundle", "--rename=c0=mine")
-        return check(*arguments)
+        return publish(*arguments, **options)
 
-    monkeypatch.setattr(flows.retraining, "publish_checked", edit_first)
+    monkeypatch.setattr(flows.retraining, publisher, edit_first)
+    rows = seen + [{"question": "Is it windy in Graz?", "answer": "No.", "split": "train"}] * new
     with pytest.raises(InputError, match="Another command changed the bundle"):
-        train(retraining(tiny, seen), "bundle", from_bundle="bundle")
+        train(retraining(tiny, rows), "bundle", from_bundle="bundle")
     assert Bundle.open("bundle").names["c0"] == "mine"
 
 

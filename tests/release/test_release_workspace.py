@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import math
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+import torch
 from released import assert_route, cases, changed_files, connect, every, load, replies_of, select, weights
 
 from flows.adopt import adopt
@@ -185,10 +188,32 @@ def test_saved_replies_give_the_same_synthetic_rows(release, name, unasked_url):
     assert Path("again.jsonl").read_bytes() == Path(run["arguments"]["out"]).read_bytes()
 
 
+def draw_as_the_release(dropout, rows, share):
+    """The same seed then drops the same elements: their places in the flattened rows, by geometric gaps."""
+    size, places = rows.numel(), torch.tensor([-1])
+    while places[-1] < size:
+        uniform = torch.rand(int(size * share + 4 * math.sqrt(size * share)) + 1)
+        gaps = (uniform.log() / math.log1p(-share)).clamp(max=2 * size).long() + 1
+        places = torch.cat([places, places[-1] + gaps.cumsum(0)])
+    return places[places < size][1:], 1 - share
+
+
+def compute_without_a_new_seed(gradients, batch):
+    with patch("torch.manual_seed"):
+        return gradients._fitted(lambda size: gradients._backward(batch, 0, size))
+
+
+def zero_places(values, places):
+    return values if places is None else values.view(-1).scatter_(0, places, 0).view_as(values)
+
+
 @cases(["c21e83a/extended", "c21e83a/paper"], quick=["c21e83a/extended", "c21e83a/paper"])
 def test_a_seeded_run_gives_the_recorded_losses(release, name, unasked_url, monkeypatch):
     monkeypatch.setattr("router_core.pooling.ngrams.MIN_UNITS", 1)  # then the clusters are the release's
     monkeypatch.setattr("router_core.pooling.ngrams._PENALTY_POWER", 0)
+    monkeypatch.setattr("router_core.experts.fused_lora.Dropout.draw", draw_as_the_release)
+    monkeypatch.setattr("router_core.experts.fused_lora._zero", zero_places)
+    monkeypatch.setattr("router_core.experts.optimizer.Gradients.compute", compute_without_a_new_seed)
 
     def losses():
         adapters = (
