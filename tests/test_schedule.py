@@ -48,8 +48,9 @@ def llama(tiny):
     ("wrong", "step"),
     [
         ([1000, 800, 600], None),
-        ([1000, 800, 790, 400], 2),
-        ([1000, 1200], 1),
+        ([1000, 800, 790, 780, 400], 3),
+        ([1000, 1200, 1100], 2),
+        ([434, 395, 378], None),  # the calls, long before they level off
         ([139, 117, 119, 95, 100, 101], 5),  # of 44 rows, while 256 others improved at every check
         ([9, 0, 0], 2),
         ([5], None),

@@ -16,7 +16,6 @@ TIME_LIMIT = "the time limit"  # how the reason for a length starts, if that cut
 _SHORTEST_PROBE, _LONGEST_PROBE = 4, 12
 _SHORTEST_PASS = 48
 _MIN_GAIN = 0.05
-_MANY_WRONG = 256
 
 
 class Check(NamedTuple):
@@ -56,13 +55,13 @@ class Schedule:
 
 
 def levelled_at(checks: Sequence[Check]) -> int | None:
-    """The first check with hardly fewer wrong tokens than the one before it.
+    """The first check with hardly fewer wrong tokens than the one at half its steps.
 
-    Among few wrong tokens, chance hides such a gain. Those are compared with the check at half the steps.
+    Between neighbouring checks, chance hides such a gain.
     The loss would mislead. It rises as a model grows sure of itself, while its answers still improve.
     """
     for number, now in enumerate(checks):
-        back = 1 if now.wrong_tokens >= _MANY_WRONG or not now.wrong_tokens else 2
+        back = 2 if now.wrong_tokens else 1
         if number >= back and now.wrong_tokens >= (1 - _MIN_GAIN) * checks[number - back].wrong_tokens:
             return now.step
     return None
