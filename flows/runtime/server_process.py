@@ -20,7 +20,11 @@ _TRIES = 10
 
 
 def retrying(app: Any) -> Any:
-    """Prefect answers 503 if another request wrote to SQLite meanwhile, and its UI never tries again."""
+    """Prefect answers 503 if another request wrote to SQLite meanwhile, and its UI never tries again.
+
+    While one request is tried again, new ones wait. Otherwise they could take its turn every time.
+    """
+    turn = asyncio.Lock()
 
     async def attempt(scope: Any, body: list[Any], receive: Any, send: Any) -> bool:
         busy = False
@@ -46,10 +50,15 @@ def retrying(app: Any) -> Any:
         body = [await receive()]
         while body[-1].get("more_body"):
             body.append(await receive())
-        for number in range(_TRIES):
-            if await attempt(scope, [*body], receive, send):
-                return None
-            await asyncio.sleep(0.1 * number)
+        async with turn:
+            pass
+        if await attempt(scope, [*body], receive, send):
+            return None
+        async with turn:
+            for number in range(_TRIES):
+                await asyncio.sleep(0.1 * number)
+                if await attempt(scope, [*body], receive, send):
+                    return None
         await send({"type": "http.response.start", "status": 503})
         return await send({"type": "http.response.body"})
 
