@@ -1,6 +1,6 @@
 """Compare a served bundle with its merged model and its GGUF files: their replies, and their speed.
 
-python -m benchmarks.llama_cpp BUNDLE DATA LLAMA_CPP
+python -m benchmarks.llama_cpp BUNDLE DATA LLAMA_CPP [--dtype float32]
 
 LLAMA_CPP is llama.cpp's source, with `llama-server` and `llama-quantize` built for this CPU in build/bin.
 The servers take turns, with as many threads as torch has. DATA's test rows are the prompts.
@@ -84,8 +84,8 @@ async def ask_all(url: str, options: Options, questions: Sequence[str], clients:
     return [replies[number] for number in range(len(questions))]
 
 
-def merged_replies(folder: Path, questions: Sequence[str]) -> list[str]:
-    model: Any = AutoModelForCausalLM.from_pretrained(folder)
+def merged_replies(folder: Path, dtype: str, questions: Sequence[str]) -> list[str]:
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left")
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = tokenizer.apply_chat_template(
@@ -100,7 +100,7 @@ def report_agreement(name: str, found: Sequence[str], served: Sequence[Timed]) -
     print(f"{name}: {same} of {len(served)} replies are the served ones", flush=True)
 
 
-def main(bundle: Bundle, data: str, source: Path, folder: Path, stack: ExitStack) -> None:
+def main(bundle: Bundle, data: str, source: Path, dtype: str, folder: Path, stack: ExitStack) -> None:
     tests = [sample.question for sample in read_samples(data) if sample.split == "test"]
     questions = random.Random(0).sample(tests, 140)
     routes = Router.load(bundle.folder).route(questions)
@@ -114,20 +114,20 @@ def main(bundle: Bundle, data: str, source: Path, folder: Path, stack: ExitStack
     def lora(question: str) -> dict[str, Any]:
         return {"lora": [{"id": ids.index(expert_of[question]), "scale": 1}]}
 
-    servers: dict[str, tuple[str, Options]] = {
-        "embedded": (stack.enter_context(server(COMMAND, "serve", bundle.folder)), lambda _: {})
-    }
+    ours = stack.enter_context(server(COMMAND, "serve", bundle.folder, "--dtype", dtype))
+    servers: dict[str, tuple[str, Options]] = {"embedded": (ours, lambda _: {})}
     for name, file in (("llama-server f16", "base.gguf"), ("llama-server Q8_0", "q8.gguf")):
         flags = ["-m", gguf / file, "--lora", ",".join(f"{gguf}/{i}.gguf" for i in ids), "-np", 8, "-c", 8192]
         llama = server(source / "build/bin/llama-server", *flags, "--threads", torch.get_num_threads())
         servers[name] = stack.enter_context(llama), lora
 
-    compared, ours = questions[:100], servers["embedded"][0]
+    compared = questions[:100]
     forced = asyncio.run(ask_all(ours, lambda _: {"model": expert}, compared, 32))
-    report_agreement(f"merged {expert}", merged_replies(folder / "merged", compared), forced)
+    report_agreement(f"merged {expert}", merged_replies(folder / "merged", dtype, compared), forced)
     served = asyncio.run(ask_all(*servers["embedded"], compared, 32))
-    found = asyncio.run(ask_all(*servers["llama-server f16"], compared, 8))
-    report_agreement("GGUF in f16, routed", [reply.text for reply in found], served)
+    for name in ("llama-server f16", "embedded"):  # other batches round differently
+        found = asyncio.run(ask_all(*servers[name], compared, 8))
+        report_agreement(f"{name}, routed", [reply.text for reply in found], served)
 
     for clients, fresh in ((1, questions[100:108]), (8, questions[108:])):
         for name, (url, options) in servers.items():
@@ -142,6 +142,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for argument in ("bundle", "data", "llama_cpp"):
         parser.add_argument(argument)
+    parser.add_argument("--dtype", default="auto", help="Of our server and of the merged model.")
     given = parser.parse_args()
     with TemporaryDirectory() as scratch, ExitStack() as running:
-        main(Bundle.open(given.bundle), given.data, Path(given.llama_cpp), Path(scratch), running)
+        main(
+            Bundle.open(given.bundle), given.data, Path(given.llama_cpp), given.dtype, Path(scratch), running
+        )

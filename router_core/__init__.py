@@ -3,6 +3,7 @@
 Each is imported on first use, so that using a light part does not import torch or transformers.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from router_core.pooling.fitting import FittedFunnel, fit_funnel
 
 __all__ = ["FittedFunnel", "InputError", "Reply", "Route", "Router", "Sample", "fit_funnel", "read_samples"]
+
+# oneDNN and torch each keep a CPU kernel for the last 1,024 shapes, and most packed batches have a new one.
+# Those kernels fragment the heap, until a long run takes twice the memory and time per step.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "64")
 
 _MODULES = {
     "FittedFunnel": "pooling.fitting",

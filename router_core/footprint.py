@@ -24,6 +24,7 @@ from router_core.experts.examples import Example
 from router_core.experts.loss import MAX_LOGITS
 from router_core.inference.past import Past
 from router_core.inference.slabs import Slabs
+from router_core.inference.weight_copies import MOST_WEIGHTS
 from router_core.pooling.config import FunnelConfig
 
 Sequences = Sequence[list[int]]
@@ -95,6 +96,12 @@ class ModelSizes:
     @property
     def packs(self) -> bool:
         return self.architecture.causal and self.architecture.obstacle is None
+
+    @property
+    def decoding_copy(self) -> int:
+        """The weights again, in 16 bits. They are not in ordinary tensors, so no benchmark counts them."""
+        count = self.weights // self.number
+        return 2 * count if self.on_cpu and self.packs and count <= MOST_WEIGHTS else 0
 
     def adapter(self, rank: int, first_block: int = 0) -> int:
         return _FLOAT * self.architecture.lora_weights(rank, first_block)

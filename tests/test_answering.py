@@ -13,10 +13,10 @@ from router_core.backbone.model import load_backbone
 from router_core.bundle.folder import Bundle
 from router_core.inference.answering import answer_samples
 from router_core.inference.generation import Generation
-from router_core.inference.half_weights import half_weight_forwards
 from router_core.inference.loaded import LoadedBundle
 from router_core.inference.prefix_cache import PAGE
 from router_core.inference.request import GenerationRequest, forced_route
+from router_core.inference.weight_copies import forwards_from_copies
 
 
 @pytest.fixture(scope="module")
@@ -104,10 +104,21 @@ def test_weights_from_16_bits_decode_from_a_half_copy_with_the_same_result(tiny,
     backbone = load_backbone(backbone_of(tiny("qwen2"), max_answer_tokens=8, dtype="float32").config)
     samples = [Sample(question, "") for question in ("Will it rain?", "Play some jazz")]
     backbone.model.model.bfloat16().float()  # the output layer keeps all its bits
-    copied = half_weight_forwards(backbone.model)
+    copied = forwards_from_copies(backbone.model)
     if "fbgemm" in torch.backends.quantized.supported_engines:
         assert len(copied) == 7 * DEPTH and backbone.model.lm_head not in copied
     found = answer_samples(backbone, None, samples, 2)
     monkeypatch.setattr("router_core.inference.decoder.MOST_TOKENS", 0)
     expected = answer_samples(backbone, None, samples, 2)
     assert found == [(own.answer, pytest.approx(own.logprob, abs=1e-4)) for own in expected]
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")
+def test_a_copy_in_bfloat16_gives_the_layers_output():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 48), torch.nn.Linear(64, 50, bias=False)).bfloat16()
+    copied = forwards_from_copies(model)
+    with torch.no_grad():
+        for layer in model:
+            for x in (torch.randn(1, 1, 64).bfloat16(), torch.randn(1, 64, 9).bfloat16().mT):
+                torch.testing.assert_close(copied[layer](x), layer(x), atol=0.01, rtol=0.01)

@@ -3,8 +3,12 @@
 import gc
 import json
 import logging
+import os
 import re
 import shutil
+import subprocess
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -280,3 +284,25 @@ def test_a_probe_that_runs_out_of_memory_names_the_remedies(probe, monkeypatch, 
     monkeypatch.setattr(probing, failing, Mock(side_effect=RuntimeError("another fault")))
     with pytest.raises(RuntimeError, match="another fault"):
         probe()
+
+
+def test_the_copy_for_decoding_counts_for_a_small_model_on_a_cpu(tiny):
+    model = replace(sizes_of(tiny("llama"), dtype="float32"), on_cpu=True)
+    assert model.decoding_copy == model.weights // 2
+    assert replace(model, on_cpu=False).decoding_copy == replace(model, weights=10**10).decoding_copy == 0
+
+
+MANY_SHAPES = """
+import psutil, router_core, torch
+def used_after(lengths):
+    for tokens in lengths:
+        torch.ones(tokens, 256).bfloat16() @ torch.ones(256, 256).bfloat16()
+    return psutil.Process().memory_info().rss
+print(-used_after(range(700, 600, -1)) + used_after(range(600, 100, -1)))
+"""
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")
+def test_batches_of_ever_new_lengths_take_no_more_memory():
+    plain = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    assert int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES], env=plain)) < 30e6

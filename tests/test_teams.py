@@ -16,7 +16,7 @@ from studies import small_config, values
 from flows.config import StudyConfig
 from flows.study import study
 from router_core.experts.config import default_batch_size
-from router_core.team import TEAM, Team
+from router_core.team import Team
 from tasks.engine.config import ComputeConfig
 from tasks.engine.teams import joined
 from tasks.engine.workers import Workers
@@ -159,7 +159,7 @@ def test_a_member_that_runs_out_of_memory_ends_the_others_with_its_error(prefect
             with joined(member):
                 if member.team.rank:
                     raise torch.OutOfMemoryError("no room")
-                TEAM.get().gather(None)
+                member.team.gather(None)
 
         return task(work)
 

@@ -184,11 +184,11 @@ class _Estimate:
         if stage == FUNNEL:
             return footprint.funnel(model.architecture.width, config.funnel, rows.pooled)
         if stage == ANSWERS:
-            return footprint.answers(
+            return model.decoding_copy + footprint.answers(
                 model, rows.prompts, *limits, experts.rank, experts.generation_batch_size
             )
         if stage == SERVING:
-            return footprint.serving(
+            return model.decoding_copy + footprint.serving(
                 model,
                 list(islice(cycle(rows.prompts), requests)),
                 *limits,

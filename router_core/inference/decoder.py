@@ -13,13 +13,13 @@ from router_core.backbone.model import Backbone
 from router_core.experts.replacing import replaced_forwards
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.generation import Cohort, Generation
-from router_core.inference.half_weights import MOST_TOKENS, half_weight_forwards
 from router_core.inference.past import Past
 from router_core.inference.prefill_routing import PrefillRouter
 from router_core.inference.prefix_cache import PrefixCache
 from router_core.inference.request import Delta, Route
 from router_core.inference.slabs import Slabs
 from router_core.inference.step_layout import StepLayout, Stretch
+from router_core.inference.weight_copies import MOST_TOKENS, forwards_from_copies
 
 _MOST_WAITING_STEPS = 32  # for a prompt's first token, in a cohort
 
@@ -30,7 +30,7 @@ class Decoder:
     ) -> None:
         """The `bank` must be attached to the model."""
         self._backbone, self._bank, self._cache, self._router = backbone, bank, cache, router
-        self._slabs, self._faster = Slabs(), half_weight_forwards(backbone.model)
+        self._slabs, self._faster = Slabs(), forwards_from_copies(backbone.model)
 
     @torch.no_grad()
     def step(self, generations: Sequence[Generation]) -> list[Delta]:
