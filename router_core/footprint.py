@@ -23,6 +23,7 @@ from router_core.experts.config import LoraSettings
 from router_core.experts.examples import Example
 from router_core.experts.loss import MAX_LOGITS
 from router_core.inference.past import Past
+from router_core.inference.prefix_cache import BATCH_CACHE_MB
 from router_core.inference.slabs import Slabs
 from router_core.inference.weight_copies import MOST_WEIGHTS
 from router_core.pooling.config import FunnelConfig
@@ -32,7 +33,6 @@ Sequences = Sequence[list[int]]
 _FLOAT = 4
 _SCORE = 3 * _FLOAT  # an attention score that is written out: the product, and two steps of the softmax
 _FUNNEL_ROWS = 16  # per forward pass
-_ANSWERS_CACHE_MB = 256
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def answers(
 ) -> int:
     """For the batch of the longest prompts."""
     batch = sorted(prompts, key=len)[-batch_size:]
-    prefixes = min(_ANSWERS_CACHE_MB * 2**20, model.cached * model.tokens(prompts)) * model.packs
+    prefixes = min(BATCH_CACHE_MB * 2**20, model.cached * model.tokens(prompts)) * model.packs
     return model.adapter(rank) + prefixes + _decoding(model, batch, answer_tokens, batch_tokens)
 
 

@@ -63,6 +63,7 @@ def generate(
 
     with loading_libraries():
         from router_core.engines import EngineOptions, start_service
+        from router_core.inference.prefix_cache import BATCH_CACHE_MB
         from router_core.inference.request import forced_route
         from router_core.progress import progress
         from router_core.serving.batch import resumed, write_answers
@@ -70,7 +71,9 @@ def generate(
     forced_route(opened, expert)
     vllm = VllmConfig(executable=vllm_executable, arguments=vllm_arg or [])
     options = EngineOptions(engine or "transformers", upstream, model, device, dtype, max_reply_tokens, vllm)
-    options = replace(options, min_confidence=min_confidence, quantization=quantization)
+    options = replace(
+        options, min_confidence=min_confidence, quantization=quantization, cache_mb=BATCH_CACHE_MB
+    )
 
     def write(line: dict[str, Any]) -> None:
         # Half of a surrogate pair has no UTF-8 form, and its backslash form is a JSON escape.

@@ -13,11 +13,10 @@ from router_core.data.sample import Sample
 from router_core.inference.adapter_bank import AdapterBank
 from router_core.inference.decoder import make_decoder
 from router_core.inference.generation import Generation, run_in_batches
-from router_core.inference.prefix_cache import PAGE, PrefixCache
+from router_core.inference.prefix_cache import BATCH_CACHE_MB, PAGE, PrefixCache
 from router_core.inference.request import GenerationRequest, Route, Sampling
 from router_core.progress import progress
 
-_CACHE_MB = 256  # about 2,000 tokens of an 8B model
 ROUTE = Route("adapter", "adapter", confidence=1.0, fallback=False)
 GREEDY = Sampling(logprobs=0)
 
@@ -38,7 +37,7 @@ def answer_samples(
     prompter = backbone.prompter
     prompts = [prompter.question(sample) for sample in samples]
     bank = AdapterBank({ROUTE.expert_id: adapter} if adapter else {}, backbone.model.device)
-    decoder = make_decoder(backbone, bank, PrefixCache(_CACHE_MB, shortest=PAGE))
+    decoder = make_decoder(backbone, bank, PrefixCache(BATCH_CACHE_MB, shortest=PAGE))
     answers = [Answered("", 0.0)] * len(prompts)
 
     with ExitStack() as hooks, progress(label, len(prompts), "answer") as bar:

@@ -17,6 +17,7 @@ from torch import Tensor
 from router_core.inference.past import Past
 
 PAGE = 16
+BATCH_CACHE_MB = 256  # for a batch of prompts: about 2,000 shared tokens of an 8B model
 SHORT_PROMPT = 128
 """Below this many tokens, routing inside the prefill costs less than any use of the router's cache."""
 
