@@ -2,9 +2,8 @@
 
 python -m benchmarks.confidence BUNDLE WORKSPACE [OUT_OF_SCOPE.jsonl]
 
-The workspace has only the run that trained the bundle. Every third out-of-scope question is left out, because
-the fallback's distance and the lowest threshold were chosen on those. Without that file, nothing is generated
-or timed.
+Every third out-of-scope question is left out, because the fallback's distance and the lowest threshold were
+chosen on those. Without that file, nothing is generated or timed.
 """
 
 import json
@@ -51,13 +50,18 @@ def time_ratios(loaded: LoadedBundle, questions: list[str]) -> list[float]:
 def main(bundle: str, workspace: str, out_of_scope: str | None = None) -> None:
     space, calibration = Workspace.open(workspace), Calibration.read(opened := Bundle.open(bundle))
     assert calibration
-    rows = query(space, "FROM confidences JOIN samples USING (run, sample_id) ORDER BY sample_id")
+    ours = f"run = 'train-{Path(bundle).name}'"
+    rows = query(
+        space, f"FROM confidences JOIN samples USING (run, sample_id) WHERE {ours} ORDER BY sample_id"
+    )
     right, threshold = np.array(rows["correct"], float), calibration.threshold(_ACCURACY)
     print(f"{len(right)} test rows, of which {right.mean():.3f} are right")
     for name in ("answer_confidence", "probability"):
         own = np.array(rows[name])
         print(f"{name}: AUROC {roc_auc_score(right, own):.3f}, error {calibration_error(own, right):.3f}")
-    for row in query(space, "FROM coverage WHERE target_accuracy IN (0.9, 0.95, 0.99)").to_pylist():
+    for row in query(
+        space, f"FROM coverage WHERE {ours} AND target_accuracy IN (0.9, 0.95, 0.99)"
+    ).to_pylist():
         print("For {target_accuracy}, it keeps {share:.3f}, with an accuracy of {accuracy}".format(**row))
     if out_of_scope is None:
         return

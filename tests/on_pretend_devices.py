@@ -6,10 +6,12 @@ Usage: python on_pretend_devices.py MODEL BUNDLE OUT
 import os
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from accelerate import dispatch_model
 from pretend import FIRST, SECOND, pretending
 from tiny import DEMO_ROWS, DEPTH
 
@@ -92,6 +94,10 @@ def main(model, bundle, out):
         with (
             pretending(),
             patch("router_core.backbone.model.placement", return_value={"device_map": device_map}),
+            patch(
+                "transformers.integrations.accelerate.dispatch_model",
+                partial(dispatch_model, main_device=str(FIRST)),
+            ),
         ):
             backbone = load_backbone(resolve_model(BackboneConfig(model=model, max_answer_tokens=8)))
             router = Router(LoadedBundle(Bundle.open(bundle), cache_mb=1))

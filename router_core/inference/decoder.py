@@ -55,7 +55,7 @@ class Decoder:
             if router and unrouted:
                 prompts = {g.past: (g.request.prompt, g.request.cache_salt) for g in unrouted}
                 cleanup.enter_context(router.watching(layout, prompts, select))
-            last_tokens = torch.tensor(layout.ends, device=model.device) - 1
+            last_tokens = [end - 1 for end in layout.ends]  # a tensor would go to a split model's first GPU
             logits = model(**layout.model_inputs(), logits_to_keep=last_tokens).logits[0]
 
         again = [
