@@ -16,10 +16,11 @@ from tasks.stages.trunk import Trunk
 
 
 @managed_flow("workers")
-def compare(data: str, model: str, count: int, steps: int, rounds: int) -> None:
+def compare(data: str, model: str, dtype: str, count: int, steps: int, rounds: int) -> None:
     """The two take turns. A round continues the trunk, validates it and saves it."""
     source = {"path": data, "limit": 1000}
-    config = {"backbone": {"model": model}, "sources": [source], "experts": {"learning_rate": 1e-3}}
+    backbone = {"model": model, "dtype": dtype}
+    config = {"backbone": backbone, "sources": [source], "experts": {"learning_rate": 1e-3}}
     plan = plan_study(StudyConfig.parse(config), None)
     trunk = Trunk(plan.samples, plan.config.backbone, plan.training.lora, 1, 0)
     with (
@@ -45,13 +46,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
     if os.environ.get("OMP_NUM_THREADS") != "1":
         parser.error("set OMP_NUM_THREADS=1")
-    compare(given.data, given.model, given.workers, given.steps, given.rounds)
+    compare(given.data, given.model, given.dtype, given.workers, given.steps, given.rounds)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,8 @@ MAPS = {
         ),
     },
 }
+# Inputs go to the first device, as with numbered GPUs. Among names, accelerate would choose by their hashes.
+DISPATCH = partial(dispatch_model, main_device=str(FIRST))
 
 
 def extraction(backbone, **_):
@@ -94,10 +96,7 @@ def main(model, bundle, out):
         with (
             pretending(),
             patch("router_core.backbone.model.placement", return_value={"device_map": device_map}),
-            patch(
-                "transformers.integrations.accelerate.dispatch_model",
-                partial(dispatch_model, main_device=str(FIRST)),
-            ),
+            patch("transformers.integrations.accelerate.dispatch_model", DISPATCH),
         ):
             backbone = load_backbone(resolve_model(BackboneConfig(model=model, max_answer_tokens=8)))
             router = Router(LoadedBundle(Bundle.open(bundle), cache_mb=1))
