@@ -58,6 +58,8 @@ def lines(path):
     ("text", "expected"),
     [
         ("Hi, what's 3.5 kg in lb? Thanks", ["Hi", "what's 3.5 kg in lb", "Thanks"]),
+        ("play jazz Thanks a lot, Ada", ["play jazz", "Thanks a lot", "Ada"]),
+        ("may I pay in EUR", ["may I pay in EUR"]),
         ("<q>wake me at 6:30</q>\n> re-sent", ["q", "wake me at 6:30", "q", "re-sent"]),
         ("你好\uff0c明天下雨吗\uff1f谢谢", ["你好", "明天下雨吗", "谢谢"]),
         ("नमस्ते। कल बारिश होगी", ["नमस्ते", "कल बारिश होगी"]),

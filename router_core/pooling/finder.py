@@ -1,7 +1,7 @@
 """Find the question in a user's turn, among greetings, passages, quoted mail and a client's notes.
 
-A turn is cut into pieces at punctuation and line ends. Each piece gets the log-odds of being part of a
-question, from its hidden states and its spelling. The run of pieces with the largest sum is the question.
+A turn is cut into pieces at punctuation, line ends and capitalised words. Each piece gets the log-odds of
+being part of a question, from its hidden states and its spelling. The best run of pieces is the question.
 """
 
 import math
@@ -22,14 +22,15 @@ from router_core.pooling.ngrams import Ngrams
 
 # Stored weights depend on what a piece is, so changing that needs a new bundle format.
 _WORD = r"[^\p{P}\p{S}\s]+"
-_PIECE = regex.compile(rf"{_WORD}(?:(?:[^\S\n]+|[-'\u2019./:@_]){_WORD})*")
+_SPACE = r"[^\S\n]+(?!\p{Lu}\p{Ll})"  # after a question without a final mark, a capital starts the sign-off
+_PIECE = regex.compile(rf"{_WORD}(?:(?:{_SPACE}|[-'\u2019./:@_]){_WORD})*")
 _VIEWS = 3  # of a piece's states: their mean, the last one, and the mean of its line
 # Tuned on validation rows and wrappers.
 _REGULARISATION = 1 / 6  # per feature
 _SPELLING_WEIGHT = 2.5
 _CAUTION = 1.0  # off the log-odds, because new wrappers look more like questions than the known ones do
 _SURE = 5.0  # log-odds beyond which the spelling cannot change much, and is not worth its time
-_NO_QUESTION = -4.0
+_NO_QUESTION = -1.5  # any lower, and a few words of a long foreign prompt get it past the fallback
 _MOST_QUESTION_PIECES = 8  # that one example teaches, so that long questions do not fill the memory
 
 
