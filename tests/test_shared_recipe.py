@@ -9,7 +9,7 @@ import yaml
 from serving import ask, reference_text, routed_questions, served
 from studies import rows, shared_config, stages_built, values, written
 from test_given_experts import questions, settings
-from tiny import write_jsonl
+from tiny import DEMO_ROWS, write_jsonl
 
 from flows.config import StudyConfig, TrainConfig
 from flows.export import export
@@ -90,6 +90,18 @@ def test_one_adapter_gets_all_blocks_the_same_trunk_and_as_many_steps(shared):
     blocks = values(workspace, "SELECT DISTINCT first_block FROM adapters WHERE system = 'single_adapter'")
     assert blocks == [(0,)]
     assert len(values(workspace, "SELECT DISTINCT path FROM adapters WHERE expert = 'trunk'")) == 1
+
+
+def test_no_branch_chooses_its_checkpoint_on_the_rows_that_judge_the_experts(tiny, tmp_path):
+    """Training only harms the validation answers, so an adapter that looks at them keeps its trunk."""
+    asked = [row["question"] for row in DEMO_ROWS[:200]]
+    data = [{"question": q, "answer": "a", "split": "train"} for q in asked[:80]]
+    data += [{"question": q, "answer": "zqxjvkzqxjvk", "split": "validation"} for q in asked[80:195]]
+    data += [{"question": q, "answer": "a", "split": "test"} for q in asked[195:]]
+    config = shared_config(tiny) | {"sources": [{"path": str(write_jsonl(tmp_path / "q.jsonl", data))}]}
+    study(StudyConfig.parse(config), str(tmp_path / "workspace"))
+    kept = "SELECT DISTINCT system, kept_step / steps FROM adapters WHERE expert != 'trunk' ORDER BY 1"
+    assert values(tmp_path / "workspace", kept) == [("routed", 1), ("single_adapter", 0)]
 
 
 @pytest.mark.parametrize(("favoured", "content"), [("experts", "the experts"), ("single", "one adapter")])

@@ -50,7 +50,7 @@ class Losses:
     """The mean over the last tenth of the steps."""
     validation_loss: float | None
     kept_step: int
-    """The step whose weights were saved. 0 means that a branch did not improve on its trunk."""
+    """The step whose weights were saved. 0 means that it did not improve on its trunk."""
     curves: dict[str, dict[int, float]]
     """By split and step. A training loss is the mean since the point before it."""
     levelled: bool | None = None

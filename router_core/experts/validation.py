@@ -15,7 +15,7 @@ from router_core.memory import AdaptiveBatchSize
 from router_core.progress import RECORDER
 
 MAX_VALIDATION_ROWS = 256
-MIN_ROWS_TO_REJECT = 20  # most branches help, so a check on fewer rows would mostly discard good ones
+MIN_ROWS_TO_REJECT = 20  # a decay mostly helps, so a check on fewer rows would mostly discard good ones
 _MAX_CHECKS = 8
 _EXAMPLES = 64  # per point of a curve, which then takes as long as three or four steps
 _MIN_INTERVAL = 20

@@ -37,13 +37,12 @@ class AdapterStep(KeyedBySinks, Step):
     def rank(self) -> int:
         return self.settings.rank
 
-    def train(self, spec: AdapterSpec, workspace: Workspace, out: Path) -> Losses:
+    def train(self, spec: AdapterSpec, workspace: Workspace, out: Path) -> None:
         """Write the adapter and its losses into `out`."""
         store = self.checkpoint(workspace)
         losses = train_adapter(shared_backbone(self.backbone), spec, out, label=self.label, store=store)
         rows = len(spec.train) + len(spec.branching.replayed if spec.branching else ())
         write_losses(out, losses, spec.first_block, spec.steps, rows, len(spec.validation))
-        return losses
 
 
 def write_losses(

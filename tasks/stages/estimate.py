@@ -113,7 +113,8 @@ class Estimator:
                 return 2 * pace.attaching + (step.steps - done) * pace.step + checks * self.validation(1.0)
             case Adapter() | Branch():
                 training = step.steps * pace.step * trained_share(step.first_block, self.depth)
-                return 2 * pace.attaching + training + 2 * self.validation(step.subset.share)
+                checks = 2 if isinstance(step, Branch) and step.keeps_best else 1
+                return 2 * pace.attaching + training + checks * self.validation(step.subset.share)
             case VllmAnswers():
                 return 0.0
             case Answers():

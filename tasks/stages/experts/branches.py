@@ -1,18 +1,18 @@
 """Continue an adapter while its rate decays: the trunk on some or all of its rows, or a bundle's expert."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from router_core.backbone.config import BackboneConfig
 from router_core.data.sample import StudySample
 from router_core.experts.batches import share_steps
 from router_core.experts.config import LoraSettings
 from router_core.experts.training import AdapterSpec, Branching
+from router_core.settings import AddedLater
 from storage.adapters import drop_lower_blocks
 from storage.workspace import Workspace
 from tasks.engine.keys import RenamedFrom
@@ -22,16 +22,12 @@ from tasks.stages.experts.given_bundle import BundleSubset
 from tasks.stages.experts.subsets import Subset
 from tasks.stages.trunk import Trunk, TrunkStep
 
-logger = logging.getLogger(__name__)
-
 _MIN_RETRAINING_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Branch(AdapterStep):
     """Its artifact has only the upper blocks. `storage.adapters` joins them with the trunk's lower ones."""
-
-    keeps_best: ClassVar[bool] = True
 
     trunk: TrunkStep
     subset: Subset | BundleSubset
@@ -43,6 +39,11 @@ class Branch(AdapterStep):
     seed: int
     name: str = field(compare=False)
     replay_share: Annotated[float, RenamedFrom("other_share")] = 0
+    keeps_best: Annotated[bool, AddedLater(True)] = False
+    """Only for the one adapter. A cluster has too few validation rows to choose a checkpoint.
+
+    Its lucky choice would also flatter the experts, on the very rows that decide what ships.
+    """
 
     @property
     def rank(self) -> int:
@@ -81,10 +82,8 @@ class Branch(AdapterStep):
                 branching=branching,
                 keep_best=self.keeps_best,
             )
-            losses = self.train(spec, workspace, out)
+            self.train(spec, workspace, out)
         drop_lower_blocks(out, self.trunk.artifact(workspace), self.first_block)
-        if not losses.kept_step:
-            logger.info("%s does not improve on the trunk, so it keeps the trunk's weights.", self.label)
 
     def rows_and_branching(
         self, train: list[StudySample], trunk: Path
@@ -107,9 +106,6 @@ class RetrainedBranch(Branch):
 
     Its `trunk` is the adapter that it starts from.
     """
-
-    # A correction rarely shows on validation rows, so a check on them would drop it by chance.
-    keeps_best: ClassVar[bool] = False
 
     views: Mapping[str, int] = field(default_factory=dict)
     """For each sample that it has not learned: how often that occurs in one pass."""

@@ -93,8 +93,8 @@ class LoraTraining:
     def one_adapter(self, name: str, k: int) -> Branch:
         """The trunk's decay on all rows and all blocks, for as many steps as `k` branches take together."""
         trunk = self._trunk(k)
-        steps = self.total_steps(k) - trunk.steps
-        return Branch(trunk, Subset(self.samples), self.backbone, trunk.settings, 0, steps, self.seed, name)
+        steps, rows = self.total_steps(k) - trunk.steps, Subset(self.samples)
+        return Branch(trunk, rows, self.backbone, trunk.settings, 0, steps, self.seed, name, keeps_best=True)
 
     def adapter(self, subset: Subset, first_block: int, name: str, k: int | None = None) -> Adapter:
         """An adapter without a trunk. With `k`, it trains for as long as a system of `k` experts."""
