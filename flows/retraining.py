@@ -166,7 +166,7 @@ def _branch(
         config.seed,
         expert.name,
         replay,
-        own_views,
+        views=own_views,
     )
 
 
