@@ -112,6 +112,7 @@ CASES = {
     "better than a lookup": (GOOD | {"lookup": right(50)}, "ship the experts", "beats the lookup", SERVE),
     "mostly wrong, still learning": (GOOD | {"routed": right(40)}, "train for more steps", "0.400", "--set"),
     "a hard task": (GOOD | {"routed": right(40), "levelled": True}, "ship the experts", "0.400", SERVE),
+    "mostly wrong": (GOOD | {"routed": right(40), "levelled": True}, "ship the experts", "are wrong", SERVE),
     "a scorer below 0": (
         {"routed": [-1.0] * 100, "base": [-9.0] * 100, "scorer": "mine"},
         "ship the experts",

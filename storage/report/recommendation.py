@@ -154,6 +154,8 @@ def _ship(found: _Evidence, system: str, choice: Row | None, training: Row, serv
         ]
     if stop := _cut_short(training):
         sentences += [*stop, f"For a better model, {_longer(training)}"]
+    if found.is_mostly_wrong:
+        sentences += ["Still, most of its answers are wrong. More rows or a larger base model may help."]
     return [*sentences, f"Next, run: {serve}"]
 
 
