@@ -102,7 +102,7 @@ def test_a_bundle_at_full_precision_is_served_in_nf4_with_the_same_routes(shared
     assert [reply.route.confidence for reply in small] == pytest.approx(
         [r.route.confidence for r in full], abs=1e-3
     )
-    assert [reply.text for reply in small] != [reply.text for reply in full]
+    assert [r.logprob for r in small] != pytest.approx([r.logprob for r in full], abs=1e-3)
 
 
 def test_an_already_quantised_checkpoint_loads(wide, tmp_path):

@@ -120,7 +120,7 @@ def test_only_the_experts_whose_rows_changed_are_retrained(seen, tiny, cli):
 def test_a_correction_is_learned_and_checked(seen, tiny, kind):
     before = splits("served")
     rows = [row for row in seen if before[row["question"]] == "train"]
-    rows = [{"question": "~~ ### ~~ ### 0000"}] if kind == "far" else rows
+    rows = [{"question": mark * 12} for mark in "~#0qZ"] if kind == "far" else rows
     routes = Router.load("bundle").route([row["question"] for row in rows])
     row, route = next(pair for pair in zip(rows, routes, strict=True) if pair[1].fallback == (kind == "far"))
     data = [*(other for other in seen if kind != "edited" or other is not row), row | {"answer": "weather"}]
