@@ -31,6 +31,7 @@ class Checkpoints:
     ) -> None:
         self._store, self._seconds, self._weights, self._optimizer = store, seconds, weights, optimizer
         self._device, self._last_saved = weights[0].device, time.monotonic()
+        self._started = self._last_saved  # as if the loop had never stopped
 
     def save_if_due(self, position: dict[str, Any], now: bool = False) -> None:
         """Save if the interval has passed. `position` is any other loop state, as JSON-serialisable data."""
@@ -43,6 +44,7 @@ class Checkpoints:
         tensors["random"] = torch.get_rng_state()
         if self._device.type != "cpu":
             tensors["device_random"] = torch.get_device_module(self._device).get_rng_state(self._device)
+        tensors["seconds"] = torch.tensor(time.monotonic() - self._started)
         tensors["position"] = torch.frombuffer(bytearray(json.dumps(position).encode()), dtype=torch.uint8)
         self._store.write(save(tensors))
         self._last_saved = time.monotonic()
@@ -61,6 +63,7 @@ class Checkpoints:
                 _, number, name = key.split(".")
                 state[int(number)][name] = value
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(state)})
+        self._started -= float(tensors.get("seconds", 0))
         torch.set_rng_state(tensors["random"])
         if self._device.type != "cpu" and "device_random" in tensors:
             torch.get_device_module(self._device).set_rng_state(tensors["device_random"], self._device)
@@ -69,6 +72,11 @@ class Checkpoints:
 
 def saved_position(store: CheckpointStore) -> dict[str, Any] | None:
     return None if (content := store.read()) is None else _position(load(content))
+
+
+def saved_seconds(store: CheckpointStore) -> float:
+    """How long the loop has run so far."""
+    return 0.0 if (content := store.read()) is None else float(load(content).get("seconds", 0))
 
 
 def _position(tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -179,6 +179,7 @@ def steps_taken(monkeypatch):
     clock = SimpleNamespace(time=lambda: started + 10 * len(taken))
     for module in ("tasks.engine.run_bar", "tasks.stages.experts.schedule"):
         monkeypatch.setattr(f"{module}.time", clock)
+    monkeypatch.setattr("router_core.checkpoints.time", SimpleNamespace(monotonic=lambda: 10 * len(taken)))
     return taken
 
 
@@ -215,6 +216,8 @@ def test_a_run_keeps_to_its_time_and_goes_on_to_the_weights_of_one_without_a_lim
 
     parts = dict(values(workspace, "SELECT part, steps FROM compute WHERE system = 'single_adapter'"))
     assert whole == sum(parts.values()) + parts["adapters"] <= 1.5 * (parts["trunk"] + parts["adapters"])
+    ((seconds,),) = values(workspace, "SELECT DISTINCT seconds FROM compute WHERE part = 'trunk'")
+    assert seconds >= 10 * parts["trunk"] > seconds / 2  # both commands count, and each only once
     assert values(workspace, "SELECT DISTINCT levelled FROM adapters WHERE expert = 'trunk'") == [(True,)]
 
     # The recorded settings give the same adapters.

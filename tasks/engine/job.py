@@ -129,7 +129,7 @@ class Job:
                     (step, drafts.enter_context(step.artifact(workspace).draft(about)))
                     for step, about in zip(steps, abouts, strict=True)
                 ]
-                started = time.perf_counter()
+                started = time.perf_counter() - sum(step.earlier_seconds(workspace) for step in steps)
                 if TEAM.get().agree(bool(steps)):
                     with recording_curves(workspace, steps[0]) if curves else nullcontext():
                         steps[0].build_together(workspace, outs)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+from router_core.checkpoints import saved_seconds
 from storage.artifacts import Artifact, CheckpointFile
 from storage.workspace import Workspace
 from tasks.engine.keys import Keyed, hash_key
@@ -97,6 +98,10 @@ class Step(Keyed, ABC):
 
     def checkpoint(self, workspace: Workspace) -> CheckpointFile:
         return CheckpointFile(self.artifact(workspace), hash_key(self.input_digests(workspace)))
+
+    def earlier_seconds(self, workspace: Workspace) -> float:
+        """The time that went into the checkpoint that it goes on from."""
+        return saved_seconds(self.checkpoint(workspace)) if self.resumable else 0.0
 
     @property
     def shares_checkpoint_with(self) -> "Step":

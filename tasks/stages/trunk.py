@@ -12,7 +12,7 @@ from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import Backbone, shared_backbone
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import Expert
-from router_core.checkpoints import saved_position
+from router_core.checkpoints import saved_position, saved_seconds
 from router_core.errors import InputError
 from router_core.experts.adapters import saved_adapter
 from router_core.experts.config import LoraSettings
@@ -59,9 +59,14 @@ class Trunk(AdapterStep):
         rows, store = train_and_validation(self.samples.load(workspace)), owner.checkpoint(workspace)
         return trunk_training(shared_backbone(self.backbone), rows, self.settings, self.seed, store)
 
+    def _owner(self, workspace: Workspace) -> Self:
+        return self if self.history(workspace).steps > self.steps else self.shares_checkpoint_with
+
+    def earlier_seconds(self, workspace: Workspace) -> float:
+        return saved_seconds(self._owner(workspace).checkpoint(workspace))
+
     def build(self, workspace: Workspace, out: Path) -> None:
-        owner = self if self.history(workspace).steps > self.steps else self.shares_checkpoint_with
-        with self.training(workspace, owner) as training:
+        with self.training(workspace, self._owner(workspace)) as training:
             training.run(self.label, self.steps, lambda history: history.steps >= self.steps)
             losses = training.save(out)
         train, validation = train_and_validation(self.samples.load(workspace))

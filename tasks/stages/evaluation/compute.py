@@ -12,7 +12,17 @@ from tasks.stages.experts.schedule import RateChoice
 from tasks.stages.partition.choices import Choice
 from tasks.stages.trunk import Trunk
 
-_ROUTER_STAGES = {"states", "targets", "funnel", "pooler", "vectors", "reduced", "partition", "head"}
+_ROUTER_STAGES = {
+    "finder",
+    "states",
+    "targets",
+    "funnel",
+    "pooler",
+    "vectors",
+    "reduced",
+    "partition",
+    "head",
+}
 
 
 @dataclass(frozen=True)
@@ -41,8 +51,9 @@ class Compute(Step):
                 ]
             elif step.stage == "adapter":
                 parts["trunk" if isinstance(step, Trunk) else "adapters"].append(step)
-        for choice in self.choices.values() if "trunk" in parts else ():
-            parts["rate search" if isinstance(choice, RateChoice) else "trunk"].append(choice)
+        for choice in self.choices.values():  # that of the length is within the trunk's time
+            if "trunk" in parts and isinstance(choice, RateChoice):
+                parts["rate search"].append(choice)
         write_table(out, "compute", ({"part": name, **_sums(own, workspace)} for name, own in parts.items()))
 
 
