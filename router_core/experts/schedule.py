@@ -39,7 +39,8 @@ class Schedule:
 
     @property
     def typical(self) -> int:
-        return 2 * self.shortest
+        """For estimates. Our intents and calls level off after four to six passes."""
+        return 4 * self.shortest
 
     @property
     def fallback_steps(self) -> int:
