@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from router_core import InputError
@@ -55,6 +56,18 @@ def test_the_smallest_allowed_training_split_reduces():
     vectors, _, train = blobs(5)
     points = reduce_vectors(vectors, train, ReducerConfig(), seed=0)
     assert points.shape == (5, 2) and np.isfinite(points).all()
+
+
+def test_topics_with_tight_subtopics_are_found_with_every_seed():
+    subtopics, noise = np.arange(240) % 12, np.random.default_rng(0).normal(0, 0.02, (240, 16))
+    topics, train = subtopics // 3, np.ones(240, bool)
+    points = np.hstack([np.eye(12)[subtopics], 0.21 * np.eye(4)[topics]]) + noise
+
+    def seeds_that_find_them(cluster):
+        return sum(adjusted_rand_score(topics, cluster(seed)) == 1 for seed in range(8))
+
+    assert seeds_that_find_them(lambda seed: cluster_points(points, train, 4, seed)[1]) == 8
+    assert seeds_that_find_them(lambda seed: KMeans(4, n_init=10, random_state=seed).fit_predict(points)) < 8
 
 
 def test_too_few_distinct_vectors_leave_no_empty_cluster():
