@@ -9,10 +9,8 @@ import csv
 import json
 import random
 import sys
-import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -110,16 +108,14 @@ def out_of_scope(clinc: str) -> Iterator[Row]:
 
 
 def mix(sources: str) -> Iterator[Row]:
-    """700 rows of each of five unlike tasks. The topic is the task.
+    """500 rows of each of five unlike tasks. The topic is the task.
 
-    So that a CPU can train on it, the longest questions are left out, and a text answer keeps its opening.
+    So that a CPU can train on it, the longest rows are left out.
     """
     for task, (reader, files) in TASKS.items():
         samples = read_samples(Path(sources, task, files), reader=reader)
         drawn = random.Random(0).sample(samples, min(len(samples), 2000))
-        for sample in sorted(drawn, key=lambda sample: max(len(sample.user_turn.encode()), 100))[:700]:
-            if sample.format == "qa":
-                sample = replace(sample, answer=textwrap.shorten(sample.answer, 100, placeholder=""))
+        for sample in sorted(drawn, key=lambda s: max(len((s.user_turn + s.answer).encode()), 200))[:500]:
             choices = {"choices": sample.choices} if sample.choices else {}
             yield _row(sample, task) | {"format": sample.format, "group": sample.group, **choices}
 
