@@ -50,9 +50,9 @@ def time_ratios(loaded: LoadedBundle, questions: list[str]) -> list[float]:
 def main(bundle: str, workspace: str, out_of_scope: str | None = None) -> None:
     space, calibration = Workspace.open(workspace), Calibration.read(opened := Bundle.open(bundle))
     assert calibration
-    ours = f"run = 'train-{Path(bundle).name}'"
+    run = [f"train-{Path(bundle).name}"]
     rows = query(
-        space, f"FROM confidences JOIN samples USING (run, sample_id) WHERE {ours} ORDER BY sample_id"
+        space, "FROM confidences JOIN samples USING (run, sample_id) WHERE run = $1 ORDER BY sample_id", run
     )
     right, threshold = np.array(rows["correct"], float), calibration.threshold(_ACCURACY)
     print(f"{len(right)} test rows, of which {right.mean():.3f} are right")
@@ -60,7 +60,7 @@ def main(bundle: str, workspace: str, out_of_scope: str | None = None) -> None:
         own = np.array(rows[name])
         print(f"{name}: AUROC {roc_auc_score(right, own):.3f}, error {calibration_error(own, right):.3f}")
     for row in query(
-        space, f"FROM coverage WHERE {ours} AND target_accuracy IN (0.9, 0.95, 0.99)"
+        space, "FROM coverage WHERE run = $1 AND target_accuracy IN (0.9, 0.95, 0.99)", run
     ).to_pylist():
         print("For {target_accuracy}, it keeps {share:.3f}, with an accuracy of {accuracy}".format(**row))
     if out_of_scope is None:
