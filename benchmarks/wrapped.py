@@ -17,10 +17,21 @@ from router_core import Router, read_samples
 from router_core.data.sample import Sample
 
 _PROMPTS = 200  # per kind
+Wrapper = dict[str, str]
 
 
-def chat(row: Sample, kind: str, text: str) -> list[dict[str, str]]:
-    asked = {"role": "user", "content": row.user_turn}
+def wrappers_by_kind(split: str) -> dict[str, list[Wrapper]]:
+    by_kind = defaultdict(list)
+    for wrapper in map(json.loads, Path(__file__).with_name("wrappers.jsonl").read_bytes().splitlines()):
+        if wrapper["split"] == split:
+            by_kind[wrapper["kind"]].append(wrapper)
+    return by_kind
+
+
+def wrap(row: Sample, wrappers: list[Wrapper], draw: random.Random) -> list[dict[str, str]]:
+    language = draw.choice([row.language, row.language, "en"])
+    wrapper = draw.choice([own for own in wrappers if own["language"] == language] or wrappers)
+    kind, text, asked = wrapper["kind"], wrapper["text"], {"role": "user", "content": row.user_turn}
     if kind == "system":
         return [{"role": "system", "content": text}, asked]
     if kind == "note":
@@ -31,21 +42,13 @@ def chat(row: Sample, kind: str, text: str) -> list[dict[str, str]]:
 
 
 def main(bundle: str, data: str, split: str = "test") -> None:
-    router, draw, by_kind = Router.load(bundle), random.Random(0), defaultdict(list)
-    for wrapper in map(json.loads, Path(__file__).with_name("wrappers.jsonl").read_bytes().splitlines()):
-        if wrapper["split"] == split:
-            by_kind[wrapper["kind"]].append(wrapper)
+    router, draw = Router.load(bundle), random.Random(0)
     rows = [row for row in read_samples(data) if row.split == split]
     rows = draw.sample(rows, min(len(rows), _PROMPTS))
     plain = router.route(rows)
     print(f"{len(rows)} rows, of which {sum(route.fallback for route in plain)} go to the fallback")
-    for kind, wrappers in by_kind.items():
-        chats = []
-        for row in rows:
-            language = draw.choice([row.language, row.language, "en"])
-            own = [wrapper for wrapper in wrappers if wrapper["language"] == language]
-            chats.append(chat(row, kind, draw.choice(own or wrappers)["text"]))
-        routes = router.route(chats)
+    for kind, wrappers in wrappers_by_kind(split).items():
+        routes = router.route([wrap(row, wrappers, draw) for row in rows])
         kept = sum(old.expert_id == new.expert_id for old, new in zip(plain, routes, strict=True))
         print(f"{kind}: {kept} keep their expert, {sum(r.fallback for r in routes)} fall back", flush=True)
 

@@ -39,7 +39,7 @@ class Schedule:
 
     @property
     def typical(self) -> int:
-        """For estimates. Our intents and calls level off after four to six passes."""
+        """For estimates. Our data sets level off after one and a half to six passes."""
         return 4 * self.shortest
 
     @property

@@ -25,7 +25,7 @@ _VOTERS = 15
 _MIN_CONSTANT_SHARE = 0.1
 _ROUNDING = 1e-4  # of a distance between unit vectors
 MAX_DIMENSIONS = 256
-_LEEWAY = 1.15  # how much further away a prompt may be if it is `shifted`
+_LEEWAY = 1.1  # how much further away a prompt may be if it is `shifted`
 
 # The few operations whose names differ between torch and NumPy. `einsum` is used because it starts no threads
 # that would compete with the model's.
