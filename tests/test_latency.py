@@ -1,7 +1,9 @@
+import asyncio
 import gc
 import shutil
 import subprocess
 import sys
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import yaml
@@ -11,6 +13,7 @@ from transformers import LlamaForCausalLM
 from flows.config_file import PRESETS
 from router_core.backbone.model import release_backbone
 from router_core.engines import start_service
+from router_core.latency.timing import interleaved_timings, prefills
 
 
 @pytest.mark.operations  # it needs UMAP, which compiles for over a minute after an install
@@ -56,6 +59,22 @@ def test_every_method_and_stage_is_timed_and_the_study_stays_visible(
         "head",
         "latency",
     }
+
+
+def test_no_timed_prefill_can_use_the_cache_of_another(monkeypatch):
+    salts = []
+
+    async def stream(request):
+        salts.append(request.cache_salt)
+        yield
+
+    async def time_all():
+        return [timing async for timing in interleaved_timings(prefills(service, None, {}), 2)]
+
+    monkeypatch.setattr("router_core.latency.timing.forced_route", Mock())
+    service = MagicMock(engine=Mock(stream=stream))
+    assert len(asyncio.run(time_all())) == 4
+    assert len(set(salts)) == len(salts) == 6
 
 
 def test_the_head_benchmark_imports_only_torch():

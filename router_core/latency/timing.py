@@ -1,6 +1,7 @@
 """Time routing (section 5.4). Methods alternate, so that drift in machine speed affects all equally."""
 
 import inspect
+import secrets
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -36,7 +37,9 @@ def prefills(service: Service, prompt: Prompt, outside: Mapping[str, LoadedBundl
     """
 
     async def first_token(choose: Callable[[], Route | None]) -> None:
-        async with aclosing(service.engine.stream(GenerationRequest(prompt, 1, choose()))) as deltas:
+        # Without a new salt, vLLM would have the prompt in its cache, but only for the fixed adapter.
+        request = GenerationRequest(prompt, 1, choose(), cache_salt=secrets.token_hex(8))
+        async with aclosing(service.engine.stream(request)) as deltas:
             async for _ in deltas:
                 pass
 
