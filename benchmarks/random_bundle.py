@@ -20,7 +20,7 @@ from router_core.experts.adapters import new_adapter
 from router_core.experts.config import LoraSettings
 from router_core.experts.files import block_of
 from router_core.pooling.config import FunnelConfig
-from router_core.pooling.finder import Finder
+from router_core.pooling.finder import VIEWS, Finder
 from router_core.pooling.funnel import Funnel
 from router_core.pooling.ngrams import Ngrams, _count
 
@@ -57,7 +57,7 @@ def random_bundle(
         pooler_file("funnel"): save(Funnel(width, FunnelConfig().width).state_dict()),
         NGRAMS: save_arrays(vars(_random_ngrams(_TARGETS))),
         FINDER: Finder(
-            torch.randn(width, 3).numpy() / width, np.full(1, 0, np.float32), _random_ngrams(1)
+            torch.randn(width, VIEWS).numpy(), np.full(1, 0, np.float32), _random_ngrams(1)
         ).to_bytes(),
     }
     routing = Routing(

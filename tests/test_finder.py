@@ -27,6 +27,7 @@ from router_core.backbone.tokens import TokenStates
 from router_core.bundle.folder import Bundle
 from router_core.bundle.manifest import FINDER
 from router_core.data.sample import StudySample
+from router_core.errors import InputError
 from router_core.pooling import wrapping
 from router_core.pooling.finder import Finder, Pieces, Question, _best_run, fit_spelling, question_shares
 from router_core.pooling.ngrams import _count
@@ -93,13 +94,25 @@ def test_the_best_run_is_that_of_a_full_search():
     for length in [*range(1, 9)] * 20:
         scores = draw.normal(-0.3, 1, length)
         runs = [(scores[a : b + 1].sum(), a, b) for a in range(length) for b in range(a, length)]
-        assert _best_run(scores) == pytest.approx(max(runs))
+        tokens = 10 * (np.arange(length)[:, None] + [0, 1])
+        assert _best_run(scores, tokens) == pytest.approx(max(runs))
+
+
+def test_a_scrap_must_score_much_higher_than_a_sentence_to_win():
+    tokens = np.array([[0, 12], [13, 30], [31, 32]])
+    assert _best_run(np.array([-1.0, -9, 1]), tokens) == (-1, 0, 0)
+    assert _best_run(np.array([-1.0, -9, 4]), tokens) == (4, 2, 2)
+
+
+def test_a_piece_is_seen_with_the_token_after_it_and_with_its_line():
+    views = Pieces([*"ab, c\nde"]).views(np.arange(8.0)[:, None])[:, :, 0]
+    assert views == pytest.approx(np.array([[0.5, 1, 2, 5 / 3], [4, 4, 5, 5 / 3], [6.5, 7, 7, 6.5]]))
 
 
 def found_by_capitals(text):
     """Each character is a token, and its state says whether it is a capital."""
-    states = torch.tensor([[9.0 if character.isupper() else -9.0] for character in text])
-    finder = Finder(np.float32([[1, 0, 0]]), np.float32([0]), fit_spelling(["x"], ["u"], ["y"]))
+    states = torch.tensor([[1.0 if character.isupper() else -1.0] for character in text])
+    finder = Finder(np.float32([[9, 0, 0, 0]]), np.float32([0]), fit_spelling(["x"], ["u"], ["y"]))
     return finder(TokenStates(states, torch.zeros(len(text))), UserTurn(slice(0), text, text))
 
 
@@ -108,11 +121,11 @@ def found_by_capitals(text):
     [
         ("hello, RAIN? bye", "RAIN", True, True),
         ("RAIN, SNOW, HAIL.\nregards", "RAIN, SNOW, HAIL", False, True),
-        ("a note. nothing more.", "a note. nothing more", False, False),
+        ("ok. nothing more.", "nothing more", True, False),
         ("...", "...", False, False),
     ],
 )
-def test_a_turn_is_cut_to_its_question_and_one_without_any_stays_whole(text, question, after_text, asks):
+def test_a_turn_is_cut_to_its_question_or_to_what_comes_closest(text, question, after_text, asks):
     found = found_by_capitals(text)
     assert (found.text, len(found.states.states)) == (question, len(question))
     assert (found.after_text, found.score > 0) == (after_text, asks)
@@ -158,7 +171,7 @@ def test_the_spelling_keeps_nothing_of_few_rows_or_of_rows_that_have_left():
         return bool(np.isin(_count(word)[0], finder.spelling.hashes).all())
 
     questions = ["zqxj", "zqxj", "vwkf", "vwkf", "vwkf"]
-    finder = Finder(np.zeros((1, 3)), np.zeros(1), fit_spelling(questions, [*"abcde"], ["Hello"]))
+    finder = Finder(np.zeros((1, 4)), np.zeros(1), fit_spelling(questions, [*"abcde"], ["Hello"]))
     assert (knows(finder, "zqxj"), knows(finder, "vwkf")) == (False, True)
     assert not knows(finder.limited_to(questions[:4], [*"abcd"], ["Hello"]), "vwkf")
 
@@ -185,6 +198,12 @@ def test_wrapped_questions_keep_their_expert_thanks_to_the_finder(shared, tmp_pa
     del manifest["files"][FINDER]
     (without / "bundle.json").write_text(json.dumps(manifest))
     assert kept(shared / "bundle") > kept(without) + 0.1  # a random model's states tell little
+
+
+def test_a_finder_of_another_shape_is_refused_when_its_bundle_loads(shared, monkeypatch):
+    monkeypatch.setattr("router_core.inference.selector.VIEWS", 3)
+    with pytest.raises(InputError, match="must have 3 columns"):
+        Router.load(shared / "bundle")
 
 
 @pytest.mark.long

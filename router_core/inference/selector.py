@@ -19,7 +19,7 @@ from router_core.errors import InputError
 from router_core.inference.request import Route
 from router_core.partition.gates import Gates
 from router_core.partition.head import NoveltyVectors, RoutingHead
-from router_core.pooling.finder import Finder, Question, find_questions, question_shares
+from router_core.pooling.finder import VIEWS, Finder, Question, find_questions, question_shares
 from router_core.pooling.mixing import mix_turns
 from router_core.pooling.ngrams import Ngrams
 from router_core.pooling.pooler import Pooler
@@ -56,6 +56,8 @@ class Selector:
         self._projection = Projection(**tensors(PROJECTION)) if PROJECTION in bundle.manifest.files else None
         self._ngrams = Ngrams(**load_arrays(bundle.read(NGRAMS))) if NGRAMS in bundle.manifest.files else None
         self._finder = Finder.from_bytes(bundle.read(FINDER)) if FINDER in bundle.manifest.files else None
+        if self._finder and self._finder.weight.shape[1] != VIEWS:
+            raise bundle.damaged(f"{FINDER} must have {VIEWS} columns of weights")
         self.needs_attention = self._pooler.reads_attention
 
     def pool(self, tokens: TokenBatch, texts: Sequence[str]) -> Tensor:

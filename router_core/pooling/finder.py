@@ -14,6 +14,7 @@ import numpy as np
 import regex
 import torch
 from safetensors.numpy import load, save
+from torch.nn import functional as F
 
 from router_core.backbone.prompts import UserTurn
 from router_core.backbone.tokens import TokenStates
@@ -24,13 +25,14 @@ from router_core.pooling.ngrams import Ngrams
 _WORD = r"[^\p{P}\p{S}\s]+"
 _SPACE = r"[^\S\n]+(?!\p{Lu}\p{Ll})"  # after a question without a final mark, a capital starts the sign-off
 _PIECE = regex.compile(rf"{_WORD}(?:(?:{_SPACE}|[-'\u2019./:@_]){_WORD})*")
-_VIEWS = 3  # of a piece's states: their mean, the last one, and the mean of its line
+VIEWS = 4  # of a piece's states: their mean, the last one, the next one, and the mean of its line
 # Tuned on validation rows and wrappers.
 _REGULARISATION = 1 / 6  # per feature
 _SPELLING_WEIGHT = 2.5
-_CAUTION = 1.0  # off the log-odds, because new wrappers look more like questions than the known ones do
+_CAUTION = 0.75  # off the log-odds, because new wrappers look more like questions than the known ones do
 _SURE = 5.0  # log-odds beyond which the spelling cannot change much, and is not worth its time
-_NO_QUESTION = -1.5  # any lower, and a few words of a long foreign prompt get it past the fallback
+# A scrap such as a name or "Tuesday" could outscore the question, or get a foreign prompt past the fallback.
+_FEW_TOKENS, _SCRAP_PENALTY = 7, 2.0
 _MOST_QUESTION_PIECES = 8  # that one example teaches, so that long questions do not fill the memory
 
 
@@ -64,23 +66,27 @@ class Pieces:
         return [self.text[slice(*self.characters[piece])] for piece in chosen]
 
     def views(self, values: np.ndarray) -> np.ndarray:
-        """From a vector per token, [T, d], to [pieces, `_VIEWS`, d]."""
+        """From a vector per token, [T, d], to [pieces, `VIEWS`, d].
+
+        The next token is mostly a mark or a line end, whose state sums up the clause.
+        """
         (starts, stops), running = self.tokens.T, np.pad(values.cumsum(axis=0, dtype=float), ((1, 0), (0, 0)))
         sums, counts = running[stops] - running[starts], (stops - starts)[:, None]
         _, firsts, line = np.unique(self.lines, return_index=True, return_inverse=True)
         by_line = np.add.reduceat(sums, firsts) / np.add.reduceat(counts, firsts)
-        return np.stack([sums / counts, values[stops - 1], by_line[line]], axis=1, dtype=np.float32)
+        last, after = values[stops - 1], values.take(stops, axis=0, mode="clip")
+        return np.stack([sums / counts, last, after, by_line[line]], axis=1, dtype=np.float32)
 
 
 def labelled_views(states: TokenStates, turn: UserTurn, question: slice) -> tuple[np.ndarray, np.ndarray]:
     """The views of a turn's pieces, and whether each lies mostly in the `question`'s characters."""
     if not (pieces := Pieces(turn.spelling)):
-        return np.empty((0, _VIEWS, states.states.shape[1]), np.float32), np.empty(0, bool)
+        return np.empty((0, VIEWS, states.states.shape[1]), np.float32), np.empty(0, bool)
     (starts, stops), (start, stop, _) = pieces.characters.T, question.indices(len(pieces.text))
     asks = np.minimum(stops, stop) - np.maximum(starts, start) > 0.4 * (stops - starts)
     own = np.flatnonzero(asks)
     kept = np.union1d(np.flatnonzero(~asks), own[:: math.ceil(len(own) / _MOST_QUESTION_PIECES) or 1])
-    return pieces.views(states.states.float().numpy())[kept], asks[kept]
+    return pieces.views(F.normalize(states.states.float()).numpy())[kept], asks[kept]
 
 
 @dataclass(frozen=True)
@@ -91,16 +97,13 @@ class Finder:
     """It predicts 1 for a piece of a question, and -1 for any other."""
 
     def __call__(self, states: TokenStates, turn: UserTurn) -> Question:
-        """A turn with nothing like a question stays whole, so that the fallback sees how foreign it is."""
         if not (pieces := Pieces(turn.spelling)):
             return Question(states, turn.text, score=-math.inf)
-        by_token = states.states.float() @ torch.from_numpy(self.weight).to(states.states.device)
+        by_token = F.normalize(states.states.float()) @ torch.from_numpy(self.weight).to(states.states.device)
         scores = np.einsum("pvv->p", pieces.views(by_token.numpy(force=True))) + self.bias
         if len(unsure := np.flatnonzero(abs(scores) < _SURE)):
             scores[unsure] += _SPELLING_WEIGHT * self.spelling.predict(pieces.texts(unsure))[:, 0]
-        score, first, last = _best_run(scores)
-        if score < _NO_QUESTION:
-            first, last = 0, len(pieces) - 1
+        score, first, last = _best_run(scores, pieces.tokens)
         tokens = slice(pieces.tokens[first, 0], pieces.tokens[last, 1])
         text = pieces.text[pieces.characters[first, 0] : pieces.characters[last, 1]]
         return Question(TokenStates(states.states[tokens], states.received[tokens]), text, first > 0, score)
@@ -120,7 +123,7 @@ class Finder:
         weight = model.coef_[0] / scale.scale_
         bias = model.intercept_ - weight @ scale.mean_ - _CAUTION
         return cls(
-            weight.reshape(_VIEWS, -1).T.astype(np.float32, order="C"), bias.astype(np.float32), spelling
+            weight.reshape(VIEWS, -1).T.astype(np.float32, order="C"), bias.astype(np.float32), spelling
         )
 
     def limited_to(self, questions: Sequence[str], units: Sequence[str], wrappers: Sequence[str]) -> Self:
@@ -161,12 +164,15 @@ def _spelled_pieces(
     return [*texts], [*own], np.arange(len(texts)) < len(asked)
 
 
-def _best_run(scores: np.ndarray) -> tuple[float, int, int]:
-    """The largest sum of neighbouring scores, and its first and last place."""
+def _best_run(scores: np.ndarray, tokens: np.ndarray) -> tuple[float, int, int]:
+    """The largest sum of neighbouring scores, and its first and last place. Very short runs count less."""
     running = np.concatenate([[0], scores.cumsum()])
-    last = int((running[1:] - np.minimum.accumulate(running[:-1])).argmax())
-    first = int(running[: last + 1].argmin())
-    return float(running[last + 1] - running[first]), first, last
+    lowest = np.minimum.accumulate(running[:-1])
+    # For each last piece, the best first one and their sum.
+    firsts, sums = (-lowest).searchsorted(-lowest), running[1:] - lowest
+    shortness = np.log(_FEW_TOKENS / (tokens[:, 1] - tokens[firsts, 0])).clip(min=0)
+    last = int((sums - _SCRAP_PENALTY * shortness).argmax())
+    return float(sums[last]), int(firsts[last]), last
 
 
 def find_questions(

@@ -31,7 +31,7 @@ class TrainedFinder(BatchedStep):
     """One forward pass serves the finders of all layers."""
 
     stage = "finder"
-    version = 2
+    version = 3
     weight = "gpu"
     ignores = frozenset({"max_answer_tokens"})
 
