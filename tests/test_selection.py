@@ -13,9 +13,9 @@ def chosen(candidates):
 @pytest.mark.parametrize(
     ("wins", "losses", "units", "value", "words"),
     [
-        (30, 10, 200, "experts", "routing pays"),
-        (21, 19, 200, "single_adapter", "does not pay"),
-        (0, 0, 200, "single_adapter", "does not pay"),
+        (30, 10, 200, "experts", "a lead beyond"),
+        (21, 19, 200, "single_adapter", "no lead beyond"),
+        (0, 0, 200, "single_adapter", "no lead beyond"),
         (10, 30, 200, "single_adapter", "-0.100 against one adapter"),
         (30, 0, 5, "single_adapter", "too few"),
     ],

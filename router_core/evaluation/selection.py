@@ -23,9 +23,8 @@ def choose_what_to_ship(
     else:
         pays = gain.difference > gain.standard_error
         reason = (
-            f"routing {'pays' if pays else 'does not pay'}: on {gain.n} validation questions the experts "
-            f"score {gain.difference:+.3f} against one adapter, with a standard error of "
-            f"{gain.standard_error:.3f}"
+            f"on {gain.n} validation questions the experts score {gain.difference:+.3f} against one adapter, "
+            f"which is {'a' if pays else 'no'} lead beyond the standard error of {gain.standard_error:.3f}"
         )
     return [
         Candidate(EXPERTS, gain.new if gain else 0.0, pays, reason if pays else ""),
