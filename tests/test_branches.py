@@ -12,6 +12,7 @@ from test_resume import CheckpointStore
 from tiny import CAUSAL, backbone_of, reference_model
 
 from router_core import Sample
+from router_core.data.sample import StudySample
 from router_core.experts.adapters import branch_of, saved_adapter
 from router_core.experts.batches import mix_in, share_steps
 from router_core.experts.config import LoraSettings
@@ -33,7 +34,13 @@ def train(backbone, folder, rows=SAMPLES, validation=SAMPLES, steps=3, first_blo
     return train_adapter(backbone, spec, folder, store=store)
 
 
+def held_out(rows, source="s"):
+    named = {"sample_id": "", "source": source, "split": "validation", "unit": ""}
+    return [StudySample(**vars(row) | named) for row in rows]
+
+
 def train_trunk(backbone, folder, rows=SAMPLES, validation=SAMPLES, steps=3, dropout=0, store=None):
+    validation = held_out(validation)
     settings = LoraSettings(learning_rate=1e-2, dropout=dropout, checkpoint_seconds=0 if store else 300)
     with trunk_training(backbone, (rows, validation), settings, 0, store or CheckpointStore()) as training:
         training.run("trunk", steps, lambda history: history.steps >= steps)

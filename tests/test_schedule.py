@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load
 from studies import shared_config, stages_built, values, written
-from test_branches import NO, YES, changed_blocks, train, train_trunk, weights
+from test_branches import NO, YES, changed_blocks, held_out, train, train_trunk, weights
 from test_resume import CheckpointStore
 from tiny import backbone_of
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -24,10 +24,20 @@ from router_core.bundle.folder import Bundle
 from router_core.durations import parse_duration
 from router_core.experts import training
 from router_core.experts.config import LoraSettings
+from router_core.experts.examples import to_examples
+from router_core.experts.loss import measure_fit
 from router_core.experts.optimizer import Gradients
-from router_core.experts.schedule import Check, Schedule, levelled_at, probe_steps, total_steps, trunk_steps
+from router_core.experts.schedule import (
+    Check,
+    Schedule,
+    kinds,
+    levelled_at,
+    probe_steps,
+    total_steps,
+    trunk_steps,
+)
 from router_core.experts.training import Branching
-from router_core.experts.trunk import probe_rates
+from router_core.experts.trunk import probe_rates, trunk_training
 from router_core.pace import Pace
 from router_core.progress import progress
 from storage.garbage import collect
@@ -58,6 +68,30 @@ def llama(tiny):
 )
 def test_a_trunk_has_levelled_off_once_a_check_gains_little(wrong, step):
     assert levelled_at([Check(n, tokens, loss=n) for n, tokens in enumerate(wrong)]) == step
+
+
+@pytest.mark.parametrize(
+    ("calls", "step"),
+    [
+        ([106, 96, 81], None),  # those of the mix, whose whole answers went from 2 to 10 of 45
+        ([106, 96, 81, 80, 78], 4),
+        ([30, 34, 26], 2),  # within chance
+        ([60, 100, 45, 80], 3),  # a bad check makes no later one a gain
+    ],
+)
+def test_prose_does_not_hide_that_short_answers_still_improve(calls, step):
+    assert levelled_at([Check(n, 1860 + own, 1.0, (1860, own)) for n, own in enumerate(calls)]) == step
+
+
+def test_rows_are_checked_by_source_and_format_and_rare_kinds_together(llama):
+    calls = [Sample(f"call {n}", '{"name": "f"}', "call") for n in range(17)]
+    rows = [*held_out(YES * 2 + calls), *held_out(NO * 3, "t"), *held_out(NO, "u"), *held_out(YES[:1], "v")]
+    assert [*map(len, kinds(rows))] == [16, 17, 24, 9]
+    with trunk_training(llama, (YES, rows), LoraSettings(), 0, CheckpointStore()) as trunk:
+        check = trunk._check()
+    whole, of_calls = (measure_fit(llama, to_examples(llama.prompter, own), 8) for own in (rows, calls))
+    assert (check.wrong_tokens, check.loss) == pytest.approx(whole)
+    assert check.by_kind[1] == of_calls.wrong_tokens < check.wrong_tokens
 
 
 def test_no_trunk_levels_off_within_its_first_pass():

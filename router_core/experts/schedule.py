@@ -1,10 +1,13 @@
 """The rules that give a trunk its learning rate and its length."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
+
+from router_core.data.sample import StudySample
 
 RATES = (1e-4, 3e-4, 1e-3)
 # A few steps favour a rate that is too high for long training. So a rate is probed at this multiple.
@@ -16,6 +19,7 @@ TIME_LIMIT = "the time limit"  # how the reason for a length starts, if that cut
 _SHORTEST_PROBE, _LONGEST_PROBE = 4, 12
 _SHORTEST_PASS = 48
 _MIN_GAIN = 0.05
+_FEWEST_OF_A_KIND = 16
 
 
 class Check(NamedTuple):
@@ -24,6 +28,17 @@ class Check(NamedTuple):
     step: int
     wrong_tokens: int
     loss: float
+    by_kind: Sequence[int] = ()
+    """The wrong tokens of each of the rows' `kinds`."""
+
+
+def kinds(rows: Sequence[StudySample]) -> list[list[StudySample]]:
+    """The rows by source and format. Kinds with few rows count as one, or chance would keep a trunk going."""
+    sizes, found = Counter((row.source, row.format) for row in rows), defaultdict(list)
+    for row in rows:
+        kind = row.source, row.format
+        found[kind if sizes[kind] >= _FEWEST_OF_A_KIND else None].append(row)
+    return [*found.values()]
 
 
 @dataclass(frozen=True)
@@ -56,16 +71,28 @@ class Schedule:
 
 
 def levelled_at(checks: Sequence[Check]) -> int | None:
-    """The first check with hardly fewer wrong tokens than the one at half its steps.
+    """The first check with hardly fewer wrong tokens than the one at half its steps, in all and by kind.
 
     Between neighbouring checks, chance hides such a gain.
     The loss would mislead. It rises as a model grows sure of itself, while its answers still improve.
     """
     for number, now in enumerate(checks):
         back = 2 if now.wrong_tokens else 1
-        if number >= back and now.wrong_tokens >= (1 - _MIN_GAIN) * checks[number - back].wrong_tokens:
+        if number >= back and not _improves(now, checks[: number - back + 1]):
             return now.step
     return None
+
+
+def _improves(now: Check, earlier: Sequence[Check]) -> bool:
+    """Prose has many wrong tokens that no training removes, and they would hide what short answers gain.
+
+    Chance moves a count by about its square root, so a kind must beat its best earlier count by more.
+    """
+    if now.wrong_tokens < (1 - _MIN_GAIN) * earlier[-1].wrong_tokens:
+        return True
+    least = map(min, zip(*(check.by_kind for check in earlier if check.by_kind), strict=True))
+    pairs = zip(least, now.by_kind, strict=False)
+    return any(best - wrong > max(_MIN_GAIN * best, math.sqrt(best)) for best, wrong in pairs)
 
 
 def trunk_steps(total: int, share: float) -> int:

@@ -16,14 +16,21 @@ from peft import PeftModel
 
 from router_core.backbone.model import Backbone
 from router_core.checkpoints import Checkpoints, CheckpointStore
-from router_core.data.sample import Sample
+from router_core.data.sample import Sample, StudySample
 from router_core.experts.adapters import new_adapter, save_adapter
 from router_core.experts.batches import repeat_shuffled
 from router_core.experts.config import LoraSettings
 from router_core.experts.examples import to_examples, training_items
 from router_core.experts.loss import measure_fit
 from router_core.experts.optimizer import new_optimizer, save_optimizer
-from router_core.experts.schedule import MIN_VALIDATION_ROWS, PROBE_FACTOR, Check, Schedule, levelled_at
+from router_core.experts.schedule import (
+    MIN_VALIDATION_ROWS,
+    PROBE_FACTOR,
+    Check,
+    Schedule,
+    kinds,
+    levelled_at,
+)
 from router_core.experts.training import Losses, batches_of, check_finite, training_steps
 from router_core.experts.validation import MAX_VALIDATION_ROWS, Curves
 from router_core.memory import AdaptiveBatchSize
@@ -79,7 +86,7 @@ class TrunkTraining:
         self,
         backbone: Backbone,
         adapter: PeftModel,
-        rows: tuple[Sequence[Sample], Sequence[Sample]],
+        rows: tuple[Sequence[Sample], Sequence[StudySample]],
         settings: LoraSettings,
         seed: int,
         store: CheckpointStore,
@@ -87,7 +94,8 @@ class TrunkTraining:
         """`rows` are for training and for validation. It goes on from the checkpoint in `store`, if any."""
         self._backbone, self._adapter, self._settings = backbone, adapter, settings
         self._items, self._seed = training_items(backbone.config, rows[0]), seed
-        self._held_out = to_examples(backbone.prompter, rows[1][:MAX_VALIDATION_ROWS])
+        self._kinds = [to_examples(backbone.prompter, own) for own in kinds(rows[1][:MAX_VALIDATION_ROWS])]
+        self._held_out = [example for kind in self._kinds for example in kind]
         self._can_level = len(rows[1]) >= MIN_VALIDATION_ROWS
         self._validation_batch = AdaptiveBatchSize(4 * settings.batch_size, "examples")
         self._optimizer = new_optimizer(backbone, settings)
@@ -142,8 +150,10 @@ class TrunkTraining:
 
     def _check(self) -> Check:
         with self._averaged():
-            fit = self._validation_batch.run(partial(measure_fit, self._backbone, self._held_out))
-        return Check(self.history.steps, *fit)
+            fits = [self._validation_batch.run(partial(measure_fit, self._backbone, k)) for k in self._kinds]
+        wrong, losses = zip(*fits, strict=True)
+        tokens = [sum(len(example.learned) for example in kind) for kind in self._kinds]
+        return Check(self.history.steps, sum(wrong), fmean(losses, tokens), wrong)
 
     @contextmanager
     def _averaged(self) -> Iterator[None]:
@@ -161,7 +171,7 @@ class TrunkTraining:
 @contextmanager
 def trunk_training(
     backbone: Backbone,
-    rows: tuple[Sequence[Sample], Sequence[Sample]],
+    rows: tuple[Sequence[Sample], Sequence[StudySample]],
     settings: LoraSettings,
     seed: int,
     store: CheckpointStore,

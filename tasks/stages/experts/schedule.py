@@ -74,7 +74,7 @@ class LengthChoice(KeyedBySinks, Choice):
     """It trains the trunk to find the total steps. The `Trunk` of that length then only has to be saved."""
 
     setting = "total steps"
-    version = 2
+    version = 3
     weight = "gpu"
     divisible = 1.0
     label = "lora trunk"
