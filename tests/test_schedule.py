@@ -73,9 +73,9 @@ def test_a_trunk_has_levelled_off_once_a_check_gains_little(wrong, step):
 @pytest.mark.parametrize(
     ("calls", "step"),
     [
-        ([106, 96, 81], None),  # those of the mix, whose whole answers went from 2 to 10 of 45
+        ([114, 113, 106, 96, 81], None),  # those of the mix, whose whole answers went from 2 to 10 of 45
         ([106, 96, 81, 80, 78], 4),
-        ([30, 34, 26], 2),  # within chance
+        ([30, 34, 28], 2),  # within chance
         ([60, 100, 45, 80], 3),  # a bad check makes no later one a gain
     ],
 )

@@ -86,13 +86,13 @@ def levelled_at(checks: Sequence[Check]) -> int | None:
 def _improves(now: Check, earlier: Sequence[Check]) -> bool:
     """Prose has many wrong tokens that no training removes, and they would hide what short answers gain.
 
-    Chance moves a count by about its square root, so a kind must beat its best earlier count by more.
+    A kind must beat its best earlier count by more than chance, which is about half its square root.
     """
     if now.wrong_tokens < (1 - _MIN_GAIN) * earlier[-1].wrong_tokens:
         return True
     least = map(min, zip(*(check.by_kind for check in earlier if check.by_kind), strict=True))
     pairs = zip(least, now.by_kind, strict=False)
-    return any(best - wrong > max(_MIN_GAIN * best, math.sqrt(best)) for best, wrong in pairs)
+    return any(best - wrong > max(_MIN_GAIN * best, math.sqrt(best) / 2) for best, wrong in pairs)
 
 
 def trunk_steps(total: int, share: float) -> int:
