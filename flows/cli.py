@@ -10,8 +10,8 @@ from typing import Any
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
-from flows.commands.console import set_up_logging
 from router_core.errors import EngineError, InputError, TasksFailed
+from router_core.loggers import set_up_logging
 
 # By task. Each is the function of that name in `flows/commands/<name>.py`.
 COMMANDS = {

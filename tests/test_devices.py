@@ -26,7 +26,7 @@ def test_a_worker_takes_its_gpu_before_any_task_is_imported(monkeypatch):
         "signal.signal": max,
     }.items():
         monkeypatch.setattr(f"tasks.engine.devices.{name}", (lambda *_: None) if callable(value) else value)
-    devices.start_worker(queue, devices.torch.get_num_threads(), None)
+    devices.start_worker(queue, devices.torch.get_num_threads(), None, False)
     assert seen == ["5"]
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     with pytest.raises(InputError, match="used CUDA before it was given its own GPU"):

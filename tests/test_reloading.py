@@ -13,10 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from reloads import CHATS, Operator, alone, edited, made, misshapen, put, two_bundles, until
 from serving import served
 
-from flows.commands.console import _AboveBars
 from router_core.bundle.folder import Bundle
 from router_core.engines import EngineOptions, start_engine
 from router_core.inference.request import GenerationRequest
+from router_core.loggers import _AboveBars
 from router_core.serving.config import ServerOptions
 from router_core.serving.metrics import Metrics
 from router_core.serving.served import Reloader

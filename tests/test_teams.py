@@ -108,7 +108,8 @@ def test_two_workers_give_the_results_of_one_though_one_is_killed(config, alone,
         listening = [c for own in (first, second) for c in own.net_connections() if c.status == "LISTEN"]
         second.kill()
         runs.finish(process)
-    assert "Trying again" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "Trying again" in log and "\nlora trunk ...\n" in log and "| INFO" not in log
     assert {own.laddr.ip for own in listening} == {"127.0.0.1"}
     assert_agree(results(workspace), alone)
 

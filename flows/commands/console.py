@@ -2,35 +2,12 @@
 
 import gc
 import logging
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
-from tqdm import tqdm
-
 from router_core.loggers import PACKAGES
-
-
-class _AboveBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        with suppress(OSError):  # a server outlives its terminal, and its log's disk may be full
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-
-
-def set_up_logging() -> None:
-    """Print our messages as plain lines, and silence the libraries. Call this before importing them."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)  # about a kernel that we never use
-    for package in PACKAGES:
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_AboveBars()], False
-        logger.setLevel(logging.INFO)
 
 
 @contextmanager
@@ -66,9 +43,3 @@ def loading_libraries() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def quiet_prefect() -> None:
-    """Send Prefect's run logs to its server only. On the terminal they would repeat our own."""
-    for name in ("prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(name).propagate = False

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from typer import Exit
 
-from flows.commands.console import holding_logs, loading_libraries, quiet_prefect
+from flows.commands.console import holding_logs, loading_libraries
 from flows.config import TrainConfig
+from router_core.loggers import quiet_prefect
 
 T = TypeVar("T")
 WORSE = 3  # the exit status for a bundle that is clearly worse. An error gives 1, and a bad flag 2.

@@ -11,6 +11,7 @@ from multiprocessing.queues import SimpleQueue
 import torch
 
 from router_core.errors import InputError
+from router_core.loggers import quiet_prefect, set_up_logging
 from tasks.engine.monitoring import SENDER_LOGGERS
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -28,7 +29,7 @@ def share_out(workers: int) -> "SimpleQueue[str]":
     return queue
 
 
-def start_worker(devices: "SimpleQueue[str]", threads: int, parent: Connection) -> None:
+def start_worker(devices: "SimpleQueue[str]", threads: int, parent: Connection, plain_logs: bool) -> None:
     """The worker exits as soon as the other end of the pipe `parent` is closed."""
     _own.append(devices.get())
     os.environ[_VISIBLE] = _own[0]
@@ -37,6 +38,9 @@ def start_worker(devices: "SimpleQueue[str]", threads: int, parent: Connection) 
     torch.set_num_threads(threads)
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: None)  # on Ctrl-C the parent ends its workers
+    if plain_logs:
+        set_up_logging()
+        quiet_prefect()
     for name in SENDER_LOGGERS:  # the parent warns if the Prefect server is gone
         logging.getLogger(name).addFilter(lambda record: record.levelno < logging.WARNING)
 

@@ -27,6 +27,7 @@ from prefect.settings import (
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
 from router_core.errors import InputError, require
+from router_core.loggers import is_set_up
 from router_core.team import Team
 from tasks.engine.config import ComputeConfig
 from tasks.engine.devices import share_out, start_worker
@@ -170,7 +171,12 @@ class Workers(ExitStack):
             self.count,
             [partial(_use_settings_in_thread, get_settings_context())],
             initializer=start_worker,
-            initargs=(share_out(self.count), max(1, torch.get_num_threads() // self.count), theirs),
+            initargs=(
+                share_out(self.count),
+                max(1, torch.get_num_threads() // self.count),
+                theirs,
+                is_set_up(),
+            ),
         )
 
         def end_workers_on_error(error_type: type[BaseException] | None, *_: object) -> None:
