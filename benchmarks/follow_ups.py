@@ -1,6 +1,6 @@
 """How a bundle that saw only single questions routes a second turn.
 
-python -m benchmarks.follow_ups BUNDLE     (trained on tests/requests.jsonl)
+python -m benchmarks.follow_ups BUNDLE     (the demo's)
 python -m benchmarks.follow_ups BUNDLE DATA.jsonl
 
 The first counts the short follow-ups that keep their opening's expert. The second puts a test row of DATA
