@@ -1,7 +1,7 @@
 """Check and time the product on one GPU, with random weights in the shape of Llama-3.1-8B.
 
-It needs only torch, transformers and PEFT, no network, and 4 GB of temporary disk space. It exits with an
-error if a result differs from that of the stock libraries.
+It needs only torch, transformers, PEFT and pydantic, no network, and 4 GB of temporary disk space. It exits
+with an error if a result differs from that of the stock libraries.
 """
 
 import argparse

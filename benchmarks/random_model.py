@@ -18,6 +18,7 @@ from transformers import (
 
 from router_core.backbone.config import BackboneConfig
 from router_core.backbone.model import Backbone, load_backbone
+from router_core.backbone.resolve import choose_device
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def stock_model(config: BackboneConfig, attention: str = "sdpa") -> Any:
     """Each call gives the same weights. They are drawn in bfloat16, so both dtypes hold them exactly."""
     gc.collect()  # an earlier model's hooks keep it in a reference cycle
     torch.manual_seed(0)
-    with torch.device(config.device):
+    with choose_device(config.device):
         model = AutoModelForCausalLM.from_config(
             AutoConfig.from_pretrained(config.model), dtype=torch.bfloat16, attn_implementation=attention
         )

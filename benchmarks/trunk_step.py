@@ -7,6 +7,7 @@ import argparse
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,6 +18,7 @@ from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state
 from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from benchmarks.random_model import LlamaShape, random_backbone, stock_model
 from benchmarks.timing import report, require_agreement, timed
 from router_core import read_samples
 from router_core.backbone.config import BackboneConfig
@@ -115,7 +117,12 @@ def dataset(examples: list[Example]) -> Dataset:
 
 
 def compare(
-    backbone: Backbone, examples: list[Example], settings: LoraSettings, first_block: int, setup: Setup
+    backbone: Backbone,
+    base: Any,
+    examples: list[Example],
+    settings: LoraSettings,
+    first_block: int,
+    setup: Setup,
 ) -> tuple[float, float, float]:
     """TRL's and our mean seconds per step after the first, and the largest difference between the losses."""
     config, turns, warm_up = backbone.config, TakeTurns(backbone, settings), settings.batch_size
@@ -134,9 +141,6 @@ def compare(
         "report_to": "none",
         "disable_tqdm": True,
     }
-    base = AutoModelForCausalLM.from_pretrained(
-        config.model, dtype=setup.weights or config.dtype, attn_implementation=setup.attention
-    )
     with TemporaryDirectory() as folder, new_adapter(backbone, settings, first_block) as ours:
         model = get_peft_model(base, ours.peft_config["default"], autocast_adapter_dtype=setup.master_weights)
         set_peft_model_state_dict(model, get_peft_model_state_dict(ours))
@@ -166,6 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random", action="store_true", help="random weights in the shape of Llama-3.1-8B")
     parser.add_argument("--dtype", choices=list(SETUPS), default="float32")
     parser.add_argument("--setups", nargs="+", choices=list(SETUPS["bfloat16"]), help="default: all")
     parser.add_argument("--steps", type=int, default=8, help="after one warm-up step")
@@ -180,12 +185,23 @@ def main() -> None:
         parser.error(f"--steps must be from 1 to {len(samples) // settings.batch_size - 1} for this file")
 
     disable_progress_bars()
-    backbone = load_backbone(resolve_model(BackboneConfig(model=arguments.model, dtype=arguments.dtype)))
+    folder = TemporaryDirectory()
+    model = LlamaShape().save(Path(folder.name)) if arguments.random else arguments.model
+    config = resolve_model(BackboneConfig(model=model, dtype=arguments.dtype))
+    backbone = random_backbone(config) if arguments.random else load_backbone(config)
+
+    def stock(setup: Setup) -> Any:
+        dtype = setup.weights or config.dtype
+        if arguments.random:
+            return stock_model(config.model_copy(update={"dtype": dtype}), setup.attention)
+        return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=setup.attention)
+
     examples = to_examples(backbone.prompter, random.Random(0).sample(samples, rows))
     results = {}
     for name in arguments.setups or setups:
         torch.manual_seed(0)
-        results[name] = compare(backbone, examples, settings, arguments.first_block, setups[name])
+        setup = setups[name]
+        results[name] = compare(backbone, stock(setup), examples, settings, arguments.first_block, setup)
         theirs, ours, error = results[name]
         print(f"{name:38} TRL {theirs:.3f} s, ours {ours:.3f} s: {theirs / ours:.2f}x, losses {error:.1e}")
     best = min(results, key=lambda name: results[name][0] / results[name][1])
