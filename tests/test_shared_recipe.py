@@ -1,6 +1,7 @@
 """The default recipe, from a file to a served bundle: a trunk, its branches, and the one adapter to beat."""
 
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -121,7 +122,7 @@ def test_train_ships_whichever_is_better_on_the_validation_split(
 
     assert "adapter" not in stages_built(copy, before)
     with run_results(Workspace.open(str(copy)), run) as results:
-        assert list(verdict(results))[-1].startswith(f"The bundle has {content}, because routing")
+        assert re.match(f"The bundle has {content}, because on .* validation", list(verdict(results))[-1])
     assert_served_as_scored(out, scored(copy, "routed" if favoured == "experts" else "single_adapter"))
     if favoured == "single":
         assert Router.load(out).experts == ["general"]
