@@ -169,8 +169,9 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random", action="store_true", help="random weights in the shape of Llama-3.1-8B")
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    weights.add_argument("--random", action="store_true", help="random weights in the shape of Llama-3.1-8B")
     parser.add_argument("--dtype", choices=list(SETUPS), default="float32")
     parser.add_argument("--setups", nargs="+", choices=list(SETUPS["bfloat16"]), help="default: all")
     parser.add_argument("--steps", type=int, default=8, help="after one warm-up step")
